@@ -9,3 +9,8 @@ project(
 
 add_project_arguments('-D_GNU_SOURCE', '-Wshadow', '-Wstrict-prototypes', language: 'c')
 src = include_directories('src')
+
+# Each layer is a static library that links only the layers that it may use.
+layer = {'include_directories': src, 'pic': true, 'gnu_symbol_visibility': 'hidden'}
+subdir('src/base')
+subdir('src/wire')

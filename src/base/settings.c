@@ -1,0 +1,86 @@
+#include "base/settings.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_FABRIC_NAME = 64, MAX_FABRIC_PATH = 1024 };
+
+/* The position of `value` among NULL-terminated `words`, or -1. */
+static int find_word(const char *const *words, const char *value)
+{
+    for (int i = 0; words[i]; i++)
+        if (strcmp(words[i], value) == 0)
+            return i;
+    return -1;
+}
+
+static const char *parse_fabric(struct settings *settings, const char *value)
+{
+    size_t length = strlen(value);
+
+    if (!length || length > (strchr(value, '/') ? MAX_FABRIC_PATH : MAX_FABRIC_NAME))
+        return "a name of 1 to 64 characters, or a directory (with a slash) of at most 1024";
+    memcpy(settings->fabric, value, length + 1);
+    return NULL;
+}
+
+static const char *parse_devices(struct settings *settings, const char *value)
+{
+    char *end;
+    unsigned long count = strtoul(value, &end, 10);
+
+    if (!isdigit((unsigned char)value[0]) || *end || count < 1 || count > MAX_DEVICES)
+        return "a number from 1 to 16";
+    settings->devices = count;
+    return NULL;
+}
+
+static const char *parse_link(struct settings *settings, const char *value)
+{
+    int choice = find_word((const char *const[]){"auto", "ring", NULL}, value);
+
+    if (choice < 0)
+        return "auto or ring";
+    settings->link = choice;
+    return NULL;
+}
+
+static const char *parse_log(struct settings *settings, const char *value)
+{
+    int level =
+        find_word((const char *const[]){"quiet", "errors", "calls", "packets", NULL}, value);
+
+    if (level < 0)
+        return "quiet, errors, calls or packets";
+    settings->log = level;
+    return NULL;
+}
+
+const struct setting setting_table[] = {
+    {"fabric", "SOFTHCA_FABRIC", "NAME",
+     "talk only to processes of this fabric; a name with a slash is a directory", parse_fabric},
+    {"devices", "SOFTHCA_DEVICES", "N", "offer N devices, softhca0 and up (1)", parse_devices},
+    {"link", "SOFTHCA_LINK", "auto|ring", "ring: never copy directly between processes (auto)",
+     parse_link},
+    {"log", "SOFTHCA_LOG", "LEVEL", "on standard error: quiet, errors, calls or packets (errors)",
+     parse_log},
+    {0},
+};
+
+int settings_load(struct settings *settings)
+{
+    *settings = (struct settings){.fabric = "default", .devices = 1, .log = LOG_ERRORS};
+
+    for (const struct setting *setting = setting_table; setting->option; setting++) {
+        const char *value = getenv(setting->variable);
+        const char *expected = value && *value ? setting->parse(settings, value) : NULL;
+
+        if (expected) {
+            log_line("%s is '%.80s': expected %s", setting->variable, value, expected);
+            return -EINVAL;
+        }
+    }
+    return 0;
+}

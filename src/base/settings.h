@@ -1,0 +1,35 @@
+/*
+ * What the user asked for. Each setting is an option of `softhca run` and a SOFTHCA_* variable;
+ * the command and the library read them through this one table.
+ */
+#pragma once
+
+#include "base/log.h"
+
+#include <limits.h>
+
+#define MAX_DEVICES 16
+
+enum link_choice { LINK_AUTO, LINK_RING };
+
+struct settings {
+    char fabric[PATH_MAX];
+    unsigned devices;
+    enum link_choice link;
+    enum log_level log;
+};
+
+struct setting {
+    const char *option;   /* without the dashes */
+    const char *variable; /* in the environment */
+    const char *argument; /* its name in the help text; NULL for a switch, whose value is "1" */
+    const char *help;
+    /* Returns NULL, or what the value should have been. */
+    const char *(*parse)(struct settings *settings, const char *value);
+};
+
+/* Ends with an entry whose option is NULL. */
+extern const struct setting setting_table[];
+
+/* Reads the environment over the defaults. Logs one line and returns -EINVAL on a bad value. */
+int settings_load(struct settings *settings);

@@ -1,0 +1,40 @@
+/* Macros that every layer uses. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+
+#define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+
+#define likely(condition)   __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+
+/* These evaluate an argument twice. */
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+#define ALIGN_UP(value, unit) (((value) + (unit)-1) / (unit) * (unit))
+
+#define PRINTF_LIKE(format_at, first_at) __attribute__((format(printf, format_at, first_at)))
+
+#define CACHE_LINE 64
+
+/* Times are nanoseconds on a monotonic clock. */
+#define MICROSECOND 1000ULL
+#define MILLISECOND 1000000ULL
+#define SECOND      1000000000ULL
+#define TIME_NEVER  UINT64_MAX
+
+static inline uint32_t round_up_to_power_of_two(uint32_t value)
+{
+    return value <= 1 ? 1 : 1U << (32 - __builtin_clz(value - 1));
+}
+
+/* Whether [start, start + length) lies within [0, limit), without overflow. */
+static inline bool range_fits(uint64_t start, uint64_t length, uint64_t limit)
+{
+    return start <= limit && length <= limit - start;
+}

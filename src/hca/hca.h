@@ -1,0 +1,153 @@
+/*
+ * The adapter's engine: RC, UC, UD and XRC over packets.
+ *
+ * It makes no system call, reads no clock and takes no lock. Its owner serialises all calls, gives
+ * it queues and memory (struct hca_face) and a way to send (struct hca_link), and then:
+ *
+ *   - calls hca_qp_doorbell() after posting, and hca_receive() for each packet;
+ *   - calls hca_run() until it returns false, and hca_send_acks() when ACKs should wait no longer;
+ *   - calls hca_advance() with the time before it sleeps, and again by the deadline returned;
+ *   - calls hca_unblock() when a link that refused a packet may have room.
+ *
+ * Callbacks must not call back into the engine, except where one says so.
+ */
+#pragma once
+
+#include "base/list.h"
+#include "base/timers.h"
+#include "hca/counters.h"
+#include "hca/keys.h"
+#include "wire/packet.h"
+
+#include <sys/uio.h>
+
+#define HCA_MAX_PORTS 16
+
+/* The most pieces in one payload: each SGE may cross a page, and pages may be small. */
+#define HCA_MAX_PIECES (2 * HCA_MAX_SGES + 16)
+
+struct hca_qp_shared;
+
+/* A pointer that a callback returns must stay good until the face is next called. */
+struct hca_face {
+    /* Request `index` of the send queue, or NULL if it is not posted yet. Counts up from 0. */
+    const struct hca_send *(*send_at)(struct hca_qp *qp, uint32_t index);
+
+    /* Takes the next receive from the QP's queue or SRQ; NULL if there is none. */
+    const struct hca_receive *(*claim_receive)(struct hca_qp *qp, uint32_t srq_number);
+
+    /* A receive that was claimed and has not completed; NULL if its SRQ is gone. */
+    const struct hca_receive *(*receive_at)(struct hca_qp *qp, uint32_t srq_number, uint32_t index);
+
+    /* Not called for a successful unsignaled request. May call hca_qp_fail_soon(). */
+    void (*complete)(struct hca_qp *qp, const struct hca_completion *completion);
+    void (*event)(struct hca_qp *qp, enum hca_event event);
+
+    /* The rest are needed only by a face that has the feature. */
+
+    /* Finds the PD of an XRC SRQ in the QP's domain. */
+    bool (*find_xrc_srq)(struct hca_qp *qp, uint32_t srq_number, uint32_t *pd);
+
+    /* Carries out an HCA_FACE_OPERATION. May publish and withdraw keys. */
+    enum hca_status (*execute)(struct hca_qp *qp, uint32_t index);
+
+    /*
+     * For HCA_BACKING_PAGED: where the byte at `position` (the key's base plus an offset) is, or
+     * NULL. Lowers `length` to what is contiguous there.
+     */
+    void *(*translate)(struct hca *hca, const struct hca_key *key, uint64_t position,
+                       uint32_t *length, bool writing);
+
+    /* For HCA_BACKING_GUARDED: a copy that fails rather than faults, and a test before an atomic.
+     */
+    bool (*copy_guarded)(struct hca *hca, void *to, const void *from, size_t length);
+    bool (*is_writable)(struct hca *hca, void *address, size_t length);
+};
+
+/* What the route to a peer can do. The owner keeps it, and may change it between calls. */
+struct hca_way {
+    bool lossy;       /* packets get lost: keep to a window, and ask for READs in parts */
+    uint32_t max_run; /* bytes in a run of packets, a multiple of the largest MTU; 0 for no runs */
+
+    /* Set where hca_link.copy works: the peer's keys, and the count of its revocations. */
+    const struct hca_key_table *peer_keys;
+    const atomic_uint *peer_revocations;
+    bool peer_fetches; /* the peer can copy from us, so payloads may be lent */
+};
+
+/* A copy between our memory and a peer's, which the engine has checked. */
+struct hca_copy {
+    bool to_peer;
+    bool ends_message; /* place the last word last */
+    const struct iovec *pieces;
+    unsigned piece_count;
+    uint64_t peer_address;
+    uint32_t length;
+    uint32_t key, qpn;    /* the peer's: what it may revoke */
+    unsigned revocations; /* the peer's count before the check */
+};
+
+struct hca_link {
+    /*
+     * Sends a packet whose payload is in `pieces`, or lent. Returns 0, also if the packet is lost,
+     * or -EAGAIN to hold the QP back until hca_unblock(). It must not deliver the packet to this
+     * engine before it returns.
+     */
+    int (*transmit)(struct hca_qp *qp, const struct wire_path *path,
+                    const struct wire_packet *packet, const struct iovec *pieces,
+                    unsigned piece_count);
+
+    /* The rest are for peers on this host, and may be NULL. */
+
+    /* Whether a live peer has yet to take in what the QP sent, or we to take in its answer. */
+    bool (*is_in_transit)(struct hca_qp *qp);
+
+    /* The published state of a peer's QP, or NULL. */
+    struct hca_qp_shared *(*peer_qp)(struct hca_way *way, uint32_t qpn);
+
+    /* Returns 0, -EAGAIN if the peer revoked something since the check, or another error. */
+    int (*copy)(struct hca_way *way, const struct hca_copy *copy);
+
+    /* Returns once no peer can copy through this key, or this QP; the other is 0. */
+    void (*revoke)(struct hca *hca, uint32_t key, uint32_t qpn);
+};
+
+/* The owner sets the first four fields, then calls hca_init(). */
+struct hca {
+    const struct hca_face *face;
+    const struct hca_link *link;
+    struct hca_key_table keys;
+    struct hca_counters *counters; /* one for each port */
+
+    struct list runnable;        /* QPs with something to send */
+    struct list blocked;         /* QPs that a link held back */
+    struct list owing_acks;      /* QPs with nothing to send but an ACK */
+    struct list starting_timers; /* QPs whose timers start at the next hca_advance() */
+    struct timers timers;
+    uint8_t bounce[WIRE_MAX_MTU]; /* a payload read from guarded memory */
+};
+
+void hca_init(struct hca *hca);
+void hca_destroy(struct hca *hca);
+
+/*
+ * Takes in a packet for a QP, which the owner found by number or multicast group. `path` is the
+ * one it arrived on; for a connected QP it may be NULL, if the link vouches for the source. `way`
+ * is needed only to fetch a loan.
+ */
+void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
+                 struct hca_way *way);
+
+/* Gives each runnable QP one bounded turn. Returns whether any is still runnable. */
+bool hca_run(struct hca *hca);
+
+/* ACKs wait for this call, so that one covers many packets and can travel with a reply. */
+void hca_send_acks(struct hca *hca);
+
+/* Starts and fires timers. Returns when it is next needed, or TIME_NEVER. Run after it. */
+uint64_t hca_advance(struct hca *hca, uint64_t now);
+
+static inline void hca_unblock(struct hca *hca)
+{
+    list_splice(&hca->runnable, &hca->blocked);
+}

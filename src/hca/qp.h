@@ -1,0 +1,209 @@
+/* A queue pair: its attributes, its states, and what a face may do to it. */
+#pragma once
+
+#include "hca/hca.h"
+
+/* READs and atomics that a responder can hold, and that a requester can have outstanding. */
+#define HCA_MAX_RESPONDER_DEPTH 16
+#define HCA_MAX_REQUESTER_DEPTH 128
+
+#define HCA_RNR_RETRY_FOREVER 7
+
+enum hca_qp_type { HCA_RC, HCA_UC, HCA_UD, HCA_XRC_SEND, HCA_XRC_RECEIVE, HCA_QP_TYPES };
+
+enum hca_qp_state { HCA_RESET, HCA_INIT, HCA_RTR, HCA_RTS, HCA_SQD, HCA_SQE, HCA_ERR, HCA_STATES };
+
+enum hca_attribute {
+    HCA_ATTR_CURRENT_STATE = 1 << 0, /* has no field: the face compares it */
+    HCA_ATTR_NOTIFY_DRAINED = 1 << 1,
+    HCA_ATTR_ACCESS = 1 << 2,
+    HCA_ATTR_PKEY = 1 << 3,
+    HCA_ATTR_PORT = 1 << 4,
+    HCA_ATTR_QKEY = 1 << 5,
+    HCA_ATTR_PATH = 1 << 6,
+    HCA_ATTR_MTU = 1 << 7,
+    HCA_ATTR_TIMEOUT = 1 << 8,
+    HCA_ATTR_RETRY_COUNT = 1 << 9,
+    HCA_ATTR_RNR_RETRY = 1 << 10,
+    HCA_ATTR_RECEIVE_PSN = 1 << 11,
+    HCA_ATTR_REQUESTER_DEPTH = 1 << 12,
+    HCA_ATTR_RNR_TIMER = 1 << 13,
+    HCA_ATTR_SEND_PSN = 1 << 14,
+    HCA_ATTR_RESPONDER_DEPTH = 1 << 15,
+    HCA_ATTR_PEER_QPN = 1 << 16,
+};
+
+struct hca_qp_attributes {
+    uint32_t peer_qpn;
+    uint32_t qkey;
+    uint32_t send_psn, receive_psn; /* as given; hca_qp_query() has the live ones */
+    uint16_t mtu;                   /* in bytes; for UD, the port's, set at creation */
+    uint16_t pkey;
+    uint8_t port; /* from 0 */
+    uint8_t access;
+    uint8_t timeout;
+    uint8_t retry_count;
+    uint8_t rnr_retry;
+    uint8_t rnr_timer;
+    uint8_t requester_depth; /* max_rd_atomic */
+    uint8_t responder_depth; /* max_dest_rd_atomic */
+    bool notify_drained;
+    struct wire_path path;
+};
+
+/* The part of a QP that other processes may see. The face provides the memory. */
+struct hca_qp_shared {
+    /* The responder's place: see sequence.h. A peer's direct copy advances it too. */
+    _Alignas(CACHE_LINE) _Atomic uint64_t sequence;
+    atomic_bool owes_reply; /* it has taken in a request whose answer has not left */
+
+    _Alignas(CACHE_LINE) _Atomic uint8_t state;
+    uint8_t type;
+    bool established;   /* a packet has arrived */
+    bool peer_is_local; /* its answers reach a process on this host */
+    uint32_t qpn;
+    uint32_t pd;
+    struct hca_qp_attributes attributes;
+    struct hca_finding finding; /* the latest */
+};
+
+enum hca_timer_kind { HCA_TIMER_OFF, HCA_TIMER_ACK, HCA_TIMER_RNR };
+
+/* A congestion window, in packets, for lossy ways. */
+struct hca_pacing {
+    uint16_t window, threshold;
+    uint32_t credit;      /* packets acknowledged since the window grew */
+    uint32_t wary;        /* packets to acknowledge before the last loss is forgotten */
+    uint64_t probe_delay; /* until a silent loss is assumed */
+};
+
+/* Requests keep no PSN of their own: it follows from the lengths of those before. */
+struct hca_requester {
+    uint32_t oldest, oldest_psn;   /* the first request not completed, and its first PSN */
+    uint32_t current, current_psn; /* the request being sent, and its first PSN */
+    uint32_t fresh;                /* the first request never started */
+    uint32_t unacked_psn;          /* the first PSN not acknowledged */
+    uint32_t next_psn;             /* the next to send; a retry moves it back */
+    uint32_t fresh_psn;            /* the first never sent */
+    uint32_t copied;               /* bytes of the current request copied directly */
+    uint8_t reads_in_flight;       /* READs and atomics */
+    uint8_t retries, rnr_retries;  /* used since the last progress */
+    uint8_t timer_kind;
+    uint8_t rnr_code;
+    bool draining;
+    bool recovering;    /* has gone back for a loss, and seen no progress since */
+    bool plain_packets; /* no direct copy or loan until the oldest request completes */
+    uint64_t expires;   /* when the timer runs out; it may fire earlier, to probe */
+    struct hca_pacing pacing;
+};
+
+/* A READ or atomic that the responder accepted, kept to be answered again. */
+struct hca_response {
+    uint32_t first_psn, psn_count; /* of the original request */
+    uint32_t psn;                  /* where this answer starts */
+    uint32_t key, pd;
+    uint32_t length, sent;
+    bool is_atomic;
+    uint64_t address; /* or an atomic's result */
+};
+
+struct hca_responder {
+    uint16_t message; /* WIRE_IS_SEND or WIRE_IS_WRITE while one is under way */
+    bool has_receive; /* claimed and not completed */
+    bool ack_owed;
+    bool nak_given; /* one NAK for each gap */
+    uint8_t nak_owed;
+    uint32_t receive_index, srq_number;
+    uint32_t offset; /* bytes of the message so far */
+    uint32_t write_key, write_length;
+    uint64_t write_address;
+
+    uint16_t unanswered; /* a bit for each of `responses` with packets left to send */
+    uint16_t never_answered;
+    uint8_t next_response; /* the oldest, and so the next to reuse */
+    struct hca_response responses[HCA_MAX_RESPONDER_DEPTH];
+};
+
+/* Faces embed this. Everything below `shared` is the engine's. */
+struct hca_qp {
+    struct hca *hca;
+    struct hca_qp_shared *shared;
+    struct hca_way *way;
+    struct hca_counters *counters;
+    uint8_t type;
+    bool uses_srq;
+    bool failing; /* hca_qp_fail_soon() was called */
+    uint32_t bound_windows;
+    struct list run_node, ack_node, timer_node;
+    struct timer timer;
+    struct hca_requester requester;
+    struct hca_responder responder;
+};
+
+struct hca_qp_config {
+    struct hca_qp_shared *shared;
+    enum hca_qp_type type;
+    uint32_t qpn, pd;
+    uint16_t port_mtu;
+    uint8_t port;
+    bool uses_srq;
+};
+
+/* Makes a QP in RESET. Returns 0 or -ENOMEM. */
+int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *config);
+
+/* Sends what it owes and forgets the rest, without completions. */
+void hca_qp_destroy(struct hca_qp *qp);
+
+/* A row of the state table. Returns false if the transition is illegal. */
+bool hca_qp_transition(enum hca_qp_type type, enum hca_qp_state from, enum hca_qp_state to,
+                       uint32_t *required, uint32_t *optional);
+
+/*
+ * Moves to a state, and sets the attributes in `mask`. Returns 0, or -EINVAL and changes nothing.
+ * After RESET, send indices count from 0 again and a claimed receive is forgotten.
+ */
+int hca_qp_modify(struct hca_qp *qp, enum hca_qp_state to,
+                  const struct hca_qp_attributes *attributes, uint32_t mask);
+
+/* The attributes, with the PSNs as they are now. */
+struct hca_qp_attributes hca_qp_query(const struct hca_qp *qp);
+
+/* Says how the peer is reached. NULL, as at first, means single packets that are not lost. */
+void hca_qp_set_way(struct hca_qp *qp, struct hca_way *way);
+
+/* Gives the QP a turn now. In ERR and SQE that flushes what was posted since, receives too. */
+void hca_qp_doorbell(struct hca_qp *qp);
+
+/* Moves to ERR with a fatal event, at the next hca_run(). For a face whose CQ overran. */
+void hca_qp_fail_soon(struct hca_qp *qp, enum hca_cause cause);
+
+/* Completes what the peer's published state shows that it took in: it died owing the ACK. */
+void hca_qp_salvage_acks(struct hca_qp *qp);
+
+const char *hca_qp_state_name(enum hca_qp_state state);
+const char *hca_qp_type_name(enum hca_qp_type type);
+
+static inline enum hca_qp_state hca_qp_state(const struct hca_qp *qp)
+{
+    return atomic_load_explicit(&qp->shared->state, memory_order_relaxed);
+}
+
+static inline bool hca_qp_is_reliable(const struct hca_qp *qp)
+{
+    return qp->type != HCA_UC && qp->type != HCA_UD;
+}
+
+/* Whether a type of QP can carry out a request. The engine fails one that it cannot. */
+static inline bool hca_qp_supports(enum hca_qp_type type, enum hca_operation operation,
+                                   unsigned flags)
+{
+    if (type == HCA_RC || type == HCA_XRC_SEND)
+        return true;
+    if (type == HCA_XRC_RECEIVE || (flags & HCA_WITH_INVALIDATE))
+        return false;
+    if (operation == HCA_SEND || operation == HCA_FACE_OPERATION)
+        return true;
+    return type == HCA_UC &&
+           (operation == HCA_WRITE || operation == HCA_INVALIDATE || operation == HCA_BIND_WINDOW);
+}

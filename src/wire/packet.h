@@ -1,0 +1,190 @@
+/* InfiniBand transport packets: the base header, the extended headers, and sequence numbers. */
+#pragma once
+
+#include "base/util.h"
+
+#define WIRE_BTH_SIZE         12
+#define WIRE_MAX_HEADERS_SIZE 44 /* BTH, XRCETH and AtomicETH */
+#define WIRE_MAX_MTU          4096
+#define WIRE_ICRC_SIZE        4
+#define WIRE_24_BITS          0xffffffU
+#define WIRE_GSI_QPN          1
+#define WIRE_GSI_QKEY         0x80010000U
+#define WIRE_MULTICAST_QPN    0xffffffU
+#define WIRE_DEFAULT_PKEY     0xffff
+
+/* An opcode is a transport plus an operation. */
+enum wire_transport {
+    WIRE_RC = 0x00,
+    WIRE_UC = 0x20,
+    WIRE_UD = 0x60,
+    WIRE_XRC = 0xa0,
+    WIRE_TRANSPORT_MASK = 0xe0,
+};
+
+enum wire_operation {
+    WIRE_SEND_FIRST = 0x00,
+    WIRE_SEND_MIDDLE,
+    WIRE_SEND_LAST,
+    WIRE_SEND_LAST_IMMEDIATE,
+    WIRE_SEND_ONLY,
+    WIRE_SEND_ONLY_IMMEDIATE,
+    WIRE_WRITE_FIRST,
+    WIRE_WRITE_MIDDLE,
+    WIRE_WRITE_LAST,
+    WIRE_WRITE_LAST_IMMEDIATE,
+    WIRE_WRITE_ONLY,
+    WIRE_WRITE_ONLY_IMMEDIATE,
+    WIRE_READ_REQUEST,
+    WIRE_READ_RESPONSE_FIRST,
+    WIRE_READ_RESPONSE_MIDDLE,
+    WIRE_READ_RESPONSE_LAST,
+    WIRE_READ_RESPONSE_ONLY,
+    WIRE_ACK,
+    WIRE_ATOMIC_ACK,
+    WIRE_COMPARE_SWAP,
+    WIRE_FETCH_ADD,
+    WIRE_SEND_LAST_INVALIDATE = 0x16,
+    WIRE_SEND_ONLY_INVALIDATE,
+    WIRE_ATOMIC_WRITE = 0x1d,
+    WIRE_OPERATION_MASK = 0x1f,
+};
+
+/* What an opcode implies. */
+enum wire_trait {
+    /* The headers after the BTH, in their order on the wire. */
+    WIRE_HAS_DETH = 1 << 0,
+    WIRE_HAS_XRCETH = 1 << 1,
+    WIRE_HAS_RETH = 1 << 2,
+    WIRE_HAS_ATOMIC_ETH = 1 << 3,
+    WIRE_HAS_AETH = 1 << 4,
+    WIRE_HAS_ATOMIC_ACK_ETH = 1 << 5,
+    WIRE_HAS_IMMEDIATE = 1 << 6,
+    WIRE_HAS_INVALIDATE = 1 << 7,
+    WIRE_HAS_PAYLOAD = 1 << 8,
+
+    WIRE_IS_FIRST = 1 << 9, /* of its message; an ONLY packet is first and last */
+    WIRE_IS_LAST = 1 << 10,
+    WIRE_IS_SEND = 1 << 11,
+    WIRE_IS_WRITE = 1 << 12,
+    WIRE_IS_RESPONSE = 1 << 13,
+};
+
+/* The AETH syndrome: a kind in the top three bits, and a detail in the low five. */
+enum wire_syndrome {
+    WIRE_SYNDROME_ACK = 0x00,
+    WIRE_SYNDROME_RNR = 0x20, /* plus a timer code */
+    WIRE_SYNDROME_NAK = 0x60,
+    WIRE_SYNDROME_KIND = 0xe0,
+    WIRE_SYNDROME_DETAIL = 0x1f,
+
+    WIRE_ACK_NO_CREDITS = 0x1f, /* end-to-end credits are not in use */
+    WIRE_NAK_SEQUENCE = 0x60,
+    WIRE_NAK_INVALID_REQUEST = 0x61,
+    WIRE_NAK_ACCESS = 0x62,
+    WIRE_NAK_OPERATION = 0x63,
+};
+
+/* A payload that stays in the sender's registered memory, for the receiver to fetch. */
+struct wire_loan {
+    uint64_t address;
+    uint32_t key;
+    uint32_t qpn;
+    uint16_t generation; /* of that QP */
+};
+
+/* A packet in host byte order. Fields of headers that the opcode lacks are undefined. */
+struct wire_packet {
+    uint8_t opcode;
+    bool solicited;
+    bool ack_request;
+    uint8_t syndrome; /* AETH */
+    uint16_t pkey;
+    uint32_t dest_qpn;
+    uint32_t psn;
+    uint32_t msn;        /* AETH */
+    uint32_t qkey;       /* DETH */
+    uint32_t source_qpn; /* DETH */
+    uint32_t srq_number; /* XRCETH */
+    uint32_t immediate;  /* ImmDt, or the key of an IETH */
+    uint32_t rkey;       /* RETH, AtomicETH */
+    uint32_t dma_length; /* RETH */
+    uint64_t address;    /* RETH, AtomicETH */
+    uint64_t swap_add;   /* AtomicETH */
+    uint64_t compare;    /* AtomicETH */
+    uint64_t original;   /* AtomicAckETH */
+
+    const uint8_t *payload; /* of a received packet */
+    uint32_t length;        /* of the payload, without padding */
+
+    /*
+     * Only on one host; zero otherwise. A *run* is consecutive packets of one message joined into
+     * one: it stands for as many PSNs as its payload fills packets of `run_mtu` bytes.
+     */
+    uint16_t run_mtu;
+    const struct wire_loan *loan;
+};
+
+/* The traits of an opcode; 0 if it is not one that we know. */
+extern const uint16_t wire_traits[256];
+
+/* The size of the BTH and the extended headers of a known opcode. */
+size_t wire_headers_size(uint8_t opcode);
+
+/* Writes the headers, whose pad count assumes that wire_padding() bytes follow the payload. */
+size_t wire_encode(const struct wire_packet *packet, uint8_t *headers);
+
+/*
+ * Reads the headers at the start of `size` bytes, and returns their size or -EBADMSG. Each byte is
+ * read once, so the sender may still be able to change them. The payload is the caller's to set.
+ */
+int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t size);
+
+/* Reads headers, payload and padding, without the ICRC. Returns 0 or -EBADMSG. */
+int wire_decode(struct wire_packet *packet, const uint8_t *bytes, size_t size);
+
+/* One line for a person, such as "RC WRITE first QP 0x41 PSN 7 ...". Returns `text`. */
+const char *wire_describe(const struct wire_packet *packet, char *text, size_t size);
+
+/* The wait that an RNR NAK's timer code asks for, in nanoseconds. */
+uint64_t wire_rnr_delay(uint8_t code);
+
+/* A timeout in the 5-bit form that QPs and the connection manager use, in nanoseconds. */
+static inline uint64_t wire_timeout(uint8_t exponent)
+{
+    return 4096ULL << exponent;
+}
+
+static inline unsigned wire_padding(uint32_t length)
+{
+    return -length & 3;
+}
+
+static inline uint32_t psn_add(uint32_t psn, uint32_t count)
+{
+    return (psn + count) & WIRE_24_BITS;
+}
+
+/* How many steps forward lead from one PSN to another. */
+static inline uint32_t psn_distance(uint32_t from, uint32_t to)
+{
+    return (to - from) & WIRE_24_BITS;
+}
+
+/* Whether `psn` lies in the half of the sequence space before `other`. */
+static inline bool psn_is_before(uint32_t psn, uint32_t other)
+{
+    return psn_distance(other, psn) > WIRE_24_BITS / 2;
+}
+
+/* The packets that `length` bytes need; an empty message takes one. `mtu` is a power of two. */
+static inline uint32_t wire_packet_count(uint32_t length, uint32_t mtu)
+{
+    return length <= mtu ? 1 : 1 + ((length - 1) >> __builtin_ctz(mtu));
+}
+
+/* Partitions match if they are the same one, and one side at least is a full member. */
+static inline bool wire_pkeys_match(uint16_t a, uint16_t b)
+{
+    return (a & 0x7fff) && (a & 0x7fff) == (b & 0x7fff) && ((a | b) & 0x8000);
+}
