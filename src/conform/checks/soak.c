@@ -1,0 +1,76 @@
+/* Many rounds, to show that nothing piles up. */
+#include "conform/cm.h"
+
+#include <dirent.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define GROUP "soak"
+
+struct usage {
+    long descriptors;
+    long heap_bytes;
+    long resident_bytes;
+};
+
+static struct usage measure(void)
+{
+    struct usage usage = {.heap_bytes = (long)mallinfo2().uordblks};
+    DIR *descriptors = MADE(opendir("/proc/self/fd"));
+    FILE *pages = MADE(fopen("/proc/self/statm", "re"));
+    char line[128];
+
+    while (readdir(descriptors))
+        usage.descriptors++;
+    EXPECT(fgets(line, sizeof(line), pages) && strchr(line, ' '));
+    usage.resident_bytes = strtol(strchr(line, ' '), NULL, 10) * getpagesize();
+    closedir(descriptors);
+    fclose(pages);
+    return usage;
+}
+
+/* Returns the client's address, whose port has been released. */
+static union ip connect_and_disconnect(struct link *link)
+{
+    expect_traffic(link_establish(link)->end);
+    union ip used = {.storage = link->id->route.addr.src_storage};
+
+    if (self.side == A)
+        MUST_SYS(rdma_disconnect(link->id));
+    expect_cm_event(link->channel, RDMA_CM_EVENT_DISCONNECTED, 0);
+    if (self.side == B)
+        MUST_SYS(rdma_disconnect(link->id));
+    barrier();
+    link_release(link);
+    barrier();
+    return used;
+}
+
+CHECK(connect_and_disconnect, PAIR | HEAVY,
+      "10,000 rounds of connect and disconnect leak no memory, descriptor or port.",
+      MAN("rdma_disconnect") "; " MAN("rdma_create_id"))
+{
+    enum { WARM_UP = 2000, ROUNDS = 10000 };
+    struct link *link = link_listen(RDMA_PS_TCP, own_ip(), 1);
+    struct usage before = {0};
+
+    for (int round = -WARM_UP; round < ROUNDS; round++) {
+        if (round == 0)
+            before = measure();
+        during("round %d", round);
+        union ip used = connect_and_disconnect(link);
+        if (self.side == A)
+            MUST_SYS(rdma_destroy_id(bound_id(link->channel, RDMA_PS_TCP, used)));
+    }
+    during("after %d rounds", ROUNDS);
+
+    struct usage after = measure();
+    EXPECT_EQ(after.descriptors, before.descriptors);
+    /* The smallest allocation is 32 bytes. */
+    EXPECT_LE(after.heap_bytes - before.heap_bytes, 16 * ROUNDS);
+#ifndef __SANITIZE_ADDRESS__ /* which keeps freed memory in quarantine */
+    EXPECT_LE(after.resident_bytes - before.resident_bytes, 512 * ROUNDS);
+#endif
+}
