@@ -202,8 +202,14 @@ void end_destroy_qp(struct end *end)
 
 void end_destroy_all_qps(void)
 {
-    for (struct end *end = open_ends; end; end = end->next)
+    for (struct end *end = open_ends; end; end = end->next) {
+        /* A window of type 2A that is still bound holds on to its QP. */
+        if (end->qp && !end->id) {
+            EXPECT_EITHER(ibv_destroy_qp(end->qp), 0, EBUSY);
+            end->qp = NULL;
+        }
         end_destroy_qp(end);
+    }
 }
 
 void end_close(struct end *end)

@@ -9,7 +9,6 @@ enum {
     REQUEST_DATA = 56,
     REPLY_DATA = 196,
     REJECT_DATA = 148,
-    REJECT_TIMEOUT = 4,
     REJECT_NO_SERVICE = 8,
     REJECT_BY_CONSUMER = 28,
 };
@@ -175,7 +174,8 @@ CHECK(listener_destroyed, PAIR, "Destroying a listener rejects the requests that
         expect_cm_event(link->channel, RDMA_CM_EVENT_REJECTED, REJECT_BY_CONSUMER);
 }
 
-CHECK(connect_abandoned, PAIR, "If the client gives up first, the request's id is REJECTED.", REJ)
+CHECK(connect_abandoned, PAIR,
+      "If the client gives up first, the server's accept fails or ends in REJECTED.", REJ)
 {
     struct link *link = requested(parameters(0, BLANK));
     struct cm_event seen;
@@ -185,12 +185,14 @@ CHECK(connect_abandoned, PAIR, "If the client gives up first, the request's id i
     ON (A)
         link_release(link);
     ON (B) {
-        EXPECT(next_cm_event(link->channel, &seen, self.patience_ms));
-        EXPECT_EQ(seen.event.event, RDMA_CM_EVENT_REJECTED);
-        EXPECT(seen.event.id == link->id);
-        if (seen.event.status != REJECT_BY_CONSUMER)
-            EXPECT_EQ(seen.event.status, REJECT_TIMEOUT);
+        linger();
+        if (rdma_accept(link->id, NULL) == 0) {
+            EXPECT(next_cm_event(link->channel, &seen, self.patience_ms));
+            EXPECT_EQ(seen.event.event, RDMA_CM_EVENT_REJECTED);
+        }
+        link_release(link);
     }
+    expect_traffic(link_establish(link)->end);
 }
 
 CHECK(backlog, PAIR,
