@@ -233,10 +233,11 @@ CHECK(many_at_once, PAIR, "Requests made together each get a connection of their
             link_prepare(link);
             ends[i] = link->end;
         }
-        for (uint8_t i = 0; i < CLIENTS; i++) {
+        for (int i = 0; i < CLIENTS; i++) {
             struct rdma_conn_param *param = parameters(1, BLANK);
+            uint8_t client = i;
 
-            param->private_data = &i;
+            param->private_data = &client;
             MUST_SYS(rdma_connect(ends[i]->id, param));
         }
     }

@@ -229,6 +229,7 @@ static const struct bad_value {
     uint8_t every_byte;
 } bad_values[] = {
     BAD_VALUE("port", IBV_QPS_INIT, port_num, 0),
+    BAD_VALUE("pkey-index", IBV_QPS_INIT, pkey_index, 255),
     BAD_VALUE("path-port", IBV_QPS_RTR, ah_attr.port_num, 0),
     BAD_VALUE("path-mtu", IBV_QPS_RTR, path_mtu, 7),
     BAD_VALUE("responder-resources", IBV_QPS_RTR, max_dest_rd_atomic, 255),
@@ -236,7 +237,7 @@ static const struct bad_value {
 };
 
 CHECK(value_out_of_range, SOLO, "An attribute out of range is EINVAL and leaves the state alone.",
-      MAN("ibv_modify_qp") "; " LINUX("core/uverbs_cmd.c, modify_qp"), ROWS(bad_values))
+      MAN("ibv_modify_qp") "; " LINUX("core/uverbs_cmd.c and hw/mlx4/qp.c"), ROWS(bad_values))
 {
     const struct bad_value *bad = self.row;
     struct end *end = OPEN();

@@ -26,12 +26,12 @@ static int shared_file(void)
 static int try_open_xrcd(int fd, int flags)
 {
     struct ibv_xrcd_init_attr init = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, fd, flags};
-    struct ibv_xrcd *xrcd;
-    int error = IF_NULL(xrcd = ibv_open_xrcd(dev.context, &init));
+    struct ibv_xrcd *xrcd = ibv_open_xrcd(dev.context, &init);
 
-    if (!error)
-        MUST(ibv_close_xrcd(xrcd));
-    return error;
+    if (!xrcd)
+        return errno_if(true);
+    MUST(ibv_close_xrcd(xrcd));
+    return 0;
 }
 
 static struct ibv_qp *open_qp(struct ibv_xrcd *xrcd, uint32_t qpn)
@@ -52,19 +52,18 @@ CHECK(
     "close ends it.",
     XRCD)
 {
-    struct ibv_xrcd *xrcd = NULL;
     int fd = shared_file();
 
     need(device_has(IBV_DEVICE_XRC), "XRC");
     ON (A)
         EXPECT_NE(try_open_xrcd(fd, 0), 0);
-    ON (B)
-        xrcd = make_xrcd(fd);
+
+    struct ibv_xrcd *xrcd = self.side == B ? make_xrcd(fd) : NULL;
     ON (A) {
         MUST(try_open_xrcd(fd, 0));
         EXPECT_EITHER(try_open_xrcd(fd, O_CREAT | O_EXCL), EINVAL, EEXIST);
     }
-    ON (B)
+    if (xrcd)
         MUST(ibv_close_xrcd(xrcd));
     ON (A)
         MUST(try_open_xrcd(fd, O_CREAT | O_EXCL));
