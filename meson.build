@@ -14,3 +14,4 @@ src = include_directories('src')
 layer = {'include_directories': src, 'pic': true, 'gnu_symbol_visibility': 'hidden'}
 subdir('src/base')
 subdir('src/wire')
+subdir('tests/unit')

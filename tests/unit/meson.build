@@ -1,0 +1,18 @@
+# Each test_NAME.c, and the layers that it needs.
+unit_tests = {
+  'icrc': [wire],
+}
+
+cmocka = dependency('cmocka', required: false, disabler: true)
+test_data = '-DTEST_DATA="@0@"'.format(meson.project_source_root() / 'tests/data')
+foreach name, layers : unit_tests
+  program = executable(
+    'test_' + name,
+    'test_@0@.c'.format(name),
+    c_args: test_data,
+    dependencies: cmocka,
+    include_directories: src,
+    link_with: layers,
+  )
+  test(name, program, timeout: 300)
+endforeach
