@@ -6,6 +6,7 @@ wire = static_library(
   files(
     'address.c',
     'icrc.c',
+    'mad.c',
     'packet.c',
   ),
   dependencies: libdeflate,

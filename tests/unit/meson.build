@@ -1,5 +1,7 @@
 # Each test_NAME.c, and the layers that it needs.
 unit_tests = {
+  'cm': [cm],
+  'cm_mad': [wire],
   'icrc': [wire],
 }
 

@@ -1,0 +1,270 @@
+#include "wire/mad.h"
+
+#include "base/bytes.h"
+
+#include <errno.h>
+
+enum {
+    HEADER_SIZE = 24,
+    TRANSACTION_AT = 8,
+    ATTRIBUTE_AT = 16,
+    GID_BITS = 128,
+
+    /* In a REQ, two parts of one value that lie apart. */
+    TRANSPORT_AT = 43 * 8 + 5,
+    TRANSPORT_BITS = 2,
+    EXTENSION_AT = 51 * 8 + 5,
+    EXTENSION_BITS = 3,
+};
+
+/* Base version 1, the CM's class, its version 2, and the method Send. */
+static const uint8_t signature[4] = {1, 0x07, 2, 0x03};
+
+/* Where a member of struct wire_cm lies after the header. Bit 0 is a byte's highest. */
+struct field {
+    uint16_t member, member_size;
+    uint16_t first_bit, bits;
+};
+
+#define FIELD(name, byte, bit, bits)                                                               \
+    {                                                                                              \
+        offsetof(struct wire_cm, name), sizeof(((struct wire_cm *)0)->name), (byte)*8 + (bit),     \
+            bits                                                                                   \
+    }
+#define BOTH_IDS FIELD(sender_id, 0, 0, 32), FIELD(receiver_id, 4, 0, 32)
+
+static const struct field req[] = {
+    FIELD(sender_id, 0, 0, 32),
+    FIELD(service, 8, 0, 64),
+    FIELD(guid, 16, 0, 64),
+    FIELD(qpn, 32, 0, 24),
+    FIELD(responder_depth, 35, 0, 8),
+    FIELD(requester_depth, 39, 0, 8),
+    FIELD(receiver_timeout, 43, 0, 5),
+    FIELD(flow_control, 43, 7, 1),
+    FIELD(psn, 44, 0, 24),
+    FIELD(sender_timeout, 47, 0, 5),
+    FIELD(retry_count, 47, 5, 3),
+    FIELD(pkey, 48, 0, 16),
+    FIELD(mtu, 50, 0, 4),
+    FIELD(rnr_retry, 50, 5, 3),
+    FIELD(max_cm_retries, 51, 0, 4),
+    FIELD(uses_srq, 51, 4, 1),
+    FIELD(sender_lid, 52, 0, 16),
+    FIELD(receiver_lid, 54, 0, 16),
+    FIELD(sender_gid, 56, 0, GID_BITS),
+    FIELD(receiver_gid, 72, 0, GID_BITS),
+    FIELD(flow_label, 88, 0, 20),
+    FIELD(traffic_class, 92, 0, 8),
+    FIELD(hop_limit, 93, 0, 8),
+    FIELD(service_level, 94, 0, 4),
+    FIELD(ack_timeout, 95, 0, 5),
+};
+
+static const struct field mra[] = {
+    BOTH_IDS,
+    FIELD(subject, 8, 0, 2),
+    FIELD(sender_timeout, 9, 0, 5),
+};
+
+static const struct field rej[] = {
+    BOTH_IDS,
+    FIELD(subject, 8, 0, 2),
+    FIELD(info_length, 9, 0, 7),
+    FIELD(reason, 10, 0, 16),
+    FIELD(guid, 12, 0, 64),
+};
+
+static const struct field rep[] = {
+    BOTH_IDS,
+    FIELD(qpn, 12, 0, 24),
+    FIELD(xrc_qpn, 16, 0, 24),
+    FIELD(psn, 20, 0, 24),
+    FIELD(responder_depth, 24, 0, 8),
+    FIELD(requester_depth, 25, 0, 8),
+    FIELD(ack_timeout, 26, 0, 5),
+    FIELD(flow_control, 26, 7, 1),
+    FIELD(rnr_retry, 27, 0, 3),
+    FIELD(uses_srq, 27, 3, 1),
+    FIELD(guid, 28, 0, 64),
+};
+
+static const struct field only_ids[] = {BOTH_IDS};
+
+static const struct field dreq[] = {BOTH_IDS, FIELD(qpn, 8, 0, 24)};
+
+static const struct field sidr_req[] = {
+    FIELD(sender_id, 0, 0, 32),
+    FIELD(pkey, 4, 0, 16),
+    FIELD(service, 8, 0, 64),
+};
+
+static const struct field sidr_rep[] = {
+    FIELD(receiver_id, 0, 0, 32), FIELD(reason, 4, 0, 8), FIELD(qpn, 8, 0, 24),
+    FIELD(service, 12, 0, 64),    FIELD(qkey, 20, 0, 32),
+};
+
+/* Private data fills the end of each message. */
+static const struct layout {
+    const char *name;
+    const struct field *fields;
+    uint8_t field_count;
+    uint8_t private_size;
+} layouts[] = {
+#define LAYOUT(kind, fields, private_size)                                                         \
+    [WIRE_CM_##kind] = {#kind, fields, ARRAY_SIZE(fields), private_size}
+    LAYOUT(REQ, req, 92),        LAYOUT(MRA, mra, 222),           LAYOUT(REJ, rej, 148),
+    LAYOUT(REP, rep, 196),       LAYOUT(RTU, only_ids, 224),      LAYOUT(DREQ, dreq, 220),
+    LAYOUT(DREP, only_ids, 224), LAYOUT(SIDR_REQ, sidr_req, 216), LAYOUT(SIDR_REP, sidr_rep, 136),
+};
+
+size_t wire_cm_private_size(enum wire_cm_kind kind)
+{
+    return layouts[kind].private_size;
+}
+
+const char *wire_cm_name(enum wire_cm_kind kind)
+{
+    return layouts[kind].name;
+}
+
+/* No field reaches past the eight bytes that start with its first. */
+static uint64_t get_bits(const uint8_t *body, unsigned first, unsigned count)
+{
+    return load_be64(body + first / 8) << first % 8 >> (64 - count);
+}
+
+static void put_bits(uint8_t *body, unsigned first, unsigned count, uint64_t value)
+{
+    uint8_t *word = body + first / 8;
+
+    store_be64(word, load_be64(word) | value << (64 - count) >> first % 8);
+}
+
+static void encode_field(const struct field *field, const struct wire_cm *message, uint8_t *body)
+{
+    const void *member = (const char *)message + field->member;
+    uint64_t value;
+
+    switch (field->member_size) {
+    case sizeof(uint8_t):
+        value = *(const uint8_t *)member;
+        break;
+    case sizeof(uint16_t):
+        value = *(const uint16_t *)member;
+        break;
+    case sizeof(uint32_t):
+        value = *(const uint32_t *)member;
+        break;
+    case sizeof(uint64_t):
+        value = *(const uint64_t *)member;
+        break;
+    default:
+        memcpy(body + field->first_bit / 8, member, field->member_size);
+        return;
+    }
+    put_bits(body, field->first_bit, field->bits, value);
+}
+
+static void decode_field(const struct field *field, struct wire_cm *message, const uint8_t *body)
+{
+    void *member = (char *)message + field->member;
+
+    switch (field->member_size) {
+    case sizeof(uint8_t):
+        *(uint8_t *)member = get_bits(body, field->first_bit, field->bits);
+        break;
+    case sizeof(uint16_t):
+        *(uint16_t *)member = get_bits(body, field->first_bit, field->bits);
+        break;
+    case sizeof(uint32_t):
+        *(uint32_t *)member = get_bits(body, field->first_bit, field->bits);
+        break;
+    case sizeof(uint64_t):
+        *(uint64_t *)member = get_bits(body, field->first_bit, field->bits);
+        break;
+    default:
+        memcpy(member, body + field->first_bit / 8, field->member_size);
+    }
+}
+
+void wire_cm_encode(const struct wire_cm *message, uint8_t mad[WIRE_MAD_SIZE])
+{
+    const struct layout *layout = &layouts[message->kind];
+    uint8_t *body = mad + HEADER_SIZE;
+
+    memset(mad, 0, WIRE_MAD_SIZE);
+    memcpy(mad, signature, sizeof(signature));
+    store_be64(mad + TRANSACTION_AT, message->transaction);
+    store_be16(mad + ATTRIBUTE_AT, message->kind);
+    for (unsigned i = 0; i < layout->field_count; i++)
+        encode_field(&layout->fields[i], message, body);
+    if (message->kind == WIRE_CM_REQ) {
+        put_bits(body, TRANSPORT_AT, TRANSPORT_BITS, message->transport >> EXTENSION_BITS);
+        put_bits(body, EXTENSION_AT, EXTENSION_BITS, message->transport);
+    }
+    memcpy(mad + WIRE_MAD_SIZE - layout->private_size, message->private_data, layout->private_size);
+}
+
+int wire_cm_decode(struct wire_cm *message, const uint8_t *mad, size_t size)
+{
+    if (size != WIRE_MAD_SIZE)
+        return -EBADMSG;
+
+    uint16_t kind = load_be16(mad + ATTRIBUTE_AT);
+
+    if (memcmp(mad, signature, sizeof(signature)) != 0 || kind < WIRE_CM_REQ ||
+        kind >= ARRAY_SIZE(layouts))
+        return -EOPNOTSUPP;
+
+    const struct layout *layout = &layouts[kind];
+    const uint8_t *body = mad + HEADER_SIZE;
+
+    *message = (struct wire_cm){.kind = kind, .transaction = load_be64(mad + TRANSACTION_AT)};
+    for (unsigned i = 0; i < layout->field_count; i++)
+        decode_field(&layout->fields[i], message, body);
+    if (kind == WIRE_CM_REQ)
+        message->transport = get_bits(body, TRANSPORT_AT, TRANSPORT_BITS) << EXTENSION_BITS |
+                             get_bits(body, EXTENSION_AT, EXTENSION_BITS);
+    memcpy(message->private_data, mad + WIRE_MAD_SIZE - layout->private_size, layout->private_size);
+    return 0;
+}
+
+enum { IP_VERSION_AT = 1, IP_PORT_AT = 2, IP_SOURCE_AT = 4, IP_DESTINATION_AT = 20, IPV4_AT = 12 };
+
+/* An IPv4 address has zeroes before it here, not a GID's prefix. */
+static void encode_address(const struct wire_gid *address, uint8_t *bytes)
+{
+    memcpy(bytes, address, sizeof(*address));
+    if (wire_gid_is_ipv4(address))
+        memset(bytes, 0, IPV4_AT);
+}
+
+static struct wire_gid decode_address(const uint8_t *bytes, unsigned version)
+{
+    struct wire_gid address;
+
+    memcpy(&address, bytes, sizeof(address));
+    return version == 4 ? wire_gid_from_ipv4(bytes + IPV4_AT) : address;
+}
+
+void wire_cm_ip_encode(const struct wire_cm_ip *ip, uint8_t bytes[WIRE_CM_IP_SIZE])
+{
+    bytes[0] = 0; /* the header's own version */
+    bytes[IP_VERSION_AT] = (wire_gid_is_ipv4(&ip->destination) ? 4 : 6) << 4;
+    store_be16(bytes + IP_PORT_AT, ip->source_port);
+    encode_address(&ip->source, bytes + IP_SOURCE_AT);
+    encode_address(&ip->destination, bytes + IP_DESTINATION_AT);
+}
+
+int wire_cm_ip_decode(struct wire_cm_ip *ip, const uint8_t bytes[WIRE_CM_IP_SIZE])
+{
+    unsigned version = bytes[IP_VERSION_AT] >> 4;
+
+    if (bytes[0] != 0 || (version != 4 && version != 6))
+        return -EBADMSG;
+    ip->source_port = load_be16(bytes + IP_PORT_AT);
+    ip->source = decode_address(bytes + IP_SOURCE_AT, version);
+    ip->destination = decode_address(bytes + IP_DESTINATION_AT, version);
+    return wire_gid_is_ipv4(&ip->source) == wire_gid_is_ipv4(&ip->destination) ? 0 : -EBADMSG;
+}
