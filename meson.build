@@ -14,5 +14,6 @@ src = include_directories('src')
 layer = {'include_directories': src, 'pic': true, 'gnu_symbol_visibility': 'hidden'}
 subdir('src/base')
 subdir('src/wire')
+subdir('src/hca')
 subdir('src/cm')
 subdir('tests/unit')

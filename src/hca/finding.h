@@ -6,13 +6,13 @@
 /* The comments name the numbers that go with a cause. */
 enum hca_cause {
     HCA_CAUSE_NONE,
-    HCA_CAUSE_UNKNOWN_KEY,       /* key */
-    HCA_CAUSE_WRONG_PD,          /* key */
-    HCA_CAUSE_WINDOW_ELSEWHERE,  /* key, the QP that it is bound to */
-    HCA_CAUSE_REGION_RIGHT,      /* key, the missing right */
-    HCA_CAUSE_BEFORE_REGION,     /* key, by how many bytes, length */
-    HCA_CAUSE_PAST_REGION,       /* key, by how many bytes, length */
-    HCA_CAUSE_UNMAPPED,          /* key */
+    HCA_CAUSE_UNKNOWN_KEY,      /* key */
+    HCA_CAUSE_WRONG_PD,         /* key */
+    HCA_CAUSE_WINDOW_ELSEWHERE, /* key, the QP that it is bound to */
+    HCA_CAUSE_REGION_RIGHT,     /* key, the missing right */
+    HCA_CAUSE_BEFORE_REGION,    /* key, by how many bytes, length */
+    HCA_CAUSE_PAST_REGION,      /* key, by how many bytes, length */
+    HCA_CAUSE_UNMAPPED,
     HCA_CAUSE_NOT_INVALIDATABLE, /* key */
     HCA_CAUSE_BAD_BIND,          /* key */
     HCA_CAUSE_QP_RIGHT,          /* the missing right */

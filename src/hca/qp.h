@@ -132,8 +132,8 @@ struct hca_qp {
     struct hca_counters *counters;
     uint8_t type;
     bool uses_srq;
-    bool failing; /* hca_qp_fail_soon() was called */
-    uint32_t bound_windows;
+    bool failing;          /* hca_qp_fail_soon() was called */
+    uint32_t window_slots; /* every type 2 window that it bound has a slot below this */
     struct list run_node, ack_node, timer_node;
     struct timer timer;
     struct hca_requester requester;
@@ -154,6 +154,13 @@ int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *
 
 /* Sends what it owes and forgets the rest, without completions. */
 void hca_qp_destroy(struct hca_qp *qp);
+
+/*
+ * A second responder for a QP that another process made, sharing its state. XRC needs one where
+ * the SRQ is. The owner must see to it that only one of them takes in packets at a time.
+ */
+int hca_qp_attach(struct hca *hca, struct hca_qp *qp, struct hca_qp_shared *shared);
+void hca_qp_detach(struct hca_qp *qp);
 
 /* A row of the state table. Returns false if the transition is illegal. */
 bool hca_qp_transition(enum hca_qp_type type, enum hca_qp_state from, enum hca_qp_state to,

@@ -1,0 +1,123 @@
+/*
+ * Copies between two processes on one host, in place of packets. The rules are the responder's own,
+ * applied to the tables that the peer publishes. Whatever is in doubt is left to packets, which
+ * give the proper error.
+ */
+#include "hca/engine.h"
+#include "hca/memory.h"
+#include "hca/sequence.h"
+
+#include <errno.h>
+
+/* Checks a use of the peer's memory, and copies between it and `span`. */
+static int copy(struct hca_qp *qp, struct hca_way *way, const struct hca_key_use *use,
+                const struct span *span, struct hca_copy *request)
+{
+    struct hca_finding ignored;
+    const struct hca_key *key = hca_key_check(way->peer_keys, use, &ignored);
+
+    if (!key || key->backing == HCA_BACKING_PAGED)
+        return -EACCES;
+    request->to_peer = use->right == HCA_REMOTE_WRITE;
+    request->pieces = span->pieces;
+    request->piece_count = span->count;
+    request->peer_address = key->base + (use->address - key->iova);
+    request->key = use->key;
+    request->qpn = use->qpn;
+
+    int error = qp->hca->link->copy(way, request);
+
+    if (!error)
+        qp->counters->direct_bytes += request->length;
+    return error;
+}
+
+/* Whether the peer would execute our next packet, and its answer would reach us. */
+static bool is_in_step(const struct hca_qp *qp, const struct hca_qp_shared *peer, uint64_t sequence)
+{
+    const struct hca_qp_attributes *ours = qp_attributes(qp), *theirs = &peer->attributes;
+
+    return state_receives(atomic_load(&peer->state)) && peer->type == qp->type &&
+           peer->established && peer->peer_is_local &&
+           sequence_psn(sequence) == qp->requester.next_psn &&
+           theirs->peer_qpn == qp->shared->qpn && theirs->mtu == ours->mtu &&
+           wire_pkeys_match(theirs->pkey, ours->pkey) &&
+           wire_gid_equal(&theirs->path.remote, &ours->path.local) &&
+           wire_gid_equal(&theirs->path.local, &ours->path.remote);
+}
+
+enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
+{
+    struct hca_requester *requester = &qp->requester;
+    struct hca_copy request = {.revocations = atomic_load(qp->way->peer_revocations)};
+    struct hca_qp_shared *peer = qp->hca->link->peer_qp(qp->way, qp_attributes(qp)->peer_qpn);
+    bool is_read = send->operation == HCA_READ;
+    struct hca_finding ignored;
+    struct span span;
+
+    if (!peer || !send->length)
+        return DIRECT_REFUSED;
+
+    uint64_t sequence = sequence_load(peer);
+    struct hca_key_use use = {
+        .key = send->remote.key,
+        .pd = peer->pd,
+        .qpn = peer->qpn,
+        .right = is_read ? HCA_REMOTE_READ : HCA_REMOTE_WRITE,
+        .address = send->remote.address + requester->copied,
+        .length = send->length - requester->copied,
+    };
+
+    request.length = MIN(use.length, TURN_BYTES);
+    request.ends_message = request.length == use.length;
+    if (!is_in_step(qp, peer, sequence) || !responder_permits(peer, use.right, &ignored) ||
+        !span_of_send(qp, &span, send, requester->copied, request.length,
+                      is_read ? HCA_LOCAL_WRITE : 0))
+        return DIRECT_REFUSED;
+
+    int error = copy(qp, qp->way, &use, &span, &request);
+
+    if (error)
+        return error == -EAGAIN ? DIRECT_MORE : DIRECT_REFUSED;
+    turn_spend(budget, request.length);
+    requester->copied += request.length;
+    if (!request.ends_message)
+        return DIRECT_MORE;
+
+    /* This fails only if the peer was reset after the data landed, which is still a success. */
+    atomic_compare_exchange_strong(&peer->sequence, &sequence,
+                                   sequence_after(sequence, send_psn_count(qp, send), true));
+    return DIRECT_DONE;
+}
+
+bool direct_fetch(struct hca_qp *qp, struct hca_way *way, const struct wire_packet *packet,
+                  const struct span *to, bool ends_message)
+{
+    const struct wire_loan *loan = packet->loan;
+    int error = way && way->peer_keys && packet->length ? -EAGAIN : -EOPNOTSUPP;
+
+    while (error == -EAGAIN) {
+        struct hca_copy request = {
+            .revocations = atomic_load(way->peer_revocations),
+            .length = packet->length,
+            .ends_message = ends_message,
+        };
+        const struct hca_qp_shared *lender = qp->hca->link->peer_qp(way, loan->qpn);
+
+        /* A request that was flushed has given its buffer back to the program. */
+        if (!lender || sequence_generation(sequence_load(lender)) != loan->generation ||
+            !state_sends(atomic_load(&lender->state)))
+            return false;
+
+        struct hca_key_use use = {
+            .key = loan->key,
+            .pd = lender->pd,
+            .qpn = loan->qpn,
+            .address = loan->address,
+            .length = packet->length,
+        };
+
+        error = copy(qp, way, &use, to, &request);
+    }
+    return !error;
+}

@@ -1,0 +1,109 @@
+/* What the engine's files call in each other. Faces do not include this. */
+#pragma once
+
+#include "hca/qp.h"
+
+/* How much one QP may send before the next gets its turn. */
+#define TURN_BYTES (256U << 10)
+/* What any packet costs of that, so that small ones end a turn too. */
+#define TURN_PACKET_COST 1024
+
+enum turn { TURN_DONE, TURN_MORE, TURN_BLOCKED };
+
+/* hca.c */
+void qp_schedule(struct hca_qp *qp);
+void qp_start_timer(struct hca_qp *qp, enum hca_timer_kind kind);
+int qp_transmit(struct hca_qp *qp, const struct wire_path *path, const struct wire_packet *packet,
+                const struct iovec *pieces, unsigned piece_count);
+
+/* qp.c */
+void qp_enter_error(struct hca_qp *qp);
+
+/* requester.c sends requests; completer.c takes in their answers, and retries. */
+enum turn requester_run(struct hca_qp *qp);
+void requester_start(struct hca_qp *qp, uint32_t psn);
+void completer_receive(struct hca_qp *qp, const struct wire_packet *packet);
+void completer_acknowledge(struct hca_qp *qp, uint32_t next_psn);
+void completer_finish_oldest(struct hca_qp *qp, const struct hca_send *send);
+void completer_fail(struct hca_qp *qp, enum hca_status status);
+void completer_flush(struct hca_qp *qp);
+void completer_check_drained(struct hca_qp *qp);
+void completer_expire(struct hca_qp *qp, uint64_t now);
+
+/* responder.c executes requests; replies.c sends their answers. */
+void responder_receive(struct hca_qp *qp, const struct wire_packet *packet, struct hca_way *way);
+void responder_receive_datagram(struct hca_qp *qp, const struct wire_packet *packet,
+                                const struct wire_path *path);
+void responder_flush(struct hca_qp *qp);
+bool responder_permits(const struct hca_qp_shared *qp, uint32_t right, struct hca_finding *why);
+void reply_ack(struct hca_qp *qp);
+void reply_nak(struct hca_qp *qp, uint8_t syndrome);
+void reply_with(struct hca_qp *qp, const struct hca_response *response);
+void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate);
+enum turn replies_run(struct hca_qp *qp);
+
+/* direct.c */
+enum direct { DIRECT_DONE, DIRECT_MORE, DIRECT_REFUSED };
+struct span;
+enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget);
+bool direct_fetch(struct hca_qp *qp, struct hca_way *way, const struct wire_packet *packet,
+                  const struct span *to, bool ends_message);
+
+static inline const struct hca_qp_attributes *qp_attributes(const struct hca_qp *qp)
+{
+    return &qp->shared->attributes;
+}
+
+static inline struct hca_finding *qp_finding(const struct hca_qp *qp)
+{
+    return &qp->shared->finding;
+}
+
+static inline uint8_t qp_transport(const struct hca_qp *qp)
+{
+    static const uint8_t transports[HCA_QP_TYPES] = {WIRE_RC, WIRE_UC, WIRE_UD, WIRE_XRC, WIRE_XRC};
+
+    return transports[qp->type];
+}
+
+static inline bool state_receives(enum hca_qp_state state)
+{
+    return state >= HCA_RTR && state <= HCA_SQE;
+}
+
+static inline bool state_sends(enum hca_qp_state state)
+{
+    return state == HCA_RTS || state == HCA_SQD;
+}
+
+/* Whether a request is answered by data rather than by an ACK. */
+static inline bool send_is_read_or_atomic(const struct hca_send *send)
+{
+    return send->operation >= HCA_READ && send->operation <= HCA_ATOMIC_WRITE;
+}
+
+/* How many PSNs a request that goes on the wire takes. */
+static inline uint32_t send_psn_count(const struct hca_qp *qp, const struct hca_send *send)
+{
+    return wire_packet_count(send->length, qp_attributes(qp)->mtu);
+}
+
+/* How many PSNs a packet stands for. */
+static inline uint32_t packet_psn_count(const struct wire_packet *packet)
+{
+    return packet->run_mtu ? wire_packet_count(packet->length, packet->run_mtu) : 1;
+}
+
+/* Whether a payload has the size that the path MTU dictates: full, unless it is the last. */
+static inline bool packet_fits_mtu(const struct wire_packet *packet, uint32_t mtu)
+{
+    if (packet->run_mtu ? packet->run_mtu != mtu : packet->length > mtu)
+        return false;
+    return (wire_traits[packet->opcode] & WIRE_IS_LAST) ||
+           (packet->length && (packet->length & (mtu - 1)) == 0);
+}
+
+static inline void turn_spend(uint32_t *budget, uint32_t bytes)
+{
+    *budget -= MIN(*budget, bytes + TURN_PACKET_COST);
+}

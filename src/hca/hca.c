@@ -1,0 +1,181 @@
+/* The engine's entry points: which QP runs next, when timers fire, and where a packet goes. */
+#include "base/log.h"
+#include "hca/engine.h"
+#include "hca/pacing.h"
+
+void hca_init(struct hca *hca)
+{
+    list_init(&hca->runnable);
+    list_init(&hca->blocked);
+    list_init(&hca->owing_acks);
+    list_init(&hca->starting_timers);
+    hca->timers = (struct timers){0};
+}
+
+void hca_destroy(struct hca *hca)
+{
+    timers_destroy(&hca->timers);
+}
+
+void qp_schedule(struct hca_qp *qp)
+{
+    if (!list_is_linked(&qp->run_node))
+        list_append(&qp->hca->runnable, &qp->run_node);
+}
+
+static void take_turn(struct hca_qp *qp)
+{
+    enum turn replies = TURN_DONE, requests = TURN_DONE;
+
+    if (unlikely(qp->failing)) {
+        qp->failing = false;
+        if (hca_qp_state(qp) != HCA_ERR) {
+            qp->hca->face->event(qp, HCA_EVENT_FATAL);
+            qp_enter_error(qp);
+        }
+    }
+    if (qp->responder.ack_owed || qp->responder.nak_owed || qp->responder.unanswered)
+        replies = replies_run(qp);
+
+    enum hca_qp_state state = hca_qp_state(qp);
+
+    if (likely(state_sends(state)))
+        requests = requester_run(qp);
+    else if (state >= HCA_SQE)
+        completer_flush(qp);
+    if (state == HCA_ERR)
+        responder_flush(qp);
+
+    if (replies == TURN_MORE || requests == TURN_MORE)
+        qp_schedule(qp);
+    else if ((replies == TURN_BLOCKED || requests == TURN_BLOCKED) &&
+             !list_is_linked(&qp->run_node))
+        list_append(&qp->hca->blocked, &qp->run_node);
+}
+
+void hca_qp_doorbell(struct hca_qp *qp)
+{
+    if (list_is_linked(&qp->run_node))
+        list_remove(&qp->run_node);
+    take_turn(qp);
+}
+
+bool hca_run(struct hca *hca)
+{
+    struct list round, *node;
+
+    list_init(&round);
+    list_splice(&round, &hca->runnable);
+    while ((node = list_pop(&round)))
+        take_turn(container_of(node, struct hca_qp, run_node));
+    return !list_is_empty(&hca->runnable);
+}
+
+void hca_send_acks(struct hca *hca)
+{
+    for (struct list *node; (node = list_pop(&hca->owing_acks));) {
+        struct hca_qp *qp = container_of(node, struct hca_qp, ack_node);
+
+        if (replies_run(qp) != TURN_DONE)
+            qp_schedule(qp);
+    }
+}
+
+/* The timer counts from the next hca_advance(), so that the data path needs no clock. */
+void qp_start_timer(struct hca_qp *qp, enum hca_timer_kind kind)
+{
+    qp->requester.timer_kind = kind;
+    if (!list_is_linked(&qp->timer_node))
+        list_append(&qp->hca->starting_timers, &qp->timer_node);
+}
+
+static void start_timer(struct hca_qp *qp, uint64_t now)
+{
+    struct hca_requester *requester = &qp->requester;
+    uint8_t timeout = qp_attributes(qp)->timeout;
+
+    if (requester->timer_kind == HCA_TIMER_RNR) {
+        requester->expires = now + wire_rnr_delay(requester->rnr_code);
+        timer_start(&qp->hca->timers, &qp->timer, requester->expires);
+    } else if (requester->timer_kind == HCA_TIMER_ACK) {
+        requester->expires = timeout ? now + wire_timeout(timeout) : TIME_NEVER;
+        timer_start(&qp->hca->timers, &qp->timer,
+                    pacing_next_probe(&requester->pacing, now, requester->expires));
+    }
+}
+
+static void start_timers(struct hca *hca, uint64_t now)
+{
+    for (struct list *node; (node = list_pop(&hca->starting_timers));)
+        start_timer(container_of(node, struct hca_qp, timer_node), now);
+}
+
+uint64_t hca_advance(struct hca *hca, uint64_t now)
+{
+    start_timers(hca, now);
+    for (struct timer *timer; (timer = timers_pop_due(&hca->timers, now));)
+        completer_expire(container_of(timer, struct hca_qp, timer), now);
+    start_timers(hca, now);
+    return timers_next_deadline(&hca->timers);
+}
+
+static void log_traffic(const struct hca_qp *qp, const char *verb, const struct wire_packet *packet)
+{
+    char text[200];
+
+    log_line("QP %#x %s %s", qp->shared->qpn, verb, wire_describe(packet, text, sizeof(text)));
+}
+
+int qp_transmit(struct hca_qp *qp, const struct wire_path *path, const struct wire_packet *packet,
+                const struct iovec *pieces, unsigned piece_count)
+{
+    int error = qp->hca->link->transmit(qp, path, packet, pieces, piece_count);
+
+    if (error)
+        return error;
+    qp->counters->port_xmit_packets += packet_psn_count(packet);
+    if (log_enabled(LOG_PACKETS))
+        log_traffic(qp, "sent", packet);
+    return 0;
+}
+
+static bool is_acceptable(struct hca_qp *qp, const struct wire_packet *packet,
+                          const struct wire_path *path)
+{
+    const struct hca_qp_attributes *attributes = qp_attributes(qp);
+    bool is_response = wire_traits[packet->opcode] & WIRE_IS_RESPONSE;
+    enum hca_qp_state state = hca_qp_state(qp);
+
+    if ((packet->opcode & WIRE_TRANSPORT_MASK) != qp_transport(qp) ||
+        qp->type == (is_response ? HCA_XRC_RECEIVE : HCA_XRC_SEND) ||
+        !(is_response ? state_sends(state) : state_receives(state))) {
+        qp->counters->no_receiver++;
+        return false;
+    }
+    if (!wire_pkeys_match(packet->pkey, attributes->pkey)) {
+        qp->counters->pkey_violations++;
+        return false;
+    }
+    if (qp->type != HCA_UD && path && !wire_gid_equal(&path->remote, &attributes->path.remote)) {
+        qp->counters->wrong_source++;
+        return hca_find(qp_finding(qp), HCA_CAUSE_WRONG_SOURCE, 0, 0, 0);
+    }
+    return qp->type != HCA_UD || (path && !packet->loan && !packet->run_mtu);
+}
+
+void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
+                 struct hca_way *way)
+{
+    if (log_enabled(LOG_PACKETS))
+        log_traffic(qp, "received", packet);
+    if (unlikely(qp->failing) || !is_acceptable(qp, packet, path))
+        return;
+
+    qp->counters->port_rcv_packets += packet_psn_count(packet);
+    if (wire_traits[packet->opcode] & WIRE_IS_RESPONSE)
+        completer_receive(qp, packet);
+    else if (qp->type == HCA_UD)
+        responder_receive_datagram(qp, packet, path);
+    else
+        responder_receive(qp, packet, way);
+}

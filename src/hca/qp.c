@@ -1,0 +1,220 @@
+/* A QP's life: creation, changes of state, and destruction. */
+#include "hca/engine.h"
+#include "hca/sequence.h"
+
+#include <errno.h>
+
+static struct hca_way plain_way;
+
+static void set_state(struct hca_qp *qp, enum hca_qp_state state)
+{
+    atomic_store(&qp->shared->state, state);
+}
+
+static void revoke_direct_access(struct hca_qp *qp)
+{
+    if (qp->hca->link->revoke && qp->type != HCA_UD)
+        qp->hca->link->revoke(qp->hca, 0, qp->shared->qpn);
+}
+
+/* Peers that looked at the QP before this can no longer advance it. */
+static void begin_generation(struct hca_qp_shared *shared)
+{
+    sequence_store(shared, sequence_make(0, 0, sequence_generation(sequence_load(shared)) + 1));
+    atomic_store(&shared->owes_reply, false);
+    shared->established = false;
+    shared->peer_is_local = false;
+    shared->finding = (struct hca_finding){0};
+}
+
+int hca_qp_attach(struct hca *hca, struct hca_qp *qp, struct hca_qp_shared *shared)
+{
+    *qp = (struct hca_qp){
+        .hca = hca,
+        .shared = shared,
+        .way = &plain_way,
+        .counters = &hca->counters[shared->attributes.port % HCA_MAX_PORTS],
+        .type = shared->type,
+    };
+    list_init(&qp->run_node);
+    list_init(&qp->ack_node);
+    list_init(&qp->timer_node);
+    return timer_init(&hca->timers, &qp->timer);
+}
+
+int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *config)
+{
+    struct hca_qp_shared *shared = config->shared;
+
+    atomic_store(&shared->state, HCA_RESET);
+    begin_generation(shared);
+    shared->type = config->type;
+    shared->qpn = config->qpn;
+    shared->pd = config->pd;
+    shared->attributes = (struct hca_qp_attributes){.mtu = config->port_mtu, .port = config->port};
+
+    int error = hca_qp_attach(hca, qp, shared);
+
+    qp->uses_srq = config->uses_srq;
+    return error;
+}
+
+/* Sends the last ACK or NAK, if that is all that is owed, and leaves the engine's lists. */
+static void stop_work(struct hca_qp *qp)
+{
+    if (!qp->responder.unanswered)
+        replies_run(qp);
+    list_remove(&qp->run_node);
+    list_remove(&qp->ack_node);
+    list_remove(&qp->timer_node);
+    timer_stop(&qp->hca->timers, &qp->timer);
+}
+
+static void reset(struct hca_qp *qp)
+{
+    struct hca_qp_attributes *attributes = &qp->shared->attributes;
+
+    set_state(qp, HCA_RESET);
+    revoke_direct_access(qp);
+    stop_work(qp);
+    begin_generation(qp->shared);
+    *attributes = (struct hca_qp_attributes){.mtu = attributes->mtu, .port = attributes->port};
+    qp->requester = (struct hca_requester){0};
+    qp->responder = (struct hca_responder){0};
+    qp->way = &plain_way;
+    qp->failing = false;
+}
+
+void hca_qp_detach(struct hca_qp *qp)
+{
+    stop_work(qp);
+    hca_keys_forget_qp(qp);
+    timer_destroy(&qp->hca->timers, &qp->timer);
+}
+
+void hca_qp_destroy(struct hca_qp *qp)
+{
+    reset(qp);
+    hca_qp_detach(qp);
+    qp->shared->qpn = 0;
+}
+
+void qp_enter_error(struct hca_qp *qp)
+{
+    bool was_in_error = hca_qp_state(qp) == HCA_ERR;
+
+    set_state(qp, HCA_ERR);
+    revoke_direct_access(qp);
+    completer_flush(qp);
+    responder_flush(qp);
+    if (qp->uses_srq && !was_in_error)
+        qp->hca->face->event(qp, HCA_EVENT_LAST_RECEIVE);
+}
+
+/* X(bit, field, largest value) */
+#define NUMERIC_ATTRIBUTES(X)                                                                      \
+    X(HCA_ATTR_ACCESS, access, 0x3fU)                                                              \
+    X(HCA_ATTR_PORT, port, HCA_MAX_PORTS - 1)                                                      \
+    X(HCA_ATTR_MTU, mtu, WIRE_MAX_MTU)                                                             \
+    X(HCA_ATTR_TIMEOUT, timeout, 31)                                                               \
+    X(HCA_ATTR_RETRY_COUNT, retry_count, 7)                                                        \
+    X(HCA_ATTR_RNR_RETRY, rnr_retry, 7)                                                            \
+    X(HCA_ATTR_RNR_TIMER, rnr_timer, 31)                                                           \
+    X(HCA_ATTR_REQUESTER_DEPTH, requester_depth, HCA_MAX_REQUESTER_DEPTH)                          \
+    X(HCA_ATTR_RESPONDER_DEPTH, responder_depth, HCA_MAX_RESPONDER_DEPTH)                          \
+    X(HCA_ATTR_PEER_QPN, peer_qpn, WIRE_24_BITS)
+
+static bool values_are_legal(const struct hca_qp_attributes *attributes, uint32_t mask)
+{
+    uint32_t too_large = 0;
+
+#define X(bit, field, largest) too_large |= attributes->field > (largest) ? (bit) : 0;
+    NUMERIC_ATTRIBUTES(X)
+#undef X
+    if (attributes->mtu < 256 || (attributes->mtu & (attributes->mtu - 1)))
+        too_large |= HCA_ATTR_MTU;
+    return !(too_large & mask);
+}
+
+static void set_attributes(struct hca_qp *qp, const struct hca_qp_attributes *from, uint32_t mask)
+{
+    struct hca_qp_attributes *to = &qp->shared->attributes;
+
+#define X(bit, field, largest) to->field = mask & (bit) ? from->field : to->field;
+    NUMERIC_ATTRIBUTES(X)
+    X(HCA_ATTR_PKEY, pkey, )
+    X(HCA_ATTR_QKEY, qkey, )
+    X(HCA_ATTR_PATH, path, )
+#undef X
+    qp->counters = &qp->hca->counters[to->port];
+
+    if (mask & HCA_ATTR_RECEIVE_PSN) {
+        to->receive_psn = from->receive_psn & WIRE_24_BITS;
+        sequence_store(qp->shared, sequence_make(to->receive_psn, 0,
+                                                 sequence_generation(sequence_load(qp->shared))));
+    }
+    if (mask & HCA_ATTR_SEND_PSN) {
+        to->send_psn = from->send_psn & WIRE_24_BITS;
+        requester_start(qp, to->send_psn);
+    }
+}
+
+int hca_qp_modify(struct hca_qp *qp, enum hca_qp_state to,
+                  const struct hca_qp_attributes *attributes, uint32_t mask)
+{
+    enum hca_qp_state from = hca_qp_state(qp);
+    uint32_t required, optional;
+
+    if (!hca_qp_transition(qp->type, from, to, &required, &optional) || (required & ~mask) ||
+        (mask & ~(required | optional)) || (mask && !values_are_legal(attributes, mask)))
+        return -EINVAL;
+
+    if (to == HCA_RESET) {
+        reset(qp);
+        return 0;
+    }
+    if (to == HCA_ERR) {
+        qp_enter_error(qp);
+        return 0;
+    }
+    if (mask)
+        set_attributes(qp, attributes, mask);
+    set_state(qp, to);
+    if (state_receives(from) && (mask & (HCA_ATTR_ACCESS | HCA_ATTR_PATH)))
+        revoke_direct_access(qp);
+
+    if (to == HCA_RTS) {
+        qp->requester.draining = false;
+        qp_schedule(qp);
+    } else if (to == HCA_SQD && from == HCA_RTS) {
+        qp->shared->attributes.notify_drained =
+            (mask & HCA_ATTR_NOTIFY_DRAINED) && attributes->notify_drained;
+        qp->requester.draining = true;
+        completer_check_drained(qp);
+    }
+    return 0;
+}
+
+struct hca_qp_attributes hca_qp_query(const struct hca_qp *qp)
+{
+    struct hca_qp_attributes attributes = qp->shared->attributes;
+
+    attributes.send_psn = qp->requester.fresh_psn;
+    attributes.receive_psn = sequence_psn(sequence_load(qp->shared));
+    return attributes;
+}
+
+void hca_qp_set_way(struct hca_qp *qp, struct hca_way *way)
+{
+    qp->way = way ? way : &plain_way;
+    qp->shared->peer_is_local = qp->way->max_run;
+}
+
+void hca_qp_fail_soon(struct hca_qp *qp, enum hca_cause cause)
+{
+    if (hca_qp_state(qp) == HCA_ERR || hca_qp_state(qp) == HCA_RESET)
+        return;
+    hca_find(qp_finding(qp), cause, 0, 0, 0);
+    qp->failing = true;
+    qp_schedule(qp);
+}

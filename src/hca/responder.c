@@ -1,0 +1,439 @@
+/* Executes the requests that arrive. */
+#include "hca/engine.h"
+#include "hca/memory.h"
+#include "hca/sequence.h"
+
+/* What became of a packet. */
+enum verdict {
+    EXECUTED,
+    NOT_READY, /* no receive is posted */
+    LOAN_FAILED,
+    INVALID_REQUEST,
+    ACCESS_VIOLATION,
+    RECEIVE_TOO_SMALL,
+    RECEIVE_UNUSABLE,
+    INVALIDATION_FAILED,
+};
+
+/* How a fatal verdict shows: to the requester, and here in the claimed receive or as an event. */
+static const struct {
+    uint8_t nak, status, event;
+} fatal[] = {
+    [INVALID_REQUEST] = {WIRE_NAK_INVALID_REQUEST, .event = HCA_EVENT_INVALID_REQUEST},
+    [ACCESS_VIOLATION] = {WIRE_NAK_ACCESS, .event = HCA_EVENT_ACCESS_VIOLATION},
+    [RECEIVE_TOO_SMALL] = {WIRE_NAK_INVALID_REQUEST, .status = HCA_LOCAL_LENGTH_ERROR},
+    [RECEIVE_UNUSABLE] = {WIRE_NAK_OPERATION, .status = HCA_LOCAL_PROTECTION_ERROR},
+    [INVALIDATION_FAILED] = {WIRE_NAK_ACCESS, .status = HCA_LOCAL_ACCESS_ERROR},
+};
+
+static enum verdict refuse(struct hca_qp *qp, enum verdict verdict, enum hca_cause cause,
+                           uint64_t a, uint64_t b)
+{
+    hca_find(qp_finding(qp), cause, a, b, 0);
+    return verdict;
+}
+
+/* A receive stays claimed when its message is dropped, and serves the next. */
+static const struct hca_receive *claim_receive(struct hca_qp *qp, uint32_t srq_number)
+{
+    struct hca_responder *responder = &qp->responder;
+    const struct hca_face *face = qp->hca->face;
+
+    if (responder->has_receive)
+        return face->receive_at(qp, responder->srq_number, responder->receive_index);
+
+    const struct hca_receive *receive = face->claim_receive(qp, srq_number);
+
+    if (receive) {
+        responder->has_receive = true;
+        responder->receive_index = receive->index;
+        responder->srq_number = srq_number;
+    }
+    return receive;
+}
+
+static void complete_receive(struct hca_qp *qp, struct hca_completion *completion)
+{
+    completion->index = qp->responder.receive_index;
+    completion->srq_number = qp->responder.srq_number;
+    qp->responder.has_receive = false;
+    if (completion->status == HCA_SUCCESS) {
+        qp->counters->received_messages++;
+        qp->counters->received_bytes += completion->length;
+    } else if (completion->status != HCA_FLUSHED) {
+        qp->counters->resp_cqe_error++;
+    }
+    qp->hca->face->complete(qp, completion);
+}
+
+static void fail_receive(struct hca_qp *qp, enum hca_status status)
+{
+    complete_receive(qp, &(struct hca_completion){.status = status, .operation = HCA_RECEIVE});
+}
+
+static void deliver(struct hca_qp *qp, const struct wire_packet *packet, uint32_t length,
+                    const struct wire_path *path)
+{
+    unsigned traits = wire_traits[packet->opcode];
+    uint8_t flags = (traits & WIRE_HAS_IMMEDIATE ? HCA_WITH_IMMEDIATE : 0) |
+                    (traits & WIRE_HAS_INVALIDATE ? HCA_WITH_INVALIDATE : 0);
+
+    complete_receive(qp, &(struct hca_completion){
+                             .operation = traits & WIRE_IS_WRITE ? HCA_RECEIVE_WRITE : HCA_RECEIVE,
+                             .flags = flags | (packet->solicited ? HCA_SOLICITED : 0),
+                             .length = length,
+                             .immediate = flags ? packet->immediate : 0,
+                             .source_qpn = path ? packet->source_qpn : 0,
+                             .path = path,
+                         });
+}
+
+void responder_flush(struct hca_qp *qp)
+{
+    bool owns_queue = !qp->uses_srq && qp->type <= HCA_UD;
+
+    qp->responder.message = 0;
+    while (qp->responder.has_receive || (owns_queue && claim_receive(qp, 0)))
+        fail_receive(qp, HCA_FLUSHED);
+}
+
+static void fail(struct hca_qp *qp, enum verdict verdict)
+{
+    if (hca_qp_is_reliable(qp))
+        reply_nak(qp, fatal[verdict].nak);
+    if (fatal[verdict].status && qp->responder.has_receive)
+        fail_receive(qp, fatal[verdict].status);
+    else
+        qp->hca->face->event(qp, fatal[verdict].status ? HCA_EVENT_FATAL : fatal[verdict].event);
+    qp_enter_error(qp);
+}
+
+bool responder_permits(const struct hca_qp_shared *qp, uint32_t right, struct hca_finding *why)
+{
+    if (!(qp->attributes.access & right))
+        return hca_find(why, HCA_CAUSE_QP_RIGHT, right, 0, 0);
+    if (right != HCA_REMOTE_WRITE && !qp->attributes.responder_depth)
+        return hca_find(why, HCA_CAUSE_READ_DEPTH, 0, 0, 0);
+    return true;
+}
+
+static enum verdict place(struct hca_qp *qp, const struct wire_packet *packet, struct hca_way *way,
+                          const struct span *span, enum verdict if_unmapped)
+{
+    bool is_last = wire_traits[packet->opcode] & WIRE_IS_LAST;
+
+    if (packet->loan)
+        return direct_fetch(qp, way, packet, span, is_last) ? EXECUTED : LOAN_FAILED;
+    return span_fill(qp, span, packet->payload, is_last) ? EXECUTED : if_unmapped;
+}
+
+static bool has_room(struct hca_qp *qp, const struct hca_receive *receive, uint64_t length)
+{
+    uint64_t room = 0;
+
+    for (unsigned i = 0; i < receive->sge_count; i++)
+        room += receive->sges[i].length;
+    return length <= MIN(room, HCA_MAX_MESSAGE) ||
+           hca_find(qp_finding(qp), HCA_CAUSE_RECEIVE_TOO_SMALL, length, room, 0);
+}
+
+static enum verdict execute_send(struct hca_qp *qp, const struct wire_packet *packet,
+                                 struct hca_way *way, uint32_t pd)
+{
+    struct hca_responder *responder = &qp->responder;
+    unsigned traits = wire_traits[packet->opcode];
+    const struct hca_receive *receive = claim_receive(qp, packet->srq_number);
+    uint32_t offset = traits & WIRE_IS_FIRST ? 0 : responder->offset;
+    struct span span;
+
+    if (!receive)
+        return refuse(qp, responder->has_receive ? RECEIVE_UNUSABLE : NOT_READY,
+                      HCA_CAUSE_NO_RECEIVE, 0, 0);
+    if (!has_room(qp, receive, (uint64_t)offset + packet->length))
+        return RECEIVE_TOO_SMALL;
+    if (!span_of_list(qp, &span, receive, offset, packet->length, HCA_LOCAL_WRITE))
+        return RECEIVE_UNUSABLE;
+
+    enum verdict verdict = place(qp, packet, way, &span, RECEIVE_UNUSABLE);
+
+    if (verdict)
+        return verdict;
+    if ((traits & WIRE_HAS_INVALIDATE) && !hca_key_invalidate(qp, pd, packet->immediate))
+        return INVALIDATION_FAILED;
+    responder->offset = offset + packet->length;
+    return EXECUTED;
+}
+
+/* Checks a whole one-sided request, so that a bad one touches nothing. */
+static enum verdict check_target(struct hca_qp *qp, const struct hca_key_use *use)
+{
+    if (!responder_permits(qp->shared, use->right, qp_finding(qp)))
+        return qp_finding(qp)->cause == HCA_CAUSE_QP_RIGHT ? ACCESS_VIOLATION : INVALID_REQUEST;
+    if (use->length > HCA_MAX_MESSAGE)
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MESSAGE_SIZE, use->length, HCA_MAX_MESSAGE);
+    if (use->length && !hca_key_check(&qp->hca->keys, use, qp_finding(qp)))
+        return ACCESS_VIOLATION;
+    return EXECUTED;
+}
+
+static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *packet,
+                                  struct hca_way *way, uint32_t pd)
+{
+    struct hca_responder *responder = &qp->responder;
+    unsigned traits = wire_traits[packet->opcode];
+    struct span span;
+
+    if (traits & WIRE_IS_FIRST) {
+        responder->write_address = packet->address;
+        responder->write_key = packet->rkey;
+        responder->write_length = packet->dma_length;
+        responder->offset = 0;
+    }
+
+    struct hca_key_use use = {
+        .key = responder->write_key,
+        .pd = pd,
+        .qpn = qp->shared->qpn,
+        .right = HCA_REMOTE_WRITE,
+        .address = responder->write_address + responder->offset,
+        .length = responder->write_length - responder->offset,
+    };
+    enum verdict verdict = check_target(qp, &use);
+
+    if (verdict)
+        return verdict;
+    if (traits & WIRE_IS_LAST ? packet->length != use.length : packet->length >= use.length)
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MESSAGE_SIZE,
+                      (uint64_t)responder->offset + packet->length, responder->write_length);
+    if ((traits & WIRE_HAS_IMMEDIATE) && !claim_receive(qp, packet->srq_number))
+        return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
+
+    use.length = packet->length;
+    if (!span_of_use(qp, &span, &use))
+        return ACCESS_VIOLATION;
+    verdict = place(qp, packet, way, &span, ACCESS_VIOLATION);
+    if (!verdict)
+        responder->offset += packet->length;
+    return verdict;
+}
+
+static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *packet,
+                                   const struct hca_key_use *use, uint64_t *original)
+{
+    struct span span;
+
+    if (!span_of_use(qp, &span, use))
+        return ACCESS_VIOLATION;
+
+    uint64_t *word = span.pieces[0].iov_base;
+
+    if (use->address % sizeof(*word) || (uintptr_t)word % sizeof(*word) || span.count != 1)
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNALIGNED, use->address, 0);
+    if (span.guarded && !qp->hca->face->is_writable(qp->hca, word, sizeof(*word)))
+        return refuse(qp, ACCESS_VIOLATION, HCA_CAUSE_UNMAPPED, 0, 0);
+
+    switch (packet->opcode & WIRE_OPERATION_MASK) {
+    case WIRE_FETCH_ADD:
+        *original = __atomic_fetch_add(word, packet->swap_add, __ATOMIC_SEQ_CST);
+        break;
+    case WIRE_COMPARE_SWAP:
+        *original = packet->compare;
+        __atomic_compare_exchange_n(word, original, packet->swap_add, false, __ATOMIC_SEQ_CST,
+                                    __ATOMIC_SEQ_CST);
+        break;
+    default:
+        span.guarded = false;
+        span_fill(qp, &span, packet->payload, true); /* one aligned word, in one store */
+    }
+    return EXECUTED;
+}
+
+static enum verdict execute_read_or_atomic(struct hca_qp *qp, const struct wire_packet *packet,
+                                           uint32_t pd, uint32_t *psn_count)
+{
+    uint8_t operation = packet->opcode & WIRE_OPERATION_MASK;
+    bool is_read = operation == WIRE_READ_REQUEST, is_write = operation == WIRE_ATOMIC_WRITE;
+    uint8_t depth = qp_attributes(qp)->responder_depth;
+    struct hca_key_use use = {
+        .key = packet->rkey,
+        .pd = pd,
+        .qpn = qp->shared->qpn,
+        .right = is_read    ? HCA_REMOTE_READ
+                 : is_write ? HCA_REMOTE_WRITE
+                            : HCA_REMOTE_ATOMIC,
+        .address = packet->address,
+        .length = is_read ? packet->dma_length : sizeof(uint64_t),
+    };
+    struct hca_response response = {
+        .first_psn = packet->psn,
+        .psn_count = wire_packet_count(use.length, qp_attributes(qp)->mtu),
+        .psn = packet->psn,
+        .key = use.key,
+        .pd = pd,
+        .length = is_read ? use.length : 0,
+        .is_atomic = !is_read && !is_write,
+        .address = use.address,
+    };
+    enum verdict verdict = check_target(qp, &use);
+
+    if (verdict)
+        return verdict;
+    if (__builtin_popcount(qp->responder.never_answered) >= depth)
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_READ_DEPTH, depth, 0);
+    if (is_write &&
+        (packet->loan || packet->length != use.length || packet->dma_length != use.length))
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MESSAGE_SIZE, packet->length, use.length);
+    if (!is_read && (verdict = execute_atomic(qp, packet, &use, &response.address)))
+        return verdict;
+    *psn_count = response.psn_count;
+    reply_with(qp, &response);
+    return EXECUTED;
+}
+
+static enum verdict execute(struct hca_qp *qp, const struct wire_packet *packet,
+                            struct hca_way *way, uint32_t *psn_count)
+{
+    unsigned traits = wire_traits[packet->opcode], kind = traits & (WIRE_IS_SEND | WIRE_IS_WRITE);
+    uint32_t mtu = qp_attributes(qp)->mtu, pd = qp->shared->pd;
+
+    if (qp->responder.message != (traits & WIRE_IS_FIRST ? 0 : kind) ||
+        (qp->responder.has_receive && qp->responder.srq_number != packet->srq_number))
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_OPCODE_ORDER, packet->opcode, 0);
+    if (!packet_fits_mtu(packet, mtu))
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_PACKET_SIZE,
+                      packet->run_mtu ? packet->run_mtu : packet->length, mtu);
+    if (qp->type == HCA_XRC_RECEIVE && !qp->hca->face->find_xrc_srq(qp, packet->srq_number, &pd))
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNKNOWN_SRQ, packet->srq_number, 0);
+
+    if (kind == WIRE_IS_SEND)
+        return execute_send(qp, packet, way, pd);
+    if (kind == WIRE_IS_WRITE)
+        return execute_write(qp, packet, way, pd);
+    return execute_read_or_atomic(qp, packet, pd, psn_count);
+}
+
+static void ask_again(struct hca_qp *qp, uint8_t syndrome)
+{
+    qp->responder.nak_given = true;
+    reply_nak(qp, syndrome);
+}
+
+/* Returns whether a packet with an unexpected PSN is to be executed all the same. */
+static bool take_out_of_order(struct hca_qp *qp, const struct wire_packet *packet,
+                              uint32_t expected)
+{
+    unsigned traits = wire_traits[packet->opcode];
+
+    if (qp->type == HCA_UC) {
+        /* The broken message is dropped, and any first packet starts afresh. */
+        qp->counters->out_of_sequence++;
+        qp->responder.message = 0;
+        return traits & WIRE_IS_FIRST;
+    }
+    hca_find(qp_finding(qp), HCA_CAUSE_WRONG_PSN, packet->psn, expected, 0);
+    if (psn_is_before(packet->psn, expected)) {
+        qp->counters->duplicate_request++;
+        if (traits & (WIRE_IS_SEND | WIRE_IS_WRITE))
+            reply_ack(qp);
+        else
+            reply_again(qp, packet);
+    } else if (!qp->responder.nak_given) {
+        qp->counters->out_of_sequence++;
+        ask_again(qp, WIRE_NAK_SEQUENCE);
+    }
+    return false;
+}
+
+static void reject(struct hca_qp *qp, enum verdict verdict)
+{
+    qp->counters->out_of_buffer += verdict == NOT_READY;
+    if (qp->type == HCA_UC && !fatal[verdict].status)
+        qp->responder.message = 0;
+    else if (verdict == NOT_READY)
+        ask_again(qp, WIRE_SYNDROME_RNR | qp_attributes(qp)->rnr_timer);
+    else if (verdict == LOAN_FAILED)
+        ask_again(qp, WIRE_NAK_SEQUENCE); /* a retry carries its own payload */
+    else
+        fail(qp, verdict);
+}
+
+void responder_receive(struct hca_qp *qp, const struct wire_packet *packet, struct hca_way *way)
+{
+    struct hca_responder *responder = &qp->responder;
+    unsigned traits = wire_traits[packet->opcode], kind = traits & (WIRE_IS_SEND | WIRE_IS_WRITE);
+    uint64_t sequence = sequence_load(qp->shared);
+    uint32_t psn_count = packet_psn_count(packet);
+    bool is_last = traits & WIRE_IS_LAST;
+
+    if (unlikely(packet->psn != sequence_psn(sequence))) {
+        if (!take_out_of_order(qp, packet, sequence_psn(sequence)))
+            return;
+        sequence = sequence_make(packet->psn, 0, sequence_generation(sequence));
+    }
+    if (unlikely(!qp->shared->established)) {
+        qp->shared->established = true;
+        if (hca_qp_state(qp) == HCA_RTR)
+            qp->hca->face->event(qp, HCA_EVENT_ESTABLISHED);
+    }
+    if (qp->type == HCA_UC && (traits & WIRE_IS_FIRST))
+        responder->message = 0;
+
+    enum verdict verdict = execute(qp, packet, way, &psn_count);
+
+    if (unlikely(verdict)) {
+        reject(qp, verdict);
+        return;
+    }
+    responder->message = is_last ? 0 : kind;
+    responder->nak_given = false;
+    responder->nak_owed = 0;
+    if (kind && hca_qp_is_reliable(qp) && (packet->ack_request || is_last))
+        reply_ack(qp);
+    sequence_store(qp->shared, sequence_after(sequence, psn_count, is_last));
+    if (is_last && (kind == WIRE_IS_SEND || (traits & WIRE_HAS_IMMEDIATE)))
+        deliver(qp, packet, responder->offset, NULL);
+}
+
+static enum verdict execute_datagram(struct hca_qp *qp, const struct wire_packet *packet,
+                                     const struct wire_path *path)
+{
+    const struct hca_receive *receive = claim_receive(qp, 0);
+    uint8_t grh[WIRE_GRH_SIZE];
+    struct span span;
+
+    if (!receive)
+        return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
+    if (!has_room(qp, receive, sizeof(grh) + packet->length))
+        return RECEIVE_TOO_SMALL;
+
+    wire_grh_encode(path,
+                    wire_headers_size(packet->opcode) + packet->length +
+                        wire_padding(packet->length) + WIRE_ICRC_SIZE,
+                    grh);
+    if (!span_of_list(qp, &span, receive, 0, sizeof(grh), HCA_LOCAL_WRITE) ||
+        !span_fill(qp, &span, grh, false) ||
+        !span_of_list(qp, &span, receive, sizeof(grh), packet->length, HCA_LOCAL_WRITE))
+        return RECEIVE_UNUSABLE;
+    return place(qp, packet, NULL, &span, RECEIVE_UNUSABLE);
+}
+
+void responder_receive_datagram(struct hca_qp *qp, const struct wire_packet *packet,
+                                const struct wire_path *path)
+{
+    if (packet->qkey != qp_attributes(qp)->qkey) {
+        qp->counters->qkey_violations++;
+        hca_find(qp_finding(qp), HCA_CAUSE_WRONG_QKEY, packet->qkey, qp_attributes(qp)->qkey, 0);
+        return;
+    }
+
+    enum verdict verdict = execute_datagram(qp, packet, path);
+
+    if (verdict == EXECUTED)
+        deliver(qp, packet, WIRE_GRH_SIZE + packet->length, path);
+    else if (verdict == NOT_READY)
+        qp->counters->out_of_buffer++;
+    else if (verdict == RECEIVE_TOO_SMALL && packet->qkey == WIRE_GSI_QKEY)
+        qp->counters->port_rcv_errors++; /* a stranger must not be able to stop QP1 */
+    else
+        fail(qp, verdict);
+}
