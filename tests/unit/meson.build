@@ -3,6 +3,7 @@ unit_tests = {
   'cm': [cm],
   'cm_mad': [wire],
   'icrc': [wire],
+  'udp': [link],
 }
 
 cmocka = dependency('cmocka', required: false, disabler: true)

@@ -1,0 +1,13 @@
+link = static_library(
+  'link',
+  files(
+    'udp_filter.c',
+    'udp_groups.c',
+    'udp_receiver.c',
+    'udp_sender.c',
+    'udp_socket.c',
+    'udp_steering.c',
+  ),
+  link_with: wire,
+  kwargs: layer,
+)

@@ -1,0 +1,22 @@
+/* The IP multicast groups that a process has joined. */
+#pragma once
+
+#include "base/list.h"
+#include "link/udp_socket.h"
+
+struct udp_groups {
+    const struct udp_socket *listener;
+    unsigned interface;
+    struct list holders, memberships;
+};
+
+/* `listener` will receive what is sent to the groups, and perhaps to those of other processes. */
+void udp_groups_init(struct udp_groups *groups, const struct udp_socket *listener,
+                     unsigned interface);
+
+/* Closes descriptors and nothing else, so a forked child may call it. */
+void udp_groups_destroy(struct udp_groups *groups);
+
+/* Joins and leaves are counted. Returns 0 or a negative errno. */
+int udp_groups_join(struct udp_groups *groups, const struct wire_gid *group);
+void udp_groups_leave(struct udp_groups *groups, const struct wire_gid *group);
