@@ -1,0 +1,40 @@
+/* The devices of this process and their addresses. Asking joins no fabric and starts no thread. */
+#pragma once
+
+#include "base/settings.h"
+#include "wire/address.h"
+
+#include <net/if.h>
+
+#define DEVICE_GIDS 16
+
+struct device_gid {
+    struct wire_gid gid; /* zero in an unused entry */
+    uint8_t roce_version;
+};
+
+/* Each has one port. The engine's port number is the device's index. */
+struct device {
+    char name[16];
+    uint8_t index;
+    uint64_t guid;
+    uint8_t mac[WIRE_MAC_SIZE];
+    char interface[IF_NAMESIZE];
+    unsigned interface_index;
+    _Atomic uint16_t mtu; /* the active one, in bytes */
+    _Atomic bool is_up;
+    /* As on ConnectX: link-local for RoCE v1 and v2, IPv4 for v1 and v2, then other IPv6. */
+    struct device_gid gids[DEVICE_GIDS];
+};
+
+/* The settings, read once. NULL, after one line on standard error, if one is bad. */
+const struct settings *host_settings(void);
+
+/* As many as the settings ask for. NULL with errno on failure. Safe from any thread. */
+struct device *host_devices(unsigned *count);
+
+/* The device that has this GID, or NULL. */
+const struct device *device_with_gid(const struct wire_gid *gid);
+
+/* Fills in a path's local side from a GID table entry. Returns 0, or -EINVAL if it is unused. */
+int device_start_path(const struct device *device, unsigned gid_index, struct wire_path *path);

@@ -1,0 +1,66 @@
+/*
+ * A fabric: the private directory where the processes of one host find each other. What a member
+ * owns is a POSIX lock on one file there. The kernel drops it when the member dies, a forked child
+ * does not inherit it, and where the lock ends tells everybody the member's number.
+ */
+#pragma once
+
+#include "base/settings.h"
+#include "hca/counters.h"
+
+#include <stdatomic.h>
+#include <sys/un.h>
+
+#define FABRIC_MAX_MEMBERS 4096
+
+/* Each kind has 2^43 cells. */
+enum claim_kind {
+    CLAIM_LAYOUT,
+    CLAIM_MEMBER,
+    CLAIM_QP_BLOCK,
+    CLAIM_MULTICAST,
+    CLAIM_CM_PORT,
+    CLAIM_XRC_DOMAIN,
+    CLAIM_NETWORK,
+};
+
+#define CLAIM_CELL_BITS 43
+
+struct fabric {
+    char path[PATH_MAX];
+    int directory, claims, records;
+    int member;                     /* our number; -1 if we only look */
+    struct hca_counters *counters;  /* ours, one for each device; they outlive us */
+    atomic_uint *multicast_changes; /* counts every attach and detach in the fabric */
+};
+
+/* Finds or makes the directory, and checks that it is ours alone. Logs why not. */
+int fabric_directory(const struct settings *settings, char path[PATH_MAX]);
+
+/* Returns 0 or a negative errno, and logs why. */
+int fabric_join(struct fabric *fabric, const struct settings *settings);
+void fabric_leave(struct fabric *fabric);
+
+/* Where a member listens. */
+void fabric_member_address(const struct fabric *fabric, int member, struct sockaddr_un *address);
+
+/*
+ * Claims cells `first` to `last`. Returns 0, or -EADDRINUSE if another member holds any. Our own
+ * claims neither conflict nor show: the caller keeps track of them, and keeps them apart.
+ */
+int fabric_claim(struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last);
+void fabric_release(struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last);
+
+/* Another member that holds one of these cells, or -ENOENT. */
+int fabric_owner(const struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last);
+
+/* Calls `visit` with the first cell and the owner of each claim by another member in a range. */
+void fabric_visit_claims(const struct fabric *fabric, enum claim_kind kind, uint64_t first,
+                         uint64_t last, void (*visit)(void *context, uint64_t cell, int member),
+                         void *context);
+
+/*
+ * The counters of all members, past and present, summed for each of MAX_DEVICES devices. Needs no
+ * membership, and is safe in a member too. Returns 0 or a negative errno.
+ */
+int fabric_read_counters(const struct settings *settings, struct hca_counters totals[MAX_DEVICES]);

@@ -1,0 +1,144 @@
+/*
+ * The adapter that lives in this process: one engine for all its devices, the links, and the thread
+ * that keeps it going. One lock covers all of it and the face's objects; every function that takes
+ * a host needs that lock, except where it says otherwise.
+ */
+#pragma once
+
+#include "base/lock.h"
+#include "base/random.h"
+#include "hca/qp.h"
+#include "host/devices.h"
+#include "host/fabric.h"
+
+/* Numbers are claimed in blocks, so the top bits of one lead to its process. */
+#define HOST_BLOCK_BITS  10
+#define HOST_BLOCKS      (1U << (24 - HOST_BLOCK_BITS))
+#define HOST_MAX_NUMBERS (192U << HOST_BLOCK_BITS) /* QPs and XRC SRQs together */
+#define HOST_MAX_KEYS    (1U << 20)                /* regions and windows together */
+
+struct host;
+struct peer;
+
+/* Faces embed this. */
+struct host_qp {
+    struct hca_qp hca;
+    struct peer *peer; /* of a connected QP, if it is on this host */
+    uint8_t peer_device;
+    uint32_t last_sent;      /* its place in the ring to that peer */
+    uint32_t groups;         /* how many multicast groups it is attached to */
+    struct list node;        /* among the QPs of its peer */
+    struct xrc_relay *relay; /* see xrc.h */
+    bool is_proxy;           /* for an XRC receive QP of another process: no face embeds it */
+};
+
+/* Something that rides along with the engine: the connection manager, the network. */
+struct host_service {
+    struct list node;
+    /* Each may be NULL. They run with the lock held, on any thread. */
+    void (*receive_gsi)(struct host_service *service, const struct wire_packet *packet,
+                        const struct wire_path *path, int member /* -1: from the network */);
+    /* Returns its next deadline. After making that earlier, call host_deadline_changed(). */
+    uint64_t (*advance)(struct host_service *service, uint64_t now);
+    /* A member that we had exchanged packets with is gone; all that it sent has been delivered. */
+    void (*member_left)(struct host_service *service, int member);
+    void (*exiting)(struct host_service *service);
+};
+
+/* A descriptor for the progress thread to watch. */
+struct host_watch {
+    int fd;
+    void (*ready)(struct host *host, struct host_watch *watch);
+};
+
+/* What a face gives the host. */
+struct host_face {
+    struct hca_face hca; /* the host supplies copy_guarded and is_writable */
+    void (*port_changed)(unsigned device, bool is_up);
+};
+
+struct host {
+    struct hca hca;
+    const struct host_face *face;
+    const struct settings *settings;
+    struct fabric fabric;
+    struct random random; /* seeded by the kernel */
+    uint32_t home_block;  /* a block that it holds as long as it lives */
+    /*
+     * In a forked child, the parent's host. Its shared memory is gone: nothing of the engine's may
+     * be touched, and objects made on it can only be freed. Reading this needs no lock.
+     */
+    bool is_inherited;
+    struct list services;
+};
+
+/*
+ * Takes the lock and returns this process's host. Starts one if there is none: that joins the
+ * fabric and starts the thread. On failure returns NULL with errno, unlocked.
+ */
+struct host *host_open(const struct host_face *face);
+
+/* Leaving sends what is queued, and wakes whoever must carry on. Both keep errno. */
+void host_enter(struct host *host);
+void host_leave(struct host *host);
+
+/* After posting sends, or receives to a QP in ERR. */
+void host_post(struct host *host, struct host_qp *qp);
+
+/* For a poll that wants `missing` more completions than it has, which may be 0. */
+void host_poll(struct host *host, unsigned missing);
+
+/* host_leave() after a poll. One that found nothing now and then lets another thread run. */
+void host_leave_poll(struct host *host, bool found_any);
+
+/* A CQ was armed: the program may stop polling and sleep. */
+void host_expect_sleep(struct host *host);
+
+uint64_t host_now(void);
+
+/* QPs. The host picks `config.qpn`, `shared` and `port_mtu`. An XRC receive QP's `pd` is its
+ * domain. */
+int host_qp_create(struct host *host, struct host_qp *qp, struct hca_qp_config config);
+void host_qp_destroy(struct host *host, struct host_qp *qp);
+struct host_qp *host_qp_find(struct host *host, uint32_t qpn);
+
+/* hca_qp_modify(), and then finds the way to the peer. */
+int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,
+                   const struct hca_qp_attributes *attributes, uint32_t mask);
+
+/* XRC. An SRQ's number leads to its process, as a QP's does. */
+int host_srq_add(struct host *host, void *srq, uint32_t *number);
+void host_srq_remove(struct host *host, uint32_t number);
+void *host_srq_find(struct host *host, uint32_t number);
+
+/*
+ * A proxy for an XRC receive QP of another process, which can be queried and modified. NULL if
+ * there is no such QP now. It is good only until the lock is released, so keep the number.
+ */
+struct host_qp *host_xrc_proxy(struct host *host, uint32_t qpn);
+
+/* A key entry, not yet valid, with `kind` and a fresh `key`; NULL if there is none left. */
+struct hca_key *host_key_create(struct host *host, enum hca_key_kind kind);
+void host_key_destroy(struct host *host, struct hca_key *key); /* withdraws it first */
+
+/* Multicast. Attaching twice is harmless. Return 0, -ENOMEM, or -EINVAL if not attached. */
+#define HOST_MAX_GROUPS    8192
+#define HOST_MAX_GROUP_QPS 248
+int host_attach(struct host *host, struct host_qp *qp, const struct wire_gid *group);
+int host_detach(struct host *host, struct host_qp *qp, const struct wire_gid *group);
+
+/* Services. */
+void host_add_service(struct host *host, struct host_service *service);
+void host_deadline_changed(struct host *host);
+int host_watch(struct host *host, struct host_watch *watch);
+void host_unwatch(struct host *host, struct host_watch *watch);
+
+/* The member that holds a block of numbers, ourselves included; or -ENOENT. */
+int host_block_owner(struct host *host, uint32_t block);
+
+/*
+ * Sends a datagram from QP1 to QP1: to a member, ourselves included, or with -1 to the network. It
+ * is delivered later, never during the call. Returns 0, or -EHOSTUNREACH if nobody is there.
+ */
+int host_send_gsi(struct host *host, int member, const struct wire_path *path, const void *payload,
+                  size_t length);
