@@ -1,0 +1,111 @@
+/* The objects of the verbs face that its queues refer to, and what the face's files share. */
+#pragma once
+
+#include "host/host.h"
+#include "verbs/async.h"
+
+#include <infiniband/verbs.h>
+
+/* Marks a function that stands in for one of libibverbs or libc. List it in exports.map too. */
+#define EXPORT __attribute__((visibility("default")))
+
+/* Vendor libraries read their own fields past the public structures, and must find zeroes. */
+#define VENDOR_ROOM 4096
+
+struct context {
+    const struct device *device;
+    struct async_queue async;
+    struct list node; /* among the open contexts */
+    /* Later releases of verbs.h grow this at the front, and `verbs.sz` tells them how far. */
+    struct verbs_context verbs;
+    char vendor_room[VENDOR_ROOM];
+};
+
+/* A protection domain, or a parent domain over one. It belongs to no host: a fork keeps it. */
+struct pd {
+    struct ibv_pd ibv;
+    uint32_t number;   /* a parent domain has its protection domain's */
+    atomic_uint users; /* whoever is created on it counts itself here */
+    bool is_parent;
+    struct ibv_parent_domain_init_attr parent; /* what comp_mask leaves out is NULL */
+};
+
+struct ah {
+    struct ibv_ah ibv;
+    struct wire_path path;
+};
+
+struct xrcd {
+    struct ibv_xrcd ibv;
+    uint32_t number; /* the same for one file on one device in every process; never a PD's */
+    atomic_uint users;
+};
+
+static inline struct context *context_of(struct ibv_context *context)
+{
+    return container_of(context, struct context, verbs.context);
+}
+
+static inline struct pd *pd_of(struct ibv_pd *pd)
+{
+    return container_of(pd, struct pd, ibv);
+}
+
+static inline struct ah *ah_of(struct ibv_ah *ah)
+{
+    return container_of(ah, struct ah, ibv);
+}
+
+static inline struct xrcd *xrcd_of(struct ibv_xrcd *xrcd)
+{
+    return container_of(xrcd, struct xrcd, ibv);
+}
+
+/* The two ways in which a verb fails. Both take a positive errno, and set errno to it. */
+static inline void *fail_null(int error)
+{
+    errno = error;
+    return NULL;
+}
+
+static inline int fail_with(int error)
+{
+    errno = error;
+    return error;
+}
+
+/* This process's host, locked, and started if need be. NULL with errno on failure. */
+struct host *verbs_host_open(void);
+
+/* Each fills in the operations on its kind of object. */
+void cq_install_ops(struct verbs_context *verbs);
+void qp_install_ops(struct verbs_context *verbs);
+void srq_install_ops(struct verbs_context *verbs);
+void domain_install_ops(struct verbs_context *verbs);
+void memory_install_ops(struct verbs_context *verbs);
+void query_install_ops(struct verbs_context *verbs);
+void xrcd_install_ops(struct verbs_context *verbs);
+
+/* Returns 0, or -EINVAL for a wrong port, a missing GRH or an unused GID index. */
+int path_from_ah_attr(const struct device *device, const struct ibv_ah_attr *attr,
+                      struct wire_path *path);
+void path_to_ah_attr(const struct wire_path *path, struct ibv_ah_attr *attr);
+
+/* Between IBV_ACCESS_* and enum hca_access. Other bits are dropped. */
+unsigned access_from_ibv(unsigned flags);
+unsigned access_to_ibv(unsigned access);
+
+/*
+ * Queues an event for ibv_get_async_event(). These two and async_forget() have a lock of their
+ * own, which may be taken under the host's.
+ */
+void async_post(struct ibv_context *context, const struct ibv_async_event *event);
+
+/* Tells every context of a device: for host_face.port_changed. */
+void async_port_changed(unsigned device, bool is_up);
+
+/*
+ * Drops the queued events of an ibv_qp, ibv_cq or ibv_srq, and waits until those that the program
+ * took are acknowledged. Call it without the host's lock, once no more can be posted.
+ */
+void async_forget(struct ibv_context *context, const void *object);
