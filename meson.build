@@ -17,4 +17,39 @@ subdir('src/wire')
 subdir('src/hca')
 subdir('src/cm')
 subdir('src/link')
-subdir('tests/unit')
+
+# Private directories: nothing links to the library, and only the command starts the helpers.
+library_directory = get_option('libdir') / 'softhca'
+helper_directory = get_option('libexecdir') / 'softhca'
+
+ibverbs = dependency('libibverbs')
+rdmacm = dependency('librdmacm')
+jansson = dependency('jansson')
+threads = dependency('threads')
+
+# The products are declared here, so that they lie side by side in the build directory.
+subdir('src/cli')
+executable(
+  'softhca',
+  cli_sources,
+  c_args: cli_arguments,
+  dependencies: [jansson, threads],
+  include_directories: src,
+  link_with: [base],
+  install: true,
+)
+
+subdir('src/conform')
+executable(
+  'softhca-conform',
+  conform_sources,
+  dependencies: [ibverbs, rdmacm, jansson, threads],
+  include_directories: src,
+  install: true,
+  install_dir: helper_directory,
+)
+
+if get_option('tests')
+  subdir('tests/unit')
+  subdir('tests/programs')
+endif

@@ -1,0 +1,52 @@
+/* The softhca command. Each subcommand gets its own name as argv[0], and returns an exit status. */
+#pragma once
+
+#include "base/settings.h"
+
+#include <stdnoreturn.h>
+
+/* The last two are a shell's, for a command that cannot be started. */
+enum { EXIT_USAGE = 2, EXIT_CANNOT_EXECUTE = 126, EXIT_NOT_FOUND = 127 };
+
+int run_main(int argc, char **argv);
+int env_main(int argc, char **argv);
+int counters_main(int argc, char **argv);
+int conform_main(int argc, char **argv);
+
+/* Writes one line on standard error, and exits. */
+noreturn void die(int status, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Like asprintf, but exits when memory runs out. The caller frees the text. */
+char *format_text(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Becomes the program, searching PATH if `file` has no slash, or exits as a shell would. */
+noreturn void execute(const char *file, char **argv);
+
+/*
+ * The real path of one of our own files: beside this program, as in a build directory, or in
+ * `installed_in`, which is relative to it. Exits if it is in neither. The caller frees the path.
+ */
+char *find_own_file(const char *name, const char *installed_in);
+
+/* Whether this is -h or --help. */
+bool is_help(const char *argument);
+
+/* The setting that "--NAME" or "--NAME=VALUE" stands for, or NULL. */
+const struct setting *find_option(const char *argument);
+
+/*
+ * Puts the value of the option at argv[at] in the setting's variable, and returns the index of the
+ * next argument. Exits if the value is missing or bad.
+ */
+int take_option(const struct setting *setting, char **argv, int at);
+
+void print_option(const struct setting *setting);
+noreturn void refuse_argument(const char *command, const char *argument);
+
+/* The settings in the environment. Exits if one is bad. */
+void load_settings(struct settings *settings);
+
+void set_variable(const char *name, const char *value);
+
+/* Adds our library to LD_PRELOAD, and lets programs built with AddressSanitizer accept it. */
+void preload_library(void);

@@ -1,0 +1,97 @@
+/* softhca counters: what the processes of a fabric have done, summed for each device. */
+#include "cli/cli.h"
+#include "host/fabric.h"
+
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int print_help(const struct setting *fabric_option)
+{
+    puts("Usage: softhca counters [--fabric NAME] [--json]\n"
+         "Print each device's counters, summed over a fabric's processes, past and present.\n");
+    print_option(fabric_option);
+    puts("  --json\n"
+         "      print an object of devices, each an object of counters");
+    return EXIT_SUCCESS;
+}
+
+static json_t *describe_device(const struct hca_counters *counters)
+{
+    json_t *device = json_object();
+
+#define X(name) json_object_set_new(device, #name, json_integer((json_int_t)counters->name));
+    HCA_COUNTERS(X)
+#undef X
+    return device;
+}
+
+/* The devices that are set here, and any other that has counted something. */
+static json_t *describe_devices(const struct hca_counters totals[MAX_DEVICES], unsigned count)
+{
+    static const struct hca_counters unused;
+    json_t *devices = json_object();
+
+    for (unsigned i = 0; i < MAX_DEVICES; i++) {
+        if (i >= count && memcmp(&totals[i], &unused, sizeof(unused)) == 0)
+            continue;
+
+        char *name = format_text("softhca%u", i);
+
+        json_object_set_new(devices, name, describe_device(&totals[i]));
+        free(name);
+    }
+    return devices;
+}
+
+static void print_text(json_t *devices)
+{
+    const char *device_name, *name;
+    json_t *device, *value;
+
+    json_object_foreach (devices, device_name, device) {
+        puts(device_name);
+        json_object_foreach (device, name, value)
+            printf("  %-24s %" JSON_INTEGER_FORMAT "\n", name, json_integer_value(value));
+    }
+}
+
+int counters_main(int argc, char **argv)
+{
+    const struct setting *fabric_option = find_option("--fabric");
+    struct hca_counters totals[MAX_DEVICES];
+    struct settings settings;
+    bool json = false;
+
+    for (int at = 1; at < argc;) {
+        if (is_help(argv[at]))
+            return print_help(fabric_option);
+        if (find_option(argv[at]) == fabric_option) {
+            at = take_option(fabric_option, argv, at);
+        } else if (strcmp(argv[at], "--json") == 0) {
+            json = true;
+            at++;
+        } else {
+            refuse_argument(argv[0], argv[at]);
+        }
+    }
+    load_settings(&settings);
+
+    int error = fabric_read_counters(&settings, totals);
+
+    if (error)
+        die(EXIT_FAILURE, "cannot read the counters of fabric '%s': %s", settings.fabric,
+            strerror(-error));
+
+    json_t *devices = describe_devices(totals, settings.devices);
+
+    if (json) {
+        json_dumpf(devices, stdout, JSON_INDENT(2));
+        putchar('\n');
+    } else {
+        print_text(devices);
+    }
+    json_decref(devices);
+    return EXIT_SUCCESS;
+}

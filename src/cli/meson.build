@@ -1,0 +1,21 @@
+cli_sources = files(
+  'conform.c',
+  'main.c',
+  'options.c',
+  'preload.c',
+  'process.c',
+  'run.c',
+)
+
+# The command finds its files by paths from its own directory, so an installation can be moved.
+steps_up = []
+foreach part : get_option('bindir').split('/')
+  steps_up += '..'
+endforeach
+to_prefix = get_option('bindir').startswith('/') ? get_option('prefix') : '/'.join(steps_up)
+
+cli_arguments = [
+  '-DSOFTHCA_VERSION="@0@"'.format(meson.project_version()),
+  '-DLIBRARY_DIRECTORY="@0@"'.format(to_prefix / library_directory),
+  '-DHELPER_DIRECTORY="@0@"'.format(to_prefix / helper_directory),
+]

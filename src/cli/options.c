@@ -1,0 +1,66 @@
+/* Options that are settings. An option only sets its variable, so that children inherit it. */
+#include "cli/cli.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+bool is_help(const char *argument)
+{
+    return strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0;
+}
+
+const struct setting *find_option(const char *argument)
+{
+    if (strncmp(argument, "--", 2) != 0)
+        return NULL;
+
+    const char *name = argument + 2;
+    size_t length = strcspn(name, "=");
+
+    for (const struct setting *setting = setting_table; setting->option; setting++)
+        if (strlen(setting->option) == length && memcmp(setting->option, name, length) == 0)
+            return setting;
+    return NULL;
+}
+
+int take_option(const struct setting *setting, char **argv, int at)
+{
+    const char *equals = strchr(argv[at], '=');
+    const char *value = "1";
+    struct settings scratch = {0};
+
+    if (setting->argument)
+        value = equals ? equals + 1 : argv[++at];
+    else if (equals)
+        die(EXIT_USAGE, "--%s takes no value", setting->option);
+    if (!value)
+        die(EXIT_USAGE, "--%s needs a value: %s", setting->option, setting->argument);
+
+    const char *expected = setting->parse(&scratch, value);
+
+    if (expected)
+        die(EXIT_USAGE, "--%s is '%.80s': expected %s", setting->option, value, expected);
+    set_variable(setting->variable, value);
+    return at + 1;
+}
+
+void print_option(const struct setting *setting)
+{
+    char *form = format_text("--%s %s", setting->option, setting->argument ?: "");
+
+    printf("  %-24s %s\n      %s\n", form, setting->variable, setting->help);
+    free(form);
+}
+
+noreturn void refuse_argument(const char *command, const char *argument)
+{
+    die(EXIT_USAGE, "%s '%s'; see 'softhca %s --help'",
+        argument[0] == '-' ? "unknown option" : "unexpected argument", argument, command);
+}
+
+void load_settings(struct settings *settings)
+{
+    if (settings_load(settings) != 0)
+        exit(EXIT_USAGE);
+}

@@ -1,0 +1,92 @@
+/* Putting the library into LD_PRELOAD. */
+#include "cli/cli.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define LIBRARY    "libsofthca.so"
+#define SEPARATORS " :"
+
+/* FNV-1a. */
+static uint64_t hash_text(const char *text)
+{
+    uint64_t hash = 0xcbf29ce484222325;
+
+    for (; *text; text++)
+        hash = (hash ^ (unsigned char)*text) * 0x100000001b3;
+    return hash;
+}
+
+/* The loader has no quoting. A path that it would split or expand goes through a link in /tmp. */
+static char *link_from_plain_path(const char *library)
+{
+    char *directory =
+        format_text("/tmp/softhca-preload-%u-%016" PRIx64, geteuid(), hash_text(library));
+    char *link = format_text("%s/" LIBRARY, directory);
+    struct stat status;
+
+    if ((mkdir(directory, 0755) != 0 && errno != EEXIST) || lstat(directory, &status) != 0)
+        die(EXIT_FAILURE, "cannot make %s: %s", directory, strerror(errno));
+    if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
+        (status.st_mode & (S_IWGRP | S_IWOTH)))
+        die(EXIT_FAILURE, "%s must be a directory that only you can write to", directory);
+    if (symlink(library, link) != 0 && errno != EEXIST)
+        die(EXIT_FAILURE, "cannot make %s: %s", link, strerror(errno));
+    free(directory);
+    return link;
+}
+
+/* Ours goes last, since a sanitizer's runtime must be first. An outer softhca's is replaced. */
+static void append_to_preload(const char *library)
+{
+    char *inherited = format_text("%s", getenv("LD_PRELOAD") ?: "");
+    char *others = format_text("%s", "");
+    char *rest = inherited;
+
+    for (char *entry; (entry = strsep(&rest, SEPARATORS));) {
+        if (!*entry || strcmp(basename(entry), LIBRARY) == 0)
+            continue;
+
+        char *longer = format_text("%s%s:", others, entry);
+
+        free(others);
+        others = longer;
+    }
+
+    char *list = format_text("%s%s", others, library);
+
+    set_variable("LD_PRELOAD", list);
+    free(list);
+    free(others);
+    free(inherited);
+}
+
+/* A program linked to the shared AddressSanitizer otherwise refuses to start after a preload. */
+static void allow_address_sanitizer(void)
+{
+    const char *inherited = getenv("ASAN_OPTIONS") ?: "";
+
+    if (strstr(inherited, "verify_asan_link_order"))
+        return;
+
+    char *options = format_text("%s%sverify_asan_link_order=0", inherited, *inherited ? ":" : "");
+
+    set_variable("ASAN_OPTIONS", options);
+    free(options);
+}
+
+void preload_library(void)
+{
+    char *library = find_own_file(LIBRARY, LIBRARY_DIRECTORY);
+    char *link = strpbrk(library, SEPARATORS "$") ? link_from_plain_path(library) : NULL;
+
+    append_to_preload(link ?: library);
+    allow_address_sanitizer();
+    free(link);
+    free(library);
+}

@@ -1,0 +1,108 @@
+/* softhca run and softhca env: one environment, either entered or printed. */
+#include "cli/cli.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char run_help[] =
+    "Usage: softhca run [OPTION...] [--] COMMAND [ARGUMENT...]\n"
+    "Become COMMAND, with the adapter present in it and in all that it starts.\n";
+
+static const char env_help[] =
+    "Usage: eval \"$(softhca env [OPTION...])\"\n"
+    "Print the exports that make the adapter present in all that a shell starts.\n";
+
+static noreturn void print_help(const char *help)
+{
+    printf("%s\nEach option overrides the variable beside it.\n\n", help);
+    for (const struct setting *setting = setting_table; setting->option; setting++)
+        print_option(setting);
+    exit(EXIT_SUCCESS);
+}
+
+/* Returns the index of the first argument that is no option. */
+static int take_options(int argc, char **argv, const char *help)
+{
+    int at = 1;
+
+    while (at < argc && argv[at][0] == '-') {
+        const struct setting *setting = find_option(argv[at]);
+
+        if (strcmp(argv[at], "--") == 0)
+            return at + 1;
+        if (is_help(argv[at]))
+            print_help(help);
+        if (!setting)
+            refuse_argument(argv[0], argv[at]);
+        at = take_option(setting, argv, at);
+    }
+    return at;
+}
+
+/* A child that changes its directory must stay in the same fabric. */
+static void make_fabric_absolute(const char *fabric)
+{
+    char directory[PATH_MAX];
+
+    if (fabric[0] == '/' || !strchr(fabric, '/'))
+        return;
+    if (!getcwd(directory, sizeof(directory)))
+        die(EXIT_FAILURE, "cannot find the current directory: %s", strerror(errno));
+
+    char *path = format_text("%s/%s", directory, fabric);
+
+    set_variable("SOFTHCA_FABRIC", path);
+    free(path);
+}
+
+static void prepare_environment(void)
+{
+    struct settings settings;
+
+    load_settings(&settings);
+    make_fabric_absolute(settings.fabric);
+    preload_library();
+}
+
+int run_main(int argc, char **argv)
+{
+    int command = take_options(argc, argv, run_help);
+
+    if (command == argc)
+        die(EXIT_USAGE, "no command to run; see 'softhca run --help'");
+    prepare_environment();
+    execute(argv[command], argv + command);
+}
+
+static void print_export(const char *variable)
+{
+    const char *value = getenv(variable);
+
+    if (!value)
+        return;
+    printf("export %s='", variable);
+    for (; *value; value++) {
+        if (*value == '\'')
+            fputs("'\\''", stdout);
+        else
+            putchar(*value);
+    }
+    puts("'");
+}
+
+int env_main(int argc, char **argv)
+{
+    int rest = take_options(argc, argv, env_help);
+
+    if (rest < argc)
+        refuse_argument(argv[0], argv[rest]);
+    prepare_environment();
+    print_export("LD_PRELOAD");
+    print_export("ASAN_OPTIONS");
+    for (const struct setting *setting = setting_table; setting->option; setting++)
+        print_export(setting->variable);
+    return EXIT_SUCCESS;
+}
