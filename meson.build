@@ -52,4 +52,5 @@ executable(
 if get_option('tests')
   subdir('tests/unit')
   subdir('tests/programs')
+  subdir('bench')
 endif

@@ -1,0 +1,111 @@
+#!/usr/bin/python3
+"""Unmodified perftest on softhca beside its peers: medians of alternating rounds, and ratios."""
+import argparse
+import fnmatch
+import json
+import statistics
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from programs import MIB, Failure, Machine, Program, Unit, baseline, default_cpus, perftest, ucx
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    unit: Unit
+    ours: Program
+    peer: Program
+    goal: float  # for ours / peer: at most for latency, at least otherwise
+
+    def reaches_goal(self, ratio: float) -> bool:
+        return ratio <= self.goal if self.unit is Unit.LATENCY else ratio >= self.goal
+
+
+ROWS = [
+    Row("send-lat", Unit.LATENCY, perftest("ib_send_lat", 8, 200_000),
+        ucx("tag_lat", 8, 200_000), 1.0),
+    Row("send-rate", Unit.RATE, perftest("ib_send_bw", 8, 1_000_000),
+        ucx("tag_bw", 8, 1_000_000), 1.2),
+    *(Row(f"{operation}-bw-{label}", Unit.BANDWIDTH, perftest(f"ib_{operation}_bw", size, count),
+          ucx("tag_bw", size, count), 0.95)
+      for label, size, count in (("64k", 64 << 10, 30_000), ("1m", MIB, 3000))
+      for operation in ("send", "write", "read")),
+    Row("write-lat", Unit.LATENCY, perftest("ib_write_lat", 8, 50_000),
+        baseline("process_vm_writev", 50_000), 1.2),
+    Row("ring-bw-1m", Unit.BANDWIDTH, perftest("ib_send_bw", MIB, 3000, "--link ring"),
+        ucx("tag_bw", MIB, 3000, "posix,self"), 1.0),
+    Row("event-lat", Unit.LATENCY, perftest("ib_send_lat -e", 8, 10_000),
+        baseline("eventfd", 10_000), 2.5),
+]
+
+LINE = "{:<13} {:<23} {:>8}  {:<28} {:>8}  {:<5} {:>6}  {}"
+
+
+def measure(row: Row, machine: Machine, rounds: int) -> dict[str, list[float]]:
+    """Whoever went second goes first in the next round, so that drift favours neither."""
+    samples: dict[str, list[float]] = {"softhca": [], "peer": []}
+    turns = [("softhca", row.ours), ("peer", row.peer)]
+    for done in range(rounds):
+        if sys.stderr.isatty():
+            print(f"{row.name}: round {done + 1} of {rounds}\r", end="", file=sys.stderr)
+        for side, program in turns:
+            samples[side].append(program.measure(machine, row.unit))
+        turns.reverse()
+    return samples
+
+
+def describe(row: Row, samples: dict[str, list[float]]) -> str:
+    ours, peer = statistics.median(samples["softhca"]), statistics.median(samples["peer"])
+    goal = "{} {:.2f}, {}".format("<=" if row.unit is Unit.LATENCY else ">=", row.goal,
+                                  "reached" if row.reaches_goal(ours / peer) else "missed")
+    return LINE.format(row.name, row.ours.label, f"{ours:.2f}", row.peer.label, f"{peer:.2f}",
+                       row.unit.value, f"{ours / peer:.2f}", goal)
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [row.name for row in ROWS]
+    parser = argparse.ArgumentParser(description=__doc__, epilog="rows: " + " ".join(names))
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="ROW",
+                        help="a name or shell pattern (default: all)")
+    parser.add_argument("--rounds", type=int, default=9, help="for each row (default: 9)")
+    parser.add_argument("--cpus", type=int, nargs=2, default=default_cpus(), metavar="CPU",
+                        help="the server's and the client's (default: the first two)")
+    parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build",
+                        help="the build directory")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample there")
+    arguments = parser.parse_args()
+    for pattern in arguments.patterns:
+        if not fnmatch.filter(names, pattern):
+            parser.error(f"no row matches '{pattern}'")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if len(arguments.cpus) < 2:
+        parser.error("two CPUs are needed")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    rows = [row for row in ROWS
+            if any(fnmatch.fnmatch(row.name, pattern) for pattern in arguments.patterns)]
+    results = {}
+    print(LINE.format("row", "softhca", "", "peer", "", "unit", "ratio", "goal"), flush=True)
+    with tempfile.TemporaryDirectory(prefix="softhca-bench-") as fabric:
+        server_cpu, client_cpu = arguments.cpus
+        machine = Machine(arguments.build.resolve(), Path(fabric), (server_cpu, client_cpu))
+        for row in rows:
+            try:
+                results[row.name] = measure(row, machine, arguments.rounds)
+                print(describe(row, results[row.name]), flush=True)
+            except Failure as failure:
+                print(f"{row.name}: {failure}", file=sys.stderr)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2) + "\n")
+    return 0 if len(results) == len(rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

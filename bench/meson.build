@@ -1,0 +1,1 @@
+executable('baseline', 'baseline.c')
