@@ -1,0 +1,79 @@
+# Short names for the Meson build. Each target first installs the Debian packages that it lacks.
+#
+#   make                build into build/
+#   make demo           a ping-pong between two processes
+#   make install        into PREFIX (/usr/local), under DESTDIR if that is set
+#   make deb            a Debian package, in build/deb/
+#   make test           unit tests and tests of whole programs; ARGS go to pytest
+#   make test-slow      long runs, packaging, other releases of rdma-core
+#   make test-guest     QEMU guests: Soft-RoCE as a peer, Linux's drivers on the PCI face
+#   make test-sanitize  make test under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make lint           -Werror, clang-format, clang-tidy, flake8 and mypy
+#   make bench          perftest beside its peers; ARGS go to bench/harness.py
+
+BUILD ?= build
+PREFIX ?= /usr/local
+export BUILD
+
+# Debian's own Python: another one on PATH would not see the packages.
+PYTHON = /usr/bin/python3
+PYTEST = $(PYTHON) -m pytest -q --durations=5
+NEED = @scripts/install-packages
+
+.PHONY: all demo install deb test test-slow test-guest test-sanitize lint bench clean
+MAKEFLAGS += --no-print-directory
+
+all:
+	$(NEED) build
+	@test -e $(BUILD)/build.ninja || meson setup $(BUILD) $(MESON_OPTIONS)
+	ninja -C $(BUILD)
+
+demo:
+	$(NEED) build demo
+	@$(MAKE) all
+	@scripts/demo $(BUILD)/softhca
+
+install:
+	$(NEED) build
+	meson setup $(BUILD)-install --prefix "$$(realpath -ms "$(PREFIX)")" -Dtests=false \
+	    $(if $(wildcard $(BUILD)-install/build.ninja),--reconfigure)
+	meson install -C $(BUILD)-install
+
+deb:
+	$(NEED) build deb
+	rm -rf $(BUILD)/deb && mkdir -p $(BUILD)/deb/source
+	cp -R debian docs LICENSE meson.build meson_options.txt README.md src $(BUILD)/deb/source
+	cd $(BUILD)/deb/source && dpkg-buildpackage --build=binary --no-sign
+
+test:
+	$(NEED) build test
+	@$(MAKE) all
+	meson test -C $(BUILD) --print-errorlogs
+	$(PYTEST) -m 'not slow' --ignore tests/guest $(ARGS)
+
+test-slow:
+	$(NEED) build test deb slow
+	@$(MAKE) all
+	$(PYTEST) -m slow --ignore tests/guest $(ARGS)
+
+test-guest:
+	$(NEED) build test guest
+	@$(MAKE) all
+	$(PYTEST) tests/guest $(ARGS)
+
+test-sanitize:
+	@UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(MAKE) test BUILD=build-sanitize \
+	    MESON_OPTIONS='-Db_sanitize=address,undefined -Doptimization=1'
+
+lint:
+	$(NEED) build lint
+	@$(MAKE) all BUILD=build-werror MESON_OPTIONS=-Dwerror=true
+	@scripts/lint build-werror
+
+bench:
+	$(NEED) build bench
+	@$(MAKE) all
+	$(PYTHON) bench/harness.py --build $(BUILD) $(ARGS)
+
+clean:
+	rm -rf $(BUILD) $(BUILD)-install build-sanitize build-werror
