@@ -49,6 +49,8 @@ executable(
   install_dir: helper_directory,
 )
 
+install_man('docs/softhca.1')
+
 if get_option('tests')
   subdir('tests/unit')
   subdir('tests/programs')
