@@ -1,0 +1,19 @@
+/* The memory of a queue: from a parent domain's allocator if it has one, or else our own. */
+#pragma once
+
+#include "base/util.h"
+
+#include <infiniband/verbs.h>
+
+/* An allocator's `resource_type`. Its upper half names a kernel driver, and we have none. */
+enum buffer_kind { BUFFER_SENDS = 1, BUFFER_RECEIVES, BUFFER_COMPLETIONS };
+
+struct buffer {
+    uint8_t *bytes;        /* not cleared, so a large queue costs nothing until it is used */
+    struct ibv_pd *lender; /* the parent domain that gave them, or NULL */
+    enum buffer_kind kind;
+};
+
+/* Both may call the program back, so neither is called with the host's lock. `pd` may be NULL. */
+int buffer_allocate(struct buffer *buffer, struct ibv_pd *pd, enum buffer_kind kind, size_t size);
+void buffer_free(struct buffer *buffer);

@@ -1,0 +1,142 @@
+/*
+ * The events are in a list, and the descriptor only says "look there". Taking an event starts
+ * with a plain read of it, so O_NONBLOCK, signals and cancellation work as with a kernel's channel.
+ */
+#include "verbs/channel.h"
+
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* These two run under the host's lock, so they avoid libc's wrappers, which may cancel a thread. */
+static void make_readable(struct channel *channel)
+{
+    syscall(SYS_write, channel->ibv.fd, &(eventfd_t){1}, sizeof(eventfd_t));
+}
+
+/* A reader may get there first, so this must not block, whatever the descriptor's mode. */
+static void make_unreadable(struct channel *channel)
+{
+    struct iovec count = {&(eventfd_t){0}, sizeof(eventfd_t)};
+
+    syscall(SYS_preadv2, channel->ibv.fd, &count, 1, -1L, -1L, RWF_NOWAIT);
+}
+
+EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
+{
+    struct host *host = verb_host();
+    struct channel *channel = host ? malloc(sizeof(*channel)) : NULL;
+
+    if (!channel)
+        return NULL;
+    *channel = (struct channel){.ibv = {context, eventfd(0, EFD_CLOEXEC), 0}, .host = host};
+    if (channel->ibv.fd < 0) {
+        free(channel);
+        return NULL;
+    }
+    list_init(&channel->waiting);
+    return &channel->ibv;
+}
+
+EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
+{
+    if (__atomic_load_n(&channel->refcnt, __ATOMIC_ACQUIRE))
+        return verb_result(refuse(EBUSY, "a CQ still uses the completion channel"));
+    close(channel->fd);
+    free(channel_of(channel));
+    return 0;
+}
+
+void channel_add_cq(struct cq *cq)
+{
+    __atomic_fetch_add(&cq->ibv.channel->refcnt, 1, __ATOMIC_RELAXED);
+}
+
+static void await_acks(struct cq *cq)
+{
+    pthread_mutex_lock(&cq->ibv.mutex);
+    if ((int32_t)(cq->events_taken - cq->ibv.comp_events_completed) > 0)
+        log_call("ibv_destroy_cq waits for ibv_ack_cq_events on %u events",
+                 cq->events_taken - cq->ibv.comp_events_completed);
+    while ((int32_t)(cq->events_taken - cq->ibv.comp_events_completed) > 0)
+        pthread_cond_wait(&cq->ibv.cond, &cq->ibv.mutex);
+    pthread_mutex_unlock(&cq->ibv.mutex);
+}
+
+void channel_remove_cq(struct cq *cq)
+{
+    struct channel *channel = channel_of(cq->ibv.channel);
+
+    if (!cq->host->is_inherited) {
+        host_enter(cq->host);
+        list_remove(&cq->channel_node);
+        if (cq->events_waiting && list_is_empty(&channel->waiting))
+            make_unreadable(channel);
+        host_leave(cq->host);
+        await_acks(cq);
+    }
+    __atomic_fetch_sub(&channel->ibv.refcnt, 1, __ATOMIC_RELEASE);
+}
+
+void channel_notify(struct cq *cq)
+{
+    struct channel *channel = channel_of(cq->ibv.channel);
+
+    cq->arming = HCA_UNARMED;
+    if (cq->events_waiting++ == 0)
+        list_append(&channel->waiting, &cq->channel_node);
+    make_readable(channel);
+}
+
+/* After a read, which cleared the descriptor. NULL if the event has gone with its CQ. */
+static struct cq *take_event(struct channel *channel)
+{
+    struct list *node = list_pop(&channel->waiting);
+
+    if (!node)
+        return NULL;
+
+    struct cq *cq = container_of(node, struct cq, channel_node);
+
+    cq->events_taken++;
+    if (--cq->events_waiting)
+        list_append(&channel->waiting, node);
+    if (!list_is_empty(&channel->waiting))
+        make_readable(channel);
+    return cq;
+}
+
+EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq **ibv_cq,
+                            void **cq_context)
+{
+    struct channel *channel = channel_of(ibv_channel);
+    struct cq *cq = NULL;
+
+    if (channel->host->is_inherited) {
+        errno = EIO;
+        return -1;
+    }
+    while (!cq) {
+        eventfd_t count;
+
+        if (eventfd_read(ibv_channel->fd, &count))
+            return -1;
+        host_enter(channel->host);
+        cq = take_event(channel);
+        host_leave(channel->host);
+    }
+    *ibv_cq = &cq->ibv;
+    *cq_context = cq->ibv.cq_context;
+    return 0;
+}
+
+EXPORT void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int nevents)
+{
+    if (cq_of(cq)->host->is_inherited)
+        return;
+    pthread_mutex_lock(&cq->mutex);
+    cq->comp_events_completed += nevents;
+    pthread_cond_signal(&cq->cond);
+    pthread_mutex_unlock(&cq->mutex);
+}

@@ -1,0 +1,204 @@
+/* Completion queues: their life, polling and arming. */
+#include "verbs/cq.h"
+
+#include "verbs/channel.h"
+#include "verbs/limits.h"
+
+#include <stdlib.h>
+
+static atomic_uint cq_count;
+
+static int check_size(int64_t entries)
+{
+    if (entries < 1 || entries > LIMIT_CQES)
+        return refuse(EINVAL, "a CQ holds 1 to %d entries, not %lld", LIMIT_CQES,
+                      (long long)entries);
+    return 0;
+}
+
+static int check_request(const struct host *host, const struct ibv_cq_init_attr_ex *init)
+{
+    if (init->comp_vector >= LIMIT_COMP_VECTORS)
+        return refuse(EINVAL, "there is no completion vector %d", (int)init->comp_vector);
+    if (init->channel && channel_of(init->channel)->host != host)
+        return refuse(EIO, "the completion channel was made before a fork");
+    return check_size(init->cqe);
+}
+
+static int allocate_ring(struct buffer *buffer, struct ibv_pd *parent_domain, uint32_t entries)
+{
+    return buffer_allocate(buffer, parent_domain, BUFFER_COMPLETIONS,
+                           entries * sizeof(struct cq_entry));
+}
+
+struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *init)
+{
+    struct host *host = verb_host();
+
+    if (!host)
+        return NULL;
+
+    int error = check_request(host, init) ?: quota_take(&cq_count, LIMIT_CQS, "CQs");
+
+    if (error)
+        return fail_null(-error);
+
+    struct cq *cq = calloc(1, sizeof(*cq));
+
+    if (!cq || allocate_ring(&cq->buffer, init->parent_domain, init->cqe)) {
+        free(cq);
+        cq_count--;
+        return fail_null(ENOMEM);
+    }
+    cq->ibv.context = context;
+    cq->ibv.channel = init->channel;
+    cq->ibv.cq_context = init->cq_context;
+    cq->ibv.cqe = init->cqe;
+    pthread_mutex_init(&cq->ibv.mutex, NULL);
+    pthread_cond_init(&cq->ibv.cond, NULL);
+    cq->host = host;
+    cq->parent_domain = init->parent_domain;
+    list_init(&cq->qps);
+    list_init(&cq->channel_node);
+    if (cq->parent_domain)
+        pd_of(cq->parent_domain)->users++;
+    if (init->channel)
+        channel_add_cq(cq);
+    return cq;
+}
+
+EXPORT struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context,
+                                    struct ibv_comp_channel *channel, int comp_vector)
+{
+    struct ibv_cq_init_attr_ex init = {
+        .cqe = cqe, .cq_context = cq_context, .channel = channel, .comp_vector = comp_vector};
+    struct cq *cq = cq_create(context, &init);
+
+    return cq ? &cq->ibv : NULL;
+}
+
+EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
+{
+    struct cq *cq = cq_of(ibv_cq);
+
+    if (cq->users)
+        return verb_result(refuse(EBUSY, "a QP or an SRQ still uses the CQ"));
+    if (ibv_cq->channel)
+        channel_remove_cq(cq);
+    if (!cq->host->is_inherited)
+        async_forget(ibv_cq->context, ibv_cq);
+    buffer_free(&cq->buffer);
+    if (cq->parent_domain)
+        pd_of(cq->parent_domain)->users--;
+    free(cq);
+    cq_count--;
+    return 0;
+}
+
+/* Leaves the old ring in `ring`. */
+static int move_entries(struct cq *cq, struct buffer *ring, uint32_t size)
+{
+    struct buffer old = cq->buffer;
+
+    if (size < cq->count)
+        return refuse(EINVAL, "a CQ with %u entries cannot shrink to %u", cq->count, size);
+    for (uint32_t age = 0; age < cq->count; age++)
+        ((struct cq_entry *)ring->bytes)[age] = *cq_entry_at(cq, age);
+    cq->buffer = *ring;
+    cq->oldest = 0;
+    cq->ibv.cqe = size;
+    *ring = old;
+    return 0;
+}
+
+EXPORT int ibv_resize_cq(struct ibv_cq *ibv_cq, int cqe)
+{
+    struct cq *cq = cq_of(ibv_cq);
+    struct buffer ring;
+    int error = check_size(cqe) ?: allocate_ring(&ring, cq->parent_domain, cqe);
+
+    if (error)
+        return verb_result(error);
+    error = verb_enter(cq->host) ?: verb_leave(cq->host, move_entries(cq, &ring, cqe));
+    buffer_free(&ring);
+    return verb_result(error);
+}
+
+int cq_check_usable(struct ibv_cq *cq, const struct host *host, struct ibv_context *context)
+{
+    if (!cq || context_of(cq->context)->device != context_of(context)->device)
+        return refuse(EINVAL, "a CQ is missing, or is on another device");
+    if (cq_of(cq)->host != host)
+        return refuse(EIO, "the CQ was made before a fork");
+    return 0;
+}
+
+bool cq_overrun(struct cq *cq)
+{
+    if (cq->ignores_overrun) {
+        cq_take(cq);
+        return true;
+    }
+    if (cq->has_overrun)
+        return false;
+    cq->has_overrun = true;
+    log_error("a CQ of %d entries overran, so its QPs fail: poll sooner, or make it larger",
+              cq->ibv.cqe);
+    async_post(cq->ibv.context,
+               &(struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
+    list_for_each (node, &cq->qps)
+        hca_qp_fail_soon(container_of(node, struct cq_user, node)->qp, HCA_CAUSE_COMPLETION_LOST);
+    return false;
+}
+
+void cq_purge(struct cq *cq, uint32_t qpn, const struct receive_queue *receives)
+{
+    uint32_t kept = 0;
+
+    for (uint32_t age = 0; age < cq->count; age++) {
+        const struct cq_entry *entry = cq_entry_at(cq, age);
+
+        if (receives ? entry->receives == receives : entry->wc.qp_num == qpn)
+            cq_entry_free_slot(entry);
+        else
+            *cq_entry_at(cq, kept++) = *entry;
+    }
+    cq->count = kept;
+}
+
+static int poll_cq(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
+{
+    struct cq *cq = cq_of(ibv_cq);
+    int error = unlikely(wanted < 0) ? -EINVAL : verb_enter(cq->host);
+    int taken = 0;
+
+    if (unlikely(error))
+        return -fail_with(-error);
+    cq_gather(cq, wanted);
+    while (taken < wanted && cq->count)
+        wcs[taken++] = cq_take(cq)->wc;
+    host_leave_poll(cq->host, taken);
+    return taken;
+}
+
+static int arm(struct ibv_cq *ibv_cq, int solicited_only)
+{
+    struct cq *cq = cq_of(ibv_cq);
+    int error = verb_enter(cq->host);
+
+    if (error)
+        return verb_result(error);
+    if (ibv_cq->channel) {
+        if (cq->arming != HCA_ARMED)
+            cq->arming = solicited_only ? HCA_ARMED_SOLICITED : HCA_ARMED;
+        host_expect_sleep(cq->host);
+    }
+    return verb_leave(cq->host, 0);
+}
+
+void cq_install_ops(struct verbs_context *verbs)
+{
+    verbs->context.ops.poll_cq = poll_cq;
+    verbs->context.ops.req_notify_cq = arm;
+    verbs->create_cq_ex = cq_create_extended;
+}

@@ -1,0 +1,111 @@
+/* Completion queues. Except where it says otherwise, a function needs the host's lock. */
+#pragma once
+
+#include "verbs/receive.h"
+#include "verbs/send.h"
+#include "verbs/verb.h"
+
+struct cq_entry {
+    struct ibv_wc wc;
+    /* The slot that polling frees. The opcode tells which kind of queue it is in. */
+    union {
+        struct send_queue *sends;
+        struct receive_queue *receives;
+    };
+    uint32_t index;
+    uint64_t time;
+};
+
+/* A QP's use of a CQ. */
+struct cq_user {
+    struct list node;
+    struct hca_qp *qp;
+};
+
+struct cq {
+    union {
+        struct ibv_cq ibv;
+        struct ibv_cq_ex ex;
+    };
+    struct host *host;
+    struct buffer buffer; /* a ring of ibv.cqe entries */
+    uint32_t oldest, count;
+    enum hca_arming arming;
+    bool has_overrun;
+    bool ignores_overrun;
+    bool keeps_time;
+
+    atomic_uint users; /* QPs and XRC SRQs */
+    struct list qps;
+    struct ibv_pd *parent_domain;
+
+    struct list channel_node; /* linked while it has events waiting */
+    uint32_t events_waiting, events_taken;
+
+    struct lock batch_lock;  /* from ibv_start_poll to ibv_end_poll */
+    struct cq_entry current; /* of that batch */
+};
+
+static inline struct cq *cq_of(struct ibv_cq *cq)
+{
+    return container_of(cq, struct cq, ibv);
+}
+
+static inline struct cq_entry *cq_entry_at(const struct cq *cq, uint32_t age)
+{
+    uint32_t position = cq->oldest + age, size = cq->ibv.cqe;
+
+    return (struct cq_entry *)cq->buffer.bytes + (position < size ? position : position - size);
+}
+
+static inline void cq_entry_free_slot(const struct cq_entry *entry)
+{
+    if (entry->wc.opcode & IBV_WC_RECV)
+        receive_queue_release(entry->receives, entry->index);
+    else
+        send_queue_release(entry->sends, entry->index);
+}
+
+/* Takes the oldest entry of a CQ that has one. It stays good while the lock is held. */
+static inline const struct cq_entry *cq_take(struct cq *cq)
+{
+    const struct cq_entry *entry = cq_entry_at(cq, 0);
+
+    cq_entry_free_slot(entry);
+    /* Starting over when empty keeps a large CQ in a few cache lines. */
+    if (--cq->count == 0 || ++cq->oldest == (uint32_t)cq->ibv.cqe)
+        cq->oldest = 0;
+    return entry;
+}
+
+/* Deals with a full CQ. Returns whether there is room now. */
+bool cq_overrun(struct cq *cq);
+
+/* A new entry for the caller to fill; or NULL, if the CQ is overrun. */
+static inline struct cq_entry *cq_add(struct cq *cq)
+{
+    if (unlikely(cq->count == (uint32_t)cq->ibv.cqe || cq->has_overrun) && !cq_overrun(cq))
+        return NULL;
+
+    struct cq_entry *entry = cq_entry_at(cq, cq->count++);
+
+    if (unlikely(cq->keeps_time))
+        entry->time = host_now();
+    return entry;
+}
+
+/* Runs the engine for a poll that wants this many entries. */
+static inline void cq_gather(struct cq *cq, uint32_t wanted)
+{
+    host_poll(cq->host, wanted > cq->count ? wanted - cq->count : 0);
+}
+
+/* Drops the entries of a QP, or of an XRC SRQ, and frees their slots. The other is 0. */
+void cq_purge(struct cq *cq, uint32_t qpn, const struct receive_queue *receives);
+
+/* Makes a CQ of either kind. Needs no lock. NULL with errno on failure. */
+struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *init);
+struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_init_attr_ex *init);
+
+/* Whether a QP or SRQ of this host and device may use the CQ. Returns 0, -EINVAL or -EIO. */
+int cq_check_usable(struct ibv_cq *cq, const struct host *host, struct ibv_context *context);

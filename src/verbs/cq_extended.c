@@ -1,0 +1,140 @@
+/* Extended CQs. A batch copies out one entry at a time, so the program may post in between. */
+#include "verbs/cq.h"
+
+#include <time.h>
+
+enum {
+    TIME_FIELDS =
+        IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+    KNOWN_FIELDS = IBV_WC_STANDARD_FLAGS | TIME_FIELDS,
+    KNOWN_MASK = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
+    KNOWN_FLAGS = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
+};
+
+static struct cq *cq_of_ex(struct ibv_cq_ex *ex)
+{
+    return container_of(ex, struct cq, ex);
+}
+
+static bool take_current(struct cq *cq)
+{
+    if (!cq->count)
+        return false;
+    cq->current = *cq_take(cq);
+    cq->ex.wr_id = cq->current.wc.wr_id;
+    cq->ex.status = cq->current.wc.status;
+    return true;
+}
+
+static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
+{
+    struct cq *cq = cq_of_ex(ex);
+
+    if (unlikely(attr && attr->comp_mask))
+        return EINVAL;
+    if (unlikely(cq->host->is_inherited))
+        return EIO;
+    lock_acquire(&cq->batch_lock);
+    host_enter(cq->host);
+    cq_gather(cq, 1);
+
+    bool found = take_current(cq);
+
+    if (!found)
+        lock_release(&cq->batch_lock); /* no ibv_end_poll follows */
+    host_leave_poll(cq->host, found);
+    return found ? 0 : ENOENT;
+}
+
+static int next_poll(struct ibv_cq_ex *ex)
+{
+    struct cq *cq = cq_of_ex(ex);
+
+    if (verb_enter(cq->host))
+        return EIO;
+    if (!cq->count)
+        cq_gather(cq, 1);
+    return verb_leave(cq->host, take_current(cq) ? 0 : ENOENT);
+}
+
+static void end_poll(struct ibv_cq_ex *ex)
+{
+    lock_release(&cq_of_ex(ex)->batch_lock);
+}
+
+/* X(type, reader, field of the entry) */
+#define READERS(X)                                                                                 \
+    X(enum ibv_wc_opcode, read_opcode, wc.opcode)                                                  \
+    X(uint32_t, read_vendor_err, wc.vendor_err)                                                    \
+    X(uint32_t, read_byte_len, wc.byte_len)                                                        \
+    X(__be32, read_imm_data, wc.imm_data)                                                          \
+    X(uint32_t, read_qp_num, wc.qp_num)                                                            \
+    X(uint32_t, read_src_qp, wc.src_qp)                                                            \
+    X(unsigned, read_wc_flags, wc.wc_flags)                                                        \
+    X(uint32_t, read_slid, wc.slid)                                                                \
+    X(uint8_t, read_sl, wc.sl)                                                                     \
+    X(uint8_t, read_dlid_path_bits, wc.dlid_path_bits)                                             \
+    X(uint64_t, read_completion_ts, time)
+
+#define X(type, reader, field)                                                                     \
+    static type reader(struct ibv_cq_ex *ex)                                                       \
+    {                                                                                              \
+        return cq_of_ex(ex)->current.field;                                                        \
+    }
+READERS(X)
+#undef X
+
+static uint64_t read_wall_clock(struct ibv_cq_ex *ex)
+{
+    uint64_t age = host_now() - read_completion_ts(ex);
+    struct timespec now;
+
+    clock_gettime(CLOCK_REALTIME, &now);
+    return now.tv_sec * SECOND + now.tv_nsec - age;
+}
+
+static int check_request(const struct ibv_cq_init_attr_ex *init)
+{
+    if (init->comp_mask & ~KNOWN_MASK)
+        return refuse(EINVAL, "comp_mask %#x of a CQ has unknown bits", init->comp_mask);
+    if (init->wc_flags & ~(uint64_t)KNOWN_FIELDS)
+        return refuse(EOPNOTSUPP, "completions have no VLAN, flow tag or tag-matching fields");
+    if ((init->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) && (init->flags & ~KNOWN_FLAGS))
+        return refuse(EOPNOTSUPP, "flags %#x of a CQ have unknown bits", init->flags);
+    if ((init->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) &&
+        !(init->parent_domain && pd_of(init->parent_domain)->is_parent))
+        return refuse(EINVAL, "the parent_domain of a CQ is not a parent domain");
+    return 0;
+}
+
+struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_init_attr_ex *init)
+{
+    int error = check_request(init);
+
+    if (error)
+        return fail_null(-error);
+
+    /* An older caller's structure ends before the fields that its mask leaves out. */
+    struct ibv_cq_init_attr_ex whole = {
+        .cqe = init->cqe,
+        .cq_context = init->cq_context,
+        .channel = init->channel,
+        .comp_vector = init->comp_vector,
+        .flags = init->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? init->flags : 0,
+        .parent_domain = init->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD ? init->parent_domain : NULL,
+    };
+    struct cq *cq = cq_create(context, &whole);
+
+    if (!cq)
+        return NULL;
+    cq->keeps_time = init->wc_flags & TIME_FIELDS;
+    cq->ignores_overrun = whole.flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
+    cq->ex.start_poll = start_poll;
+    cq->ex.next_poll = next_poll;
+    cq->ex.end_poll = end_poll;
+    cq->ex.read_completion_wallclock_ns = read_wall_clock;
+#define X(type, reader, field) cq->ex.reader = reader;
+    READERS(X)
+#undef X
+    return &cq->ex;
+}

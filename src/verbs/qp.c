@@ -1,0 +1,326 @@
+/* Queue pairs: creation, handles, multicast groups and destruction. */
+#include "verbs/qp.h"
+
+#include "verbs/face.h"
+#include "verbs/limits.h"
+
+#include <stdlib.h>
+
+static atomic_uint qp_count;
+
+static struct qp *new_handle(struct host *host, struct ibv_context *context,
+                             const struct ibv_qp_init_attr_ex *init, enum hca_qp_type type)
+{
+    if (quota_take(&qp_count, LIMIT_QPS, "QPs"))
+        return NULL;
+
+    struct qp *qp = calloc(1, sizeof(*qp));
+
+    if (!qp) {
+        qp_count--;
+        return NULL;
+    }
+    qp->ibv = (struct ibv_qp){
+        .context = context,
+        .qp_context = init->qp_context,
+        .pd = init->pd,
+        .send_cq = init->send_cq,
+        .recv_cq = init->recv_cq,
+        .srq = init->srq,
+        .qp_type = init->qp_type,
+    };
+    qp->host = host;
+    qp->type = type;
+    qp->xrcd = init->xrcd ? xrcd_of(init->xrcd) : NULL;
+    list_init(&qp->send_cq_use.node);
+    list_init(&qp->receive_cq_use.node);
+    list_init(&qp->handles);
+    list_init(&qp->handle_node);
+    return qp;
+}
+
+static void free_handle(struct qp *qp)
+{
+    buffer_free(&qp->sends.buffer);
+    buffer_free(&qp->receives.buffer);
+    free(qp);
+    qp_count--;
+}
+
+/* Counts a handle among the users of all that it refers to, or with -1 takes that back. */
+static void count_uses(const struct ibv_qp *qp, struct xrcd *xrcd, int change)
+{
+    if (qp->send_cq)
+        cq_of(qp->send_cq)->users += change;
+    if (qp->recv_cq)
+        cq_of(qp->recv_cq)->users += change;
+    if (qp->srq)
+        srq_of(qp->srq)->users += change;
+    if (qp->pd)
+        pd_of(qp->pd)->users += change;
+    if (xrcd)
+        xrcd->users += change;
+}
+
+static int allocate_queues(struct qp *qp, const struct ibv_qp_init_attr_ex *init)
+{
+    int error = init->send_cq ? send_queue_init(&qp->sends, init) : 0;
+
+    if (error || !init->recv_cq || init->srq)
+        return error;
+    return receive_queue_init(&qp->receives, init->pd, init->cap.max_recv_wr,
+                              init->cap.max_recv_sge);
+}
+
+static void use_cq(struct qp *qp, struct cq_user *use, struct ibv_cq *cq)
+{
+    use->qp = &qp->engine.hca;
+    if (cq)
+        list_append(&cq_of(cq)->qps, &use->node);
+}
+
+static int start_engine(struct qp *qp)
+{
+    struct hca_qp_config config = {
+        .type = qp->type,
+        .pd = qp->xrcd ? qp->xrcd->number : pd_of(qp->ibv.pd)->number,
+        .port = context_of(qp->ibv.context)->device->index,
+        .uses_srq = qp->ibv.srq,
+    };
+    int error = host_qp_create(qp->host, &qp->engine, config);
+
+    if (error)
+        return error;
+    qp->ibv.handle = qp->ibv.qp_num = qp->engine.hca.shared->qpn;
+    qp->owner = qp;
+    qp->references = 1;
+    list_append(&qp->handles, &qp->handle_node);
+    use_cq(qp, &qp->send_cq_use, qp->ibv.send_cq);
+    use_cq(qp, &qp->receive_cq_use, qp->ibv.recv_cq);
+    return 0;
+}
+
+struct ibv_qp_cap qp_capacities(const struct qp *qp)
+{
+    return (struct ibv_qp_cap){
+        .max_send_wr = qp->sends.depth,
+        .max_recv_wr = qp->receives.depth,
+        .max_send_sge = qp->sends.max_sges,
+        .max_recv_sge = qp->receives.max_sges,
+        .max_inline_data = qp->sends.max_inline,
+    };
+}
+
+static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *given)
+{
+    struct host *host = verb_host();
+    struct ibv_qp_init_attr_ex init;
+    enum hca_qp_type type;
+    int error = host ? qp_read_request(host, context, given, &init, &type) : -errno;
+
+    if (!host || error)
+        return fail_null(-error);
+
+    struct qp *qp = new_handle(host, context, &init, type);
+
+    if (!qp)
+        return fail_null(ENOMEM);
+    error = allocate_queues(qp, &init) ?: verb_enter(host) ?: verb_leave(host, start_engine(qp));
+    if (error) {
+        free_handle(qp);
+        return fail_null(-error);
+    }
+    qp->is_extended = init.send_cq && (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+    if (qp->is_extended)
+        send_batch_install_ops(&qp->ex);
+    count_uses(&qp->ibv, qp->xrcd, 1);
+    given->cap = qp_capacities(qp);
+    log_call("QP %#x: created as %s", qp->ibv.qp_num, hca_qp_type_name(type));
+    return &qp->ibv;
+}
+
+EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
+{
+    struct ibv_qp_init_attr_ex init = {
+        .qp_context = qp_init_attr->qp_context,
+        .send_cq = qp_init_attr->send_cq,
+        .recv_cq = qp_init_attr->recv_cq,
+        .srq = qp_init_attr->srq,
+        .cap = qp_init_attr->cap,
+        .qp_type = qp_init_attr->qp_type,
+        .sq_sig_all = qp_init_attr->sq_sig_all,
+        .comp_mask = IBV_QP_INIT_ATTR_PD,
+        .pd = pd,
+    };
+    struct ibv_qp *qp = create_qp(pd->context, &init);
+
+    qp_init_attr->cap = init.cap;
+    return qp;
+}
+
+EXPORT struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
+{
+    return qp_of(qp)->is_extended ? &qp_of(qp)->ex : NULL;
+}
+
+static struct host_qp *find_in_domain(const struct qp *qp)
+{
+    struct host_qp *found = host_qp_find(qp->host, qp->ibv.qp_num);
+
+    if (!found || found->is_proxy)
+        found = host_xrc_proxy(qp->host, qp->ibv.qp_num);
+    if (!found || found->hca.type != HCA_XRC_RECEIVE || found->hca.shared->pd != qp->xrcd->number)
+        return NULL;
+    return found;
+}
+
+struct host_qp *qp_engine(const struct qp *qp)
+{
+    return qp->owner ? &qp->owner->engine : find_in_domain(qp);
+}
+
+static int attach_handle(struct qp *qp)
+{
+    struct host_qp *found = find_in_domain(qp);
+
+    if (!found)
+        return qp_refuse(qp, EINVAL, "no XRC receive QP of the domain has this number");
+    qp->ibv.state = (enum ibv_qp_state)hca_qp_state(&found->hca);
+    if (!found->is_proxy) {
+        qp->owner = container_of(found, struct qp, engine);
+        qp->owner->references++;
+        list_append(&qp->owner->handles, &qp->handle_node);
+    }
+    return 0;
+}
+
+static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_attr *attr)
+{
+    const uint32_t needed = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+
+    if ((attr->comp_mask & ~IBV_QP_OPEN_ATTR_CONTEXT) != needed || !attr->xrcd ||
+        attr->qp_type != IBV_QPT_XRC_RECV || attr->qp_num > WIRE_24_BITS)
+        return fail_null(-refuse(EINVAL, "ibv_open_qp needs a domain, and an XRC receive QP"));
+
+    struct ibv_qp_init_attr_ex init = {
+        .qp_context = attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT ? attr->qp_context : NULL,
+        .qp_type = IBV_QPT_XRC_RECV,
+        .xrcd = attr->xrcd,
+    };
+    struct host *host = verb_host();
+    struct qp *qp = host ? new_handle(host, context, &init, HCA_XRC_RECEIVE) : NULL;
+
+    if (!qp)
+        return fail_null(host ? ENOMEM : errno);
+    qp->ibv.handle = qp->ibv.qp_num = attr->qp_num;
+
+    int error = verb_enter(host) ?: verb_leave(host, attach_handle(qp));
+
+    if (error) {
+        free_handle(qp);
+        return fail_null(-error);
+    }
+    count_uses(&qp->ibv, qp->xrcd, 1);
+    return &qp->ibv;
+}
+
+void qp_empty(struct qp *qp)
+{
+    const struct hca_responder *responder = &qp->engine.hca.responder;
+
+    if (responder->has_receive)
+        face_abandon_receive(&qp->engine.hca, responder->srq_number, responder->receive_index);
+    if (qp->ibv.send_cq)
+        cq_purge(cq_of(qp->ibv.send_cq), qp->ibv.qp_num, NULL);
+    if (qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq)
+        cq_purge(cq_of(qp->ibv.recv_cq), qp->ibv.qp_num, NULL);
+    receive_queue_clear(&qp->receives);
+    qp->sends.posted = qp->sends.freed = 0;
+    qp->has_logged_error = false;
+}
+
+/* Takes a handle off its QP, and ends the QP if that was the last. Returns 0 or -EBUSY. */
+static int detach_handle(struct qp *qp)
+{
+    struct qp *owner = qp->owner;
+
+    if (qp->engine.groups)
+        return qp_refuse(qp, EBUSY, "it is still attached to a multicast group");
+    list_remove(&qp->handle_node);
+    if (!owner || !list_is_empty(&owner->handles))
+        return 0;
+    qp_empty(owner);
+    host_qp_destroy(qp->host, &owner->engine);
+    list_remove(&owner->send_cq_use.node);
+    list_remove(&owner->receive_cq_use.node);
+    return 0;
+}
+
+/* An owner's memory holds the QP, so it stays as long as any handle refers to it. */
+static void release_memory(struct qp *qp)
+{
+    struct qp *owner = qp->owner;
+
+    if (qp != owner)
+        free_handle(qp);
+    if (owner && --owner->references == 0)
+        free_handle(owner);
+}
+
+EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
+{
+    struct qp *qp = qp_of(ibv_qp);
+
+    if (!qp->host->is_inherited) {
+        host_enter(qp->host);
+
+        int error = verb_leave(qp->host, detach_handle(qp));
+
+        if (error)
+            return verb_result(error);
+        async_forget(ibv_qp->context, ibv_qp);
+    }
+    log_call("QP %#x: destroyed", ibv_qp->qp_num);
+
+    /* The queues go back to a parent domain's allocator before that may be freed. */
+    struct ibv_qp used = *ibv_qp;
+    struct xrcd *xrcd = qp->xrcd;
+
+    release_memory(qp);
+    count_uses(&used, xrcd, -1);
+    return 0;
+}
+
+static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
+                             int (*change)(struct host *, struct host_qp *,
+                                           const struct wire_gid *))
+{
+    struct qp *qp = qp_of(ibv_qp);
+    struct wire_gid group;
+
+    memcpy(&group, gid, sizeof(group));
+    if (qp->type != HCA_UD || !wire_gid_is_multicast(&group))
+        return qp_refuse(qp, EINVAL, "multicast needs a UD QP and a multicast GID");
+    return verb_enter(qp->host) ?: verb_leave(qp->host, change(qp->host, &qp->engine, &group));
+}
+
+EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+    (void)lid; /* RoCE has none */
+    return verb_result(change_membership(qp, gid, host_attach));
+}
+
+EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
+{
+    (void)lid;
+    return verb_result(change_membership(qp, gid, host_detach));
+}
+
+void qp_install_ops(struct verbs_context *verbs)
+{
+    verbs->context.ops.post_send = send_post;
+    verbs->context.ops.post_recv = receive_post;
+    verbs->context.ops.bind_mw = send_bind_window;
+    verbs->create_qp_ex = create_qp;
+    verbs->open_qp = open_qp;
+}

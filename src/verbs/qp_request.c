@@ -1,0 +1,109 @@
+/* What a program may ask for in a new QP. */
+#include "verbs/limits.h"
+#include "verbs/send_slot.h"
+
+enum {
+    KNOWN_MASK = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
+                 IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+};
+
+static int read_type(enum ibv_qp_type asked, enum hca_qp_type *type)
+{
+    static const enum ibv_qp_type types[HCA_QP_TYPES] = {
+        [HCA_RC] = IBV_QPT_RC,
+        [HCA_UC] = IBV_QPT_UC,
+        [HCA_UD] = IBV_QPT_UD,
+        [HCA_XRC_SEND] = IBV_QPT_XRC_SEND,
+        [HCA_XRC_RECEIVE] = IBV_QPT_XRC_RECV,
+    };
+
+    for (*type = 0; *type < HCA_QP_TYPES; ++*type)
+        if (types[*type] == asked)
+            return 0;
+    if (asked == IBV_QPT_RAW_PACKET || asked == IBV_QPT_DRIVER)
+        return refuse(EOPNOTSUPP, "there are no raw packet QPs or vendor QPs");
+    return refuse(EINVAL, "there is no QP type %d", asked);
+}
+
+static int check_operations(uint64_t flags, enum hca_qp_type type)
+{
+    for (unsigned bit = 0; bit < 64; bit++) {
+        /* Each flag is 1 << its opcode, but for this one. */
+        bool is_atomic_write = 1ULL << bit == IBV_QP_EX_WITH_ATOMIC_WRITE;
+        struct send_kind kind = send_kind_of(is_atomic_write ? IBV_WR_ATOMIC_WRITE : bit);
+
+        if ((flags >> bit & 1) && (bit == IBV_WR_ATOMIC_WRITE || !send_kind_suits(kind, type)))
+            return refuse(EOPNOTSUPP, "%s QPs lack the operation %#llx in send_ops_flags",
+                          hca_qp_type_name(type), 1ULL << bit);
+    }
+    return 0;
+}
+
+static int check_capacities(const struct ibv_qp_cap *cap)
+{
+    if (cap->max_send_wr > LIMIT_WRS || cap->max_recv_wr > LIMIT_WRS)
+        return refuse(EINVAL, "a QP's queues hold up to %d requests", LIMIT_WRS);
+    if (cap->max_send_sge > LIMIT_SGES || cap->max_recv_sge > LIMIT_SGES)
+        return refuse(EINVAL, "a request has up to %d SGEs", LIMIT_SGES);
+    if (cap->max_inline_data > LIMIT_INLINE)
+        return refuse(EINVAL, "a request has up to %d inline bytes", LIMIT_INLINE);
+    return 0;
+}
+
+static int read_receive_side(const struct host *host, struct ibv_context *context,
+                             const struct ibv_qp_init_attr_ex *given,
+                             struct ibv_qp_init_attr_ex *init)
+{
+    init->recv_cq = given->recv_cq;
+    init->srq = given->srq;
+    if (!init->srq) {
+        init->cap.max_recv_wr = given->cap.max_recv_wr;
+        init->cap.max_recv_sge = given->cap.max_recv_sge;
+    } else if (srq_of(init->srq)->xrcd ||
+               context_of(init->srq->context)->device != context_of(context)->device) {
+        return refuse(EINVAL, "a QP's SRQ must be a basic one on the same device");
+    } else if (srq_of(init->srq)->host != host) {
+        return refuse(EIO, "the SRQ was made before a fork");
+    }
+    return cq_check_usable(init->recv_cq, host, context);
+}
+
+static int read_send_side(const struct host *host, struct ibv_context *context,
+                          const struct ibv_qp_init_attr_ex *given, struct ibv_qp_init_attr_ex *init)
+{
+    if (!(given->comp_mask & IBV_QP_INIT_ATTR_PD) || !given->pd)
+        return refuse(EINVAL, "a QP needs a PD");
+    init->pd = given->pd;
+    init->send_cq = given->send_cq;
+    init->sq_sig_all = given->sq_sig_all;
+    init->cap.max_send_wr = given->cap.max_send_wr;
+    init->cap.max_send_sge = given->cap.max_send_sge;
+    init->cap.max_inline_data = given->cap.max_inline_data;
+    return cq_check_usable(init->send_cq, host, context);
+}
+
+int qp_read_request(const struct host *host, struct ibv_context *context,
+                    const struct ibv_qp_init_attr_ex *given, struct ibv_qp_init_attr_ex *init,
+                    enum hca_qp_type *type)
+{
+    uint32_t mask = given->comp_mask;
+    int error = read_type(given->qp_type, type);
+
+    if (error)
+        return error;
+    if ((mask & ~KNOWN_MASK) || ((mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) && given->create_flags))
+        return refuse(EOPNOTSUPP, "QPs have no create_flags, segmentation or receive hashing");
+
+    *init = (struct ibv_qp_init_attr_ex){
+        .qp_context = given->qp_context, .qp_type = given->qp_type, .comp_mask = mask};
+    if (*type == HCA_XRC_RECEIVE) {
+        init->xrcd = mask & IBV_QP_INIT_ATTR_XRCD ? given->xrcd : NULL;
+        return init->xrcd ? 0 : refuse(EINVAL, "an XRC receive QP needs a domain");
+    }
+    error = read_send_side(host, context, given, init);
+    if (!error && *type != HCA_XRC_SEND)
+        error = read_receive_side(host, context, given, init);
+    if (!error && (mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+        error = check_operations(given->send_ops_flags, *type);
+    return error ?: check_capacities(&init->cap);
+}

@@ -1,0 +1,149 @@
+/* Filling a send slot, for ibv_post_send and ibv_wr_* alike. Each step returns a negative errno. */
+#pragma once
+
+#include "verbs/qp.h"
+
+struct send_kind {
+    bool exists;
+    uint8_t operation, flags;
+};
+
+static inline struct send_kind send_kind_of(unsigned opcode)
+{
+    static const struct send_kind kinds[] = {
+        [IBV_WR_RDMA_WRITE] = {true, HCA_WRITE, 0},
+        [IBV_WR_RDMA_WRITE_WITH_IMM] = {true, HCA_WRITE, HCA_WITH_IMMEDIATE},
+        [IBV_WR_SEND] = {true, HCA_SEND, 0},
+        [IBV_WR_SEND_WITH_IMM] = {true, HCA_SEND, HCA_WITH_IMMEDIATE},
+        [IBV_WR_RDMA_READ] = {true, HCA_READ, 0},
+        [IBV_WR_ATOMIC_CMP_AND_SWP] = {true, HCA_COMPARE_SWAP, 0},
+        [IBV_WR_ATOMIC_FETCH_AND_ADD] = {true, HCA_FETCH_ADD, 0},
+        [IBV_WR_LOCAL_INV] = {true, HCA_INVALIDATE, 0},
+        [IBV_WR_BIND_MW] = {true, HCA_BIND_WINDOW, 0},
+        [IBV_WR_SEND_WITH_INV] = {true, HCA_SEND, HCA_WITH_INVALIDATE},
+        [IBV_WR_ATOMIC_WRITE] = {true, HCA_ATOMIC_WRITE, 0},
+    };
+
+    return opcode < ARRAY_SIZE(kinds) ? kinds[opcode] : (struct send_kind){0};
+}
+
+static inline bool send_kind_suits(struct send_kind kind, enum hca_qp_type type)
+{
+    return kind.exists && hca_qp_supports(type, kind.operation, kind.flags);
+}
+
+/* Makes request `index` an empty one of this kind. */
+static inline int slot_begin(struct qp *qp, uint32_t index, uint64_t id, unsigned opcode,
+                             unsigned flags)
+{
+    struct send_kind kind = send_kind_of(opcode);
+
+    if (unlikely(!send_kind_suits(kind, qp->type)))
+        return qp_refuse(qp, EINVAL, "its transport has no opcode %u", opcode);
+    if (unlikely(!send_queue_has_room(&qp->sends, index)))
+        return qp_refuse(qp, ENOMEM, "all %u send slots are taken; only polling frees them",
+                         qp->sends.depth);
+
+    struct send_slot *slot = send_slot_at(&qp->sends, index);
+
+    slot->id = id;
+    slot->send = (struct hca_send){
+        .operation = kind.operation,
+        .flags = kind.flags | qp->sends.common_flags |
+                 (flags & IBV_SEND_SIGNALED ? HCA_SIGNALED : 0) |
+                 (flags & IBV_SEND_SOLICITED ? HCA_SOLICITED : 0) |
+                 (flags & IBV_SEND_FENCE ? HCA_FENCE : 0),
+        .sges = slot->sges,
+    };
+    return 0;
+}
+
+static inline int slot_check_sge_count(const struct qp *qp, size_t count)
+{
+    if (unlikely(count > qp->sends.max_sges))
+        return qp_refuse(qp, EINVAL, "a send has %zd SGEs, and max_send_sge is %u", count,
+                         qp->sends.max_sges);
+    return 0;
+}
+
+static inline int slot_set_sges(const struct qp *qp, struct send_slot *slot,
+                                const struct ibv_sge *sges, size_t count)
+{
+    int error = slot_check_sge_count(qp, count);
+    uint64_t length = 0;
+
+    if (error)
+        return error;
+    for (size_t i = 0; i < count; i++) {
+        slot->sges[i] = sge_from_ibv(&sges[i]);
+        length += sges[i].length;
+    }
+    slot->send.inline_data = NULL;
+    slot->send.sge_count = count;
+    slot->send.length = MIN(length, UINT32_MAX);
+    return 0;
+}
+
+static inline int slot_begin_inline(const struct qp *qp, struct send_slot *slot)
+{
+    if (unlikely(slot->send.operation > HCA_WRITE && slot->send.operation != HCA_ATOMIC_WRITE))
+        return qp_refuse(qp, EINVAL, "only SENDs and WRITEs can be inline");
+    slot->send.inline_data = (const uint8_t *)slot->sges;
+    slot->send.length = 0;
+    return 0;
+}
+
+static inline int slot_add_inline(const struct qp *qp, struct send_slot *slot, const void *data,
+                                  size_t length)
+{
+    if (unlikely(length > qp->sends.max_inline - slot->send.length))
+        return qp_refuse(qp, EINVAL, "a send has more inline bytes than max_inline_data, %u",
+                         qp->sends.max_inline);
+    if (length)
+        memcpy((uint8_t *)slot->sges + slot->send.length, data, length);
+    slot->send.length += length;
+    return 0;
+}
+
+static inline void slot_set_remote(struct send_slot *slot, uint32_t key, uint64_t address)
+{
+    slot->send.remote.key = key;
+    slot->send.remote.address = address;
+}
+
+/* The path is copied, so the AH may be destroyed at once. */
+static inline int slot_set_destination(const struct qp *qp, struct send_slot *slot,
+                                       struct ibv_ah *ah, uint32_t qpn, uint32_t qkey)
+{
+    if (unlikely(!ah || qp->type != HCA_UD))
+        return qp_refuse(qp, EINVAL, "a datagram needs a UD QP and an address handle");
+
+    struct wire_path *path = (struct wire_path *)((uint8_t *)slot + qp->sends.stride) - 1;
+
+    *path = ah_of(ah)->path;
+    slot->send.datagram.path = path;
+    slot->send.datagram.qpn = qpn & WIRE_24_BITS;
+    slot->send.datagram.qkey = qkey;
+    return 0;
+}
+
+/* `type` is the type of window that the calling verb is for. */
+static inline int slot_set_bind(const struct qp *qp, struct send_slot *slot, enum ibv_mw_type type,
+                                const struct ibv_mw *window, uint32_t new_key,
+                                const struct ibv_mw_bind_info *info)
+{
+    if (!window || window->type != type)
+        return qp_refuse(qp, EINVAL, "this way to bind needs a window of type %d", type);
+    if (!info->mr && info->length)
+        return qp_refuse(qp, EINVAL, "a bind needs a region");
+    slot->send.bind = (struct hca_bind){
+        .window_key = window->rkey,
+        .new_key = new_key,
+        .region_key = info->mr ? info->mr->lkey : 0,
+        .access = access_from_ibv(info->mw_access_flags & ~IBV_ACCESS_ZERO_BASED) |
+                  (info->mw_access_flags & IBV_ACCESS_ZERO_BASED ? HCA_ZERO_BASED : 0),
+        .address = info->addr,
+        .length = info->length,
+    };
+    return 0;
+}

@@ -1,0 +1,224 @@
+#include "verbs/srq.h"
+
+#include "verbs/limits.h"
+
+#include <stdlib.h>
+
+enum {
+    XRC_NEEDS = IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ,
+    KNOWN_MASK = IBV_SRQ_INIT_ATTR_RESERVED - 1,
+};
+
+static atomic_uint srq_count;
+
+static int check_size(uint32_t depth, uint32_t max_sges)
+{
+    if (depth < 1 || depth > LIMIT_WRS || max_sges > LIMIT_SGES)
+        return refuse(EINVAL, "an SRQ holds 1 to %d receives of up to %d SGEs, not %u of %u",
+                      LIMIT_WRS, LIMIT_SGES, depth, max_sges);
+    return 0;
+}
+
+static enum ibv_srq_type type_asked(const struct ibv_srq_init_attr_ex *init)
+{
+    return init->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? init->srq_type : IBV_SRQT_BASIC;
+}
+
+static int check_request(const struct host *host, const struct ibv_srq_init_attr_ex *init)
+{
+    if ((init->comp_mask & ~KNOWN_MASK) || !(init->comp_mask & IBV_SRQ_INIT_ATTR_PD) || !init->pd)
+        return refuse(EINVAL, "an SRQ needs a PD, and no unknown bits in comp_mask");
+    if (type_asked(init) == IBV_SRQT_BASIC)
+        return 0;
+    if (type_asked(init) != IBV_SRQT_XRC)
+        return refuse(EOPNOTSUPP, "an SRQ is basic or XRC; there is no tag matching");
+    if ((XRC_NEEDS & ~init->comp_mask) || !init->xrcd)
+        return refuse(EINVAL, "an XRC SRQ needs a domain and a CQ");
+    return cq_check_usable(init->cq, host, init->pd->context);
+}
+
+static void free_srq(struct srq *srq)
+{
+    if (srq)
+        buffer_free(&srq->receives.buffer);
+    free(srq);
+    srq_count--;
+}
+
+static int join_domain(struct srq *srq, const struct ibv_srq_init_attr_ex *init)
+{
+    srq->xrcd = xrcd_of(init->xrcd);
+    srq->cq = cq_of(init->cq);
+    host_enter(srq->host);
+
+    int error = verb_leave(srq->host, host_srq_add(srq->host, srq, &srq->number));
+
+    if (!error) {
+        srq->xrcd->users++;
+        srq->cq->users++;
+    }
+    return error;
+}
+
+static void leave_domain(struct srq *srq)
+{
+    if (!srq->host->is_inherited) {
+        host_enter(srq->host);
+        host_srq_remove(srq->host, srq->number);
+        cq_purge(srq->cq, 0, &srq->receives);
+        host_leave(srq->host);
+    }
+    srq->xrcd->users--;
+    srq->cq->users--;
+}
+
+static int set_up(struct srq *srq, struct host *host, const struct ibv_srq_init_attr_ex *init)
+{
+    int error = receive_queue_init(&srq->receives, init->pd, init->attr.max_wr, init->attr.max_sge);
+
+    srq->ibv.context = init->pd->context;
+    srq->ibv.srq_context = init->srq_context;
+    srq->ibv.pd = init->pd;
+    srq->host = host;
+    return error || type_asked(init) != IBV_SRQT_XRC ? error : join_domain(srq, init);
+}
+
+static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *init)
+{
+    struct host *host = verb_host();
+
+    (void)context;
+    if (!host)
+        return NULL;
+
+    int error = check_request(host, init) ?: check_size(init->attr.max_wr, init->attr.max_sge);
+
+    if (error || (error = quota_take(&srq_count, LIMIT_SRQS, "SRQs")))
+        return fail_null(-error);
+
+    struct srq *srq = calloc(1, sizeof(*srq));
+
+    error = srq ? set_up(srq, host, init) : -ENOMEM;
+    if (error) {
+        free_srq(srq);
+        return fail_null(-error);
+    }
+    pd_of(init->pd)->users++;
+    init->attr.max_sge = srq->receives.max_sges;
+    return &srq->ibv;
+}
+
+EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *srq_init_attr)
+{
+    struct ibv_srq_init_attr_ex init = {
+        .srq_context = srq_init_attr->srq_context,
+        .attr = srq_init_attr->attr,
+        .comp_mask = IBV_SRQ_INIT_ATTR_PD,
+        .pd = pd,
+    };
+    struct ibv_srq *srq = create_srq(pd->context, &init);
+
+    srq_init_attr->attr = init.attr;
+    return srq;
+}
+
+EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
+{
+    struct srq *srq = srq_of(ibv_srq);
+    struct pd *pd = pd_of(ibv_srq->pd);
+
+    if (srq->users)
+        return verb_result(refuse(EBUSY, "a QP still uses the SRQ"));
+    if (srq->xrcd)
+        leave_domain(srq);
+    if (!srq->host->is_inherited)
+        async_forget(ibv_srq->context, ibv_srq);
+    free_srq(srq);
+    pd->users--;
+    return 0;
+}
+
+/* `resized` is the queue to move into, or NULL. */
+static int modify(struct srq *srq, struct receive_queue *resized, const uint32_t *new_limit)
+{
+    uint32_t depth = resized ? resized->depth : srq->receives.depth;
+    uint32_t limit = new_limit ? *new_limit : srq->limit;
+
+    if (limit > depth)
+        return refuse(EINVAL, "a limit of %u is above the SRQ's %u receives", limit, depth);
+
+    int error = resized ? receive_queue_move(&srq->receives, resized) : 0;
+
+    if (!error)
+        srq->limit = limit;
+    return error;
+}
+
+EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, int mask)
+{
+    struct srq *srq = srq_of(ibv_srq);
+    struct receive_queue spare = {0}, *resized = mask & IBV_SRQ_MAX_WR ? &spare : NULL;
+    const uint32_t *limit = mask & IBV_SRQ_LIMIT ? &attr->srq_limit : NULL;
+    int error = 0;
+
+    if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
+        error = refuse(EINVAL, "mask %#x of an SRQ has unknown bits", mask);
+    else if (resized)
+        error =
+            check_size(attr->max_wr, 0)
+                ?: receive_queue_init(resized, ibv_srq->pd, attr->max_wr, srq->receives.max_sges);
+    if (!error)
+        error = verb_enter(srq->host) ?: verb_leave(srq->host, modify(srq, resized, limit));
+    buffer_free(&spare.buffer);
+    return verb_result(error);
+}
+
+EXPORT int ibv_query_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr)
+{
+    struct srq *srq = srq_of(ibv_srq);
+    int error = verb_enter(srq->host);
+
+    if (error)
+        return verb_result(error);
+    *attr = (struct ibv_srq_attr){srq->receives.depth, srq->receives.max_sges, srq->limit};
+    return verb_leave(srq->host, 0);
+}
+
+static int get_number(struct ibv_srq *srq, uint32_t *number)
+{
+    if (!srq_of(srq)->xrcd)
+        return verb_result(refuse(EOPNOTSUPP, "only an XRC SRQ has a number"));
+    *number = srq_of(srq)->number;
+    return 0;
+}
+
+static int post(struct ibv_srq *ibv_srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
+{
+    struct srq *srq = srq_of(ibv_srq);
+    int error =
+        verb_enter(srq->host) ?: verb_leave(srq->host, receive_queue_post(&srq->receives, &wr));
+
+    if (unlikely(error) && bad_wr)
+        *bad_wr = wr;
+    return verb_result(error);
+}
+
+const struct hca_receive *srq_claim(struct srq *srq)
+{
+    const struct hca_receive *receive = receive_queue_claim(&srq->receives);
+
+    if (unlikely(srq->receives.posted_count < srq->limit)) {
+        srq->limit = 0;
+        async_post(srq->ibv.context,
+                   &(struct ibv_async_event){.element.srq = &srq->ibv,
+                                             .event_type = IBV_EVENT_SRQ_LIMIT_REACHED});
+    }
+    return receive;
+}
+
+void srq_install_ops(struct verbs_context *verbs)
+{
+    verbs->context.ops.post_srq_recv = post;
+    verbs->create_srq_ex = create_srq;
+    verbs->get_srq_num = get_number;
+}

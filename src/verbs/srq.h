@@ -1,0 +1,25 @@
+/* Shared receive queues, plain and XRC. */
+#pragma once
+
+#include "verbs/cq.h"
+
+struct srq {
+    struct ibv_srq ibv;
+    struct host *host;
+    struct receive_queue receives;
+    uint32_t limit;    /* 0 when it is not armed */
+    atomic_uint users; /* QPs */
+
+    /* Only an XRC SRQ has these. */
+    struct xrcd *xrcd;
+    struct cq *cq;
+    uint32_t number;
+};
+
+static inline struct srq *srq_of(struct ibv_srq *srq)
+{
+    return container_of(srq, struct srq, ibv);
+}
+
+/* Takes the oldest receive, or returns NULL; may raise the limit event. Needs the host's lock. */
+const struct hca_receive *srq_claim(struct srq *srq);

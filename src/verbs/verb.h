@@ -1,0 +1,49 @@
+/* What every verb on a queue does: enter the host, count objects, and report a refusal. */
+#pragma once
+
+#include "base/log.h"
+#include "verbs/context.h"
+
+/* Gives the reason at --log calls, and yields the negative errno. */
+#define refuse(error, ...) (log_call("refused: " __VA_ARGS__), -(error))
+
+/* Takes the lock and returns 0; or returns -EIO in a forked child, for its parent's objects. */
+static inline int verb_enter(struct host *host)
+{
+    if (unlikely(host->is_inherited))
+        return refuse(EIO, "this object was made before a fork, and belongs to the parent");
+    host_enter(host);
+    return 0;
+}
+
+/* Releases the lock, and passes `result` through. */
+static inline int verb_leave(struct host *host, int result)
+{
+    host_leave(host);
+    return result;
+}
+
+/* For verbs that return a positive errno. */
+static inline int verb_result(int error)
+{
+    return unlikely(error) ? fail_with(-error) : 0;
+}
+
+/* This process's host, not locked. NULL with errno on failure. */
+static inline struct host *verb_host(void)
+{
+    struct host *host = verbs_host_open();
+
+    if (host)
+        host_leave(host);
+    return host;
+}
+
+/* Counts one more object of a kind. Returns 0 or -ENOMEM. */
+static inline int quota_take(atomic_uint *count, unsigned limit, const char *kind)
+{
+    if (atomic_fetch_add(count, 1) < limit)
+        return 0;
+    atomic_fetch_sub(count, 1);
+    return refuse(ENOMEM, "a process can have %u %s", limit, kind);
+}
