@@ -235,7 +235,8 @@ void qp_empty(struct qp *qp)
     if (qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq)
         cq_purge(cq_of(qp->ibv.recv_cq), qp->ibv.qp_num, NULL);
     receive_queue_clear(&qp->receives);
-    qp->sends.posted = qp->sends.freed = 0;
+    qp->sends.posted = 0;
+    qp->sends.freed = 0;
     qp->has_logged_error = false;
 }
 
