@@ -17,6 +17,7 @@ subdir('src/wire')
 subdir('src/hca')
 subdir('src/cm')
 subdir('src/link')
+subdir('src/host')
 
 # Private directories: nothing links to the library, and only the command starts the helpers.
 library_directory = get_option('libdir') / 'softhca'

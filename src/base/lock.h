@@ -19,11 +19,23 @@ static inline bool lock_is_wanted(const struct lock *lock)
     return atomic_load_explicit(&lock->waiters, memory_order_relaxed);
 }
 
+static inline void cpu_relax(void)
+{
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#endif
+}
+
+static inline bool lock_try(struct lock *lock)
+{
+    unsigned unlocked = 0;
+
+    return atomic_compare_exchange_strong(&lock->state, &unlocked, 1);
+}
+
 static inline void lock_acquire(struct lock *lock)
 {
-    unsigned free = 0;
-
-    if (unlikely(!atomic_compare_exchange_strong(&lock->state, &free, 1)))
+    if (unlikely(!lock_try(lock)))
         lock_wait(lock);
 }
 

@@ -1,5 +1,5 @@
 base = static_library(
   'base',
-  files('log.c', 'settings.c', 'timers.c'),
+  files('descriptor.c', 'lock.c', 'log.c', 'settings.c', 'timers.c'),
   kwargs: layer,
 )

@@ -17,7 +17,7 @@ uint32_t hca_key_slot(const struct hca_key_table *table, uint32_t key)
     low ^= mix(high, rounds[1]);
     high ^= mix(low, rounds[2]);
     low ^= mix(high, rounds[3]);
-    return high << 12 | low;
+    return (high << 12 | low) & (table->count - 1);
 }
 
 uint32_t hca_key_for_slot(const struct hca_key_table *table, uint32_t slot, uint8_t tag)
@@ -34,9 +34,7 @@ uint32_t hca_key_for_slot(const struct hca_key_table *table, uint32_t slot, uint
 
 static struct hca_key *entry_of(const struct hca_key_table *table, uint32_t key)
 {
-    uint32_t slot = hca_key_slot(table, key);
-
-    return slot < table->count ? &table->entries[slot] : NULL;
+    return table->count ? &table->entries[hca_key_slot(table, key)] : NULL;
 }
 
 static bool is_valid(const struct hca_key *entry)
@@ -122,7 +120,7 @@ bool hca_key_invalidate(struct hca_qp *qp, uint32_t pd, uint32_t key)
 
 static bool may_bind(struct hca_qp *qp, const struct hca_key *window, const struct hca_bind *bind)
 {
-    if (!window || !is_window(window) || bind->new_key >> 8 != bind->window_key >> 8)
+    if (!window || !is_window(window) || bind->new_key >> 8 != window->key >> 8)
         return hca_find(qp_finding(qp), HCA_CAUSE_UNKNOWN_KEY, bind->new_key, 0, 0);
     if (window->pd != qp->shared->pd)
         return hca_find(qp_finding(qp), HCA_CAUSE_WRONG_PD, bind->window_key, 0, 0);

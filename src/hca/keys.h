@@ -59,7 +59,7 @@ struct hca_key_cipher {
 
 struct hca_key_table {
     struct hca_key *entries;
-    uint32_t count;
+    uint32_t count; /* a power of two; a slot's higher bits are ignored */
     struct hca_key_cipher cipher;
 };
 

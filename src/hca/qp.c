@@ -59,11 +59,8 @@ int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *
     return error;
 }
 
-/* Sends the last ACK or NAK, if that is all that is owed, and leaves the engine's lists. */
 static void stop_work(struct hca_qp *qp)
 {
-    if (!qp->responder.unanswered)
-        replies_run(qp);
     list_remove(&qp->run_node);
     list_remove(&qp->ack_node);
     list_remove(&qp->timer_node);
@@ -76,6 +73,7 @@ static void reset(struct hca_qp *qp)
 
     set_state(qp, HCA_RESET);
     revoke_direct_access(qp);
+    replies_run(qp); /* what it took in is acknowledged, as a card would have done by now */
     stop_work(qp);
     begin_generation(qp->shared);
     *attributes = (struct hca_qp_attributes){.mtu = attributes->mtu, .port = attributes->port};

@@ -33,8 +33,11 @@ const struct settings *host_settings(void);
 /* As many as the settings ask for. NULL with errno on failure. Safe from any thread. */
 struct device *host_devices(unsigned *count);
 
-/* The device that has this GID, or NULL. */
+/* The device that has this GID, or NULL. It may be one that only other processes asked for. */
 const struct device *device_with_gid(const struct wire_gid *gid);
+
+/* The index of a GID in a device's table, or -ENOENT. */
+int device_find_gid(const struct device *device, const struct wire_gid *gid, uint8_t roce_version);
 
 /* Fills in a path's local side from a GID table entry. Returns 0, or -EINVAL if it is unused. */
 int device_start_path(const struct device *device, unsigned gid_index, struct wire_path *path);

@@ -23,13 +23,15 @@ struct peer;
 /* Faces embed this. */
 struct host_qp {
     struct hca_qp hca;
-    struct peer *peer; /* of a connected QP, if it is on this host */
-    uint8_t peer_device;
-    uint32_t last_sent;      /* its place in the ring to that peer */
-    uint32_t groups;         /* how many multicast groups it is attached to */
-    struct list node;        /* among the QPs of its peer */
-    struct xrc_relay *relay; /* see xrc.h */
-    bool is_proxy;           /* for an XRC receive QP of another process: no face embeds it */
+    struct peer *peer;                   /* of a connected QP, if it is on this host */
+    uint16_t local_hash, remote_hash;    /* of its path's GIDs */
+    uint16_t generation;                 /* when the peer was found */
+    uint32_t last_sent;                  /* its place in the ring to that peer */
+    uint32_t excused_for, excused_until; /* how long unread packets may excuse a timeout */
+    uint32_t groups;                     /* how many multicast groups it is attached to */
+    struct list node;                    /* among the QPs of its peer */
+    struct xrc_relay *relay;             /* see xrc.c */
+    bool is_proxy; /* for an XRC receive QP of another process: no face embeds it */
 };
 
 /* Something that rides along with the engine: the connection manager, the network. */
@@ -105,6 +107,10 @@ struct host_qp *host_qp_find(struct host *host, uint32_t qpn);
 /* hca_qp_modify(), and then finds the way to the peer. */
 int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,
                    const struct hca_qp_attributes *attributes, uint32_t mask);
+
+/* Why a request failed with this status, as far as this host can see. Returns `text`. */
+const char *host_explain_failure(struct host *host, struct host_qp *qp, enum hca_status status,
+                                 char *text, size_t size);
 
 /* XRC. An SRQ's number leads to its process, as a QP's does. */
 int host_srq_add(struct host *host, void *srq, uint32_t *number);

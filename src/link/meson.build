@@ -1,6 +1,9 @@
 link = static_library(
   'link',
   files(
+    'gate.c',
+    'rendezvous.c',
+    'ring.c',
     'udp_filter.c',
     'udp_groups.c',
     'udp_receiver.c',

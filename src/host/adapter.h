@@ -1,0 +1,204 @@
+/* The inside of a host, shared by the files of this folder. */
+#pragma once
+
+#include "host/host.h"
+#include "link/gate.h"
+#include "link/ring.h"
+
+#include <pthread.h>
+
+#define MAX_HELD_BLOCKS (HOST_MAX_NUMBERS >> HOST_BLOCK_BITS)
+#define BLOCK_SIZE      (1U << HOST_BLOCK_BITS)
+
+/* What a process publishes to its peers. Changing this or a ring means a new FABRIC_LAYOUT. */
+struct tables {
+    /* A robust mutex that the progress thread holds: the kernel marks it on death and on exec. */
+    pthread_mutex_t life;
+    uint64_t cookie;
+    struct hca_key_cipher cipher;
+    atomic_uint revocations;
+
+    _Alignas(2 * CACHE_LINE) atomic_bool needs_doorbell; /* nobody is polling */
+    _Alignas(2 * CACHE_LINE) atomic_uint heartbeat;      /* counts polls twice: odd during one */
+    atomic_int cpu;                                      /* where it last polled in vain */
+
+    _Alignas(2 * CACHE_LINE) uint8_t block_places[HOST_BLOCKS]; /* in `qps`, from 1; or 0 */
+    struct hca_qp_shared qps[HOST_MAX_NUMBERS];
+    struct hca_key keys[HOST_MAX_KEYS];
+};
+
+/* What two processes share. The one that connected sends in ring 0, and copies through gate 0. */
+struct pair {
+    struct gate gates[2];
+    struct ring rings[2];
+};
+
+/* Our end of a connection to a member, which may be ourselves. */
+struct peer {
+    struct hca_way way;
+    struct adapter *adapter;
+    struct list node, touched_node;
+    struct ring_consumer in;
+    bool has_news;      /* we sent it something since the last flush */
+    bool may_be_waited; /* we sent it something since the last nudge */
+    bool owes_answer;   /* to the last packet that we sent */
+    unsigned heartbeat_seen;
+
+    int member; /* -1 until it says */
+    pid_t process;
+    struct host_watch socket;
+    int doorbell;
+    struct pair *pair;
+    struct tables *tables; /* NULL until it says hello */
+    struct hca_key_table keys;
+    struct gate *our_gate, *its_gate;
+    struct list qps;     /* ours that are connected to it */
+    struct list proxies; /* for its XRC receive QPs */
+
+    uint32_t stalled_at; /* how far it had consumed when its ring was found full */
+    uint64_t stalled_since;
+    struct ring_producer out;
+};
+
+/* QP and SRQ numbers. A *place* is an index into tables.qps. */
+struct numbers {
+    struct number_use {
+        struct host_qp *qp;
+        void *srq;
+    } * uses;
+    uint32_t *free_places; /* a queue, so that a number rests before it is used again */
+    uint32_t free_first, free_count;
+    uint32_t block_count;
+    uint16_t blocks[MAX_HELD_BLOCKS];
+};
+
+struct key_slots {
+    uint32_t used;                              /* slots ever handed out */
+    uint32_t free_first, free_last, free_count; /* a queue through hca_key.handle */
+};
+
+struct progress {
+    int epoll, doorbell;
+    unsigned unwatches;
+    bool deadline_changed;
+    uint64_t wakes_at;     /* the thread, at the latest; 0 once it has been kicked */
+    atomic_bool is_leased; /* the program polls, and the thread only checks that it still does */
+    atomic_uint lease_heartbeat;
+    uint64_t lease_counted_since;
+    unsigned fruitless_polls;
+    uint64_t fruitless_since, nudged_at;
+    bool shares_cpu; /* with a peer that polls */
+    bool should_yield;
+};
+
+/* The members of a multicast group that we sent to lately. */
+struct audience {
+    bool is_known;
+    unsigned changes; /* the fabric's count when they were listed */
+    uint64_t first_cell;
+    uint64_t members[FABRIC_MAX_MEMBERS / 64];
+};
+
+#define GROUP_BUCKETS 256
+#define AUDIENCES     16
+
+struct adapter {
+    struct host host;
+    struct hca_face engine_face;
+    struct tables *tables;
+    int tables_fd;
+    uint64_t pid_namespace; /* 0 if peers may not copy directly */
+    struct progress progress;
+    struct numbers numbers;
+    struct key_slots key_slots;
+
+    struct host_watch listener;
+    bool listener_rests; /* it ran out of descriptors */
+    struct list peers;
+    struct list touched; /* peers that may need a flush or a doorbell */
+    uint64_t retry_at;   /* when something that was held back should be tried again */
+    struct list relays;  /* XRC relays that hold packets */
+    struct list groups[GROUP_BUCKETS];
+    uint32_t group_count;
+    struct audience audiences[AUDIENCES];
+    struct peer *peer_of_member[FABRIC_MAX_MEMBERS];
+    struct peer *peer_of_block[HOST_BLOCKS];
+};
+
+extern struct lock host_lock;
+
+static inline struct adapter *adapter_of(struct host *host)
+{
+    return container_of(host, struct adapter, host);
+}
+
+static inline struct adapter *adapter_of_qp(const struct host_qp *qp)
+{
+    return container_of(qp->hca.hca, struct adapter, host.hca);
+}
+
+/* Where a number's entry is among a process's, or -1. */
+static inline int place_of_number(const struct tables *tables, uint32_t number)
+{
+    unsigned place = tables->block_places[(number & WIRE_24_BITS) >> HOST_BLOCK_BITS];
+
+    return place - 1 < MAX_HELD_BLOCKS ? (int)((place - 1) * BLOCK_SIZE + number % BLOCK_SIZE) : -1;
+}
+
+/* numbers.c */
+int numbers_init(struct adapter *adapter);
+void numbers_destroy(struct adapter *adapter);
+
+/* progress.c */
+int progress_init(struct adapter *adapter);
+int progress_start(struct adapter *adapter);
+void progress_dispatch(struct adapter *adapter, uint64_t timeout);
+void progress_retry_at(struct adapter *adapter, uint64_t deadline);
+
+/* peers.c */
+int peers_listen(struct adapter *adapter);
+void peers_resume_listening(struct adapter *adapter);
+struct peer *peer_of_member(struct adapter *adapter, int member);
+struct peer *peer_of_number(struct adapter *adapter, uint32_t number);
+void peer_stop_copying(struct peer *peer);
+bool peer_has_died(const struct peer *peer);
+struct hca_qp_shared *peer_find_qp(const struct peer *peer, uint32_t qpn);
+
+/* traffic.c */
+int peer_send(struct peer *peer, const struct wire_packet *packet,
+              const struct ring_envelope *envelope, const struct iovec *pieces, unsigned count);
+bool peer_is_worth_waiting_for(struct peer *peer);
+unsigned peer_receive(struct peer *peer, unsigned budget);
+bool peers_receive(struct adapter *adapter, unsigned budget);
+void peers_flush(struct adapter *adapter);
+bool peers_nudge(struct adapter *adapter, int cpu);
+
+/* route.c */
+extern const struct hca_link host_link;
+void route_qp(struct host_qp *qp);
+void route_forget(struct host_qp *qp);
+ring_deliver route_from_peer;
+
+/* Hands a packet that came with its path, from a member or (-1) the network, to whom it is for. */
+void route_inbound(struct adapter *adapter, const struct wire_packet *packet,
+                   const struct wire_path *path, int member);
+
+/* multicast.c */
+void multicast_init(struct adapter *adapter);
+int multicast_send(struct adapter *adapter, const struct wire_path *path,
+                   const struct wire_packet *packet, const struct iovec *pieces, unsigned count);
+void multicast_deliver(struct adapter *adapter, const struct wire_packet *packet,
+                       const struct wire_path *path);
+void multicast_forget_members(struct adapter *adapter);
+
+/* xrc.c */
+void xrc_receive(struct host_qp *qp, const struct wire_packet *packet,
+                 const struct wire_path *path);
+void xrc_receive_relayed(struct peer *owner, const struct wire_packet *packet);
+void xrc_release_held(struct adapter *adapter);
+void xrc_forget_qp(struct host_qp *qp);
+void xrc_forget_peer(struct peer *peer);
+
+/* guarded.c */
+bool guarded_copy(struct hca *hca, void *to, const void *from, size_t length);
+bool guarded_is_writable(struct hca *hca, void *address, size_t length);

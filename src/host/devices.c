@@ -1,0 +1,191 @@
+#include "host/devices.h"
+
+#include "base/bytes.h"
+#include "base/random.h"
+#include "wire/packet.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <netinet/in.h>
+#include <netpacket/packet.h>
+#include <pthread.h>
+#include <stdio.h>
+
+enum { LINK_LOCAL_GIDS = 0, IPV4_GIDS = 2, OTHER_GIDS = 4 };
+
+static struct settings settings;
+static bool settings_are_good;
+
+/* All that a process of this host may have, so that one with fewer still knows their addresses. */
+static struct device devices[MAX_DEVICES];
+
+static void load_settings(void)
+{
+    settings_are_good = settings_load(&settings) == 0;
+    log_level = settings.log;
+}
+
+const struct settings *host_settings(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, load_settings);
+    if (!settings_are_good)
+        errno = EINVAL;
+    return settings_are_good ? &settings : NULL;
+}
+
+static int family_of(const struct ifaddrs *entry)
+{
+    return entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+}
+
+static void set_gids(struct device *device, unsigned index, struct wire_gid gid)
+{
+    device->gids[index] = (struct device_gid){gid, WIRE_ROCE_V1};
+    device->gids[index + 1] = (struct device_gid){gid, WIRE_ROCE_V2};
+}
+
+/* Takes the interface's MAC, its first IPv4 and link-local addresses, and its other IPv6 ones. */
+static void take_addresses(struct device *device, const struct ifaddrs *list)
+{
+    unsigned next_other = OTHER_GIDS;
+
+    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next) {
+        const void *address = entry->ifa_addr;
+        struct wire_gid gid;
+        unsigned index;
+
+        if (strcmp(entry->ifa_name, device->interface) != 0)
+            continue;
+        if (family_of(entry) == AF_PACKET) {
+            memcpy(device->mac, ((const struct sockaddr_ll *)address)->sll_addr, WIRE_MAC_SIZE);
+            continue;
+        }
+        if (family_of(entry) == AF_INET) {
+            gid = wire_gid_from_ipv4(&((const struct sockaddr_in *)address)->sin_addr);
+            index = IPV4_GIDS;
+        } else if (family_of(entry) == AF_INET6) {
+            memcpy(&gid, &((const struct sockaddr_in6 *)address)->sin6_addr, sizeof(gid));
+            index = wire_gid_is_link_local(&gid) ? LINK_LOCAL_GIDS : next_other;
+        } else {
+            continue;
+        }
+        if (index < DEVICE_GIDS && wire_gid_is_zero(&device->gids[index].gid)) {
+            set_gids(device, index, gid);
+            next_other += index == next_other ? 2 : 0;
+        }
+    }
+}
+
+static bool has_address(const struct ifaddrs *list, const char *interface)
+{
+    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
+        if ((family_of(entry) == AF_INET || family_of(entry) == AF_INET6) &&
+            strcmp(entry->ifa_name, interface) == 0)
+            return true;
+    return false;
+}
+
+/* The first interface that is up, has an address and is not loopback; else lo. */
+static const char *choose_interface(const struct ifaddrs *list)
+{
+    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
+        if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP &&
+            has_address(list, entry->ifa_name))
+            return entry->ifa_name;
+    return "lo";
+}
+
+/* Makes up what the interface lacks, the same in every process. */
+static void complete_addresses(struct device *device)
+{
+    static const uint8_t no_mac[WIRE_MAC_SIZE];
+    /* All of 127/8 is local, so programs can bind to these. */
+    uint8_t loopback[4] = {127, device->index ? 1 : 0, 0, device->index ? device->index : 1};
+
+    if (memcmp(device->mac, no_mac, sizeof(no_mac)) == 0) {
+        device->mac[0] = 0x02; /* locally administered */
+        store_be32(device->mac + 1, hash_bytes(devices[0].gids, sizeof(devices[0].gids)));
+        device->mac[5] = device->index;
+    }
+
+    struct wire_gid link_local = wire_gid_link_local(device->mac);
+
+    device->guid = load_be64(link_local.bytes + 8);
+    if (wire_gid_is_zero(&device->gids[LINK_LOCAL_GIDS].gid))
+        set_gids(device, LINK_LOCAL_GIDS, link_local);
+    if (wire_gid_is_zero(&device->gids[IPV4_GIDS].gid))
+        set_gids(device, IPV4_GIDS, wire_gid_from_ipv4(loopback));
+}
+
+static void find_devices(void)
+{
+    int saved_errno = errno;
+    struct ifaddrs *list = NULL;
+
+    if (getifaddrs(&list))
+        list = NULL; /* a sandbox may refuse netlink; lo will do */
+
+    const char *interface = choose_interface(list);
+    unsigned interface_index = if_nametoindex(interface);
+
+    for (unsigned index = 0; index < MAX_DEVICES; index++) {
+        struct device *device = &devices[index];
+
+        snprintf(device->name, sizeof(device->name), "softhca%u", index);
+        snprintf(device->interface, sizeof(device->interface), "%s", interface);
+        device->index = index;
+        device->interface_index = interface_index;
+        device->mtu = WIRE_MAX_MTU;
+        device->is_up = true;
+        if (index == 0)
+            take_addresses(device, list);
+        complete_addresses(device);
+    }
+    freeifaddrs(list);
+    errno = saved_errno;
+}
+
+struct device *host_devices(unsigned *count)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    if (!host_settings())
+        return NULL;
+    pthread_once(&once, find_devices);
+    if (count)
+        *count = settings.devices;
+    return devices;
+}
+
+int device_find_gid(const struct device *device, const struct wire_gid *gid, uint8_t roce_version)
+{
+    for (int index = 0; index < DEVICE_GIDS; index++)
+        if (device->gids[index].roce_version == roce_version &&
+            wire_gid_equal(&device->gids[index].gid, gid))
+            return index;
+    return -ENOENT;
+}
+
+const struct device *device_with_gid(const struct wire_gid *gid)
+{
+    if (!host_devices(NULL))
+        return NULL;
+    for (unsigned index = 0; index < MAX_DEVICES; index++)
+        if (device_find_gid(&devices[index], gid, WIRE_ROCE_V2) >= 0)
+            return &devices[index];
+    return NULL;
+}
+
+int device_start_path(const struct device *device, unsigned gid_index, struct wire_path *path)
+{
+    if (gid_index >= DEVICE_GIDS || wire_gid_is_zero(&device->gids[gid_index].gid))
+        return -EINVAL;
+    path->local = device->gids[gid_index].gid;
+    path->roce_version = device->gids[gid_index].roce_version;
+    path->port = device->index;
+    path->gid_index = gid_index;
+    memcpy(path->local_mac, device->mac, WIRE_MAC_SIZE);
+    return 0;
+}

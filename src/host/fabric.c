@@ -1,0 +1,281 @@
+#include "host/fabric.h"
+
+#include "base/descriptor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Names the layout of all shared memory: the records file, the tables and the rings. */
+#define FABRIC_LAYOUT 1
+#define RECORDS_FILE  "records-1"
+#define CLAIMS_FILE   "claims"
+
+/* A claim starts where its first cell does, and ends `member` bytes into its last. */
+#define CELL_BITS 16
+#define LAST_CELL ((1ULL << CLAIM_CELL_BITS) - 1)
+
+/* Numbers go round this many before one is used again, so that a death is known by then. */
+#define MEMBER_ROTATION 64
+
+/* The records file is this header, then each member's counters. Parts are whole pages. */
+#define RECORD_SIZE 65536
+
+struct records_header {
+    atomic_uint next_member;
+    atomic_uint multicast_changes;
+};
+
+#define COUNTERS_SIZE (MAX_DEVICES * sizeof(struct hca_counters))
+
+static int complain(const char *path, const char *doing)
+{
+    int error = errno;
+
+    log_error("cannot %s the fabric %s: %s", doing, path, strerror(error));
+    return -error;
+}
+
+static int make_private_directory(const char *path, bool may_be_link)
+{
+    struct stat status;
+
+    if ((mkdir(path, 0700) && errno != EEXIST) || (may_be_link ? stat : lstat)(path, &status))
+        return complain(path, "make");
+    if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & 077)) {
+        log_error("the fabric %s must be a directory of user %u with mode 0700", path, geteuid());
+        return -EACCES;
+    }
+    return 0;
+}
+
+int fabric_directory(const struct settings *settings, char path[PATH_MAX])
+{
+    struct stat network = {0};
+
+    if (strchr(settings->fabric, '/')) {
+        snprintf(path, PATH_MAX, "%s", settings->fabric);
+        return make_private_directory(path, true);
+    }
+    /* Not from TMPDIR or the like: processes of different logins must agree on it. */
+    stat("/proc/self/ns/net", &network);
+    snprintf(path, PATH_MAX, "%s/softhca-%u-%llu-%.64s",
+             access("/dev/shm", W_OK) ? "/tmp" : "/dev/shm", geteuid(),
+             (unsigned long long)network.st_ino, settings->fabric);
+    return make_private_directory(path, false);
+}
+
+static off_t cell_offset(enum claim_kind kind, uint64_t cell)
+{
+    return (off_t)((((uint64_t)kind << CLAIM_CELL_BITS) + (cell & LAST_CELL)) << CELL_BITS);
+}
+
+static struct flock cells(short type, enum claim_kind kind, uint64_t first, uint64_t last,
+                          int member)
+{
+    off_t start = cell_offset(kind, first);
+
+    return (struct flock){
+        .l_type = type, .l_start = start, .l_len = cell_offset(kind, last) - start + member + 1};
+}
+
+static int set_lock(const struct fabric *fabric, struct flock lock)
+{
+    if (fcntl(fabric->claims, F_SETLK, &lock) == 0)
+        return 0;
+    return errno == EAGAIN || errno == EACCES ? -EADDRINUSE : -errno;
+}
+
+int fabric_claim(struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last)
+{
+    return set_lock(fabric, cells(F_WRLCK, kind, first, last, fabric->member));
+}
+
+void fabric_release(struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last)
+{
+    set_lock(fabric, cells(F_UNLCK, kind, first, last, fabric->member));
+}
+
+/* Finds one claim in the range, and narrows the range to it. Returns its owner. */
+static int find_claim(const struct fabric *fabric, enum claim_kind kind, uint64_t *first,
+                      uint64_t *last)
+{
+    struct flock lock = cells(F_WRLCK, kind, *first, *last, 0);
+
+    if (fcntl(fabric->claims, F_GETLK, &lock) || lock.l_type == F_UNLCK)
+        return -ENOENT;
+
+    uint64_t end = lock.l_start + lock.l_len - 1;
+
+    *first = (uint64_t)lock.l_start >> CELL_BITS & LAST_CELL;
+    *last = end >> CELL_BITS & LAST_CELL;
+    return (int)(end % FABRIC_MAX_MEMBERS);
+}
+
+int fabric_owner(const struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last)
+{
+    return find_claim(fabric, kind, &first, &last);
+}
+
+void fabric_visit_claims(const struct fabric *fabric, enum claim_kind kind, uint64_t first,
+                         uint64_t last, void (*visit)(void *context, uint64_t cell, int member),
+                         void *context)
+{
+    while (first <= last) {
+        uint64_t start = first, end = last;
+        int member = find_claim(fabric, kind, &start, &end);
+
+        if (member < 0)
+            return;
+        /* The kernel names any one of them, so look before it too. */
+        if (start > first)
+            fabric_visit_claims(fabric, kind, first, start - 1, visit, context);
+        visit(context, start, member);
+        first = end + 1;
+    }
+}
+
+void fabric_member_address(const struct fabric *fabric, int member, struct sockaddr_un *address)
+{
+    size_t room = sizeof(address->sun_path);
+
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    if (fabric->path[0] != '/' ||
+        (size_t)snprintf(address->sun_path, room, "%s/member-%d", fabric->path, member) >= room)
+        snprintf(address->sun_path, room, "/proc/self/fd/%d/member-%d", fabric->directory, member);
+}
+
+static int open_file(const struct fabric *fabric, const char *name)
+{
+    return descriptor_keep(
+        openat(fabric->directory, name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+}
+
+/* The space is taken first, so that a full disk gives an error here and no SIGBUS later. */
+static void *map_record(const struct fabric *fabric, int index, size_t size)
+{
+    off_t offset = (off_t)index * RECORD_SIZE;
+
+    if ((errno = posix_fallocate(fabric->records, offset, (off_t)size)))
+        return NULL;
+
+    void *record = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fabric->records, offset);
+
+    if (record == MAP_FAILED)
+        return NULL;
+    madvise(record, size, MADV_DONTFORK);
+    return record;
+}
+
+static int declare_layout(struct fabric *fabric)
+{
+    int error = set_lock(fabric, cells(F_RDLCK, CLAIM_LAYOUT, FABRIC_LAYOUT, FABRIC_LAYOUT, 0));
+
+    if (error) {
+        errno = -error;
+        return complain(fabric->path, "lock");
+    }
+    if (fabric_owner(fabric, CLAIM_LAYOUT, 0, FABRIC_LAYOUT - 1) < 0 &&
+        fabric_owner(fabric, CLAIM_LAYOUT, FABRIC_LAYOUT + 1, LAST_CELL) < 0)
+        return 0;
+    log_error("the fabric %s is in use by another version of softhca, whose shared memory differs; "
+              "use one version, or choose another --fabric",
+              fabric->path);
+    return -EPROTO;
+}
+
+static int take_member_number(struct fabric *fabric, struct records_header *header)
+{
+    unsigned start = atomic_fetch_add(&header->next_member, 1);
+
+    for (unsigned tried = 0; tried < FABRIC_MAX_MEMBERS; tried++) {
+        fabric->member = (int)(tried < MEMBER_ROTATION ? (start + tried) % MEMBER_ROTATION : tried);
+
+        int error = fabric_claim(fabric, CLAIM_MEMBER, fabric->member, fabric->member);
+
+        if (error != -EADDRINUSE)
+            return error;
+    }
+    log_error("the fabric %s is full: it has %d processes", fabric->path, FABRIC_MAX_MEMBERS);
+    return -ENOSPC;
+}
+
+static int join(struct fabric *fabric, const struct settings *settings)
+{
+    int error = fabric_directory(settings, fabric->path);
+
+    if (error)
+        return error;
+    fabric->directory = descriptor_keep(open(fabric->path, O_PATH | O_DIRECTORY | O_CLOEXEC));
+    if (fabric->directory < 0 || (fabric->claims = open_file(fabric, CLAIMS_FILE)) < 0)
+        return complain(fabric->path, "open");
+    if ((error = declare_layout(fabric)))
+        return error;
+
+    struct records_header *header = NULL;
+
+    if ((fabric->records = open_file(fabric, RECORDS_FILE)) < 0 ||
+        !(header = map_record(fabric, 0, sizeof(*header))))
+        return complain(fabric->path, "write to");
+    fabric->multicast_changes = &header->multicast_changes;
+    if ((error = take_member_number(fabric, header)))
+        return error;
+    fabric->counters = map_record(fabric, 1 + fabric->member, COUNTERS_SIZE);
+    return fabric->counters ? 0 : complain(fabric->path, "write to");
+}
+
+int fabric_join(struct fabric *fabric, const struct settings *settings)
+{
+    *fabric = (struct fabric){.directory = -1, .claims = -1, .records = -1, .member = -1};
+
+    int error = join(fabric, settings);
+
+    if (error)
+        fabric_leave(fabric);
+    return error;
+}
+
+void fabric_leave(struct fabric *fabric)
+{
+    if (fabric->counters)
+        munmap(fabric->counters, COUNTERS_SIZE);
+    if (fabric->multicast_changes)
+        munmap(container_of(fabric->multicast_changes, struct records_header, multicast_changes),
+               sizeof(struct records_header));
+    descriptor_close(fabric->records);
+    descriptor_close(fabric->claims);
+    descriptor_close(fabric->directory);
+    *fabric = (struct fabric){.directory = -1, .claims = -1, .records = -1, .member = -1};
+}
+
+int fabric_read_counters(const struct settings *settings, struct hca_counters totals[MAX_DEVICES])
+{
+    char directory[PATH_MAX], path[PATH_MAX + sizeof(RECORDS_FILE) + 1];
+    struct hca_counters record[MAX_DEVICES];
+    int error = fabric_directory(settings, directory);
+
+    memset(totals, 0, COUNTERS_SIZE);
+    if (error)
+        return error;
+    snprintf(path, sizeof(path), "%s/" RECORDS_FILE, directory);
+
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0)
+        return errno == ENOENT ? 0 : complain(directory, "read");
+    for (off_t at = RECORD_SIZE; pread(fd, record, sizeof(record), at) == sizeof(record);
+         at += RECORD_SIZE) {
+        for (int device = 0; device < MAX_DEVICES; device++) {
+#define X(name) totals[device].name += record[device].name;
+            HCA_COUNTERS(X)
+#undef X
+        }
+    }
+    close(fd);
+    return 0;
+}

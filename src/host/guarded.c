@@ -1,0 +1,60 @@
+/* Touching memory that may not be mapped, without a signal handler: the kernel does the touching.
+ */
+#include "base/descriptor.h"
+#include "host/adapter.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* For where a sandbox refuses process_vm_readv. */
+static bool copy_through_pipe(uint8_t *to, const uint8_t *from, size_t length)
+{
+    int ends[2];
+    bool is_whole = pipe2(ends, O_CLOEXEC | O_NONBLOCK) == 0;
+
+    if (!is_whole)
+        return false;
+    for (size_t done = 0; is_whole && done < length; done += PIPE_BUF) {
+        long part = (long)MIN(length - done, PIPE_BUF);
+
+        is_whole = syscall(SYS_write, ends[1], from + done, part) == part &&
+                   syscall(SYS_read, ends[0], to + done, part) == part;
+    }
+    syscall(SYS_close, ends[0]);
+    syscall(SYS_close, ends[1]);
+    return is_whole;
+}
+
+bool guarded_copy(struct hca *hca, void *to, const void *from, size_t length)
+{
+    struct iovec local = {to, length}, remote = {(void *)from, length};
+    bool may_call = container_of(hca, struct host, hca)->settings->link != LINK_RING;
+    int saved_errno = errno;
+
+    if (!length)
+        return true;
+
+    long copied =
+        may_call ? syscall(SYS_process_vm_readv, gettid(), &local, 1UL, &remote, 1UL, 0UL) : -1;
+    bool is_refused = !may_call || (copied < 0 && errno != EFAULT);
+    bool is_whole = is_refused ? copy_through_pipe(to, from, length) : (size_t)copied == length;
+
+    errno = saved_errno;
+    return is_whole;
+}
+
+/* Has the kernel add 0 to the word atomically, which faults it in and changes nothing. */
+bool guarded_is_writable(struct hca *hca, void *address, size_t length)
+{
+    int saved_errno = errno, nobody = 0;
+    long result = syscall(SYS_futex, &nobody, FUTEX_WAKE_OP_PRIVATE, 0, NULL, address,
+                          FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_LT, 0));
+
+    (void)hca;
+    (void)length; /* an aligned word lies within one page */
+    errno = saved_errno;
+    return result >= 0;
+}

@@ -1,0 +1,206 @@
+/* A host's life in its process: start, fork and exit. */
+#include "base/descriptor.h"
+#include "host/adapter.h"
+#include "link/rendezvous.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <time.h>
+#include <unistd.h>
+
+/* exit() may be called by a signal handler that interrupted the lock's holder. */
+#define EXIT_PATIENCE (200 * MILLISECOND)
+
+_Static_assert(MAX_DEVICES <= HCA_MAX_PORTS, "each device is a port of the engine");
+
+struct lock host_lock;
+static struct adapter *running;
+static pid_t running_in;
+
+uint64_t host_now(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
+static int create_tables(struct adapter *adapter)
+{
+    struct {
+        uint64_t cookie;
+        struct hca_key_cipher cipher;
+        struct random random;
+    } secrets;
+
+    if (getrandom(&secrets, sizeof(secrets), 0) != sizeof(secrets))
+        return -errno;
+    adapter->tables_fd = segment_create("softhca-tables", sizeof(struct tables));
+    if (adapter->tables_fd < 0)
+        return adapter->tables_fd;
+    adapter->tables = segment_map(adapter->tables_fd, sizeof(struct tables));
+    if (!adapter->tables)
+        return -ENOMEM;
+
+    adapter->host.random = secrets.random;
+    adapter->tables->cookie = secrets.cookie;
+    adapter->tables->cipher = secrets.cipher;
+    adapter->tables->needs_doorbell = true;
+    adapter->tables->cpu = -1;
+    adapter->host.hca.keys =
+        (struct hca_key_table){adapter->tables->keys, HOST_MAX_KEYS, secrets.cipher};
+    return 0;
+}
+
+static void prepare(struct adapter *adapter, const struct host_face *face)
+{
+    struct host *host = &adapter->host;
+
+    host->face = face;
+    host->settings = host_settings();
+    list_init(&host->services);
+
+    adapter->engine_face = face->hca;
+    adapter->engine_face.copy_guarded = guarded_copy;
+    adapter->engine_face.is_writable = guarded_is_writable;
+    host->hca.face = &adapter->engine_face;
+    host->hca.link = &host_link;
+    hca_init(&host->hca);
+
+    adapter->tables_fd = adapter->listener.fd = -1;
+    adapter->progress.epoll = adapter->progress.doorbell = -1;
+    adapter->pid_namespace = host->settings->link == LINK_RING ? 0 : gate_pid_namespace();
+    adapter->retry_at = TIME_NEVER;
+    list_init(&adapter->peers);
+    list_init(&adapter->touched);
+    list_init(&adapter->relays);
+    multicast_init(adapter);
+}
+
+static int start(struct adapter *adapter)
+{
+    struct host *host = &adapter->host;
+    int error = fabric_join(&host->fabric, host->settings);
+
+    host->hca.counters = host->fabric.counters;
+    /* We listen before we claim numbers, so that whoever finds a number can reach us. */
+    if (error || (error = create_tables(adapter)) || (error = progress_init(adapter)) ||
+        (error = peers_listen(adapter)) || (error = numbers_init(adapter)))
+        return error;
+    return progress_start(adapter);
+}
+
+static void abandon(struct adapter *adapter)
+{
+    numbers_destroy(adapter);
+    descriptor_close(adapter->listener.fd);
+    descriptor_close(adapter->progress.doorbell);
+    descriptor_close(adapter->progress.epoll);
+    if (adapter->tables)
+        munmap(adapter->tables, sizeof(struct tables));
+    descriptor_close(adapter->tables_fd);
+    fabric_leave(&adapter->host.fabric);
+    free(adapter);
+}
+
+static void before_fork(void)
+{
+    lock_acquire(&host_lock);
+}
+
+static void after_fork_in_parent(void)
+{
+    lock_release(&host_lock);
+}
+
+static void after_fork_in_child(void)
+{
+    /* The child keeps its parent's hosts within reach, as inherited objects point to them. */
+    static struct list inherited = {&inherited, &inherited};
+
+    descriptors_close_all();
+    gate_forget_thread();
+    if (running) {
+        running->host.is_inherited = true;
+        list_append(&inherited, &running->touched);
+    }
+    running = NULL;
+    host_lock = (struct lock){0};
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+}
+
+static int start_running(const struct host_face *face)
+{
+    struct adapter *adapter = calloc(1, sizeof(*adapter));
+    int cancel_state;
+
+    if (!adapter)
+        return -ENOMEM;
+    prepare(adapter, face);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+
+    int error = start(adapter);
+
+    pthread_setcancelstate(cancel_state, NULL);
+    if (error) {
+        abandon(adapter);
+        return error;
+    }
+    running = adapter;
+    running_in = getpid();
+    log_call("process %d is member %d of the fabric %s", running_in, adapter->host.fabric.member,
+             adapter->host.fabric.path);
+    return 0;
+}
+
+struct host *host_open(const struct host_face *face)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    int saved_errno = errno;
+
+    if (!host_devices(NULL))
+        return NULL;
+    pthread_once(&once, watch_forks);
+    lock_acquire(&host_lock);
+
+    int error = running ? 0 : start_running(face);
+
+    if (error)
+        lock_release(&host_lock);
+    errno = error ? -error : saved_errno;
+    return error ? NULL : &running->host;
+}
+
+void host_add_service(struct host *host, struct host_service *service)
+{
+    list_append(&host->services, &service->node);
+    host_deadline_changed(host);
+}
+
+__attribute__((destructor)) static void say_goodbye(void)
+{
+    if (running_in != getpid())
+        return;
+    for (uint64_t give_up = host_now() + EXIT_PATIENCE; !lock_try(&host_lock); sched_yield())
+        if (host_now() > give_up)
+            return;
+
+    struct host *host = &running->host;
+
+    hca_send_acks(&host->hca);
+    hca_run(&host->hca);
+    list_for_each (node, &host->services) {
+        struct host_service *service = container_of(node, struct host_service, node);
+
+        if (service->exiting)
+            service->exiting(service);
+    }
+    host_leave(host);
+}

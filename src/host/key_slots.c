@@ -1,0 +1,49 @@
+/* Handing out entries of the key table. */
+#include "host/adapter.h"
+
+/* A slot rests behind this many others, so that a stale key stays wrong for a long time. */
+#define RESTING_SLOTS 1024
+
+struct hca_key *host_key_create(struct host *host, enum hca_key_kind kind)
+{
+    struct key_slots *slots = &adapter_of(host)->key_slots;
+    struct hca_key_table *table = &host->hca.keys;
+    uint32_t slot, key;
+
+    if (slots->free_count > (slots->used < HOST_MAX_KEYS ? RESTING_SLOTS : 0)) {
+        slot = slots->free_first;
+        slots->free_first = table->entries[slot].handle;
+        slots->free_count--;
+    } else if (slots->used < HOST_MAX_KEYS) {
+        slot = slots->used++;
+    } else {
+        return NULL;
+    }
+
+    struct hca_key *entry = &table->entries[slot];
+
+    /* The bits that the slot leaves over are random too. Programs take 0 and ~0 to mean no key. */
+    do {
+        uint64_t bits = random_next(&host->random);
+
+        key = hca_key_for_slot(table, slot | (bits & WIRE_24_BITS & -HOST_MAX_KEYS), bits >> 32);
+    } while (key == entry->key || key == 0 || key == UINT32_MAX);
+
+    *entry = (struct hca_key){.kind = kind, .key = key};
+    return entry;
+}
+
+void host_key_destroy(struct host *host, struct hca_key *key)
+{
+    struct key_slots *slots = &adapter_of(host)->key_slots;
+    struct hca_key *entries = host->hca.keys.entries;
+    uint32_t slot = key - entries;
+
+    hca_key_withdraw(&host->hca, key);
+    key->kind = HCA_KEY_FREE;
+    if (slots->free_count++)
+        entries[slots->free_last].handle = slot;
+    else
+        slots->free_first = slot;
+    slots->free_last = slot;
+}

@@ -1,0 +1,21 @@
+host = static_library(
+  'host',
+  files(
+    'devices.c',
+    'explain.c',
+    'fabric.c',
+    'guarded.c',
+    'host.c',
+    'key_slots.c',
+    'multicast.c',
+    'numbers.c',
+    'peers.c',
+    'progress.c',
+    'route.c',
+    'traffic.c',
+    'xrc.c',
+  ),
+  dependencies: dependency('threads'),
+  link_with: [hca, cm, link],
+  kwargs: layer,
+)

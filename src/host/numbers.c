@@ -1,0 +1,183 @@
+/* QPs and XRC SRQs by number. Numbers are drawn at random, so that strangers cannot guess them. */
+#include "host/adapter.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+/* With fewer free numbers than this, one would be used again too soon. */
+#define RESTING_NUMBERS 256
+
+static void add_free_place(struct numbers *numbers, uint32_t place)
+{
+    numbers->free_places[(numbers->free_first + numbers->free_count++) % HOST_MAX_NUMBERS] = place;
+}
+
+static void add_block(struct adapter *adapter, uint32_t block)
+{
+    struct numbers *numbers = &adapter->numbers;
+    uint16_t order[BLOCK_SIZE] = {0};
+
+    for (uint32_t i = 0; i < BLOCK_SIZE; i++) {
+        uint32_t other = random_below(&adapter->host.random, i + 1);
+
+        order[i] = order[other];
+        order[other] = i;
+    }
+    for (uint32_t i = 0; i < BLOCK_SIZE; i++)
+        add_free_place(numbers, numbers->block_count * BLOCK_SIZE + order[i]);
+    numbers->blocks[numbers->block_count++] = block;
+    adapter->tables->block_places[block] = numbers->block_count;
+}
+
+static int claim_block(struct adapter *adapter)
+{
+    /* The first block has QP0 and QP1, and the last has the multicast QP. */
+    uint32_t usable = HOST_BLOCKS - 2, start = random_below(&adapter->host.random, usable);
+
+    for (uint32_t i = 0; i < usable && adapter->numbers.block_count < MAX_HELD_BLOCKS; i++) {
+        uint32_t block = 1 + (start + i) % usable;
+
+        if (adapter->tables->block_places[block])
+            continue;
+
+        int error = fabric_claim(&adapter->host.fabric, CLAIM_QP_BLOCK, block, block);
+
+        if (!error)
+            add_block(adapter, block);
+        if (error != -EADDRINUSE)
+            return error;
+    }
+    return -ENOMEM;
+}
+
+int numbers_init(struct adapter *adapter)
+{
+    struct numbers *numbers = &adapter->numbers;
+
+    numbers->uses = calloc(HOST_MAX_NUMBERS, sizeof(*numbers->uses));
+    numbers->free_places = calloc(HOST_MAX_NUMBERS, sizeof(*numbers->free_places));
+
+    int error = numbers->uses && numbers->free_places ? claim_block(adapter) : -ENOMEM;
+
+    adapter->host.home_block = numbers->blocks[0];
+    return error;
+}
+
+void numbers_destroy(struct adapter *adapter)
+{
+    free(adapter->numbers.uses);
+    free(adapter->numbers.free_places);
+}
+
+/* Returns the place, or -ENOMEM. */
+static int take_number(struct adapter *adapter, uint32_t *number)
+{
+    struct numbers *numbers = &adapter->numbers;
+
+    if (numbers->free_count < RESTING_NUMBERS)
+        claim_block(adapter);
+    if (!numbers->free_count)
+        return -ENOMEM;
+
+    uint32_t place = numbers->free_places[numbers->free_first];
+
+    numbers->free_first = (numbers->free_first + 1) % HOST_MAX_NUMBERS;
+    numbers->free_count--;
+    *number = numbers->blocks[place / BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE;
+    return (int)place;
+}
+
+static void release_number(struct adapter *adapter, uint32_t number)
+{
+    int place = place_of_number(adapter->tables, number);
+
+    adapter->numbers.uses[place] = (struct number_use){0};
+    add_free_place(&adapter->numbers, place);
+}
+
+static struct number_use find_use(struct host *host, uint32_t number)
+{
+    struct adapter *adapter = adapter_of(host);
+    int place = place_of_number(adapter->tables, number);
+
+    return place < 0 || number > WIRE_24_BITS ? (struct number_use){0}
+                                              : adapter->numbers.uses[place];
+}
+
+int host_qp_create(struct host *host, struct host_qp *qp, struct hca_qp_config config)
+{
+    struct adapter *adapter = adapter_of(host);
+    int place = take_number(adapter, &config.qpn);
+
+    if (place < 0)
+        return place;
+    *qp = (struct host_qp){0};
+    list_init(&qp->node);
+    config.shared = &adapter->tables->qps[place];
+    config.port_mtu = host_devices(NULL)[config.port].mtu;
+
+    int error = hca_qp_init(&host->hca, &qp->hca, &config);
+
+    if (error) {
+        config.shared->qpn = 0;
+        release_number(adapter, config.qpn);
+        return error;
+    }
+    adapter->numbers.uses[place].qp = qp;
+    return 0;
+}
+
+void host_qp_destroy(struct host *host, struct host_qp *qp)
+{
+    uint32_t number = qp->hca.shared->qpn;
+
+    hca_qp_destroy(&qp->hca);
+    route_forget(qp);
+    xrc_forget_qp(qp);
+    release_number(adapter_of(host), number);
+}
+
+struct host_qp *host_qp_find(struct host *host, uint32_t qpn)
+{
+    return find_use(host, qpn).qp;
+}
+
+int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,
+                   const struct hca_qp_attributes *attributes, uint32_t mask)
+{
+    /* What has arrived already counts as before the change, as it would on a card. */
+    if (to == HCA_ERR && qp->peer && qp->hca.type != HCA_XRC_RECEIVE)
+        peer_receive(qp->peer, RING_SLOTS);
+
+    int error = hca_qp_modify(&qp->hca, to, attributes, mask);
+
+    if (error)
+        return error;
+    if (to == HCA_RESET)
+        route_forget(qp);
+    else if (mask & HCA_ATTR_PATH)
+        route_qp(qp);
+    hca_send_acks(&host->hca);
+    hca_qp_doorbell(&qp->hca);
+    return 0;
+}
+
+int host_srq_add(struct host *host, void *srq, uint32_t *number)
+{
+    int place = take_number(adapter_of(host), number);
+
+    if (place < 0)
+        return place;
+    adapter_of(host)->numbers.uses[place].srq = srq;
+    return 0;
+}
+
+void host_srq_remove(struct host *host, uint32_t number)
+{
+    release_number(adapter_of(host), number);
+}
+
+void *host_srq_find(struct host *host, uint32_t number)
+{
+    return find_use(host, number).srq;
+}

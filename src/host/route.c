@@ -1,0 +1,292 @@
+/* Where packets go: the engine's link, and the way from an arriving packet to its QP. */
+#include "hca/sequence.h"
+#include "host/adapter.h"
+
+#include <errno.h>
+
+static struct host_qp *host_qp_of(struct hca_qp *qp)
+{
+    return container_of(qp, struct host_qp, hca);
+}
+
+/* A connected QP's packets carry this in place of the destination GID. */
+static uint16_t gid_hash(const struct wire_gid *gid)
+{
+    return hash_bytes(gid, sizeof(*gid));
+}
+
+void route_forget(struct host_qp *qp)
+{
+    list_remove(&qp->node);
+    qp->peer = NULL;
+    hca_qp_set_way(&qp->hca, NULL);
+}
+
+/*
+ * The QP number alone finds the process, and that checks the GID. So containers that share a fabric
+ * reach each other, although each has addresses of its own.
+ */
+void route_qp(struct host_qp *qp)
+{
+    const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
+
+    route_forget(qp);
+    qp->generation = sequence_generation(sequence_load(qp->hca.shared));
+    qp->local_hash = gid_hash(&attributes->path.local);
+    qp->remote_hash = gid_hash(&attributes->path.remote);
+    qp->peer = peer_of_number(adapter_of_qp(qp), attributes->peer_qpn);
+    if (!qp->peer)
+        return;
+    list_append(&qp->peer->qps, &qp->node);
+    hca_qp_set_way(&qp->hca, &qp->peer->way);
+}
+
+static int discard(struct hca_counters *counters)
+{
+    counters->port_xmit_discards++;
+    return 0;
+}
+
+static int unreachable(struct hca_qp *qp, const struct wire_path *path)
+{
+    static bool has_said;
+    char text[WIRE_GID_TEXT_SIZE];
+
+    if (!has_said && !device_with_gid(&path->remote)) {
+        has_said = true;
+        log_error("QP %#x: %s is no address of this host; to reach other hosts, --net is needed",
+                  qp->shared->qpn, wire_gid_format(&path->remote, text));
+    }
+    return discard(qp->counters);
+}
+
+static int send_datagram(struct host_qp *qp, const struct wire_path *path,
+                         const struct wire_packet *packet, const struct iovec *pieces,
+                         unsigned count)
+{
+    struct adapter *adapter = adapter_of_qp(qp);
+
+    if (wire_gid_is_multicast(&path->remote))
+        return multicast_send(adapter, path, packet, pieces, count);
+
+    struct peer *peer = peer_of_number(adapter, packet->dest_qpn);
+    struct wire_path arrival = wire_path_reverse(path);
+
+    if (!peer)
+        return unreachable(&qp->hca, path);
+    if (!peer_send(peer, packet, &(struct ring_envelope){.path = &arrival}, pieces, count))
+        return 0;
+    return peer_is_worth_waiting_for(peer) ? -EAGAIN : discard(qp->hca.counters);
+}
+
+static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
+                    const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+{
+    struct host_qp *qp = host_qp_of(engine_qp);
+
+    if (engine_qp->type == HCA_UD)
+        return send_datagram(qp, path, packet, pieces, count);
+    if (unlikely(!qp->peer))
+        route_qp(qp);
+    if (unlikely(!qp->peer))
+        return unreachable(engine_qp, path);
+
+    int error = peer_send(qp->peer, packet, &(struct ring_envelope){.target = qp->remote_hash},
+                          pieces, count);
+
+    /* A request that waits for room waits for all that is in the ring. */
+    if (!(wire_traits[packet->opcode] & WIRE_IS_RESPONSE))
+        qp->last_sent = qp->peer->out.produced;
+    return error;
+}
+
+static bool is_in_transit(struct hca_qp *engine_qp)
+{
+    struct host_qp *qp = host_qp_of(engine_qp);
+    struct peer *peer = qp->peer;
+
+    if (!peer || peer_has_died(peer))
+        return false;
+    if (!ring_has_passed(&peer->out, qp->last_sent))
+        return true;
+
+    /* Its answer may be among the packets that wait here, but those must not excuse it for ever. */
+    bool is_behind = false;
+
+    list_for_each (node, &peer->adapter->peers) {
+        struct peer *other = container_of(node, struct peer, node);
+
+        is_behind |= other->member == peer->member && ring_has_packet(&other->in);
+    }
+    if (qp->excused_for != qp->last_sent) {
+        qp->excused_for = qp->last_sent;
+        qp->excused_until = peer->in.consumed + RING_SLOTS;
+    }
+    return is_behind && (int32_t)(qp->excused_until - peer->in.consumed) > 0;
+}
+
+static struct hca_qp_shared *peer_qp(struct hca_way *way, uint32_t qpn)
+{
+    return way->max_run ? peer_find_qp(container_of(way, struct peer, way), qpn) : NULL;
+}
+
+static int copy(struct hca_way *way, const struct hca_copy *request)
+{
+    struct peer *peer = container_of(way, struct peer, way);
+
+    if (peer_has_died(peer))
+        return -ESRCH; /* its pid may be another's by now */
+
+    int error = gate_copy(peer->our_gate, &(struct gate_copy){
+                                              .owner = peer->process,
+                                              .to_owner = request->to_peer,
+                                              .last_word_last = request->ends_message,
+                                              .local = request->pieces,
+                                              .local_count = request->piece_count,
+                                              .address = request->peer_address,
+                                              .length = request->length,
+                                              .key = request->key,
+                                              .qpn = request->qpn,
+                                              .revocations = way->peer_revocations,
+                                              .revocations_seen = request->revocations,
+                                          });
+
+    if (error == -EPERM || error == -ENOSYS)
+        peer_stop_copying(peer); /* one of us has dropped privileges since we met */
+    return error;
+}
+
+static void revoke_access(struct hca *hca, uint32_t key, uint32_t qpn)
+{
+    struct adapter *adapter = container_of(hca, struct adapter, host.hca);
+
+    atomic_fetch_add(&adapter->tables->revocations, 1);
+    list_for_each (node, &adapter->peers) {
+        struct peer *peer = container_of(node, struct peer, node);
+
+        gate_revoke(peer->its_gate, peer->process, key, qpn);
+    }
+}
+
+const struct hca_link host_link = {
+    .transmit = transmit,
+    .is_in_transit = is_in_transit,
+    .peer_qp = peer_qp,
+    .copy = copy,
+    .revoke = revoke_access,
+};
+
+int host_send_gsi(struct host *host, int member, const struct wire_path *path, const void *payload,
+                  size_t length)
+{
+    struct hca_counters *counters = &host->hca.counters[path->port];
+    struct peer *peer = peer_of_member(adapter_of(host), member);
+    struct wire_path arrival = wire_path_reverse(path);
+    struct iovec piece = {(void *)payload, length};
+    struct wire_packet packet = {
+        .opcode = WIRE_UD | WIRE_SEND_ONLY,
+        .pkey = WIRE_DEFAULT_PKEY,
+        .dest_qpn = WIRE_GSI_QPN,
+        .source_qpn = WIRE_GSI_QPN,
+        .qkey = WIRE_GSI_QKEY,
+        .length = length,
+    };
+
+    if (!peer)
+        return -EHOSTUNREACH;
+    counters->cm_sent_messages++;
+    if (peer_send(peer, &packet, &(struct ring_envelope){.path = &arrival, .is_urgent = true},
+                  &piece, 1))
+        return discard(counters);
+    return 0;
+}
+
+static void deliver_gsi(struct adapter *adapter, const struct wire_packet *packet,
+                        const struct wire_path *path, int member)
+{
+    struct hca_counters *counters = &adapter->host.hca.counters[path->port];
+
+    if (packet->opcode != (WIRE_UD | WIRE_SEND_ONLY) || packet->qkey != WIRE_GSI_QKEY ||
+        packet->loan) {
+        counters->port_rcv_errors++;
+        return;
+    }
+    counters->cm_received_messages++;
+    list_for_each (node, &adapter->host.services) {
+        struct host_service *service = container_of(node, struct host_service, node);
+
+        if (service->receive_gsi)
+            service->receive_gsi(service, packet, path, member);
+    }
+    host_deadline_changed(&adapter->host);
+}
+
+static void deliver(struct host_qp *qp, const struct wire_packet *packet,
+                    const struct wire_path *path, struct hca_way *way)
+{
+    if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
+        xrc_receive(qp, packet, path);
+    else
+        hca_receive(&qp->hca, packet, path, way);
+}
+
+void route_inbound(struct adapter *adapter, const struct wire_packet *packet,
+                   const struct wire_path *path, int member)
+{
+    if (wire_gid_is_multicast(&path->local)) {
+        multicast_deliver(adapter, packet, path);
+        return;
+    }
+
+    const struct device *device = device_with_gid(&path->local);
+    struct wire_path arrival = *path;
+    int gid_index = device ? device_find_gid(device, &path->local, path->roce_version) : 0;
+
+    arrival.port = device ? device->index : 0;
+    arrival.gid_index = MAX(gid_index, 0);
+    if (packet->dest_qpn == WIRE_GSI_QPN) {
+        deliver_gsi(adapter, packet, &arrival, member);
+        return;
+    }
+
+    struct host_qp *qp = host_qp_find(&adapter->host, packet->dest_qpn);
+
+    if (qp && device && qp->hca.shared->attributes.port == device->index)
+        deliver(qp, packet, &arrival, NULL);
+    else
+        adapter->host.hca.counters[arrival.port].no_receiver++;
+}
+
+static bool is_addressed_to(const struct host_qp *qp, uint16_t target)
+{
+    if (likely(target == qp->local_hash))
+        return true;
+
+    const struct device *device = &host_devices(NULL)[qp->hca.shared->attributes.port];
+
+    for (int index = 0; index < DEVICE_GIDS; index++)
+        if (device->gids[index].roce_version && gid_hash(&device->gids[index].gid) == target)
+            return true;
+    return false;
+}
+
+void route_from_peer(void *context, const struct wire_packet *packet,
+                     const struct ring_envelope *envelope)
+{
+    struct peer *peer = context;
+    struct host *host = &peer->adapter->host;
+    struct host_qp *qp;
+
+    if (unlikely(!packet))
+        host->hca.counters->port_rcv_errors++;
+    else if (unlikely(envelope->is_relayed))
+        xrc_receive_relayed(peer, packet);
+    else if (envelope->path)
+        route_inbound(peer->adapter, packet, envelope->path, peer->member);
+    else if (!(qp = host_qp_find(host, packet->dest_qpn)) || !is_addressed_to(qp, envelope->target))
+        host->hca.counters->no_receiver++;
+    else if (unlikely(qp->peer && qp->peer->member != peer->member))
+        qp->hca.counters->wrong_source++;
+    else
+        deliver(qp, packet, NULL, &peer->way);
+}

@@ -1,0 +1,120 @@
+/* Packets to and from peers, and the doorbells that go with them. */
+#include "host/adapter.h"
+#include "link/rendezvous.h"
+
+/* How long a datagram waits for a full ring that does not move. */
+#define STALL_TIME (250 * MILLISECOND)
+
+static void touch(struct peer *peer)
+{
+    if (!list_is_linked(&peer->touched_node))
+        list_append(&peer->adapter->touched, &peer->touched_node);
+}
+
+int peer_send(struct peer *peer, const struct wire_packet *packet,
+              const struct ring_envelope *envelope, const struct iovec *pieces, unsigned count)
+{
+    int error = ring_send(&peer->out, packet, envelope, pieces, count);
+
+    if (error)
+        return error;
+    peer->has_news = true;
+    if ((packet->opcode & WIRE_OPERATION_MASK) != WIRE_ACK) {
+        peer->may_be_waited = true;
+        peer->owes_answer =
+            (packet->opcode & WIRE_TRANSPORT_MASK) == WIRE_RC && packet->ack_request;
+    }
+    touch(peer);
+    return 0;
+}
+
+bool peer_is_worth_waiting_for(struct peer *peer)
+{
+    uint64_t now = host_now();
+
+    if (!peer->stalled_since || peer->stalled_at != peer->out.consumed) {
+        peer->stalled_at = peer->out.consumed;
+        peer->stalled_since = now;
+    }
+    if (now - peer->stalled_since >= STALL_TIME)
+        return false;
+    progress_retry_at(peer->adapter, peer->stalled_since + STALL_TIME);
+    return true;
+}
+
+unsigned peer_receive(struct peer *peer, unsigned budget)
+{
+    if (!ring_has_packet(&peer->in))
+        return 0;
+    peer->owes_answer = false;
+    touch(peer); /* it may be waiting for the room that this makes */
+    return ring_receive(&peer->in, budget, route_from_peer, peer);
+}
+
+bool peers_receive(struct adapter *adapter, unsigned budget)
+{
+    unsigned count = 0;
+
+    list_for_each (node, &adapter->peers)
+        count += peer_receive(container_of(node, struct peer, node), budget);
+    return count;
+}
+
+static bool take_flag(atomic_bool *flag)
+{
+    return atomic_load_explicit(flag, memory_order_relaxed) && atomic_exchange(flag, false);
+}
+
+void peers_flush(struct adapter *adapter)
+{
+    if (list_is_empty(&adapter->touched))
+        return;
+    list_for_each (node, &adapter->touched)
+        ring_flush(&container_of(node, struct peer, touched_node)->out);
+
+    /* A peer sets its flag and then looks at the ring; we fill the ring and then look at the flag.
+     */
+    atomic_thread_fence(memory_order_seq_cst);
+    for (struct list *node; (node = list_pop(&adapter->touched));) {
+        struct peer *peer = container_of(node, struct peer, touched_node);
+        bool has_room = take_flag(&peer->in.ring->producer_waits);
+
+        if ((peer->has_news || has_room) && peer->tables &&
+            take_flag(&peer->tables->needs_doorbell))
+            doorbell_ring(peer->doorbell);
+        peer->has_news = false;
+    }
+}
+
+/* A peer with a lease may have turned from polling to other work. Its thread then takes over. */
+static void nudge(struct peer *peer)
+{
+    unsigned heartbeat = atomic_load_explicit(&peer->tables->heartbeat, memory_order_relaxed);
+    bool has_stopped_polling = heartbeat == peer->heartbeat_seen && heartbeat % 2 == 0;
+
+    peer->heartbeat_seen = heartbeat;
+    if (!peer->owes_answer && ring_has_passed(&peer->out, peer->out.produced)) {
+        peer->may_be_waited = false;
+    } else if (has_stopped_polling) {
+        doorbell_ring(peer->doorbell);
+        peer->may_be_waited = false;
+    }
+}
+
+/* Returns whether a peer polls on this CPU, and so cannot answer while we spin. */
+bool peers_nudge(struct adapter *adapter, int cpu)
+{
+    bool shares_cpu = false;
+
+    list_for_each (node, &adapter->peers) {
+        struct peer *peer = container_of(node, struct peer, node);
+
+        if (!peer->tables || peer->member == adapter->host.fabric.member)
+            continue;
+        if (peer->may_be_waited)
+            nudge(peer);
+        shares_cpu |= atomic_load_explicit(&peer->tables->cpu, memory_order_relaxed) == cpu &&
+                      !atomic_load_explicit(&peer->tables->needs_doorbell, memory_order_relaxed);
+    }
+    return shares_cpu;
+}

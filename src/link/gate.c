@@ -1,0 +1,155 @@
+#include "link/gate.h"
+
+#include "base/last_word.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum {
+    COPYING = 1 << 0,
+    REVOKING = 1 << 1, /* no copy may start, lest it be zeroed halfway through its set-up */
+};
+
+/* A running copy ends within microseconds; only after this many yields is /proc worth a look. */
+enum { YIELDS_BEFORE_LOOKING = 20 };
+
+static __thread pid_t this_thread __attribute__((tls_model("initial-exec")));
+
+void gate_forget_thread(void)
+{
+    this_thread = 0;
+}
+
+/* Not glibc's wrappers: a sanitizer's would read the iovec, and check memory of another process. */
+static long copy_between(pid_t process, bool writing, const struct iovec *local,
+                         unsigned local_count, const struct iovec *remote, unsigned remote_count)
+{
+    int saved_errno = errno;
+    long copied = syscall(writing ? SYS_process_vm_writev : SYS_process_vm_readv, process, local,
+                          (unsigned long)local_count, remote, (unsigned long)remote_count, 0UL);
+
+    if (copied < 0)
+        copied = -errno;
+    errno = saved_errno;
+    return copied;
+}
+
+/* Reading: the last word is local, so it is the local list that needs a piece for it. */
+static long read_last_word_last(const struct gate_copy *copy, const struct iovec *remote)
+{
+    struct iovec local[copy->local_count + 1], *last = &local[copy->local_count - 1];
+
+    memcpy(local, copy->local, copy->local_count * sizeof(*local));
+
+    size_t word = last_word_size((uintptr_t)last->iov_base, last->iov_len);
+
+    last->iov_len -= word;
+    last[1] = (struct iovec){(char *)last->iov_base + last->iov_len, word};
+    return copy_between(copy->owner, false, local, copy->local_count + 1, remote, 1);
+}
+
+int gate_copy(struct gate *gate, const struct gate_copy *copy)
+{
+    size_t word =
+        copy->to_owner && copy->last_word_last ? last_word_size(copy->address, copy->length) : 0;
+    size_t body = word == copy->length ? word : copy->length - word;
+    unsigned idle = 0;
+    long copied = -EAGAIN;
+
+    if (atomic_load(&gate->state) != idle)
+        return -EBUSY; /* the owner may be stopped in there: packets can wait for it */
+    if (!this_thread)
+        this_thread = gettid();
+    gate->thread = this_thread;
+    gate->key = copy->key;
+    gate->qpn = copy->qpn;
+    gate->remote[0] = (struct iovec){(void *)(uintptr_t)copy->address, body};
+    gate->remote[1] =
+        (struct iovec){(void *)(uintptr_t)(copy->address + body), copy->length - body};
+    if (!atomic_compare_exchange_strong(&gate->state, &idle, COPYING))
+        return -EBUSY;
+
+    if (atomic_load(copy->revocations) == copy->revocations_seen)
+        copied = !copy->to_owner && copy->last_word_last
+                     ? read_last_word_last(copy, gate->remote)
+                     : copy_between(copy->owner, copy->to_owner, copy->local, copy->local_count,
+                                    gate->remote, body == copy->length ? 1 : 2);
+    atomic_fetch_and(&gate->state, ~COPYING);
+
+    if (copied == copy->length)
+        return 0;
+    if (atomic_load(copy->revocations) != copy->revocations_seen)
+        return -EAGAIN;
+    return copied < 0 ? (int)copied : -EFAULT;
+}
+
+/* Whether a thread may be inside a copy: that runs, or waits uninterruptibly for a page. */
+static bool may_be_copying(pid_t process, pid_t thread)
+{
+    char text[128];
+
+    snprintf(text, sizeof(text), "/proc/%d/task/%d/stat", process, thread);
+
+    long fd = syscall(SYS_openat, AT_FDCWD, text, O_RDONLY | O_CLOEXEC);
+
+    if (fd < 0)
+        return errno == EMFILE || errno == ENFILE || errno == ENOMEM;
+
+    long length = syscall(SYS_read, fd, text, sizeof(text) - 1);
+
+    syscall(SYS_close, fd);
+    text[MAX(length, 0)] = '\0';
+
+    const char *name_end = strrchr(text, ')');
+
+    return name_end && name_end[1] && (name_end[2] == 'R' || name_end[2] == 'D');
+}
+
+void gate_revoke(struct gate *gate, pid_t copier, uint32_t key, uint32_t qpn)
+{
+    if (!(atomic_load(&gate->state) & COPYING))
+        return;
+
+    int saved_errno = errno;
+
+    if ((atomic_fetch_or(&gate->state, REVOKING) & COPYING) &&
+        (qpn ? gate->qpn == qpn : gate->key == key)) {
+        /* Last word first: without the body, it would be filled from the wrong bytes. */
+        __atomic_store_n(&gate->remote[1].iov_len, 0, __ATOMIC_SEQ_CST);
+        __atomic_store_n(&gate->remote[0].iov_len, 0, __ATOMIC_SEQ_CST);
+        for (unsigned yields = 0; atomic_load(&gate->state) & COPYING; yields++) {
+            if (yields >= YIELDS_BEFORE_LOOKING && !may_be_copying(copier, gate->thread))
+                break;
+            sched_yield();
+        }
+    }
+    atomic_fetch_and(&gate->state, ~REVOKING);
+    errno = saved_errno;
+}
+
+bool gate_probe(pid_t process, uint64_t address, uint64_t cookie)
+{
+    uint64_t found = ~cookie;
+    struct iovec local = {&found, sizeof(found)},
+                 remote = {(void *)(uintptr_t)address, sizeof(found)};
+
+    return copy_between(process, false, &local, 1, &remote, 1) == sizeof(found) &&
+           found == cookie && copy_between(process, true, &local, 1, &remote, 1) == sizeof(found);
+}
+
+uint64_t gate_pid_namespace(void)
+{
+    char self[16] = "";
+    struct stat status;
+
+    if (readlink("/proc/self", self, sizeof(self) - 1) < 0 || strtol(self, NULL, 10) != getpid() ||
+        stat("/proc/self/ns/pid", &status))
+        return 0;
+    return status.st_ino;
+}

@@ -1,0 +1,50 @@
+/*
+ * Copying to and from another process's memory, in a way that its owner can revoke.
+ *
+ * The kernel reads a copy's remote iovec from the gate, which both processes map. To revoke, the
+ * owner zeroes it, and waits only while the copying thread runs: one that is stopped is outside the
+ * system call, and when it continues it copies nothing.
+ */
+#pragma once
+
+#include "base/util.h"
+
+#include <stdatomic.h>
+#include <sys/types.h>
+#include <sys/uio.h>
+
+struct gate {
+    _Alignas(2 * CACHE_LINE) atomic_uint state;
+    pid_t thread;
+    uint32_t key, qpn;
+    struct iovec remote[2]; /* the body, and the last word */
+};
+
+struct gate_copy {
+    pid_t owner;
+    bool to_owner;
+    bool last_word_last;
+    const struct iovec *local;
+    unsigned local_count;
+    uint64_t address;
+    uint32_t length;
+    uint32_t key, qpn;
+    /* The owner's count of revocations, and its value before the access was checked. */
+    const atomic_uint *revocations;
+    unsigned revocations_seen;
+};
+
+/* Returns 0; -EAGAIN if it must be checked again; or the kernel's error. */
+int gate_copy(struct gate *gate, const struct gate_copy *copy);
+
+/* The owner calls this after it has changed its tables and counted the revocation. */
+void gate_revoke(struct gate *gate, pid_t copier, uint32_t key, uint32_t qpn);
+
+/* Whether the kernel lets us copy, and `process` is the one that has this cookie at `address`. */
+bool gate_probe(pid_t process, uint64_t address, uint64_t cookie);
+
+/* Names our pid namespace; 0 if /proc does not show it, so that we could not revoke. */
+uint64_t gate_pid_namespace(void);
+
+/* For the child of a fork. */
+void gate_forget_thread(void);

@@ -1,0 +1,155 @@
+#include "link/rendezvous.h"
+
+#include "base/descriptor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define SOCKET_FLAGS (SOCK_NONBLOCK | SOCK_CLOEXEC)
+#define BACKLOG      4096
+
+union control {
+    struct cmsghdr header;
+    char bytes[CMSG_SPACE(RENDEZVOUS_MAX_FDS * sizeof(int))];
+};
+
+static int fail_and_close(int fd)
+{
+    descriptor_close(fd);
+    return -errno;
+}
+
+static int open_socket(void)
+{
+    return descriptor_keep(socket(AF_UNIX, SOCK_SEQPACKET | SOCKET_FLAGS, 0));
+}
+
+static int identify(int connection, pid_t *process)
+{
+    struct ucred peer;
+    socklen_t size = sizeof(peer);
+
+    if (getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size))
+        return fail_and_close(connection);
+    if (peer.uid != geteuid()) {
+        errno = EACCES;
+        return fail_and_close(connection);
+    }
+    *process = peer.pid;
+    return connection;
+}
+
+int rendezvous_listen(const struct sockaddr_un *address)
+{
+    int fd = open_socket();
+
+    unlink(address->sun_path); /* of a dead member that had our number */
+    if (fd < 0 || bind(fd, (const struct sockaddr *)address, sizeof(*address)) ||
+        listen(fd, BACKLOG))
+        return fail_and_close(fd);
+    return fd;
+}
+
+int rendezvous_connect(const struct sockaddr_un *address, pid_t *process)
+{
+    int fd = open_socket();
+
+    if (fd < 0 || connect(fd, (const struct sockaddr *)address, sizeof(*address)))
+        return fail_and_close(fd);
+    return identify(fd, process);
+}
+
+int rendezvous_accept(int listener, pid_t *process)
+{
+    int fd = descriptor_keep(accept4(listener, NULL, NULL, SOCKET_FLAGS));
+
+    return fd < 0 ? -errno : identify(fd, process);
+}
+
+int rendezvous_send(int connection, const void *message, size_t size, const int *fds,
+                    unsigned count)
+{
+    union control control = {.bytes = {0}};
+    struct iovec piece = {(void *)message, size};
+    struct msghdr header = {.msg_iov = &piece, .msg_iovlen = 1};
+
+    if (count) {
+        control.header.cmsg_len = CMSG_LEN(count * sizeof(int));
+        control.header.cmsg_level = SOL_SOCKET;
+        control.header.cmsg_type = SCM_RIGHTS;
+        memcpy(CMSG_DATA(&control.header), fds, count * sizeof(int));
+        header.msg_control = &control;
+        header.msg_controllen = CMSG_SPACE(count * sizeof(int));
+    }
+    return sendmsg(connection, &header, MSG_NOSIGNAL) < 0 ? -errno : 0;
+}
+
+int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDEZVOUS_MAX_FDS])
+{
+    union control control;
+    struct iovec piece = {message, size};
+    struct msghdr header = {
+        .msg_iov = &piece,
+        .msg_iovlen = 1,
+        .msg_control = &control,
+        .msg_controllen = CMSG_LEN(RENDEZVOUS_MAX_FDS * sizeof(int)),
+    };
+    ssize_t received = recvmsg(connection, &header, MSG_CMSG_CLOEXEC);
+
+    /* A peer that died with mail unread shows as a reset first; what it sent is still queued. */
+    if (received < 0 && errno == ECONNRESET)
+        received = recvmsg(connection, &header, MSG_CMSG_CLOEXEC);
+    memset(fds, -1, RENDEZVOUS_MAX_FDS * sizeof(int));
+    if (received < 0)
+        return -errno;
+
+    const struct cmsghdr *rights = CMSG_FIRSTHDR(&header);
+
+    if (rights && rights->cmsg_type == SCM_RIGHTS)
+        memcpy(fds, CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
+    for (int i = 0; i < RENDEZVOUS_MAX_FDS; i++)
+        fds[i] = descriptor_keep(fds[i]);
+    return (size_t)received == size ? 0 : -EPIPE;
+}
+
+int segment_create(const char *name, size_t size)
+{
+    int fd = descriptor_keep(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+
+    if (fd < 0 || ftruncate(fd, (off_t)size) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
+        return fail_and_close(fd);
+    return fd;
+}
+
+void *segment_map(int segment, size_t size)
+{
+    int seals = fcntl(segment, F_GET_SEALS);
+
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || lseek(segment, 0, SEEK_END) != (off_t)size)
+        return NULL;
+
+    void *mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, segment, 0);
+
+    if (mapping == MAP_FAILED)
+        return NULL;
+    madvise(mapping, size, MADV_DONTFORK);
+    madvise(mapping, size, MADV_DONTDUMP); /* a core dump would fill in every page */
+    return mapping;
+}
+
+void doorbell_ring(int doorbell)
+{
+    int saved_errno = errno;
+    uint64_t one = 1;
+
+    /* Not write(), where a thread could be cancelled with the host's lock held. */
+    syscall(SYS_write, doorbell, &one, sizeof(one));
+    errno = saved_errno;
+}

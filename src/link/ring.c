@@ -1,0 +1,301 @@
+#include "link/ring.h"
+
+#include <errno.h>
+
+/*
+ * A slot's body is an optional ACK, then a packet's headers, then its *tail*: a path or a loan if
+ * it has one, and the payload. A tail that does not fit is in the data area, and its place stands
+ * here.
+ */
+enum {
+    HAS_ACK = 1 << 0,
+    HAS_PATH = 1 << 1,
+    HAS_LOAN = 1 << 2,
+    TAIL_IS_OUTSIDE = 1 << 3,
+    IS_RELAYED = 1 << 4,
+    RUN_MTU_SHIFT = 5, /* three bits: 0, or the MTU as 128 << n */
+};
+
+struct tail_place {
+    uint32_t offset, size;
+};
+
+struct loan_record {
+    struct wire_loan loan;
+    uint32_t length;
+};
+
+enum {
+    BODY_SIZE = sizeof(((struct ring_slot *)NULL)->body),
+    PATH_ROOM = CACHE_LINE,
+    /* Kept for ACKs and the connection manager, which bulk traffic must not shut out. */
+    URGENT_SLOTS = 64,
+    URGENT_DATA = 16 << 10,
+    BATCH_BYTES = 256 << 10,
+};
+
+_Static_assert(sizeof(struct ring_slot) == CACHE_LINE, "a slot is one cache line");
+_Static_assert(sizeof(struct wire_path) <= PATH_ROOM, "a path fits its room");
+_Static_assert(WIRE_MAX_HEADERS_SIZE + sizeof(struct tail_place) <= BODY_SIZE,
+               "headers fit a slot");
+
+static void see_consumer(struct ring_producer *producer)
+{
+    uint32_t consumed = atomic_load(&producer->ring->consumed);
+
+    if (consumed - producer->consumed - 1 >= producer->produced - producer->consumed)
+        return; /* no news, or nonsense */
+    producer->consumed = consumed;
+    producer->data_consumed = producer->data_produced_by[(consumed - 1) % RING_SLOTS];
+}
+
+bool ring_has_passed(struct ring_producer *producer, uint32_t produced)
+{
+    see_consumer(producer);
+    return produced - producer->consumed - 1 >= producer->produced - producer->consumed;
+}
+
+/* Where the next tail goes: it must not wrap around. */
+static uint32_t next_data_position(const struct ring_producer *producer, uint32_t size)
+{
+    uint32_t position = producer->data_produced;
+
+    return position % RING_DATA_SIZE + size > RING_DATA_SIZE ? ALIGN_UP(position, RING_DATA_SIZE)
+                                                             : position;
+}
+
+static bool fits(const struct ring_producer *producer, uint32_t length, bool is_urgent)
+{
+    uint32_t slots = producer->produced + producer->holds_ack + 1 - producer->consumed;
+    uint32_t size = PATH_ROOM + length;
+    uint32_t data = next_data_position(producer, size) + size - producer->data_consumed;
+
+    return is_urgent ? slots <= RING_SLOTS && data <= RING_DATA_SIZE
+                     : slots <= RING_SLOTS - URGENT_SLOTS && data <= RING_DATA_SIZE - URGENT_DATA;
+}
+
+bool ring_has_room(struct ring_producer *producer, uint32_t length, bool is_urgent)
+{
+    if (likely(fits(producer, length, is_urgent)))
+        return true;
+    see_consumer(producer);
+    if (fits(producer, length, is_urgent))
+        return true;
+    if (!atomic_load(&producer->ring->producer_waits))
+        atomic_store(&producer->ring->producer_waits, true);
+    see_consumer(producer);
+    return fits(producer, length, is_urgent);
+}
+
+static uint32_t claim_data(struct ring_producer *producer, uint32_t size)
+{
+    uint32_t position = next_data_position(producer, size);
+
+    /* Light traffic starts over whenever the ring is empty, and so leaves most pages untouched. */
+    if (position / RING_MAX_RUN != (position + size) / RING_MAX_RUN &&
+        ring_has_passed(producer, producer->produced))
+        position = producer->data_consumed = ALIGN_UP(position, RING_DATA_SIZE);
+    producer->data_produced = position + ALIGN_UP(size, CACHE_LINE);
+    return position % RING_DATA_SIZE;
+}
+
+/* The consumer may be spinning on the slot, so it is composed elsewhere and written in one go. */
+static void publish(struct ring_producer *producer, const struct ring_slot *draft)
+{
+    struct ring_slot *slots = producer->ring->slots,
+                     *slot = &slots[producer->produced % RING_SLOTS];
+
+    memcpy(slot->body, draft->body, BODY_SIZE);
+    slot->flags = draft->flags;
+    slot->size = draft->size;
+    slot->ack_target = draft->ack_target;
+    slot->packet_target = draft->packet_target;
+    producer->data_produced_by[producer->produced % RING_SLOTS] = producer->data_produced;
+    atomic_store_explicit(&slot->sequence, ++producer->produced, memory_order_release);
+}
+
+static void start_draft(struct ring_producer *producer, struct ring_slot *draft)
+{
+    memset(draft, 0, sizeof(*draft));
+    if (!producer->holds_ack)
+        return;
+    memcpy(draft->body, producer->ack, RING_ACK_SIZE);
+    draft->flags = HAS_ACK;
+    draft->size = RING_ACK_SIZE;
+    draft->ack_target = producer->ack_target;
+    producer->holds_ack = false;
+}
+
+void ring_flush(struct ring_producer *producer)
+{
+    struct ring_slot draft;
+
+    if (!producer->holds_ack)
+        return;
+    start_draft(producer, &draft);
+    publish(producer, &draft);
+}
+
+static void write_tail(uint8_t *to, const struct wire_packet *packet, const struct wire_path *path,
+                       const struct iovec *pieces, unsigned piece_count)
+{
+    if (packet->loan) {
+        memcpy(to, &(struct loan_record){*packet->loan, packet->length},
+               sizeof(struct loan_record));
+        return;
+    }
+    if (path) {
+        memcpy(to, path, sizeof(*path));
+        to += PATH_ROOM;
+    }
+    for (unsigned i = 0; i < piece_count; to += pieces[i++].iov_len)
+        memcpy(to, pieces[i].iov_base, pieces[i].iov_len);
+}
+
+int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
+              const struct ring_envelope *envelope, const struct iovec *pieces,
+              unsigned piece_count)
+{
+    bool is_ack = (packet->opcode & WIRE_OPERATION_MASK) == WIRE_ACK && !envelope->path;
+    struct ring_slot draft;
+
+    if (!ring_has_room(producer, packet->loan ? 0 : packet->length, is_ack || envelope->is_urgent))
+        return -EAGAIN;
+    if (is_ack) {
+        ring_flush(producer);
+        wire_encode(packet, producer->ack);
+        producer->ack_target = envelope->target;
+        producer->holds_ack = true;
+        return 0;
+    }
+
+    uint32_t tail_size = packet->loan ? sizeof(struct loan_record)
+                                      : packet->length + (envelope->path ? PATH_ROOM : 0);
+
+    if (producer->holds_ack &&
+        RING_ACK_SIZE + wire_headers_size(packet->opcode) + sizeof(struct tail_place) > BODY_SIZE)
+        ring_flush(producer);
+    start_draft(producer, &draft);
+    draft.packet_target = envelope->target;
+    draft.flags |= (packet->loan     ? HAS_LOAN
+                    : envelope->path ? HAS_PATH
+                                     : 0) |
+                   (envelope->is_relayed ? IS_RELAYED : 0) |
+                   (packet->run_mtu ? __builtin_ctz(packet->run_mtu / 128) << RUN_MTU_SHIFT : 0);
+    draft.size += wire_encode(packet, draft.body + draft.size);
+
+    uint8_t *tail = draft.body + draft.size;
+
+    if (draft.size + tail_size <= BODY_SIZE) {
+        draft.size += tail_size;
+    } else {
+        struct tail_place place = {claim_data(producer, tail_size), tail_size};
+
+        memcpy(tail, &place, sizeof(place));
+        draft.size += sizeof(place);
+        draft.flags |= TAIL_IS_OUTSIDE;
+        tail = producer->ring->data + place.offset;
+    }
+    write_tail(tail, packet, envelope->path, pieces, piece_count);
+    publish(producer, &draft);
+    return 0;
+}
+
+/* A packet out of a slot, with the copies that it points to. */
+struct unpacked {
+    struct wire_packet packet;
+    struct ring_envelope envelope;
+    struct wire_path path;
+    struct loan_record record;
+};
+
+static bool unpack(const struct ring *ring, const uint8_t *bytes, size_t size, uint8_t flags,
+                   struct unpacked *out)
+{
+    int headers_size = wire_decode_headers(&out->packet, bytes, size);
+
+    if (headers_size < 0)
+        return false;
+    bytes += headers_size;
+    size -= headers_size;
+
+    if (flags & TAIL_IS_OUTSIDE) {
+        struct tail_place place;
+
+        if (size != sizeof(place))
+            return false;
+        memcpy(&place, bytes, sizeof(place));
+        if (!range_fits(place.offset, place.size, RING_DATA_SIZE))
+            return false;
+        bytes = ring->data + place.offset;
+        size = place.size;
+    }
+    if (flags & HAS_PATH) {
+        if (size < PATH_ROOM)
+            return false;
+        memcpy(&out->path, bytes, sizeof(out->path));
+        out->envelope.path = &out->path;
+        bytes += PATH_ROOM;
+        size -= PATH_ROOM;
+    }
+    out->packet.run_mtu = flags >> RUN_MTU_SHIFT ? 128 << (flags >> RUN_MTU_SHIFT) : 0;
+    if (flags & HAS_LOAN) {
+        if (size != sizeof(out->record))
+            return false;
+        memcpy(&out->record, bytes, sizeof(out->record));
+        out->packet.loan = &out->record.loan;
+        out->packet.length = out->record.length;
+    } else {
+        out->packet.payload = bytes;
+        out->packet.length = size;
+    }
+    return (out->packet.loan || size <= RING_MAX_RUN) &&
+           (!out->packet.length || (wire_traits[out->packet.opcode] & WIRE_HAS_PAYLOAD));
+}
+
+/* Returns the bytes of payload. */
+static uint32_t deliver_slot(const struct ring *ring, const struct ring_slot *slot,
+                             ring_deliver *deliver, void *context)
+{
+    size_t start = slot->flags & HAS_ACK ? RING_ACK_SIZE : 0;
+    struct unpacked out;
+
+    if (start) {
+        out.envelope = (struct ring_envelope){.target = slot->ack_target};
+        deliver(context, unpack(ring, slot->body, start, 0, &out) ? &out.packet : NULL,
+                &out.envelope);
+        if (slot->size == start)
+            return 0;
+    }
+    out.envelope = (struct ring_envelope){
+        .target = slot->packet_target,
+        .is_relayed = slot->flags & IS_RELAYED,
+    };
+
+    bool is_sound = slot->size > start && slot->size <= BODY_SIZE &&
+                    unpack(ring, slot->body + start, slot->size - start, slot->flags, &out);
+
+    deliver(context, is_sound ? &out.packet : NULL, &out.envelope);
+    return is_sound ? out.packet.length : 0;
+}
+
+unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, ring_deliver *deliver,
+                      void *context)
+{
+    struct ring *ring = consumer->ring;
+    unsigned count = 0;
+
+    for (uint64_t bytes = 0; count < budget && bytes < BATCH_BYTES && ring_has_packet(consumer);
+         count++) {
+        struct ring_slot slot;
+
+        /* A private copy, so that what was checked is what is used. */
+        memcpy(&slot, &ring->slots[consumer->consumed % RING_SLOTS], sizeof(slot));
+        bytes += deliver_slot(ring, &slot, deliver, context);
+        consumer->consumed++;
+        if (slot.flags & TAIL_IS_OUTSIDE)
+            atomic_store_explicit(&ring->consumed, consumer->consumed, memory_order_release);
+    }
+    atomic_store_explicit(&ring->consumed, consumer->consumed, memory_order_release);
+    return count;
+}
