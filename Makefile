@@ -10,6 +10,8 @@
 #   make test-sanitize  make test under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make lint           -Werror, clang-format, clang-tidy, flake8 and mypy
 #   make bench          perftest beside its peers; ARGS go to bench/harness.py
+#   make bench-growth   how costs grow with the number of QPs, regions and processes
+#   make bench-plot     redraw docs/performance.svg
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -20,7 +22,8 @@ PYTHON = /usr/bin/python3
 PYTEST = $(PYTHON) -m pytest -q --durations=5
 NEED = @scripts/install-packages
 
-.PHONY: all demo install deb test test-slow test-guest test-sanitize lint bench clean
+.PHONY: all demo install deb test test-slow test-guest test-sanitize lint bench bench-growth \
+    bench-plot clean
 MAKEFLAGS += --no-print-directory
 
 all:
@@ -74,6 +77,13 @@ bench:
 	$(NEED) build bench
 	@$(MAKE) all
 	$(PYTHON) bench/harness.py --build $(BUILD) $(ARGS)
+
+bench-growth: all
+	$(BUILD)/softhca run $(BUILD)/bench/growth
+
+bench-plot: all
+	$(NEED) plot
+	$(BUILD)/softhca bench --json | $(PYTHON) bench/plot.py docs/performance.svg
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-install build-sanitize build-werror

@@ -27,6 +27,7 @@ ibverbs = dependency('libibverbs')
 rdmacm = dependency('librdmacm')
 jansson = dependency('jansson')
 threads = dependency('threads')
+libm = meson.get_compiler('c').find_library('m')
 
 # The products are declared here, so that they lie side by side in the build directory.
 subdir('src/cli')
@@ -38,6 +39,15 @@ executable(
   include_directories: src,
   link_with: [base],
   install: true,
+)
+
+executable(
+  'softhca-bench',
+  bench_sources,
+  dependencies: [ibverbs, jansson, libm],
+  include_directories: src,
+  install: true,
+  install_dir: helper_directory,
 )
 
 subdir('src/conform')

@@ -1,1 +1,7 @@
 executable('baseline', 'baseline.c')
+executable(
+  'growth',
+  ['growth.c', measuring_sources],
+  dependencies: [ibverbs, libm, threads],
+  include_directories: src,
+)

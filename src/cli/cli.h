@@ -12,6 +12,7 @@ int run_main(int argc, char **argv);
 int env_main(int argc, char **argv);
 int counters_main(int argc, char **argv);
 int conform_main(int argc, char **argv);
+int bench_main(int argc, char **argv);
 
 /* Writes one line on standard error, and exits. */
 noreturn void die(int status, const char *format, ...) PRINTF_LIKE(2, 3);
@@ -47,6 +48,9 @@ noreturn void refuse_argument(const char *command, const char *argument);
 void load_settings(struct settings *settings);
 
 void set_variable(const char *name, const char *value);
+
+/* Checks the settings, and makes the adapter present in whatever is executed next. */
+void prepare_environment(void);
 
 /* Adds our library to LD_PRELOAD, and lets programs built with AddressSanitizer accept it. */
 void preload_library(void);

@@ -14,6 +14,7 @@ static const struct command {
     {"run", run_main, "run a command with the adapter present"},
     {"env", env_main, "print the same as shell exports, for a CI job or a debugger"},
     {"conform", conform_main, "check any verbs device against the specification"},
+    {"bench", bench_main, "measure latency and bandwidth by size, beside the machine's limits"},
 };
 
 static int print_help(void)

@@ -1,11 +1,14 @@
 cli_sources = files(
-  'conform.c',
+  'helpers.c',
   'main.c',
   'options.c',
   'preload.c',
   'process.c',
   'run.c',
 )
+
+measuring_sources = files('bench/endpoint.c', 'bench/measure.c')
+bench_sources = files('bench/main.c') + measuring_sources
 
 # The command finds its files by paths from its own directory, so an installation can be moved.
 steps_up = []

@@ -58,7 +58,7 @@ static void make_fabric_absolute(const char *fabric)
     free(path);
 }
 
-static void prepare_environment(void)
+void prepare_environment(void)
 {
     struct settings settings;
 
