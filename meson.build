@@ -37,7 +37,7 @@ executable(
   c_args: cli_arguments,
   dependencies: [jansson, threads],
   include_directories: src,
-  link_with: [base],
+  link_with: [host],
   install: true,
 )
 

@@ -77,12 +77,8 @@ int counters_main(int argc, char **argv)
         }
     }
     load_settings(&settings);
-
-    int error = fabric_read_counters(&settings, totals);
-
-    if (error)
-        die(EXIT_FAILURE, "cannot read the counters of fabric '%s': %s", settings.fabric,
-            strerror(-error));
+    if (fabric_read_counters(&settings, totals) != 0)
+        return EXIT_FAILURE; /* it has said why */
 
     json_t *devices = describe_devices(totals, settings.devices);
 

@@ -1,4 +1,5 @@
 cli_sources = files(
+  'counters.c',
   'helpers.c',
   'main.c',
   'options.c',
