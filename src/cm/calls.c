@@ -193,7 +193,7 @@ void cm_disconnect(struct cm_connection *connection)
     }
 }
 
-void cm_release(struct cm_connection *connection)
+static void part(struct cm_connection *connection)
 {
     enum cm_state state = connection->state;
 
@@ -202,7 +202,17 @@ void cm_release(struct cm_connection *connection)
     else if (cm_reject(connection, state == CM_REQ_SENT ? WIRE_REJ_TIMEOUT : WIRE_REJ_CONSUMER,
                        (struct cm_data){0}) < 0)
         cm_disconnect(connection);
+}
+
+void cm_release(struct cm_connection *connection)
+{
+    part(connection);
     cm_adopt(connection);
+}
+
+void cm_part_from(struct cm *cm, uint64_t peer)
+{
+    cm_visit_peer(cm, peer, part);
 }
 
 int cm_qp_attributes(const struct cm_connection *connection, enum hca_qp_state state,

@@ -90,7 +90,7 @@ struct cm_connection {
     struct wire_cm last_sent; /* to be sent again */
     uint8_t retries, max_retries;
     uint64_t wait, max_wait; /* for an answer; it doubles with each retry */
-    uint64_t grace;          /* what is left of the time that an MRA asked for */
+    uint64_t grace;          /* time in which retries are not counted */
     struct timer timer;
     struct list index_nodes[CM_INDEXES], starting_node, released_node;
 };
@@ -141,6 +141,9 @@ uint64_t cm_advance(struct cm *cm, uint64_t now);
 
 /* Ends every exchange with a peer as if that had released its ends. */
 void cm_peer_died(struct cm *cm, uint64_t peer);
+
+/* Rejects or disconnects all that we have with a peer, for an owner that is about to end. */
+void cm_part_from(struct cm *cm, uint64_t peer);
 
 /*
  * These return 0, or -EINVAL and change nothing if the state is wrong or the data too long.

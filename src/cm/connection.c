@@ -226,16 +226,11 @@ static void give_up(struct cm_connection *connection)
 
 static void expire(struct cm_connection *connection)
 {
-    struct cm *cm = connection->cm;
-    uint64_t next_wait = MIN(2 * connection->wait, connection->max_wait);
-
     if (connection->state == CM_TIMEWAIT) {
         leave_timewait(connection);
-    } else if (cm->owner->is_in_transit && cm->owner->is_in_transit(cm, &connection->route)) {
-        wait_for(connection, next_wait);
     } else if (connection->grace || connection->retries++ < connection->max_retries) {
         connection->grace -= MIN(connection->grace, connection->wait);
-        wait_for(connection, next_wait);
+        wait_for(connection, MIN(2 * connection->wait, connection->max_wait));
         cm_send_again(connection);
     } else {
         give_up(connection);
@@ -244,8 +239,19 @@ static void expire(struct cm_connection *connection)
 
 uint64_t cm_advance(struct cm *cm, uint64_t now)
 {
-    for (struct timer *timer; (timer = timers_pop_due(&cm->timers, now));)
-        expire(container_of(timer, struct cm_connection, timer));
+    struct list due;
+
+    /* Every excuse is asked for first, or one connection's retry would be the next one's. */
+    list_init(&due);
+    for (struct timer *timer; (timer = timers_pop_due(&cm->timers, now));) {
+        struct cm_connection *connection = container_of(timer, struct cm_connection, timer);
+
+        if (cm->owner->is_in_transit && cm->owner->is_in_transit(cm, &connection->route))
+            connection->grace += connection->wait;
+        list_append(&due, &connection->starting_node);
+    }
+    for (struct list *node; (node = list_pop(&due));)
+        expire(container_of(node, struct cm_connection, starting_node));
 
     for (struct list *node; (node = list_pop(&cm->starting));) {
         struct cm_connection *connection = container_of(node, struct cm_connection, starting_node);
@@ -273,10 +279,15 @@ static void lose_peer(struct cm_connection *connection)
     }
 }
 
-void cm_peer_died(struct cm *cm, uint64_t peer)
+void cm_visit_peer(struct cm *cm, uint64_t peer, void (*visit)(struct cm_connection *connection))
 {
     for (int i = 0; i < CM_BUCKETS; i++)
         list_for_each (node, &cm->indexes[CM_BY_ID][i])
             if (connection_at(node, CM_BY_ID)->route.peer == peer)
-                lose_peer(connection_at(node, CM_BY_ID));
+                visit(connection_at(node, CM_BY_ID));
+}
+
+void cm_peer_died(struct cm *cm, uint64_t peer)
+{
+    cm_visit_peer(cm, peer, lose_peer);
 }

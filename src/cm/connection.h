@@ -23,6 +23,8 @@ struct cm_connection *cm_find_request(struct cm *cm, const struct cm_route *rout
 /* The established connection to a QP of a peer. */
 struct cm_connection *cm_find_peer_qp(struct cm *cm, uint64_t guid, uint32_t qpn);
 
+void cm_visit_peer(struct cm *cm, uint64_t peer, void (*visit)(struct cm_connection *connection));
+
 /* Lists a connection once the fields that an index goes by are known. */
 void cm_index(struct cm_connection *connection, enum cm_index index);
 

@@ -1,6 +1,12 @@
 host = static_library(
   'host',
   files(
+    'cm_address.c',
+    'cm_channel.c',
+    'cm_connect.c',
+    'cm_id.c',
+    'cm_ports.c',
+    'cm_service.c',
     'devices.c',
     'explain.c',
     'fabric.c',

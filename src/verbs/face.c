@@ -1,5 +1,6 @@
 #include "verbs/face.h"
 
+#include "host/cm_service.h"
 #include "verbs/channel.h"
 #include "verbs/qp.h"
 
@@ -272,6 +273,9 @@ struct host *verbs_host_open(void)
         .hca.find_xrc_srq = find_xrc_srq,
         .port_changed = async_port_changed,
     };
+    struct host *host = host_open(&face);
 
-    return host_open(&face);
+    if (host)
+        cm_service_attach(host);
+    return host;
 }

@@ -275,9 +275,9 @@ TEST(silence_is_unreachable)
 TEST(stalled_peer_is_excused)
 {
     wire.is_stalled = true;
+    wire.to_lose[WIRE_CM_REQ] = 100;
     request(HCA_RC);
-    pass(3600 * SECOND);
-    assert_int_equal(wire.sent[WIRE_CM_REQ], 1);
+    pass(600 * SECOND);
     reply();
     assert_int_equal(client.events[CM_EVENT_REPLY], 1);
 }

@@ -1,0 +1,242 @@
+/* From an address to a connection: binding, resolving, connecting, and taking requests. */
+#include "host/cm_id.h"
+
+#include "base/random.h"
+#include "host/cm_ports.h"
+#include "host/cm_service.h"
+
+#include <errno.h>
+
+enum {
+    DEFAULT_ACK_TIMEOUT = 17, /* 0.5 s, as in Linux */
+    MAX_BACKLOG = 1024,
+    FLOW_LABEL_MASK = 0xfffff,
+};
+
+int cm_id_bind(struct cm_id *id, const struct cm_address *address)
+{
+    if (id->state != CM_ID_IDLE || address->family == AF_UNSPEC)
+        return -EINVAL;
+
+    bool is_any = cm_ip_is_any(&address->ip);
+    const struct device *device = is_any ? NULL : cm_device_of(&address->ip);
+
+    if (!is_any && !device)
+        return -EADDRNOTAVAIL;
+    id->local = *address;
+
+    int error = cm_port_bind(id);
+
+    if (error) {
+        id->local = (struct cm_address){0};
+        return error;
+    }
+    id->device = device;
+    id->state = CM_ID_BOUND;
+    return device ? cm_find_path(device, &address->ip, &address->ip, &id->path) : 0;
+}
+
+int cm_id_listen(struct cm_id *id, uint32_t backlog)
+{
+    struct cm_address any = {.ip = wire_gid_from_ipv4(&(in_addr_t){0}), .family = AF_INET};
+    int error = id->state == CM_ID_IDLE ? cm_id_bind(id, &any) : 0;
+
+    if (error)
+        return error;
+    if (id->state != CM_ID_BOUND)
+        return -EINVAL;
+    error = cm_port_listen(id);
+    if (error)
+        return error;
+    id->backlog = backlog && backlog < MAX_BACKLOG ? backlog : MAX_BACKLOG;
+    id->state = CM_ID_LISTENING;
+    return 0;
+}
+
+/* Gives a bound id its device, its path, and in place of a wildcard its source address. */
+static int aim(struct cm_id *id, struct cm_address remote)
+{
+    const struct device *device = id->device ? id->device : cm_default_device();
+    bool has_source = !cm_ip_is_any(&id->local.ip);
+
+    if (cm_ip_is_any(&remote.ip))
+        remote.ip = has_source ? id->local.ip : cm_loopback_ip(&remote.ip);
+    if (has_source && wire_gid_is_ipv4(&id->local.ip) != wire_gid_is_ipv4(&remote.ip))
+        return -ENETUNREACH;
+
+    int error =
+        cm_find_path(device, has_source ? &id->local.ip : &remote.ip, &remote.ip, &id->path);
+
+    if (error)
+        return error;
+    if (!has_source) {
+        bool is_own = wire_gid_equal(&id->path.local, &id->path.remote);
+
+        id->local.ip = is_own ? remote.ip : id->path.local;
+        id->local.scope = remote.scope;
+    }
+    id->remote = remote;
+    id->device = device;
+    id->state = CM_ID_HAS_ADDRESS;
+    return 0;
+}
+
+int cm_id_resolve_address(struct cm_id *id, const struct cm_address *source,
+                          const struct cm_address *destination)
+{
+    struct cm_address any = {.ip = cm_any_ip(&destination->ip), .family = destination->family};
+    const struct cm_address *local = id->state != CM_ID_IDLE       ? &id->local
+                                     : source->family != AF_UNSPEC ? source
+                                                                   : &any;
+
+    if (id->state > CM_ID_BOUND || destination->family == AF_UNSPEC ||
+        destination->family != local->family)
+        return -EINVAL;
+
+    int error = id->state == CM_ID_IDLE ? cm_id_bind(id, local) : 0;
+
+    if (error)
+        return error;
+    error = aim(id, *destination);
+    return cm_id_notify(id, error ? CM_ADDRESS_ERROR : CM_ADDRESS_RESOLVED, error) ? 0 : -ENOMEM;
+}
+
+int cm_id_resolve_route(struct cm_id *id)
+{
+    uint16_t ports[2] = {id->local.port, id->remote.port};
+
+    if (id->state != CM_ID_HAS_ADDRESS)
+        return -EINVAL;
+    if (!cm_id_notify(id, CM_ROUTE_RESOLVED, 0))
+        return -ENOMEM;
+    id->path.traffic_class = id->type_of_service;
+    id->path.flow_label = hash_bytes(ports, sizeof(ports)) & FLOW_LABEL_MASK;
+    id->state = CM_ID_HAS_ROUTE;
+    return 0;
+}
+
+uint8_t cm_id_ack_timeout(const struct cm_id *id)
+{
+    if (id->ack_timeout >= 0)
+        return id->ack_timeout;
+    return id->connection ? id->connection->attributes.timeout : DEFAULT_ACK_TIMEOUT;
+}
+
+int cm_id_connect(struct cm_id *id, const struct cm_offer *offer, uint8_t retry_count)
+{
+    uint8_t data[WIRE_CM_MAX_PRIVATE];
+    struct wire_cm_ip ip = {id->local.ip, id->remote.ip, id->local.port};
+
+    if (id->state != CM_ID_HAS_ROUTE || id->type == HCA_QP_TYPES ||
+        offer->data.length > sizeof(data) - WIRE_CM_IP_SIZE)
+        return -EINVAL;
+    wire_cm_ip_encode(&ip, data);
+    memcpy(data + WIRE_CM_IP_SIZE, offer->data.bytes, offer->data.length);
+
+    struct cm_request request = {
+        .service = wire_cm_service(id->space, id->remote.port),
+        .type = id->type,
+        .mtu = id->device->mtu,
+        .ack_timeout = cm_id_ack_timeout(id),
+        .retry_count = retry_count,
+        .offer = *offer,
+    };
+
+    request.offer.data = (struct cm_data){data, WIRE_CM_IP_SIZE + offer->data.length};
+
+    int error = cm_service_connect(id, &request);
+
+    if (error)
+        return error;
+    id->connection->user = id;
+    id->state = CM_ID_HAS_CONNECTION;
+    return 0;
+}
+
+int cm_id_qp_attributes(struct cm_id *id, enum hca_qp_state state,
+                        struct hca_qp_attributes *attributes, uint32_t *mask)
+{
+    if (!id->device)
+        return -EINVAL;
+
+    /* Until there is a peer, the answer for any state is what INIT needs. */
+    if (!id->connection || id->type == HCA_UD) {
+        *attributes = (struct hca_qp_attributes){.qkey = CM_QKEY, .pkey = WIRE_DEFAULT_PKEY};
+        *mask =
+            HCA_ATTR_PKEY | HCA_ATTR_PORT | (id->type == HCA_UD ? HCA_ATTR_QKEY : HCA_ATTR_ACCESS);
+        return 0;
+    }
+
+    int error = cm_qp_attributes(id->connection, state, attributes, mask);
+
+    attributes->timeout = cm_id_ack_timeout(id);
+    return error;
+}
+
+static struct cm_address address_for(const struct cm_id *listener, struct wire_gid ip,
+                                     uint16_t port)
+{
+    bool is_ipv4 = wire_gid_is_ipv4(&ip);
+
+    return (struct cm_address){
+        .ip = ip,
+        .scope = wire_gid_is_link_local(&ip) ? listener->local.scope : 0,
+        .port = port,
+        .family = is_ipv4 ? AF_INET : AF_INET6,
+    };
+}
+
+int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *message)
+{
+    const struct device *device = device_with_gid(&connection->route.path.local);
+    struct cm_id *listener = NULL, *id;
+    struct wire_cm_ip ip;
+
+    if (device && wire_cm_ip_decode(&ip, message->private_data) == 0)
+        listener = cm_port_listener(message->service, &ip.destination);
+    if (!listener)
+        return WIRE_REJ_INVALID_SERVICE;
+    if (listener->type != connection->type && listener->type != HCA_QP_TYPES)
+        return WIRE_REJ_INVALID_TRANSPORT;
+    if (listener->backlog == 0 || cm_id_create(NULL, listener->space, connection->type, &id) < 0)
+        return -EAGAIN;
+
+    struct cm_notice *notice = cm_id_notify(listener, CM_CONNECT_REQUEST, 0);
+
+    if (!notice) {
+        cm_id_destroy(id);
+        return -EAGAIN;
+    }
+    listener->backlog--;
+    notice->newcomer = id;
+    notice->message = *message;
+    connection->user = id;
+    id->connection = connection;
+    id->state = CM_ID_HAS_CONNECTION;
+    id->device = device;
+    id->path = connection->route.path;
+    id->local = address_for(listener, ip.destination, listener->local.port);
+    id->remote = address_for(listener, ip.source, ip.source_port);
+    return 0;
+}
+
+void cm_id_take_event(struct cm_connection *connection, enum cm_event event,
+                      const struct wire_cm *message)
+{
+    static const enum cm_notice_type types[] = {
+        [CM_EVENT_REPLY] = CM_CONNECT_RESPONSE,    [CM_EVENT_ESTABLISHED] = CM_CONNECTED,
+        [CM_EVENT_REJECTED] = CM_REJECTED,         [CM_EVENT_UNREACHABLE] = CM_UNREACHABLE,
+        [CM_EVENT_DISCONNECTED] = CM_DISCONNECTED, [CM_EVENT_TIMEWAIT_EXIT] = CM_TIMEWAIT_EXIT,
+        [CM_EVENT_LOOKUP_REPLY] = CM_CONNECTED,
+    };
+    enum cm_notice_type type = types[event];
+    int status = event == CM_EVENT_UNREACHABLE ? -ETIMEDOUT : message ? message->reason : 0;
+
+    if (event == CM_EVENT_LOOKUP_REPLY && status != WIRE_SIDR_VALID)
+        type = CM_UNREACHABLE;
+
+    struct cm_notice *notice = cm_id_notify(connection->user, type, status);
+
+    if (notice && message)
+        notice->message = *message;
+}

@@ -1,0 +1,225 @@
+#include "host/cm_service.h"
+
+#include "host/adapter.h"
+#include "host/cm_ports.h"
+
+#include <errno.h>
+#include <sys/random.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum {
+    NETWORK = -1, /* in place of a member */
+    ID_RANDOM_BITS = 8 + HOST_BLOCK_BITS,
+    /* A datagram from the network that one member passes to another is marked by its size. */
+    FORWARDED_SIZE = WIRE_MAD_SIZE + 4,
+};
+
+static struct {
+    struct host *host;
+    struct host_service service;
+    bool has_manager, has_absent;
+    bool is_absent[FABRIC_MAX_MEMBERS]; /* died before we could reach it, so no notice will come */
+    unsigned random_left;
+    uint64_t random[32];
+} self;
+
+static struct cm manager;
+
+struct host *cm_service_host(void)
+{
+    return self.host;
+}
+
+uint64_t cm_service_random(void)
+{
+    if (!self.random_left &&
+        syscall(SYS_getrandom, self.random, sizeof(self.random), GRND_NONBLOCK) > 0)
+        self.random_left = ARRAY_SIZE(self.random);
+    return self.random_left ? self.random[--self.random_left] : random_next(&self.host->random);
+}
+
+static uint64_t draw(struct cm *cm)
+{
+    (void)cm;
+    return cm_service_random();
+}
+
+static void log_message(const char *verb, const struct wire_cm *message)
+{
+    log_packet("cm %s %s from id 0x%08x to id 0x%08x", verb, wire_cm_name(message->kind),
+               message->sender_id, message->receiver_id);
+}
+
+static void send_message(struct cm *cm, const struct cm_route *route, const struct wire_cm *message)
+{
+    uint8_t mad[WIRE_MAD_SIZE];
+    int member = (int)route->peer;
+
+    (void)cm;
+    log_message("sends", message);
+    wire_cm_encode(message, mad);
+    if (host_send_gsi(self.host, member, &route->path, mad, sizeof(mad)) == -EHOSTUNREACH &&
+        member != NETWORK)
+        self.has_absent = self.is_absent[member] = true;
+}
+
+/* So that a breakpoint in one process does not time out the other. */
+static bool is_in_transit(struct cm *cm, const struct cm_route *route)
+{
+    int member = (int)route->peer;
+    struct peer *peer = member == NETWORK ? NULL : adapter_of(self.host)->peer_of_member[member];
+
+    (void)cm;
+    return peer && !ring_has_passed(&peer->out, peer->out.produced);
+}
+
+/* Most processes never need the manager's tables. */
+static struct cm *started_manager(void)
+{
+    static const struct cm_owner owner = {
+        .send = send_message,
+        .request = cm_id_take_request,
+        .event = cm_id_take_event,
+        .random = draw,
+        .is_in_transit = is_in_transit,
+    };
+
+    if (!self.has_manager) {
+        manager.owner = &owner;
+        manager.id_base = self.host->home_block << ID_RANDOM_BITS;
+        manager.id_mask = (1U << ID_RANDOM_BITS) - 1;
+        cm_init(&manager);
+        self.has_manager = true;
+    }
+    return &manager;
+}
+
+static void bury_absent(void)
+{
+    for (int member = 0; self.has_absent && member < FABRIC_MAX_MEMBERS; member++) {
+        if (self.is_absent[member])
+            cm_peer_died(&manager, member);
+        self.is_absent[member] = false;
+    }
+    self.has_absent = false;
+}
+
+void cm_service_settle(void)
+{
+    bury_absent();
+    if (self.has_manager && !list_is_empty(&manager.starting))
+        host_deadline_changed(self.host);
+}
+
+/* If nobody has the port, the request comes to us, and we reject it. */
+static int member_serving(uint64_t service, const struct wire_gid *ip)
+{
+    int holder = cm_port_holder(service, ip);
+
+    return holder >= 0 ? holder : self.host->fabric.member;
+}
+
+int cm_service_connect(struct cm_id *id, const struct cm_request *request)
+{
+    if (wire_gid_is_multicast(&id->path.remote))
+        return -EINVAL;
+
+    struct cm_route route = {
+        .path = id->path,
+        .guid = id->device->guid,
+        .peer = device_with_gid(&id->path.remote) ? member_serving(request->service, &id->remote.ip)
+                                                  : NETWORK,
+    };
+
+    return cm_connect(started_manager(), &route, request, &id->connection);
+}
+
+/* Returns whether a message from the network was for another member, which now has it. */
+static bool pass_on(const struct wire_cm *message, const uint8_t *mad, const struct wire_path *path)
+{
+    struct wire_cm_ip ip;
+    int member = -ENOENT;
+
+    if (!wire_cm_is_request(message))
+        member = host_block_owner(self.host, message->receiver_id >> ID_RANDOM_BITS);
+    else if (wire_cm_ip_decode(&ip, message->private_data) == 0)
+        member = cm_port_holder(message->service, &ip.destination);
+    if (member < 0 || member == self.host->fabric.member)
+        return false;
+
+    struct wire_path as_sent = wire_path_reverse(path);
+    uint8_t forwarded[FORWARDED_SIZE] = {0};
+
+    memcpy(forwarded, mad, WIRE_MAD_SIZE);
+    return host_send_gsi(self.host, member, &as_sent, forwarded, sizeof(forwarded)) == 0;
+}
+
+static void receive(struct host_service *service, const struct wire_packet *packet,
+                    const struct wire_path *path, int member)
+{
+    bool is_forwarded = member != NETWORK && packet->length == FORWARDED_SIZE;
+    const struct device *device = device_with_gid(&path->local);
+    struct wire_cm message;
+
+    (void)service;
+    /* A member with more devices than we have may name one that we lack. */
+    if (!device && member != NETWORK)
+        device = cm_default_device();
+    if (!device || wire_cm_decode(&message, packet->payload,
+                                  is_forwarded ? WIRE_MAD_SIZE : packet->length) < 0) {
+        self.host->hca.counters[device ? device->index : 0].port_rcv_errors++;
+        return;
+    }
+    if (member == NETWORK && pass_on(&message, packet->payload, path))
+        return;
+
+    struct cm_route route = {*path, device->guid, is_forwarded ? NETWORK : member};
+
+    route.path.port = device->index;
+    route.path.gid_index = cm_gid_index_for(device, &path->local);
+    route.path.hop_limit = CM_HOP_LIMIT;
+    log_message("receives", &message);
+    cm_receive(started_manager(), &route, &message);
+    cm_service_settle();
+}
+
+static uint64_t advance(struct host_service *service, uint64_t now)
+{
+    (void)service;
+    if (!self.has_manager)
+        return TIME_NEVER;
+    cm_advance(&manager, now);
+    bury_absent();
+    return cm_advance(&manager, now);
+}
+
+static void member_left(struct host_service *service, int member)
+{
+    (void)service;
+    if (self.has_manager)
+        cm_peer_died(&manager, member);
+    cm_service_settle();
+}
+
+/* Members learn of our end by themselves; other hosts must be told. */
+static void exiting(struct host_service *service)
+{
+    (void)service;
+    if (self.has_manager)
+        cm_part_from(&manager, (uint64_t)NETWORK);
+}
+
+void cm_service_attach(struct host *host)
+{
+    if (self.host == host)
+        return;
+    cm_ids_after_fork();
+    if (self.has_manager)
+        cm_destroy(&manager);
+    memset(&self, 0, sizeof(self));
+    self.host = host;
+    self.service = (struct host_service){
+        .receive_gsi = receive, .advance = advance, .member_left = member_left, .exiting = exiting};
+    host_add_service(host, &self.service);
+}

@@ -1,0 +1,272 @@
+/*
+ * The device's descriptors, and the calls of libc that must know them: write, close and fstat.
+ * Any other descriptor costs those calls two loads, and no lock or system call.
+ */
+
+/* These would rename the very functions that are defined here. */
+#undef _FILE_OFFSET_BITS
+#undef _TIME_BITS
+
+#include "verbs/rdma_cm.h"
+
+#include "host/cm_service.h"
+#include "verbs/context.h"
+#include "verbs/next.h"
+#include "verbs/rdma_cm_commands.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+enum { PAGE_SLOTS = 1024, PAGES = 1024, MISC_MAJOR = 10 };
+
+/* What we know of a descriptor's number. The program may since have reused it behind our back. */
+struct slot {
+    _Atomic uint64_t name; /* of the channel, or 0 */
+    _Atomic pid_t owner;
+    struct cm_channel *channel; /* under the host's lock */
+};
+
+static struct slot *_Atomic pages[PAGES];
+
+static struct slot *slot_of(int fd)
+{
+    unsigned number = fd;
+    struct slot *page = number / PAGE_SLOTS < PAGES ? pages[number / PAGE_SLOTS] : NULL;
+
+    return page ? &page[number % PAGE_SLOTS] : NULL;
+}
+
+static bool is_channel(int fd)
+{
+    const struct slot *slot = slot_of(fd);
+    uint64_t name = slot ? slot->name : 0;
+
+    if (likely(!name))
+        return false;
+
+    int saved = errno;
+    bool is_same = cm_channel_name_of(fd) == name;
+
+    errno = saved;
+    return is_same;
+}
+
+/* A hold on the host, during which the thread cannot be cancelled. */
+struct visit {
+    struct host *host;
+    int cancel_state, saved_errno;
+};
+
+static int begin_visit(struct visit *visit)
+{
+    visit->saved_errno = errno;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &visit->cancel_state);
+    visit->host = verbs_host_open();
+    return visit->host ? 0 : -errno;
+}
+
+static void end_visit(const struct visit *visit)
+{
+    if (visit->host) {
+        cm_service_settle();
+        host_leave(visit->host);
+    }
+    pthread_setcancelstate(visit->cancel_state, NULL);
+    errno = visit->saved_errno;
+}
+
+static void empty_slot(struct slot *slot)
+{
+    struct cm_channel *channel = slot->channel;
+
+    slot->name = 0;
+    slot->channel = NULL;
+    if (!channel)
+        return;
+    list_for_each (node, &channel->ids)
+        cm_id_destroy(container_of(node, struct cm_id, channel_node));
+    cm_channel_destroy(channel);
+    free(channel);
+}
+
+static void fill_slot(struct slot *slot, struct cm_channel *channel)
+{
+    slot->channel = channel;
+    slot->owner = getpid();
+    slot->name = channel->name;
+}
+
+static int add_channel(struct cm_channel *channel)
+{
+    unsigned page = channel->fd / PAGE_SLOTS;
+
+    if (page >= PAGES)
+        return -EMFILE;
+    if (!pages[page])
+        pages[page] = calloc(PAGE_SLOTS, sizeof(struct slot));
+
+    struct slot *slot = slot_of(channel->fd);
+
+    if (!slot)
+        return -ENOMEM;
+    empty_slot(slot);
+    fill_slot(slot, channel);
+    return channel->fd;
+}
+
+static int open_channel(int flags)
+{
+    struct cm_channel *channel = malloc(sizeof(*channel));
+    int result = channel ? cm_channel_init(channel, flags) : -ENOMEM;
+
+    if (result == 0) {
+        result = add_channel(channel);
+        if (result >= 0)
+            return result;
+        cm_channel_destroy(channel);
+        close(channel->fd);
+    }
+    free(channel);
+    return result;
+}
+
+int rdma_cm_open(int flags)
+{
+    struct visit visit;
+    int result = begin_visit(&visit);
+
+    if (result == 0)
+        result = open_channel(flags);
+    end_visit(&visit);
+    if (result >= 0)
+        return result;
+    errno = -result;
+    return -1;
+}
+
+static int execute(struct slot *slot, const void *bytes, size_t size)
+{
+    if (!slot->channel) /* another thread has closed it */
+        return -EBADF;
+    if (slot->channel->is_inherited) {
+        int error = cm_channel_renew(slot->channel);
+
+        if (error)
+            return error;
+        fill_slot(slot, slot->channel);
+    }
+    return rdma_cm_execute(slot->channel, bytes, size);
+}
+
+static ssize_t write_command(int fd, const void *bytes, size_t size)
+{
+    for (;;) {
+        struct visit visit;
+        int error = begin_visit(&visit);
+
+        if (!error)
+            error = execute(slot_of(fd), bytes, size);
+
+        bool must_wait = visit.host && error == -EAGAIN;
+
+        /* One that does not block is likely to go on polling. */
+        if (must_wait && !(fcntl(fd, F_GETFL) & O_NONBLOCK))
+            host_expect_sleep(visit.host);
+        end_visit(&visit);
+        if (!error)
+            return (ssize_t)size;
+        if (must_wait)
+            error = cm_channel_wait(fd);
+        if (error) {
+            errno = -error;
+            return -1;
+        }
+    }
+}
+
+/*
+ * Another process closes only its copy of the descriptor. After a fork it need not start a host for
+ * that, and after a vfork the memory here is its parent's.
+ */
+static void close_channel(int fd)
+{
+    struct slot *slot = slot_of(fd);
+    struct visit visit;
+
+    if (slot->owner != getpid())
+        return;
+    if (begin_visit(&visit) == 0)
+        empty_slot(slot);
+    end_visit(&visit);
+}
+
+/* Where the kernel has the device too, librdmacm learns its number by netlink, and compares. */
+static dev_t device_number(void)
+{
+    char text[32] = "", *colon;
+    int saved = errno;
+    int fd = syscall(SYS_openat, AT_FDCWD, "/sys/class/misc/rdma_cm/dev", O_RDONLY | O_CLOEXEC);
+
+    if (fd >= 0) {
+        syscall(SYS_read, fd, text, sizeof(text) - 1);
+        syscall(SYS_close, fd);
+    }
+    errno = saved;
+    colon = strchr(text, ':');
+    return makedev(MISC_MAJOR, colon ? strtoul(colon + 1, NULL, 10) : 0);
+}
+
+NEXT(write)
+NEXT(close)
+NEXT(fstat)
+NEXT(fstat64)
+
+EXPORT ssize_t write(int fd, const void *bytes, size_t size)
+{
+    return is_channel(fd) ? write_command(fd, bytes, size) : next_write()(fd, bytes, size);
+}
+
+EXPORT int close(int fd)
+{
+    if (is_channel(fd))
+        close_channel(fd);
+    return next_close()(fd);
+}
+
+/* librdmacm insists on a character device. */
+static int disguise(int result, int fd, mode_t *mode, dev_t *device)
+{
+    if (result == 0 && is_channel(fd)) {
+        *mode = S_IFCHR | 0666;
+        *device = device_number();
+    }
+    return result;
+}
+
+EXPORT int fstat(int fd, struct stat *status)
+{
+    return disguise(next_fstat()(fd, status), fd, &status->st_mode, &status->st_rdev);
+}
+
+EXPORT int fstat64(int fd, struct stat64 *status)
+{
+    return disguise(next_fstat64()(fd, status), fd, &status->st_mode, &status->st_rdev);
+}
+
+/* What programs built for glibc before 2.33 call. */
+EXPORT int __fxstat(int version, int fd, struct stat *status)
+{
+    (void)version;
+    return fstat(fd, status);
+}
+
+EXPORT int __fxstat64(int version, int fd, struct stat64 *status)
+{
+    (void)version;
+    return fstat64(fd, status);
+}

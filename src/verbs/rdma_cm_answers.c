@@ -1,0 +1,169 @@
+/* Events, routes and QP attributes in the forms that librdmacm reads. */
+#include "verbs/rdma_cm_commands.h"
+
+#include <endian.h>
+#include <errno.h>
+#include <infiniband/verbs.h>
+
+enum { PORT_NUMBER = 1, SELECTOR_EXACTLY = 2 };
+
+static enum ibv_mtu mtu_code(uint16_t bytes)
+{
+    return __builtin_ctz(bytes / 128);
+}
+
+static void describe_path(const struct wire_path *path, struct ib_uverbs_ah_attr *address)
+{
+    memcpy(address->grh.dgid, &path->remote, sizeof(path->remote));
+    address->grh.flow_label = path->flow_label;
+    address->grh.sgid_index = path->gid_index;
+    address->grh.hop_limit = path->hop_limit;
+    address->grh.traffic_class = path->traffic_class;
+    address->sl = path->service_level;
+    address->is_global = true;
+    address->port_num = PORT_NUMBER;
+}
+
+/* The whole of a message's private data: its length does not travel. */
+static uint8_t copy_private_data(const struct wire_cm *message, uint8_t *to)
+{
+    size_t header = wire_cm_is_request(message) ? WIRE_CM_IP_SIZE : 0;
+    size_t length = message->kind ? wire_cm_private_size(message->kind) - header : 0;
+
+    memcpy(to, message->private_data + header, length);
+    return length;
+}
+
+static void describe_datagram_notice(const struct cm_notice *notice, struct rdma_ucm_ud_param *ud)
+{
+    ud->private_data_len = copy_private_data(&notice->message, ud->private_data);
+    if (notice->group) {
+        describe_path(&notice->group->path, &ud->ah_attr);
+        ud->qp_num = WIRE_MULTICAST_QPN;
+        ud->qkey = CM_QKEY;
+    } else if (notice->type == CM_CONNECTED) {
+        describe_path(&notice->id->path, &ud->ah_attr);
+        ud->qp_num = notice->message.qpn;
+        ud->qkey = notice->message.qkey;
+    }
+}
+
+static void describe_connection_notice(const struct wire_cm *message,
+                                       struct rdma_ucm_conn_param *connection)
+{
+    if (message->kind == WIRE_CM_REQ || message->kind == WIRE_CM_REP) {
+        connection->qp_num = message->qpn ? message->qpn : message->xrc_qpn;
+        connection->responder_resources = message->requester_depth;
+        connection->initiator_depth = message->responder_depth;
+        connection->retry_count = message->retry_count;
+        connection->rnr_retry_count = message->rnr_retry;
+        connection->flow_control = message->flow_control;
+        connection->srq = message->uses_srq;
+    } else if (message->kind != WIRE_CM_REJ) {
+        return;
+    }
+    connection->private_data_len = copy_private_data(message, connection->private_data);
+}
+
+void rdma_cm_describe_notice(const struct cm_notice *notice, struct rdma_ucm_event_resp *event)
+{
+    const struct cm_id *subject = notice->newcomer ? notice->newcomer : notice->id;
+
+    event->uid = notice->group ? notice->group->user : notice->id->user;
+    event->id = notice->group ? notice->group->handle : subject->handle;
+    event->event = notice->type;
+    event->status = notice->status;
+    if (subject->type == HCA_UD)
+        describe_datagram_notice(notice, &event->param.ud);
+    else
+        describe_connection_notice(&notice->message, &event->param.conn);
+}
+
+void rdma_cm_describe_route(const struct cm_id *id, struct rdma_ucm_query_route_resp *route)
+{
+    struct ib_user_path_rec *record = &route->ib_route[0];
+    const struct cm_connection *connection = id->type == HCA_UD ? NULL : id->connection;
+
+    cm_address_to_socket(&id->local, &route->src_addr);
+    cm_address_to_socket(&id->remote, &route->dst_addr);
+    route->ibdev_index = -1; /* so that librdmacm goes by the GUID */
+    if (!id->device)
+        return;
+    route->node_guid = htobe64(id->device->guid);
+    route->port_num = PORT_NUMBER;
+    record->pkey = htobe16(WIRE_DEFAULT_PKEY);
+    memcpy(record->sgid, &id->path.local, sizeof(record->sgid));
+    if (id->state >= CM_ID_HAS_ADDRESS)
+        memcpy(record->dgid, &id->path.remote, sizeof(record->dgid));
+    if (id->state < CM_ID_HAS_ROUTE)
+        return;
+    route->num_paths = record->numb_path = 1;
+    record->reversible = true;
+    record->flow_label = htobe32(id->path.flow_label);
+    record->hop_limit = id->path.hop_limit;
+    record->traffic_class = id->path.traffic_class;
+    record->sl = id->path.service_level;
+    record->mtu = mtu_code(connection ? connection->attributes.mtu : id->device->mtu);
+    record->packet_life_time = MAX(cm_id_ack_timeout(id), 1) - 1; /* one way */
+    record->mtu_selector = record->packet_life_time_selector = SELECTOR_EXACTLY;
+}
+
+static uint32_t verbs_mask(uint32_t mask)
+{
+    static const struct {
+        uint32_t ours, theirs;
+    } bits[] = {
+        {HCA_ATTR_ACCESS, IBV_QP_ACCESS_FLAGS},
+        {HCA_ATTR_PKEY, IBV_QP_PKEY_INDEX},
+        {HCA_ATTR_PORT, IBV_QP_PORT},
+        {HCA_ATTR_QKEY, IBV_QP_QKEY},
+        {HCA_ATTR_PATH, IBV_QP_AV},
+        {HCA_ATTR_MTU, IBV_QP_PATH_MTU},
+        {HCA_ATTR_TIMEOUT, IBV_QP_TIMEOUT},
+        {HCA_ATTR_RETRY_COUNT, IBV_QP_RETRY_CNT},
+        {HCA_ATTR_RNR_RETRY, IBV_QP_RNR_RETRY},
+        {HCA_ATTR_RECEIVE_PSN, IBV_QP_RQ_PSN},
+        {HCA_ATTR_REQUESTER_DEPTH, IBV_QP_MAX_QP_RD_ATOMIC},
+        {HCA_ATTR_RNR_TIMER, IBV_QP_MIN_RNR_TIMER},
+        {HCA_ATTR_SEND_PSN, IBV_QP_SQ_PSN},
+        {HCA_ATTR_RESPONDER_DEPTH, IBV_QP_MAX_DEST_RD_ATOMIC},
+        {HCA_ATTR_PEER_QPN, IBV_QP_DEST_QPN},
+    };
+    uint32_t result = IBV_QP_STATE;
+
+    for (size_t i = 0; i < ARRAY_SIZE(bits); i++)
+        if (mask & bits[i].ours)
+            result |= bits[i].theirs;
+    return result;
+}
+
+int rdma_cm_describe_qp(struct cm_id *id, uint32_t state, struct ib_uverbs_qp_attr *qp)
+{
+    struct hca_qp_attributes attributes;
+    uint32_t mask;
+
+    /* The engine numbers states and access rights as the verbs do. */
+    int error = state < HCA_STATES ? cm_id_qp_attributes(id, state, &attributes, &mask) : -EINVAL;
+
+    if (error)
+        return error;
+    qp->qp_attr_mask = verbs_mask(mask);
+    qp->qp_state = state;
+    qp->qp_access_flags = attributes.access;
+    qp->port_num = PORT_NUMBER;
+    qp->qkey = attributes.qkey;
+    qp->rq_psn = attributes.receive_psn;
+    qp->sq_psn = attributes.send_psn;
+    qp->dest_qp_num = attributes.peer_qpn;
+    qp->max_rd_atomic = attributes.requester_depth;
+    qp->max_dest_rd_atomic = attributes.responder_depth;
+    qp->min_rnr_timer = attributes.rnr_timer;
+    qp->timeout = attributes.timeout;
+    qp->retry_cnt = attributes.retry_count;
+    qp->rnr_retry = attributes.rnr_retry;
+    if (mask & HCA_ATTR_PATH) {
+        describe_path(&attributes.path, &qp->ah_attr);
+        qp->path_mtu = mtu_code(attributes.mtu);
+    }
+    return 0;
+}

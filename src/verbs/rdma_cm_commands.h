@@ -1,0 +1,17 @@
+/* The commands of the rdma_cm device: version 4 of Linux's ABI, for IP addresses. */
+#pragma once
+
+#include "host/cm_id.h"
+
+#include <rdma/rdma_user_cm.h>
+
+/*
+ * Carries out what a program wrote to a channel, under the host's lock. Returns 0 or -errno, which
+ * is -EAGAIN only if it asks for an event and there is none.
+ */
+int rdma_cm_execute(struct cm_channel *channel, const void *bytes, size_t size);
+
+/* What the answers hold, in rdma_cm_answers.c. Each is given a structure full of zeroes. */
+void rdma_cm_describe_notice(const struct cm_notice *notice, struct rdma_ucm_event_resp *event);
+void rdma_cm_describe_route(const struct cm_id *id, struct rdma_ucm_query_route_resp *route);
+int rdma_cm_describe_qp(struct cm_id *id, uint32_t state, struct ib_uverbs_qp_attr *qp);
