@@ -30,6 +30,22 @@ threads = dependency('threads')
 libm = meson.get_compiler('c').find_library('m')
 
 # The products are declared here, so that they lie side by side in the build directory.
+subdir('src/verbs')
+shared_library(
+  'softhca',
+  verbs_sources,
+  c_args: verbs_arguments,
+  dependencies: ibverbs.partial_dependency(compile_args: true, includes: true),
+  gnu_symbol_visibility: 'hidden',
+  include_directories: src,
+  link_args: ['-Wl,--version-script=' + verbs_exports, '-Wl,-z,nodelete', '-Wl,-z,now'],
+  link_depends: verbs_exports,
+  link_whole: verbs_dlopen,
+  link_with: [host, cm],
+  install: true,
+  install_dir: library_directory,
+)
+
 subdir('src/cli')
 executable(
   'softhca',

@@ -6,7 +6,7 @@
 
 #include <infiniband/verbs.h>
 
-/* Marks a function that stands in for one of libibverbs or libc. List it in exports.map too. */
+/* Marks a stand-in for a function of libc, or of libibverbs: exports.map has their versions. */
 #define EXPORT __attribute__((visibility("default")))
 
 /* Vendor libraries read their own fields past the public structures, and must find zeroes. */
@@ -15,7 +15,9 @@
 struct context {
     const struct device *device;
     struct async_queue async;
-    struct list node; /* among the open contexts */
+    struct list keys;      /* its regions and windows, under the lock of... */
+    struct host *key_host; /* ...the host that they are on; NULL before the first */
+    atomic_uint users; /* its domains, through which all that can outlive a close refers to it */
     /* Later releases of verbs.h grow this at the front, and `verbs.sz` tells them how far. */
     struct verbs_context verbs;
     char vendor_room[VENDOR_ROOM];
@@ -35,9 +37,11 @@ struct ah {
     struct wire_path path;
 };
 
+#define XRCD_NUMBER_BIT (1U << 31) /* set in the number of every XRC domain, and of no PD */
+
 struct xrcd {
     struct ibv_xrcd ibv;
-    uint32_t number; /* the same for one file on one device in every process; never a PD's */
+    uint32_t number; /* the same for one file on one device in every process */
     atomic_uint users;
 };
 
@@ -61,7 +65,7 @@ static inline struct xrcd *xrcd_of(struct ibv_xrcd *xrcd)
     return container_of(xrcd, struct xrcd, ibv);
 }
 
-/* The two ways in which a verb fails. Both take a positive errno, and set errno to it. */
+/* The ways in which a verb fails. Each takes a positive errno, and sets errno to it. */
 static inline void *fail_null(int error)
 {
     errno = error;
@@ -74,6 +78,12 @@ static inline int fail_with(int error)
     return error;
 }
 
+static inline int fail_minus_one(int error)
+{
+    errno = error;
+    return -1;
+}
+
 /* This process's host, locked, and started if need be. NULL with errno on failure. */
 struct host *verbs_host_open(void);
 
@@ -81,6 +91,7 @@ struct host *verbs_host_open(void);
 void cq_install_ops(struct verbs_context *verbs);
 void qp_install_ops(struct verbs_context *verbs);
 void srq_install_ops(struct verbs_context *verbs);
+void device_memory_install_ops(struct verbs_context *verbs);
 void domain_install_ops(struct verbs_context *verbs);
 void memory_install_ops(struct verbs_context *verbs);
 void query_install_ops(struct verbs_context *verbs);

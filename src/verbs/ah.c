@@ -1,0 +1,132 @@
+/* Address handles, and the translation between address vectors and paths. */
+#include "verbs/limits.h"
+#include "verbs/verb.h"
+
+#include <stdlib.h>
+
+#define MAX_SERVICE_LEVEL 15
+#define NO_VLAN           0xffff
+
+static atomic_uint ah_count;
+
+int path_from_ah_attr(const struct device *device, const struct ibv_ah_attr *attr,
+                      struct wire_path *path)
+{
+    *path = (struct wire_path){0};
+    if (attr->port_num != DEVICE_PORT)
+        return refuse(EINVAL, "the address names port %u, but there is only port 1",
+                      attr->port_num);
+    if (!attr->is_global)
+        return refuse(EINVAL, "on RoCE an address needs is_global and a GID; a LID is not enough");
+    if (attr->grh.sgid_index >= DEVICE_GIDS ||
+        device_start_path(device, attr->grh.sgid_index, path))
+        return refuse(EINVAL, "GID index %u is unused", attr->grh.sgid_index);
+    memcpy(path->remote.bytes, attr->grh.dgid.raw, sizeof(path->remote.bytes));
+    path->flow_label = attr->grh.flow_label & IB_GRH_FLOWLABEL_MASK;
+    path->hop_limit = attr->grh.hop_limit;
+    path->traffic_class = attr->grh.traffic_class;
+    path->service_level = attr->sl & MAX_SERVICE_LEVEL;
+    return 0;
+}
+
+void path_to_ah_attr(const struct wire_path *path, struct ibv_ah_attr *attr)
+{
+    *attr = (struct ibv_ah_attr){
+        .grh.flow_label = path->flow_label,
+        .grh.sgid_index = path->gid_index,
+        .grh.hop_limit = path->hop_limit,
+        .grh.traffic_class = path->traffic_class,
+        .sl = path->service_level,
+        .is_global = 1,
+        .port_num = DEVICE_PORT,
+    };
+    memcpy(attr->grh.dgid.raw, path->remote.bytes, sizeof(attr->grh.dgid.raw));
+}
+
+EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+    struct wire_path path;
+    int error = path_from_ah_attr(context_of(pd->context)->device, attr, &path);
+
+    if (error)
+        return fail_null(-error);
+    if (quota_take(&ah_count, LIMIT_AHS, "address handles"))
+        return fail_null(ENOMEM);
+
+    struct ah *ah = malloc(sizeof(*ah));
+    if (!ah) {
+        ah_count--;
+        return NULL;
+    }
+    *ah = (struct ah){.ibv = {.context = pd->context, .pd = pd}, .path = path};
+    pd_of(pd)->users++;
+    return &ah->ibv;
+}
+
+EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
+{
+    pd_of(ah->pd)->users--;
+    ah_count--;
+    free(ah_of(ah));
+    return 0;
+}
+
+/* The GID to answer from: the one that was addressed or, for a group, one like the sender's. */
+static int find_reply_gid(const struct device *device, const struct wire_path *arrival)
+{
+    bool to_group = wire_gid_is_multicast(&arrival->local);
+
+    for (int index = 0; index < DEVICE_GIDS; index++) {
+        const struct device_gid *entry = &device->gids[index];
+
+        if (wire_gid_is_zero(&entry->gid) || entry->roce_version != arrival->roce_version)
+            continue;
+        if (to_group ? wire_gid_is_ipv4(&entry->gid) == wire_gid_is_ipv4(&arrival->remote)
+                     : wire_gid_equal(&entry->gid, &arrival->local))
+            return index;
+    }
+    return -ENOENT;
+}
+
+EXPORT int ibv_init_ah_from_wc(struct ibv_context *context, uint8_t port, struct ibv_wc *wc,
+                               struct ibv_grh *grh, struct ibv_ah_attr *attr)
+{
+    struct wire_path path;
+
+    if (port != DEVICE_PORT || !(wc->wc_flags & IBV_WC_GRH) ||
+        wire_grh_decode(&path, (const uint8_t *)grh))
+        return fail_minus_one(EINVAL);
+
+    int index = find_reply_gid(context_of(context)->device, &path);
+    if (index < 0)
+        return fail_minus_one(-index);
+    path.gid_index = index;
+    path_to_ah_attr(&path, attr);
+    return 0;
+}
+
+EXPORT struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc,
+                                            struct ibv_grh *grh, uint8_t port)
+{
+    struct ibv_ah_attr attr;
+
+    return ibv_init_ah_from_wc(pd->context, port, wc, grh, &attr) ? NULL : ibv_create_ah(pd, &attr);
+}
+
+/* Only this host's devices are known by MAC: to other hosts the kernel finds the way. */
+EXPORT int ibv_resolve_eth_l2_from_gid(struct ibv_context *context, struct ibv_ah_attr *attr,
+                                       uint8_t mac[ETHERNET_LL_SIZE], uint16_t *vlan)
+{
+    struct wire_path path;
+
+    if (path_from_ah_attr(context_of(context)->device, attr, &path))
+        return -fail_with(EINVAL);
+
+    const struct device *target = device_with_gid(&path.remote);
+    if (!target)
+        return -fail_with(EHOSTUNREACH);
+    memcpy(mac, target->mac, ETHERNET_LL_SIZE);
+    if (vlan)
+        *vlan = NO_VLAN;
+    return 0;
+}

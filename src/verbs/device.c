@@ -1,0 +1,199 @@
+/* Listing, opening and closing devices. */
+#include "verbs/context.h"
+#include "verbs/limits.h"
+#include "verbs/memory.h"
+
+#include <dlfcn.h>
+#include <endian.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+struct listed_device {
+    const struct device *device;
+    struct ibv_device ibv;
+    char vendor_room[VENDOR_ROOM];
+};
+
+/* They last as long as the process, so a context may outlive the list that it came from. */
+static struct listed_device listed[MAX_DEVICES];
+
+static const struct device *device_of(struct ibv_device *device)
+{
+    return container_of(device, struct listed_device, ibv)->device;
+}
+
+static void describe_devices(void)
+{
+    unsigned count;
+    const struct device *devices = host_devices(&count);
+
+    for (unsigned i = 0; i < count; i++) {
+        struct ibv_device *ibv = &listed[i].ibv;
+
+        listed[i].device = &devices[i];
+        ibv->node_type = IBV_NODE_CA;
+        ibv->transport_type = IBV_TRANSPORT_IB;
+        snprintf(ibv->name, sizeof(ibv->name), "%s", devices[i].name);
+        snprintf(ibv->dev_name, sizeof(ibv->dev_name), "uverbs%u", i);
+        snprintf(ibv->dev_path, sizeof(ibv->dev_path), "/sys/class/infiniband_verbs/uverbs%u", i);
+        snprintf(ibv->ibdev_path, sizeof(ibv->ibdev_path), "/sys/class/infiniband/%s",
+                 devices[i].name);
+    }
+}
+
+EXPORT struct ibv_device **ibv_get_device_list(int *num_devices)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    unsigned count;
+
+    if (num_devices)
+        *num_devices = 0;
+    if (!host_devices(&count))
+        return NULL;
+    pthread_once(&once, describe_devices);
+
+    struct ibv_device **list = calloc(count + 1, sizeof(*list));
+    if (!list)
+        return NULL;
+    for (unsigned i = 0; i < count; i++)
+        list[i] = &listed[i].ibv;
+    if (num_devices)
+        *num_devices = count;
+    return list;
+}
+
+EXPORT void ibv_free_device_list(struct ibv_device **list)
+{
+    free(list);
+}
+
+EXPORT const char *ibv_get_device_name(struct ibv_device *device)
+{
+    return device->name;
+}
+
+EXPORT __be64 ibv_get_device_guid(struct ibv_device *device)
+{
+    return htobe64(device_of(device)->guid);
+}
+
+/* The kernel does not know the device. Given an index, callers would ask it over netlink. */
+EXPORT int ibv_get_device_index(struct ibv_device *device)
+{
+    (void)device;
+    return -1;
+}
+
+/*
+ * A verb newer than this library runs in the stock libibverbs, which looks for the device's
+ * operations through `priv`. A context that the stock library has only initialised refuses every
+ * verb, so ours borrow from one. NULL if that library is not loaded.
+ */
+static struct verbs_ex_private *refusing_operations(void)
+{
+    static struct listed_device unused; /* the stock library counts references in it */
+    static struct ibv_context *_Atomic lender;
+    enum { WORDS = 1024 };
+
+    if (lender)
+        return verbs_get_ctx(lender)->priv;
+
+    void **(*initialise)(struct ibv_device *, int, size_t, void *, uint32_t) =
+        dlsym(RTLD_DEFAULT, "_verbs_init_and_alloc_context");
+    if (!initialise) {
+        dlerror();
+        return NULL;
+    }
+    /* Where the ibv_context lies in it differs by release. It starts with its device. */
+    void **words = initialise(&unused.ibv, -1, WORDS * sizeof(*words), NULL, 0);
+    for (unsigned i = 0; words && i < WORDS; i++) {
+        if (words[i] == &unused.ibv) {
+            lender = (struct ibv_context *)&words[i];
+            return verbs_get_ctx(lender)->priv;
+        }
+    }
+    return NULL;
+}
+
+static void install_ops(struct verbs_context *verbs)
+{
+    verbs->sz = sizeof(*verbs);
+    verbs->priv = refusing_operations();
+    verbs->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+    cq_install_ops(verbs);
+    qp_install_ops(verbs);
+    srq_install_ops(verbs);
+    device_memory_install_ops(verbs);
+    domain_install_ops(verbs);
+    memory_install_ops(verbs);
+    query_install_ops(verbs);
+    xrcd_install_ops(verbs);
+}
+
+EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
+{
+    struct context *context = calloc(1, sizeof(*context));
+
+    if (!context)
+        return NULL;
+
+    struct ibv_context *ibv = &context->verbs.context;
+    context->device = device_of(device);
+    ibv->device = device;
+    ibv->num_comp_vectors = LIMIT_COMP_VECTORS;
+    pthread_mutex_init(&ibv->mutex, NULL);
+    install_ops(&context->verbs);
+
+    /* No command goes through it, but programs duplicate it and set its flags. */
+    ibv->cmd_fd = open("/dev/null", O_RDWR | O_CLOEXEC);
+    int error = ibv->cmd_fd < 0 ? errno : -async_open(context);
+    if (error) {
+        if (ibv->cmd_fd >= 0)
+            close(ibv->cmd_fd);
+        free(context);
+        return fail_null(error);
+    }
+    return ibv;
+}
+
+/*
+ * As with libibverbs, the memory of objects that the program did not destroy is leaked. They refer
+ * to their context, so it stays too.
+ */
+EXPORT int ibv_close_device(struct ibv_context *ibv)
+{
+    struct context *context = context_of(ibv);
+
+    if (context->users)
+        memory_withdraw_all(context);
+    async_close(context);
+    close(ibv->cmd_fd);
+    if (!context->users)
+        free(context);
+    return 0;
+}
+
+/* Nothing is pinned, so a fork needs no preparation. */
+EXPORT int ibv_fork_init(void)
+{
+    return 0;
+}
+
+EXPORT enum ibv_fork_status ibv_is_fork_initialized(void)
+{
+    return IBV_FORK_UNNEEDED;
+}
+
+EXPORT int ibv_dontfork_range(void *base, size_t size)
+{
+    (void)base, (void)size;
+    return 0;
+}
+
+EXPORT int ibv_dofork_range(void *base, size_t size)
+{
+    (void)base, (void)size;
+    return 0;
+}

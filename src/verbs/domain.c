@@ -1,0 +1,119 @@
+/* Protection domains, parent domains and thread domains. */
+#include "verbs/limits.h"
+#include "verbs/verb.h"
+
+#include <stdlib.h>
+
+/* One lock covers the whole adapter, so the promise of a single thread changes nothing. */
+struct thread_domain {
+    struct ibv_td ibv;
+    atomic_uint users;
+};
+
+static atomic_uint pd_count;
+
+static struct thread_domain *thread_domain_of(struct ibv_td *td)
+{
+    return container_of(td, struct thread_domain, ibv);
+}
+
+static struct pd *create_pd(struct ibv_context *context, uint32_t number)
+{
+    if (quota_take(&pd_count, LIMIT_PDS, "PDs"))
+        return fail_null(ENOMEM);
+
+    struct pd *pd = calloc(1, sizeof(*pd));
+    if (!pd) {
+        pd_count--;
+        return NULL;
+    }
+    pd->ibv = (struct ibv_pd){.context = context, .handle = number};
+    pd->number = number;
+    context_of(context)->users++;
+    return pd;
+}
+
+EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
+{
+    static atomic_uint allocations;
+    struct pd *pd = create_pd(context, 1 + allocations++ % (XRCD_NUMBER_BIT - 1));
+
+    return pd ? &pd->ibv : NULL;
+}
+
+EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
+{
+    struct pd *pd = pd_of(ibv);
+
+    if (pd->users)
+        return verb_result(refuse(EBUSY, "PD %u still has %u objects", pd->number, pd->users));
+    if (pd->is_parent)
+        pd_of(pd->parent.pd)->users--;
+    if (pd->parent.td)
+        thread_domain_of(pd->parent.td)->users--;
+    context_of(ibv->context)->users--;
+    pd_count--;
+    free(pd);
+    return 0;
+}
+
+static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
+                                          struct ibv_parent_domain_init_attr *attr)
+{
+    const uint32_t known =
+        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    bool has_allocators = attr->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
+
+    if (attr->comp_mask & ~known)
+        return fail_null(EOPNOTSUPP);
+    if (!attr->pd || attr->pd->context != context || (attr->td && attr->td->context != context) ||
+        (has_allocators && (!attr->alloc || !attr->free)))
+        return fail_null(EINVAL);
+
+    struct pd *pd = create_pd(context, pd_of(attr->pd)->number);
+    if (!pd)
+        return NULL;
+    pd->is_parent = true;
+    pd->parent.pd = attr->pd;
+    pd->parent.td = attr->td;
+    pd->parent.comp_mask = attr->comp_mask;
+    if (has_allocators) {
+        pd->parent.alloc = attr->alloc;
+        pd->parent.free = attr->free;
+    }
+    if (attr->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT)
+        pd->parent.pd_context = attr->pd_context;
+    pd_of(attr->pd)->users++;
+    if (attr->td)
+        thread_domain_of(attr->td)->users++;
+    return &pd->ibv;
+}
+
+static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
+{
+    if (attr->comp_mask)
+        return fail_null(EINVAL);
+
+    struct thread_domain *td = calloc(1, sizeof(*td));
+    if (!td)
+        return NULL;
+    td->ibv.context = context;
+    return &td->ibv;
+}
+
+static int dealloc_td(struct ibv_td *ibv)
+{
+    struct thread_domain *td = thread_domain_of(ibv);
+
+    if (td->users)
+        return fail_with(EBUSY);
+    free(td);
+    return 0;
+}
+
+void domain_install_ops(struct verbs_context *verbs)
+{
+    verbs->alloc_parent_domain = alloc_parent_domain;
+    verbs->alloc_td = alloc_td;
+    verbs->dealloc_td = dealloc_td;
+}

@@ -1,0 +1,371 @@
+/* Memory regions and windows. */
+#include "verbs/memory.h"
+
+#include "verbs/limits.h"
+#include "verbs/pages.h"
+#include "verbs/verb.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#undef ibv_reg_mr
+#undef ibv_reg_mr_iova
+
+#define KNOWN_FLAGS ((IBV_ACCESS_HUGETLB << 1) - 1)
+
+/* Flushing to global visibility and to persistence, which later releases define. */
+#define FLUSH_FLAGS (3U << 8)
+
+/* The right to bind counts, because a window may then grant writing. */
+#define WRITING_FLAGS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)
+
+/* An entry of a host's key table. */
+struct held_key {
+    struct host *host;
+    struct hca_key *entry;
+    struct list node; /* in its context, unless the host is inherited */
+};
+
+struct region {
+    struct ibv_mr ibv;
+    struct held_key key;
+    struct extent extent;
+    atomic_uint *holder;
+};
+
+struct window {
+    struct ibv_mw ibv;
+    struct held_key key;
+};
+
+static atomic_uint region_count, window_count;
+
+static const struct {
+    unsigned ibv, hca;
+} rights[] = {
+    {IBV_ACCESS_LOCAL_WRITE, HCA_LOCAL_WRITE}, {IBV_ACCESS_REMOTE_WRITE, HCA_REMOTE_WRITE},
+    {IBV_ACCESS_REMOTE_READ, HCA_REMOTE_READ}, {IBV_ACCESS_REMOTE_ATOMIC, HCA_REMOTE_ATOMIC},
+    {IBV_ACCESS_MW_BIND, HCA_MAY_BIND},        {IBV_ACCESS_ZERO_BASED, HCA_ZERO_BASED},
+};
+
+unsigned access_from_ibv(unsigned flags)
+{
+    unsigned access = 0;
+
+    for (size_t i = 0; i < ARRAY_SIZE(rights); i++)
+        access |= flags & rights[i].ibv ? rights[i].hca : 0;
+    return access;
+}
+
+unsigned access_to_ibv(unsigned access)
+{
+    unsigned flags = 0;
+
+    for (size_t i = 0; i < ARRAY_SIZE(rights); i++)
+        flags |= access & rights[i].hca ? rights[i].ibv : 0;
+    return flags;
+}
+
+/* A forked child starts the list afresh: what its parent put there has no entry here. */
+static struct list *keys_of(struct context *context, struct host *host)
+{
+    if (context->key_host != host) {
+        context->key_host = host;
+        list_init(&context->keys);
+    }
+    return &context->keys;
+}
+
+/* Takes an entry for an object of a PD. Returns with the host locked, or false with errno. */
+static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind kind)
+{
+    atomic_uint *count = kind == HCA_KEY_REGION ? &region_count : &window_count;
+
+    key->host = verbs_host_open();
+    if (!key->host)
+        return false;
+    bool has_room = *count < (kind == HCA_KEY_REGION ? LIMIT_MRS : LIMIT_MWS);
+    key->entry = has_room ? host_key_create(key->host, kind) : NULL;
+    if (!key->entry) {
+        host_leave(key->host);
+        errno = ENOMEM;
+        return false;
+    }
+    key->entry->pd = pd_of(pd)->number;
+    list_append(keys_of(context_of(pd->context), key->host), &key->node);
+    ++*count;
+    pd_of(pd)->users++;
+    return true;
+}
+
+/* Returns 0, or -EBUSY for a region that has windows. */
+static int drop_key(struct held_key *key, struct ibv_pd *pd, atomic_uint *count)
+{
+    if (!key->host->is_inherited) {
+        host_enter(key->host);
+        if (key->entry->windows)
+            return verb_leave(key->host, refuse(EBUSY, "a window is bound to the region"));
+        host_key_destroy(key->host, key->entry);
+        list_remove(&key->node);
+        host_leave(key->host);
+    }
+    --*count;
+    pd_of(pd)->users--;
+    return 0;
+}
+
+void memory_withdraw_all(struct context *context)
+{
+    struct host *host = context->key_host;
+
+    if (!host || host->is_inherited)
+        return;
+    host_enter(host);
+    list_for_each (node, &context->keys)
+        hca_key_withdraw(&host->hca, container_of(node, struct held_key, node)->entry);
+    host_leave(host);
+}
+
+static int check_flags(unsigned flags)
+{
+    if (flags & ~(KNOWN_FLAGS | FLUSH_FLAGS | IBV_ACCESS_OPTIONAL_RANGE))
+        return refuse(EINVAL, "unknown access flags in %#x", flags);
+    if (flags & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) &&
+        !(flags & IBV_ACCESS_LOCAL_WRITE))
+        return refuse(EINVAL, "remote write or atomic access needs local write too");
+    return flags & FLUSH_FLAGS ? -EOPNOTSUPP : 0;
+}
+
+/* Checks an extent, and faults its pages in unless they come on demand. */
+static int prepare(const struct extent *extent)
+{
+    bool on_demand = extent->flags & IBV_ACCESS_ON_DEMAND;
+    bool writing = extent->flags & WRITING_FLAGS;
+    int error = check_flags(extent->flags);
+
+    if (error)
+        return error;
+    if (on_demand && !extent->start && !extent->iova && extent->length == SIZE_MAX)
+        return 0; /* an implicit region: the whole address space */
+    if (!extent->length || extent->length > LIMIT_MR_SIZE ||
+        !range_fits(extent->start, extent->length, UINTPTR_MAX) ||
+        !range_fits(extent->iova, extent->length - 1, UINT64_MAX))
+        return refuse(EINVAL, "a region of %zu bytes is empty or out of range", extent->length);
+    /* Hardware translates whole pages. */
+    if (!(extent->flags & IBV_ACCESS_ZERO_BASED) && (extent->start - extent->iova) % getpagesize())
+        return refuse(EINVAL, "an iova must have the same offset in its page as the address");
+    if (!on_demand && pages_fault_in(extent->start, extent->length, writing))
+        return refuse(EFAULT, "not all %zu bytes at %p are mapped and %s", extent->length,
+                      (void *)extent->start, writing ? "writable" : "readable");
+    return 0;
+}
+
+static void publish(struct region *region)
+{
+    const struct extent *extent = &region->extent;
+    struct hca_key *entry = region->key.entry;
+
+    entry->backing =
+        extent->flags & IBV_ACCESS_ON_DEMAND ? HCA_BACKING_GUARDED : HCA_BACKING_LINEAR;
+    entry->access = access_from_ibv(extent->flags & ~IBV_ACCESS_ZERO_BASED);
+    entry->pd = pd_of(region->ibv.pd)->number;
+    entry->iova = extent->flags & IBV_ACCESS_ZERO_BASED ? 0 : extent->iova;
+    entry->length = extent->length;
+    entry->base = extent->start;
+    hca_key_publish(entry);
+    region->ibv.addr = region->holder ? NULL : (void *)extent->start;
+    region->ibv.length = extent->length;
+    log_call("MR %#x: %zu bytes at %p, access %#x", entry->key, extent->length,
+             (void *)extent->start, extent->flags);
+}
+
+struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_uint *holder)
+{
+    int error = prepare(&extent);
+
+    if (error)
+        return fail_null(-error);
+
+    struct region *region = calloc(1, sizeof(*region));
+    if (!region || !take_key(&region->key, pd, HCA_KEY_REGION)) {
+        free(region);
+        return NULL;
+    }
+    uint32_t key = region->key.entry->key;
+    region->ibv =
+        (struct ibv_mr){.context = pd->context, .pd = pd, .handle = key, .lkey = key, .rkey = key};
+    region->extent = extent;
+    region->holder = holder;
+    if (holder)
+        ++*holder;
+    publish(region);
+    host_leave(region->key.host);
+    return &region->ibv;
+}
+
+EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
+                                       uint64_t iova, unsigned flags)
+{
+    return memory_register(pd, (struct extent){(uintptr_t)address, length, iova, flags}, NULL);
+}
+
+EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *address, size_t length,
+                                      uint64_t iova, int flags)
+{
+    return ibv_reg_mr_iova2(pd, address, length, iova, flags);
+}
+
+EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int flags)
+{
+    return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, flags);
+}
+
+EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
+{
+    struct region *region = container_of(mr, struct region, ibv);
+    int error = drop_key(&region->key, mr->pd, &region_count);
+
+    if (error)
+        return fail_with(-error);
+    log_call("MR %#x: deregistered", mr->lkey);
+    if (region->holder)
+        --*region->holder;
+    free(region);
+    return 0;
+}
+
+/* The region keeps its keys. On failure it is as it was. */
+static int register_again(struct region *region, struct ibv_pd *pd, const struct extent *extent)
+{
+    struct host *host = region->key.host;
+
+    if (region->holder)
+        return -EOPNOTSUPP;
+    if (host->is_inherited || pd->context != region->ibv.context)
+        return -EINVAL;
+
+    int error = prepare(extent);
+    if (error)
+        return error;
+    host_enter(host);
+    if (region->key.entry->windows)
+        return verb_leave(host, refuse(EBUSY, "a window is bound to the region"));
+    hca_key_withdraw(&host->hca, region->key.entry);
+    pd_of(pd)->users++;
+    pd_of(region->ibv.pd)->users--;
+    region->ibv.pd = pd;
+    region->extent = *extent;
+    publish(region);
+    host_leave(host);
+    return 0;
+}
+
+EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int changes, struct ibv_pd *pd, void *address,
+                        size_t length, int flags)
+{
+    struct region *region = container_of(mr, struct region, ibv);
+    struct extent extent = region->extent;
+    bool moves = changes & IBV_REREG_MR_CHANGE_TRANSLATION;
+
+    if (!(changes & IBV_REREG_MR_CHANGE_PD))
+        pd = mr->pd;
+    if (!changes || changes & ~IBV_REREG_MR_FLAGS_SUPPORTED || !pd ||
+        (moves && (!address || !length)) || (flags && !(changes & IBV_REREG_MR_CHANGE_ACCESS))) {
+        errno = EINVAL;
+        return IBV_REREG_MR_ERR_INPUT;
+    }
+    if (moves)
+        extent = (struct extent){(uintptr_t)address, length, (uintptr_t)address, extent.flags};
+    if (changes & IBV_REREG_MR_CHANGE_ACCESS)
+        extent.flags = flags;
+
+    int error = register_again(region, pd, &extent);
+    if (error)
+        errno = -error;
+    return error ? IBV_REREG_MR_ERR_CMD : 0;
+}
+
+/* Where the bytes of an SGE are, if it lies in an on-demand region that grants the right. */
+static int locate_on_demand(struct ibv_pd *pd, const struct ibv_sge *sge, unsigned right,
+                            uintptr_t *start)
+{
+    struct hca_key_use use = {
+        .key = sge->lkey, .pd = pd_of(pd)->number, .address = sge->addr, .length = sge->length};
+    struct hca_finding why;
+    struct host *host = verbs_host_open();
+    int error = 0;
+
+    if (!host)
+        return -errno;
+
+    const struct hca_key *entry = hca_key_check(&host->hca.keys, &use, &why);
+    if (!entry)
+        error = -EFAULT;
+    else if (entry->backing != HCA_BACKING_GUARDED)
+        error = -EINVAL;
+    else if (right & ~entry->access)
+        error = -EPERM;
+    else
+        *start = entry->base + (sge->addr - entry->iova);
+    host_leave(host);
+    return error;
+}
+
+static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags,
+                     struct ibv_sge *sges, uint32_t count)
+{
+    bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
+    bool faults = writing || advice == IBV_ADVISE_MR_ADVICE_PREFETCH;
+
+    if (!faults && advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
+        return fail_with(EOPNOTSUPP);
+    if (flags & ~IBV_ADVISE_MR_FLAG_FLUSH || !count)
+        return fail_with(EINVAL);
+    for (uint32_t i = 0; i < count; i++) {
+        uintptr_t start = 0;
+        int error = locate_on_demand(pd, &sges[i], writing ? HCA_LOCAL_WRITE : 0, &start);
+
+        if (error)
+            return fail_with(-error);
+        /* Without a flush it is a hint, whose outcome the caller is not told. */
+        if (faults && pages_fault_in(start, sges[i].length, writing) && flags)
+            return fail_with(EFAULT);
+    }
+    return 0;
+}
+
+static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+    if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
+        return fail_null(EINVAL);
+
+    struct window *window = calloc(1, sizeof(*window));
+    if (!window ||
+        !take_key(&window->key, pd, type == IBV_MW_TYPE_1 ? HCA_KEY_WINDOW_1 : HCA_KEY_WINDOW_2)) {
+        free(window);
+        return NULL;
+    }
+    uint32_t key = window->key.entry->key;
+    window->ibv =
+        (struct ibv_mw){.context = pd->context, .pd = pd, .rkey = key, .handle = key, .type = type};
+    host_leave(window->key.host);
+    return &window->ibv;
+}
+
+static int dealloc_mw(struct ibv_mw *mw)
+{
+    struct window *window = container_of(mw, struct window, ibv);
+    int error = drop_key(&window->key, mw->pd, &window_count);
+
+    if (error)
+        return fail_with(-error);
+    free(window);
+    return 0;
+}
+
+void memory_install_ops(struct verbs_context *verbs)
+{
+    verbs->advise_mr = advise_mr;
+    verbs->context.ops.alloc_mw = alloc_mw;
+    verbs->context.ops.dealloc_mw = dealloc_mw;
+}

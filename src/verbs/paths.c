@@ -1,0 +1,177 @@
+/* Stand-ins for the libc functions that take a path. Only paths in the view are changed. */
+
+/* These would rename the very functions that are defined here. */
+#undef _FILE_OFFSET_BITS
+#undef _FORTIFY_SOURCE
+#undef _TIME_BITS
+
+#include "verbs/context.h"
+#include "verbs/view.h"
+
+#include <alloca.h>
+#include <dirent.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+/* Null in a build without the connection manager. */
+int rdma_cm_open(int flags) __attribute__((weak));
+
+/* Other paths cost no stack either: the caller may be a signal handler, or a small thread. */
+#define LOCATED(path) (unlikely(view_covers(path)) ? view_locate(path, alloca(PATH_MAX)) : (path))
+
+/*
+ * Defines next_NAME(), the function that ours hides. It is looked up at load time, because dlsym()
+ * is not safe wherever open() is; or on first use, by a library that is initialised before this.
+ */
+#define NEXT(name)                                                                                 \
+    static __typeof__(name) *next_##name(void)                                                     \
+    {                                                                                              \
+        static void *_Atomic next;                                                                 \
+                                                                                                   \
+        if (unlikely(!next))                                                                       \
+            next = dlsym(RTLD_NEXT, #name);                                                        \
+        return next;                                                                               \
+    }                                                                                              \
+    __attribute__((constructor)) static void find_##name(void)                                     \
+    {                                                                                              \
+        next_##name();                                                                             \
+    }
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): types and parameter lists can't be in parentheses */
+
+#define FORWARD(type, name, parameters, ...)                                                       \
+    EXPORT type name parameters;                                                                   \
+    NEXT(name)                                                                                     \
+    type name parameters                                                                           \
+    {                                                                                              \
+        path = LOCATED(path);                                                                      \
+        return next_##name()(__VA_ARGS__);                                                         \
+    }
+
+#define FORWARD_OPEN(name, parameters, read_mode, ...)                                             \
+    EXPORT int name parameters;                                                                    \
+    NEXT(name)                                                                                     \
+    int name parameters                                                                            \
+    {                                                                                              \
+        read_mode;                                                                                 \
+        if (unlikely(view_is_rdma_cm(path)) && !(flags & (O_PATH | O_DIRECTORY)) && rdma_cm_open)  \
+            return rdma_cm_open(flags);                                                            \
+        path = LOCATED(path);                                                                      \
+        return next_##name()(__VA_ARGS__);                                                         \
+    }
+
+#define READ_MODE                                                                                  \
+    mode_t mode = 0;                                                                               \
+    if (__OPEN_NEEDS_MODE(flags)) {                                                                \
+        va_list rest;                                                                              \
+        va_start(rest, flags);                                                                     \
+        mode = va_arg(rest, mode_t);                                                               \
+        va_end(rest);                                                                              \
+    }
+
+/* Before glibc 2.33, stat() and its kin were inline calls of these. */
+#define OLD_STAT(name, modern, parameters, ...)                                                    \
+    EXPORT int name parameters                                                                     \
+    {                                                                                              \
+        (void)version;                                                                             \
+        return modern(__VA_ARGS__);                                                                \
+    }
+
+/* Each of these has a twin for large files, whose name and structures end in 64. */
+#define FORWARD_WITH_SIZE(size)                                                                    \
+    FORWARD_OPEN(open##size, (const char *path, int flags, ...), READ_MODE, path, flags, mode)     \
+    FORWARD_OPEN(openat##size, (int at, const char *path, int flags, ...), READ_MODE, at, path,    \
+                 flags, mode)                                                                      \
+    FORWARD_OPEN(__open##size##_2, (const char *path, int flags), , path, flags)                   \
+    FORWARD_OPEN(__openat##size##_2, (int at, const char *path, int flags), , at, path, flags)     \
+    FORWARD(FILE *, fopen##size, (const char *path, const char *mode), path, mode)                 \
+    FORWARD(int, stat##size, (const char *path, struct stat##size *out), path, out)                \
+    FORWARD(int, lstat##size, (const char *path, struct stat##size *out), path, out)               \
+    FORWARD(int, fstatat##size, (int at, const char *path, struct stat##size *out, int flags), at, \
+            path, out, flags)                                                                      \
+    FORWARD(int, statfs##size, (const char *path, struct statfs##size *out), path, out)            \
+    FORWARD(int, scandir##size,                                                                    \
+            (const char *path, struct dirent##size ***out,                                         \
+             int (*filter)(const struct dirent##size *),                                           \
+             int (*compare)(const struct dirent##size **, const struct dirent##size **)),          \
+            path, out, filter, compare)                                                            \
+    OLD_STAT(__xstat##size, stat##size, (int version, const char *path, struct stat##size *out),   \
+             path, out)                                                                            \
+    OLD_STAT(__lxstat##size, lstat##size, (int version, const char *path, struct stat##size *out), \
+             path, out)                                                                            \
+    OLD_STAT(__fxstatat##size, fstatat##size,                                                      \
+             (int version, int at, const char *path, struct stat##size *out, int flags), at, path, \
+             out, flags)
+
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+/* NOLINTBEGIN(readability-redundant-declaration): libc's headers declare only some of them */
+
+FORWARD_WITH_SIZE()
+FORWARD_WITH_SIZE(64)
+
+FORWARD(int, statx, (int at, const char *path, int flags, unsigned mask, struct statx *out), at,
+        path, flags, mask, out)
+FORWARD(int, access, (const char *path, int mode), path, mode)
+FORWARD(int, eaccess, (const char *path, int mode), path, mode)
+FORWARD(int, euidaccess, (const char *path, int mode), path, mode)
+FORWARD(int, faccessat, (int at, const char *path, int mode, int flags), at, path, mode, flags)
+FORWARD(int, chdir, (const char *path), path)
+FORWARD(DIR *, opendir, (const char *path), path)
+FORWARD(ssize_t, readlink, (const char *path, char *out, size_t size), path, out, size)
+FORWARD(ssize_t, readlinkat, (int at, const char *path, char *out, size_t size), at, path, out,
+        size)
+FORWARD(ssize_t, __readlink_chk, (const char *path, char *out, size_t size, size_t room), path, out,
+        size, room)
+FORWARD(ssize_t, __readlinkat_chk, (int at, const char *path, char *out, size_t size, size_t room),
+        at, path, out, size, room)
+FORWARD(ssize_t, getxattr, (const char *path, const char *name, void *out, size_t size), path, name,
+        out, size)
+FORWARD(ssize_t, lgetxattr, (const char *path, const char *name, void *out, size_t size), path,
+        name, out, size)
+FORWARD(ssize_t, listxattr, (const char *path, char *out, size_t size), path, out, size)
+FORWARD(ssize_t, llistxattr, (const char *path, char *out, size_t size), path, out, size)
+
+/* NOLINTEND(readability-redundant-declaration) */
+
+char *__realpath_chk(const char *path, char *out, size_t room);
+
+NEXT(realpath)
+NEXT(__realpath_chk)
+NEXT(canonicalize_file_name)
+
+/* A path in the view resolves to one in the view, as it would on a real /sys. */
+static char *shown(char *resolved, const char *given)
+{
+    if (resolved && view_covers(given))
+        view_hide_root(resolved);
+    return resolved;
+}
+
+EXPORT char *realpath(const char *path, char *out)
+{
+    const char *located = LOCATED(path);
+
+    return shown(next_realpath()(located, out), path);
+}
+
+EXPORT char *__realpath_chk(const char *path, char *out, size_t room)
+{
+    const char *located = LOCATED(path);
+
+    return shown(next___realpath_chk()(located, out, room), path);
+}
+
+EXPORT char *canonicalize_file_name(const char *path)
+{
+    const char *located = LOCATED(path);
+
+    return shown(next_canonicalize_file_name()(located), path);
+}

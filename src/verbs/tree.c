@@ -1,0 +1,158 @@
+#include "verbs/tree.h"
+
+#include "base/random.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define SUFFIX_ROOM sizeof("/view-0123456789abcdef.XXXXXX")
+
+/* A record is one of these letters, and then a path and a text that each end with a zero. */
+enum kind { DIRECTORY = 'd', REGULAR = 'f', LINK = 'l' };
+
+int tree_start(struct tree *tree)
+{
+    *tree = (struct tree){0};
+    tree->stream = open_memstream(&tree->records, &tree->size);
+    return tree->stream ? 0 : -ENOMEM;
+}
+
+void tree_enter(struct tree *tree, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(tree->directory, sizeof(tree->directory), format, arguments);
+    va_end(arguments);
+    fprintf(tree->stream, "%c%s/%c%c", DIRECTORY, tree->directory, 0, 0);
+}
+
+static void add(struct tree *tree, enum kind kind, const char *name, const char *format,
+                va_list arguments)
+{
+    fprintf(tree->stream, "%c%s/%s%c", kind, tree->directory, name, 0);
+    vfprintf(tree->stream, format, arguments);
+    fprintf(tree->stream, "%s%c", kind == REGULAR ? "\n" : "", 0);
+}
+
+void tree_file(struct tree *tree, const char *name, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    add(tree, REGULAR, name, format, arguments);
+    va_end(arguments);
+}
+
+void tree_link(struct tree *tree, const char *name, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    add(tree, LINK, name, format, arguments);
+    va_end(arguments);
+}
+
+static int make_directories(int root, char *path)
+{
+    for (char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        int result = mkdirat(root, path, 0755);
+        *slash = '/';
+        if (result && errno != EEXIST)
+            return -errno;
+    }
+    return 0;
+}
+
+static int write_file(int root, const char *path, const char *text)
+{
+    ssize_t length = strlen(text);
+    int fd = openat(root, path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0444);
+
+    if (fd < 0)
+        return -errno;
+
+    ssize_t written = write(fd, text, length);
+    int error = written < 0 ? -errno : written < length ? -ENOSPC : 0;
+    close(fd);
+    return error;
+}
+
+static int write_records(const struct tree *tree, const char *directory)
+{
+    int root = open(directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    int error = 0;
+
+    if (root < 0)
+        return -errno;
+    for (char *record = tree->records; !error && record < tree->records + tree->size;) {
+        char *path = record + 1, *text = path + strlen(path) + 1;
+
+        if (*record == DIRECTORY)
+            error = make_directories(root, path);
+        else if (*record == REGULAR)
+            error = write_file(root, path, text);
+        else if (symlinkat(text, root, path))
+            error = -errno;
+        record = text + strlen(text) + 1;
+    }
+    close(root);
+    return error;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)
+{
+    (void)status, (void)type, (void)place;
+    return remove(path);
+}
+
+/* Nobody sees half a tree: it is written under another name. Whoever renames first wins. */
+static int create(const struct tree *tree, const char *path)
+{
+    char *draft;
+
+    if (asprintf(&draft, "%s.XXXXXX", path) < 0)
+        return -ENOMEM;
+    if (!mkdtemp(draft)) {
+        int error = -errno;
+
+        free(draft);
+        return error;
+    }
+
+    int error = write_records(tree, draft);
+    if (!error && rename(draft, path))
+        error = -errno;
+    if (error)
+        nftw(draft, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    free(draft);
+    return error == -ENOTEMPTY || error == -EEXIST ? 0 : error;
+}
+
+int tree_publish(struct tree *tree, char path[PATH_MAX])
+{
+    size_t length = strlen(path);
+    bool is_whole = !ferror(tree->stream);
+    int error = 0;
+
+    if (fclose(tree->stream) || !is_whole) {
+        error = -ENOMEM;
+    } else if (length + SUFFIX_ROOM > PATH_MAX) {
+        error = -ENAMETOOLONG;
+    } else {
+        snprintf(path + length, SUFFIX_ROOM, "/view-%016" PRIx64,
+                 hash_bytes(tree->records, tree->size));
+        if (access(path, F_OK))
+            error = create(tree, path);
+    }
+    free(tree->records);
+    return error;
+}

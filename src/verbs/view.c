@@ -1,0 +1,239 @@
+#include "verbs/view.h"
+
+#include "base/bytes.h"
+#include "verbs/context.h"
+#include "verbs/identity.h"
+#include "verbs/limits.h"
+#include "verbs/tree.h"
+
+#include <rdma/ib_user_verbs.h>
+#include <rdma/rdma_user_cm.h>
+#include <stdlib.h>
+
+/* Topology code wants a PCI address. The devices have a domain to themselves, one in each slot. */
+#define PCI_BUS  "ffff:00"
+#define PCI_ROOT "devices/pci" PCI_BUS
+#define PCI_ID   "0xffff" /* never a vendor's */
+
+/* The character devices are links to /dev/null, so these are its numbers. */
+#define NODE_TARGET  "/dev/null"
+#define NODE_NUMBERS "1:3"
+
+/* A space stands for the end of a component. */
+static const char *const covered[] = {
+    "/dev/infiniband ",
+    "/sys/class/infiniband ",
+    "/sys/class/infiniband_verbs ",
+    "/sys/class/misc/rdma_cm ",
+    "/sys/class/pci_bus/" PCI_BUS " ",
+    "/sys/bus/pci/devices/" PCI_BUS ":",
+    "/sys/" PCI_ROOT " ",
+};
+
+static char *_Atomic root;
+
+/* Returns what follows the pattern in the path, or NULL. Doubled slashes count as one. */
+static const char *match(const char *path, const char *pattern)
+{
+    for (; *pattern; pattern++) {
+        if (*pattern == ' ')
+            return *path == '/' || !*path ? path : NULL;
+        if (*path++ != *pattern)
+            return NULL;
+        while (*pattern == '/' && *path == '/')
+            path++;
+    }
+    return path;
+}
+
+bool view_covers(const char *path)
+{
+    if (!path || !(match(path, "/sys/") || match(path, "/dev/")))
+        return false;
+    for (size_t i = 0; i < ARRAY_SIZE(covered); i++) {
+        if (match(path, covered[i]))
+            return true;
+    }
+    return false;
+}
+
+bool view_is_rdma_cm(const char *path)
+{
+    const char *rest = path ? match(path, "/dev/infiniband/rdma_cm") : NULL;
+
+    return rest && !*rest;
+}
+
+/* Groups of four digits, as sysfs writes GUIDs and GIDs. */
+static void hex_file(struct tree *tree, const char *name, const void *bytes, size_t size)
+{
+    char text[sizeof(struct wire_gid) / 2 * 5 + 1] = "";
+
+    for (size_t i = 0; i < size / 2; i++)
+        snprintf(text + 5 * i, sizeof(text) - 5 * i, ":%04x",
+                 load_be16((const uint8_t *)bytes + 2 * i));
+    tree_file(tree, name, "%s", text + 1);
+}
+
+static void describe_gid(struct tree *tree, const char *port, const struct device *device,
+                         unsigned index)
+{
+    const struct device_gid *entry = &device->gids[index];
+    char name[12];
+
+    snprintf(name, sizeof(name), "%u", index);
+    tree_enter(tree, "%s/gids", port);
+    hex_file(tree, name, &entry->gid, sizeof(entry->gid));
+    if (wire_gid_is_zero(&entry->gid))
+        return;
+    tree_enter(tree, "%s/gid_attrs/types", port);
+    tree_file(tree, name, entry->roce_version == WIRE_ROCE_V1 ? "IB/RoCE v1" : "RoCE v2");
+    tree_enter(tree, "%s/gid_attrs/ndevs", port);
+    tree_file(tree, name, "%s", device->interface);
+}
+
+static void describe_port(struct tree *tree, const char *function, const struct device *device)
+{
+    bool is_up = device->is_up;
+    char port[128];
+
+    snprintf(port, sizeof(port), "sys/%s/infiniband/%s/ports/%d", function, device->name,
+             DEVICE_PORT);
+    tree_enter(tree, "%s", port);
+    tree_file(tree, "state", is_up ? "4: ACTIVE" : "1: DOWN");
+    tree_file(tree, "phys_state", is_up ? "5: LinkUp" : "3: Disabled");
+    tree_file(tree, "link_layer", "Ethernet");
+    tree_file(tree, "rate", "%d Gb/sec (4X EDR)", IDENTITY_GBPS);
+    tree_file(tree, "cap_mask", "0x%08x", IDENTITY_PORT_CAPABILITIES);
+    tree_file(tree, "lid", "0x0");
+    tree_file(tree, "lid_mask_count", "0");
+    tree_file(tree, "sm_lid", "0x0");
+    tree_file(tree, "sm_sl", "0");
+    tree_enter(tree, "%s/pkeys", port);
+    tree_file(tree, "0", "%#x", WIRE_DEFAULT_PKEY);
+    for (unsigned index = 0; index < DEVICE_GIDS; index++)
+        describe_gid(tree, port, device, index);
+}
+
+static void describe_function(struct tree *tree, const char *function, const struct device *device)
+{
+    const char *address = strrchr(function, '/') + 1;
+
+    tree_enter(tree, "sys/%s", function);
+    tree_file(tree, "vendor", PCI_ID);
+    tree_file(tree, "device", "0x%04x", IDENTITY_PART);
+    tree_file(tree, "subsystem_vendor", PCI_ID);
+    tree_file(tree, "subsystem_device", "0x%04x", IDENTITY_PART);
+    tree_file(tree, "class", "0x020000"); /* an Ethernet controller */
+    tree_file(tree, "numa_node", "-1");
+    tree_file(tree, "max_link_speed", "8.0 GT/s PCIe");
+    tree_file(tree, "max_link_width", "16");
+    tree_file(tree, "current_link_speed", "8.0 GT/s PCIe");
+    tree_file(tree, "current_link_width", "16");
+    tree_link(tree, "subsystem", "../../../bus/pci");
+    tree_link(tree, "local_cpulist", "/sys/devices/system/cpu/online");
+    tree_enter(tree, "sys/%s/net", function);
+    tree_link(tree, device->interface, "/sys/class/net/%s", device->interface);
+    tree_enter(tree, "sys/bus/pci/devices");
+    tree_link(tree, address, "../../../%s", function);
+}
+
+static void describe_adapter(struct tree *tree, const char *function, const struct device *device)
+{
+    uint8_t guid[sizeof(device->guid)];
+
+    store_be64(guid, device->guid);
+    tree_enter(tree, "sys/%s/infiniband/%s", function, device->name);
+    tree_link(tree, "device", "../../../%s", strrchr(function, '/') + 1);
+    hex_file(tree, "node_guid", guid, sizeof(guid));
+    hex_file(tree, "sys_image_guid", guid, sizeof(guid));
+    tree_file(tree, "node_type", "%d: CA", IBV_NODE_CA);
+    tree_file(tree, "node_desc", "%s", device->name);
+    tree_file(tree, "fw_ver", IDENTITY_FIRMWARE);
+    tree_file(tree, "hw_rev", "%#x", IDENTITY_HARDWARE);
+    tree_file(tree, "hca_type", IDENTITY_BOARD);
+    tree_file(tree, "board_id", IDENTITY_BOARD);
+    tree_enter(tree, "sys/class/infiniband");
+    tree_link(tree, device->name, "../../%s/infiniband/%s", function, device->name);
+}
+
+static void describe_uverbs(struct tree *tree, const char *function, const struct device *device)
+{
+    char name[16];
+
+    snprintf(name, sizeof(name), "uverbs%u", device->index);
+    tree_enter(tree, "sys/%s/infiniband_verbs/%s", function, name);
+    tree_link(tree, "device", "../../../%s", strrchr(function, '/') + 1);
+    tree_file(tree, "ibdev", "%s", device->name);
+    tree_file(tree, "abi_version", "1");
+    tree_file(tree, "dev", NODE_NUMBERS);
+    tree_enter(tree, "sys/class/infiniband_verbs");
+    tree_link(tree, name, "../../%s/infiniband_verbs/%s", function, name);
+    tree_enter(tree, "dev/infiniband");
+    tree_link(tree, name, NODE_TARGET);
+}
+
+static void describe(struct tree *tree, const struct device *devices, unsigned count)
+{
+    tree_enter(tree, "dev/infiniband");
+    tree_link(tree, "rdma_cm", NODE_TARGET);
+    tree_enter(tree, "sys/class/misc/rdma_cm");
+    tree_file(tree, "abi_version", "%d", RDMA_USER_CM_ABI_VERSION);
+    tree_enter(tree, "sys/class/infiniband_verbs");
+    tree_file(tree, "abi_version", "%d", IB_USER_VERBS_ABI_VERSION);
+    tree_enter(tree, "sys/" PCI_ROOT "/pci_bus/" PCI_BUS);
+    tree_enter(tree, "sys/class/pci_bus");
+    tree_link(tree, PCI_BUS, "../../" PCI_ROOT "/pci_bus/" PCI_BUS);
+    for (unsigned i = 0; i < count; i++) {
+        char function[48];
+
+        snprintf(function, sizeof(function), PCI_ROOT "/" PCI_BUS ":%02x.0", devices[i].index);
+        describe_function(tree, function, &devices[i]);
+        describe_adapter(tree, function, &devices[i]);
+        describe_port(tree, function, &devices[i]);
+        describe_uverbs(tree, function, &devices[i]);
+    }
+}
+
+/* Returns the canonical path of the view's root, or NULL. */
+static char *generate(char scratch[PATH_MAX])
+{
+    const struct settings *settings = host_settings();
+    unsigned count = 0;
+    const struct device *devices = settings ? host_devices(&count) : NULL;
+    struct tree tree;
+
+    if (!devices || fabric_directory(settings, scratch) || tree_start(&tree))
+        return NULL;
+    describe(&tree, devices, count);
+
+    int error = tree_publish(&tree, scratch);
+    if (error)
+        log_error("cannot write the view of /sys and /dev to %s: %s", scratch, strerror(-error));
+    return error ? NULL : realpath(scratch, NULL);
+}
+
+const char *view_locate(const char *path, char buffer[PATH_MAX])
+{
+    int saved_errno = errno;
+
+    /* No lock, which a fork could leave held. Threads that race get the same result. */
+    if (!root) {
+        char *generated = generate(buffer), *none = NULL;
+
+        if (!atomic_compare_exchange_strong(&root, &none, generated))
+            free(generated);
+    }
+    bool is_located = root && snprintf(buffer, PATH_MAX, "%s%s", root, path) < PATH_MAX;
+    errno = saved_errno;
+    return is_located ? buffer : path;
+}
+
+void view_hide_root(char *path)
+{
+    const char *prefix = root;
+    size_t length = prefix ? strlen(prefix) : 0;
+
+    if (length && strncmp(path, prefix, length) == 0 && path[length] == '/')
+        memmove(path, path + length, strlen(path + length) + 1);
+}
