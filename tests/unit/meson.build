@@ -3,6 +3,9 @@ unit_tests = {
   'cm': [cm],
   'cm_mad': [wire],
   'icrc': [wire],
+  'packet': [wire],
+  'ring': [link],
+  'timers': [base],
   'udp': [link],
 }
 
