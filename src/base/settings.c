@@ -37,12 +37,22 @@ static const char *parse_devices(struct settings *settings, const char *value)
     return NULL;
 }
 
+static const char *parse_net(struct settings *settings, const char *value)
+{
+    size_t length = strlen(value);
+
+    if (!length || length >= sizeof(settings->net))
+        return "the name of a network interface";
+    memcpy(settings->net, value, length + 1);
+    return NULL;
+}
+
 static const char *parse_link(struct settings *settings, const char *value)
 {
-    int choice = find_word((const char *const[]){"auto", "ring", NULL}, value);
+    int choice = find_word((const char *const[]){"auto", "ring", "udp", NULL}, value);
 
     if (choice < 0)
-        return "auto or ring";
+        return "auto, ring or udp";
     settings->link = choice;
     return NULL;
 }
@@ -62,8 +72,10 @@ const struct setting setting_table[] = {
     {"fabric", "SOFTHCA_FABRIC", "NAME",
      "talk only to processes of this fabric; a name with a slash is a directory", parse_fabric},
     {"devices", "SOFTHCA_DEVICES", "N", "offer N devices, softhca0 and up (1)", parse_devices},
-    {"link", "SOFTHCA_LINK", "auto|ring", "ring: never copy directly between processes (auto)",
-     parse_link},
+    {"net", "SOFTHCA_NET", "IFACE", "put softhca0 on this interface's network, as RoCE v2",
+     parse_net},
+    {"link", "SOFTHCA_LINK", "auto|ring|udp",
+     "within a host; ring: no direct copies; udp: by --net (auto)", parse_link},
     {"log", "SOFTHCA_LOG", "LEVEL", "on standard error: quiet, errors, calls or packets (errors)",
      parse_log},
     {0},
@@ -81,6 +93,10 @@ int settings_load(struct settings *settings)
             log_line("%s is '%.80s': expected %s", setting->variable, value, expected);
             return -EINVAL;
         }
+    }
+    if (settings->link == LINK_UDP && !*settings->net) {
+        log_line("--link udp needs --net IFACE; 'lo' keeps the packets on this host");
+        return -EINVAL;
     }
     return 0;
 }

@@ -7,14 +7,16 @@
 #include "base/log.h"
 
 #include <limits.h>
+#include <net/if.h>
 
 #define MAX_DEVICES 16
 
-enum link_choice { LINK_AUTO, LINK_RING };
+enum link_choice { LINK_AUTO, LINK_RING, LINK_UDP };
 
 struct settings {
     char fabric[PATH_MAX];
     unsigned devices;
+    char net[IF_NAMESIZE]; /* empty without --net */
     enum link_choice link;
     enum log_level log;
 };

@@ -23,9 +23,10 @@
     X(out_of_buffer) /* no receive was posted */                                                   \
     X(qkey_violations)                                                                             \
     X(pkey_violations)                                                                             \
-    X(wrong_source)    /* for a connected QP, but not from its peer */                             \
-    X(no_receiver)     /* for a QP that is absent, not ready or of another type */                 \
-    X(port_rcv_errors) /* malformed */                                                             \
+    X(wrong_source)      /* for a connected QP, but not from its peer */                           \
+    X(no_receiver)       /* for a QP that is absent, not ready or of another type */               \
+    X(port_rcv_errors)   /* malformed */                                                           \
+    X(passed_on_packets) /* from the network, and for another process */                           \
     X(icrc_errors)                                                                                 \
     X(port_xmit_discards) /* unreachable, or a datagram to a stalled peer */                       \
     X(req_cqe_error)                                                                               \

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/host.h"
+#include "host/net.h"
 #include "link/gate.h"
 #include "link/ring.h"
 
@@ -111,6 +112,7 @@ struct adapter {
     struct progress progress;
     struct numbers numbers;
     struct key_slots key_slots;
+    struct net *net; /* NULL without --net */
 
     struct host_watch listener;
     bool listener_rests; /* it ran out of descriptors */

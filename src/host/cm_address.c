@@ -130,11 +130,6 @@ static int unreachable(const struct wire_gid *ip, const char *why)
     return -ENETUNREACH;
 }
 
-static bool has_network(void)
-{
-    return false;
-}
-
 int cm_find_path(const struct device *device, const struct wire_gid *source,
                  const struct wire_gid *destination, struct wire_path *path)
 {
@@ -142,8 +137,10 @@ int cm_find_path(const struct device *device, const struct wire_gid *source,
     const struct device *target = is_group ? NULL : cm_device_of(destination);
     bool is_same_family = wire_gid_is_ipv4(source) == wire_gid_is_ipv4(destination);
 
-    if (!target && !is_group && !has_network())
+    if (!target && !is_group && !*host_settings()->net)
         return unreachable(destination, "it is not on this host, so --net is needed");
+    if (!target && !is_group && device != cm_default_device())
+        return unreachable(destination, "only the first device is on the network");
     *path = (struct wire_path){0};
     if (device_start_path(device, cm_gid_index_for(device, is_same_family ? source : destination),
                           path) < 0)

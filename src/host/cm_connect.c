@@ -50,6 +50,7 @@ int cm_id_listen(struct cm_id *id, uint32_t backlog)
         return error;
     id->backlog = backlog && backlog < MAX_BACKLOG ? backlog : MAX_BACKLOG;
     id->state = CM_ID_LISTENING;
+    host_offer_service(cm_service_host(), wire_cm_service(id->space, id->local.port), true);
     return 0;
 }
 
@@ -186,13 +187,21 @@ static struct cm_address address_for(const struct cm_id *listener, struct wire_g
     };
 }
 
+/* Another host must not reach a listener on, say, 127.0.0.1 just by naming that address. */
+static bool may_name(const struct cm_route *route, const struct wire_gid *destination)
+{
+    return (int)route->peer >= 0 || device_with_gid(&route->path.remote) ||
+           wire_gid_equal(destination, &route->path.local);
+}
+
 int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *message)
 {
     const struct device *device = device_with_gid(&connection->route.path.local);
     struct cm_id *listener = NULL, *id;
     struct wire_cm_ip ip;
 
-    if (device && wire_cm_ip_decode(&ip, message->private_data) == 0)
+    if (device && wire_cm_ip_decode(&ip, message->private_data) == 0 &&
+        may_name(&connection->route, &ip.destination))
         listener = cm_port_listener(message->service, &ip.destination);
     if (!listener)
         return WIRE_REJ_INVALID_SERVICE;

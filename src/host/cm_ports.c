@@ -163,6 +163,8 @@ void cm_port_release(struct cm_id *id)
 {
     if (!list_is_linked(&id->port_node))
         return;
+    if (id->state == CM_ID_LISTENING)
+        host_offer_service(cm_service_host(), service_of(id), false);
     list_remove(&id->port_node);
     for (enum family family = IPV4; family < FAMILIES; family++) {
         struct span span = claim_of(id, family);

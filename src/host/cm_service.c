@@ -128,8 +128,9 @@ int cm_service_connect(struct cm_id *id, const struct cm_request *request)
     struct cm_route route = {
         .path = id->path,
         .guid = id->device->guid,
-        .peer = device_with_gid(&id->path.remote) ? member_serving(request->service, &id->remote.ip)
-                                                  : NETWORK,
+        .peer = host_sends_by_network(self.host, &id->path)
+                    ? NETWORK
+                    : member_serving(request->service, &id->remote.ip),
     };
 
     return cm_connect(started_manager(), &route, request, &id->connection);
@@ -145,7 +146,7 @@ static bool pass_on(const struct wire_cm *message, const uint8_t *mad, const str
         member = host_block_owner(self.host, message->receiver_id >> ID_RANDOM_BITS);
     else if (wire_cm_ip_decode(&ip, message->private_data) == 0)
         member = cm_port_holder(message->service, &ip.destination);
-    if (member < 0 || member == self.host->fabric.member)
+    if (member < 0 || !host_member_is_on_network(self.host, member))
         return false;
 
     struct wire_path as_sent = wire_path_reverse(path);

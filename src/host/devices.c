@@ -10,8 +10,14 @@
 #include <netpacket/packet.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-enum { LINK_LOCAL_GIDS = 0, IPV4_GIDS = 2, OTHER_GIDS = 4 };
+enum { LINK_LOCAL_GIDS = 0, IPV4_GIDS = DEVICE_IPV4_GIDS, OTHER_GIDS = 4, SMALLEST_MTU = 256 };
+
+#define LARGEST_OVERHEAD (WIRE_GRH_SIZE + WIRE_UDP_SIZE + WIRE_MAX_HEADERS_SIZE + WIRE_ICRC_SIZE)
+#define HAS_CARRIER      0x10000 /* IFF_LOWER_UP, from a kernel header that clashes with libc's */
 
 static struct settings settings;
 static bool settings_are_good;
@@ -40,13 +46,19 @@ static int family_of(const struct ifaddrs *entry)
     return entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
 }
 
+static bool is_on_network(const struct device *device)
+{
+    return *settings.net && device->index == 0;
+}
+
 static void set_gids(struct device *device, unsigned index, struct wire_gid gid)
 {
-    device->gids[index] = (struct device_gid){gid, WIRE_ROCE_V1};
+    device->gids[index] =
+        (struct device_gid){gid, is_on_network(device) ? WIRE_ROCE_V2 : WIRE_ROCE_V1};
     device->gids[index + 1] = (struct device_gid){gid, WIRE_ROCE_V2};
 }
 
-/* Takes the interface's MAC, its first IPv4 and link-local addresses, and its other IPv6 ones. */
+/* Takes the interface's MAC, its first IPv4 and link-local addresses, and then its others. */
 static void take_addresses(struct device *device, const struct ifaddrs *list)
 {
     unsigned next_other = OTHER_GIDS;
@@ -64,7 +76,8 @@ static void take_addresses(struct device *device, const struct ifaddrs *list)
         }
         if (family_of(entry) == AF_INET) {
             gid = wire_gid_from_ipv4(&((const struct sockaddr_in *)address)->sin_addr);
-            index = IPV4_GIDS;
+            index = is_on_network(device) && device->gids[IPV4_GIDS].roce_version ? next_other
+                                                                                  : IPV4_GIDS;
         } else if (family_of(entry) == AF_INET6) {
             memcpy(&gid, &((const struct sockaddr_in6 *)address)->sin6_addr, sizeof(gid));
             index = wire_gid_is_link_local(&gid) ? LINK_LOCAL_GIDS : next_other;
@@ -113,10 +126,93 @@ static void complete_addresses(struct device *device)
     struct wire_gid link_local = wire_gid_link_local(device->mac);
 
     device->guid = load_be64(link_local.bytes + 8);
+    if (is_on_network(device))
+        return; /* where a made-up address would reach nobody */
     if (wire_gid_is_zero(&device->gids[LINK_LOCAL_GIDS].gid))
         set_gids(device, LINK_LOCAL_GIDS, link_local);
     if (wire_gid_is_zero(&device->gids[IPV4_GIDS].gid))
         set_gids(device, IPV4_GIDS, wire_gid_from_ipv4(loopback));
+}
+
+static uint16_t mtu_on(const char *interface)
+{
+    struct ifreq request = {0};
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0), mtu = WIRE_MAX_MTU;
+
+    snprintf(request.ifr_name, sizeof(request.ifr_name), "%s", interface);
+    if (ioctl(fd, SIOCGIFMTU, &request) == 0)
+        while (mtu > SMALLEST_MTU && mtu + LARGEST_OVERHEAD > request.ifr_mtu)
+            mtu /= 2;
+    syscall(SYS_close, fd);
+    return mtu;
+}
+
+static void merge_gids(struct device *device, const struct device *fresh)
+{
+    for (unsigned index = 0; index < DEVICE_GIDS; index++)
+        if (device_find_gid(fresh, &device->gids[index].gid, WIRE_ROCE_V2) < 0)
+            device->gids[index] = (struct device_gid){0};
+
+    for (unsigned index = 0; index < DEVICE_GIDS; index += 2) {
+        const struct device_gid *entry = &fresh->gids[index];
+        unsigned place = index;
+
+        if (!entry->roce_version || device_find_gid(device, &entry->gid, WIRE_ROCE_V2) >= 0)
+            continue;
+        for (unsigned other = OTHER_GIDS; other < DEVICE_GIDS && device->gids[place].roce_version;
+             other += 2)
+            place = other;
+        if (!device->gids[place].roce_version)
+            set_gids(device, place, entry->gid);
+    }
+}
+
+static bool follow(struct device *device, const struct ifaddrs *list)
+{
+    struct device fresh = {0};
+    struct device_gid before[DEVICE_GIDS];
+    unsigned flags = 0;
+
+    /* One of the same name that was made later is not the one that our sockets are tied to. */
+    if (!if_indextoname(device->interface_index, fresh.interface))
+        list = NULL;
+    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
+        if (strcmp(entry->ifa_name, fresh.interface) == 0)
+            flags = entry->ifa_flags;
+    device->is_up = (flags & IFF_UP) && (flags & HAS_CARRIER);
+    device->is_loopback = flags & IFF_LOOPBACK;
+    if (list)
+        device->mtu = mtu_on(fresh.interface);
+
+    memcpy(before, device->gids, sizeof(before));
+    take_addresses(&fresh, list);
+    merge_gids(device, &fresh);
+    return memcmp(before, device->gids, sizeof(before)) != 0;
+}
+
+bool device_follow_interface(void)
+{
+    struct ifaddrs *list;
+
+    if (getifaddrs(&list))
+        return false;
+
+    bool has_changed = follow(&devices[0], list);
+
+    freeifaddrs(list);
+    return has_changed;
+}
+
+static void put_on_network(struct device *device, const struct ifaddrs *list)
+{
+    if (!device->interface_index) {
+        log_line("--net %s: there is no such interface; 'ip link' lists them", device->interface);
+        return;
+    }
+    follow(device, list);
+    /* Many programs use index 0 unasked, so an interface without IPv6 has IPv4 there too. */
+    if (!device->gids[LINK_LOCAL_GIDS].roce_version && device->gids[IPV4_GIDS].roce_version)
+        set_gids(device, LINK_LOCAL_GIDS, device->gids[IPV4_GIDS].gid);
 }
 
 static void find_devices(void)
@@ -127,7 +223,7 @@ static void find_devices(void)
     if (getifaddrs(&list))
         list = NULL; /* a sandbox may refuse netlink; lo will do */
 
-    const char *interface = choose_interface(list);
+    const char *interface = *settings.net ? settings.net : choose_interface(list);
     unsigned interface_index = if_nametoindex(interface);
 
     for (unsigned index = 0; index < MAX_DEVICES; index++) {
@@ -143,6 +239,8 @@ static void find_devices(void)
             take_addresses(device, list);
         complete_addresses(device);
     }
+    if (is_on_network(&devices[0]))
+        put_on_network(&devices[0], list);
     freeifaddrs(list);
     errno = saved_errno;
 }
@@ -154,6 +252,10 @@ struct device *host_devices(unsigned *count)
     if (!host_settings())
         return NULL;
     pthread_once(&once, find_devices);
+    if (is_on_network(&devices[0]) && !devices[0].interface_index) {
+        errno = ENODEV;
+        return NULL;
+    }
     if (count)
         *count = settings.devices;
     return devices;

@@ -6,7 +6,8 @@
 
 #include <net/if.h>
 
-#define DEVICE_GIDS 16
+#define DEVICE_GIDS      16
+#define DEVICE_IPV4_GIDS 2 /* where they start */
 
 struct device_gid {
     struct wire_gid gid; /* zero in an unused entry */
@@ -21,9 +22,13 @@ struct device {
     uint8_t mac[WIRE_MAC_SIZE];
     char interface[IF_NAMESIZE];
     unsigned interface_index;
+    bool is_loopback;
     _Atomic uint16_t mtu; /* the active one, in bytes */
     _Atomic bool is_up;
-    /* As on ConnectX: link-local for RoCE v1 and v2, IPv4 for v1 and v2, then other IPv6. */
+    /*
+     * As on ConnectX: link-local for RoCE v1 and v2, IPv4 for v1 and v2, then other addresses. On
+     * the network, both entries of each pair are v2.
+     */
     struct device_gid gids[DEVICE_GIDS];
 };
 
@@ -32,6 +37,12 @@ const struct settings *host_settings(void);
 
 /* As many as the settings ask for. NULL with errno on failure. Safe from any thread. */
 struct device *host_devices(unsigned *count);
+
+/*
+ * With --net: brings the first device's state, MTU and GIDs up to date, and returns whether the
+ * GIDs changed. An address keeps its index. Needs the host's lock, once there is a host.
+ */
+bool device_follow_interface(void);
 
 /* The device that has this GID, or NULL. It may be one that only other processes asked for. */
 const struct device *device_with_gid(const struct wire_gid *gid);

@@ -88,13 +88,16 @@ static int start(struct adapter *adapter)
     host->hca.counters = host->fabric.counters;
     /* We listen before we claim numbers, so that whoever finds a number can reach us. */
     if (error || (error = create_tables(adapter)) || (error = progress_init(adapter)) ||
-        (error = peers_listen(adapter)) || (error = numbers_init(adapter)))
+        (error = peers_listen(adapter)) || (error = numbers_init(adapter)) ||
+        (error = net_start(adapter)))
         return error;
     return progress_start(adapter);
 }
 
 static void abandon(struct adapter *adapter)
 {
+    if (adapter->net)
+        net_abandon(adapter);
     numbers_destroy(adapter);
     descriptor_close(adapter->listener.fd);
     descriptor_close(adapter->progress.doorbell);

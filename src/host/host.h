@@ -57,6 +57,7 @@ struct host_watch {
 struct host_face {
     struct hca_face hca; /* the host supplies copy_guarded and is_writable */
     void (*port_changed)(unsigned device, bool is_up);
+    void (*gids_changed)(unsigned device);
 };
 
 struct host {
@@ -141,6 +142,15 @@ void host_unwatch(struct host *host, struct host_watch *watch);
 
 /* The member that holds a block of numbers, ourselves included; or -ENOENT. */
 int host_block_owner(struct host *host, uint32_t block);
+
+/* Whether packets on a path go by the network. To a group they may go by shared memory as well. */
+bool host_sends_by_network(const struct host *host, const struct wire_path *path);
+
+/* Whether another member has --net. What comes from the network is not for any other. */
+bool host_member_is_on_network(const struct host *host, int member);
+
+/* Has the network's requests for a service steered to this process, or no longer. Calls count. */
+void host_offer_service(struct host *host, uint64_t service, bool is_offered);
 
 /*
  * Sends a datagram from QP1 to QP1: to a member, ourselves included, or with -1 to the network. It

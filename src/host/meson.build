@@ -14,6 +14,7 @@ host = static_library(
     'host.c',
     'key_slots.c',
     'multicast.c',
+    'net.c',
     'numbers.c',
     'peers.c',
     'progress.c',

@@ -55,7 +55,13 @@ static struct group *create_group(struct adapter *adapter, const struct wire_gid
     struct group *group = adapter->group_count < HOST_MAX_GROUPS ? calloc(1, sizeof(*group)) : NULL;
     uint64_t cell = first_cell_of(gid) + fabric->member;
 
-    if (!group || fabric_claim(fabric, CLAIM_MULTICAST, cell, cell)) {
+    if (!group || (adapter->net && net_join(adapter, gid))) {
+        free(group);
+        return NULL;
+    }
+    if (fabric_claim(fabric, CLAIM_MULTICAST, cell, cell)) {
+        if (adapter->net)
+            net_leave(adapter, gid);
         free(group);
         return NULL;
     }
@@ -73,6 +79,8 @@ static void destroy_group(struct adapter *adapter, struct group *group)
     uint64_t cell = group->first_cell + fabric->member;
 
     list_remove(&group->node);
+    if (adapter->net)
+        net_leave(adapter, &group->gid);
     if (!find_group(adapter, group->first_cell, NULL))
         fabric_release(fabric, CLAIM_MULTICAST, cell, cell);
     adapter->group_count--;
@@ -189,6 +197,11 @@ static struct peer *next_listener(struct adapter *adapter, const struct audience
 int multicast_send(struct adapter *adapter, const struct wire_path *path,
                    const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
+    bool by_network = adapter->net && host_sends_by_network(&adapter->host, path);
+
+    if (by_network && adapter->host.settings->link == LINK_UDP)
+        return net_send(adapter, path, packet, pieces, count);
+
     const struct audience *audience = find_audience(adapter, &path->remote);
     struct wire_path arrival = wire_path_reverse(path);
     struct peer *peer;
@@ -197,6 +210,8 @@ int multicast_send(struct adapter *adapter, const struct wire_path *path,
     for (int member = 0; (peer = next_listener(adapter, audience, &member));)
         if (!ring_has_room(&peer->out, packet->length, false) && peer_is_worth_waiting_for(peer))
             return -EAGAIN;
+    if (by_network && net_send(adapter, path, packet, pieces, count))
+        return -EAGAIN;
     for (int member = 0; (peer = next_listener(adapter, audience, &member));)
         if (peer_send(peer, packet, &(struct ring_envelope){.path = &arrival}, pieces, count))
             adapter->host.hca.counters[path->port].port_xmit_discards++;

@@ -27,6 +27,8 @@ static void add_block(struct adapter *adapter, uint32_t block)
         add_free_place(numbers, numbers->block_count * BLOCK_SIZE + order[i]);
     numbers->blocks[numbers->block_count++] = block;
     adapter->tables->block_places[block] = numbers->block_count;
+    if (adapter->net)
+        net_add_block(adapter, block);
 }
 
 static int claim_block(struct adapter *adapter)

@@ -71,6 +71,8 @@ static uint64_t advance(struct adapter *adapter, uint64_t now)
 
         deadline = MIN(deadline, next);
     }
+    if (adapter->net)
+        net_flush(adapter);
     adapter->progress.deadline_changed = false;
 
     uint64_t next = hca_advance(&host->hca, now);
@@ -82,7 +84,8 @@ static uint64_t advance(struct adapter *adapter, uint64_t now)
 static bool work(struct adapter *adapter, unsigned budget)
 {
     struct hca *hca = &adapter->host.hca;
-    bool received = peers_receive(adapter, budget), had_work = has_work(hca);
+    bool from_network = adapter->net && net_receive(adapter, budget);
+    bool received = peers_receive(adapter, budget) || from_network, had_work = has_work(hca);
 
     if (unlikely(!list_is_empty(&adapter->relays)))
         xrc_release_held(adapter);
@@ -106,6 +109,8 @@ static void hand_over_to_thread(struct adapter *adapter)
     uint64_t deadline = TIME_NEVER;
 
     hca_send_acks(hca);
+    if (adapter->net)
+        net_flush(adapter);
     if (progress->deadline_changed || !list_is_empty(&hca->starting_timers))
         deadline = advance(adapter, host_now());
     if (has_work(hca) || deadline < progress->wakes_at)
@@ -122,6 +127,8 @@ void host_leave(struct host *host)
 
             hand_over_to_thread(adapter);
             errno = saved_errno;
+        } else if (adapter->net) {
+            net_flush(adapter);
         }
         peers_flush(adapter);
     }
@@ -142,13 +149,21 @@ static unsigned beat(struct tables *tables)
     return heartbeat;
 }
 
+static bool has_earned_lease(const struct adapter *adapter)
+{
+    return adapter->tables->heartbeat - adapter->progress.lease_heartbeat >= 2 * LEASE_POLLS;
+}
+
 /* What a poller does now and then: timers, and the peers that it may be waiting for. */
 static void look_up(struct adapter *adapter)
 {
     struct progress *progress = &adapter->progress;
     uint64_t now = host_now();
 
-    if (advance(adapter, now) < progress->wakes_at && !progress->is_leased)
+    /* A packet from the network that the poller takes first wakes no thread to grant the lease. */
+    if ((advance(adapter, now) < progress->wakes_at ||
+         (adapter->net && has_earned_lease(adapter))) &&
+        !progress->is_leased)
         kick(progress);
     if (progress->fruitless_polls < POLLS_PER_CLOCK) {
         progress->fruitless_since = progress->nudged_at = now;
@@ -199,11 +214,6 @@ static void restart_lease_count(struct adapter *adapter)
     atomic_store_explicit(&adapter->progress.lease_heartbeat,
                           atomic_load_explicit(&adapter->tables->heartbeat, memory_order_relaxed),
                           memory_order_relaxed);
-}
-
-static bool has_earned_lease(const struct adapter *adapter)
-{
-    return adapter->tables->heartbeat - adapter->progress.lease_heartbeat >= 2 * LEASE_POLLS;
 }
 
 /* Asks for doorbells. Returns whether a packet slipped in before, and so will ring none. */

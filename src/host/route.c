@@ -24,7 +24,7 @@ void route_forget(struct host_qp *qp)
 
 /*
  * The QP number alone finds the process, and that checks the GID. So containers that share a fabric
- * reach each other, although each has addresses of its own.
+ * reach each other, although each has addresses of its own. With --net, the GID decides first.
  */
 void route_qp(struct host_qp *qp)
 {
@@ -34,6 +34,10 @@ void route_qp(struct host_qp *qp)
     qp->generation = sequence_generation(sequence_load(qp->hca.shared));
     qp->local_hash = gid_hash(&attributes->path.local);
     qp->remote_hash = gid_hash(&attributes->path.remote);
+    if (host_sends_by_network(&adapter_of_qp(qp)->host, &attributes->path)) {
+        hca_qp_set_way(&qp->hca, &net_way);
+        return;
+    }
     qp->peer = peer_of_number(adapter_of_qp(qp), attributes->peer_qpn);
     if (!qp->peer)
         return;
@@ -68,6 +72,8 @@ static int send_datagram(struct host_qp *qp, const struct wire_path *path,
 
     if (wire_gid_is_multicast(&path->remote))
         return multicast_send(adapter, path, packet, pieces, count);
+    if (adapter->net && host_sends_by_network(&adapter->host, path))
+        return net_send(adapter, path, packet, pieces, count);
 
     struct peer *peer = peer_of_number(adapter, packet->dest_qpn);
     struct wire_path arrival = wire_path_reverse(path);
@@ -86,10 +92,11 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
 
     if (engine_qp->type == HCA_UD)
         return send_datagram(qp, path, packet, pieces, count);
-    if (unlikely(!qp->peer))
+    if (!qp->peer && engine_qp->way != &net_way)
         route_qp(qp);
-    if (unlikely(!qp->peer))
-        return unreachable(engine_qp, path);
+    if (!qp->peer)
+        return engine_qp->way == &net_way ? net_send(adapter_of_qp(qp), path, packet, pieces, count)
+                                          : unreachable(engine_qp, path);
 
     int error = peer_send(qp->peer, packet, &(struct ring_envelope){.target = qp->remote_hash},
                           pieces, count);
@@ -192,11 +199,12 @@ int host_send_gsi(struct host *host, int member, const struct wire_path *path, c
         .length = length,
     };
 
-    if (!peer)
+    if (member < 0 ? !adapter_of(host)->net || path->port : !peer)
         return -EHOSTUNREACH;
     counters->cm_sent_messages++;
-    if (peer_send(peer, &packet, &(struct ring_envelope){.path = &arrival, .is_urgent = true},
-                  &piece, 1))
+    if (peer ? peer_send(peer, &packet,
+                         &(struct ring_envelope){.path = &arrival, .is_urgent = true}, &piece, 1)
+             : net_send(adapter_of(host), path, &packet, &piece, 1))
         return discard(counters);
     return 0;
 }
@@ -270,6 +278,13 @@ static bool is_addressed_to(const struct host_qp *qp, uint16_t target)
     return false;
 }
 
+static bool may_come_from(const struct host_qp *qp, const struct peer *peer)
+{
+    if (likely(qp->peer))
+        return qp->peer->member == peer->member;
+    return qp->hca.way != &net_way || device_with_gid(&qp->hca.shared->attributes.path.remote);
+}
+
 void route_from_peer(void *context, const struct wire_packet *packet,
                      const struct ring_envelope *envelope)
 {
@@ -285,7 +300,7 @@ void route_from_peer(void *context, const struct wire_packet *packet,
         route_inbound(peer->adapter, packet, envelope->path, peer->member);
     else if (!(qp = host_qp_find(host, packet->dest_qpn)) || !is_addressed_to(qp, envelope->target))
         host->hca.counters->no_receiver++;
-    else if (unlikely(qp->peer && qp->peer->member != peer->member))
+    else if (unlikely(!may_come_from(qp, peer)))
         qp->hca.counters->wrong_source++;
     else
         deliver(qp, packet, NULL, &peer->way);

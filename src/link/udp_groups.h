@@ -13,8 +13,6 @@ struct udp_groups {
 /* `listener` will receive what is sent to the groups, and perhaps to those of other processes. */
 void udp_groups_init(struct udp_groups *groups, const struct udp_socket *listener,
                      unsigned interface);
-
-/* Closes descriptors and nothing else, so a forked child may call it. */
 void udp_groups_destroy(struct udp_groups *groups);
 
 /* Joins and leaves are counted. Returns 0 or a negative errno. */

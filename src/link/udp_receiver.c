@@ -5,6 +5,8 @@
 #include <errno.h>
 #include <netinet/udp.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum {
     SLOTS = 4,
@@ -96,7 +98,7 @@ bool udp_receiver_fill(struct udp_receiver *receiver)
     for (unsigned i = 0; i < receiver->filled; i++)
         reset_slot(receiver, i);
 
-    int count = recvmmsg(receiver->fd, receiver->headers, wanted, 0, NULL);
+    int count = (int)syscall(SYS_recvmmsg, receiver->fd, receiver->headers, wanted, 0, NULL);
 
     receiver->filled = MAX(count, 0);
     receiver->next_slot = 0;
@@ -167,8 +169,7 @@ static enum udp_verdict judge(struct wire_envelope *envelope, struct udp_arrival
 
 bool udp_receiver_next(struct udp_receiver *receiver, struct udp_arrival *arrival)
 {
-    arrival->new_path = receiver->at == receiver->end;
-    if (arrival->new_path) {
+    if (receiver->at == receiver->end) {
         if (receiver->next_slot == receiver->filled)
             return false;
         open_slot(receiver, receiver->next_slot++);

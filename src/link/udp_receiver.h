@@ -13,9 +13,8 @@ struct udp_arrival {
     enum udp_verdict verdict;
     const uint8_t *bytes;
     size_t size;
-    struct wire_packet packet; /* if it is good */
-    struct wire_path *path;    /* what the IP header tells; the rest is the caller's to fill in */
-    bool new_path;             /* otherwise `path` is as the caller left it */
+    struct wire_packet packet;    /* if it is good */
+    const struct wire_path *path; /* as far as the IP header tells */
 };
 
 /* Sets up a socket, which stays the caller's. Returns 0 or a negative errno. */

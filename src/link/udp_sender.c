@@ -8,8 +8,9 @@
 #include <linux/filter.h>
 #include <netinet/udp.h>
 #include <stdlib.h>
-#include <sys/random.h>
+#include <sys/syscall.h>
 #include <time.h>
+#include <unistd.h>
 
 enum {
     LANES = 16,
@@ -20,6 +21,7 @@ enum {
     MAX_TRAIN_PACKETS = 64,
     MAX_TRAIN_SIZE = UINT16_MAX - 128, /* with every header, one buffer in the kernel */
     MAX_TRAINS = 32,
+    ACK_SIZE = WIRE_BTH_SIZE + 4 + WIRE_ICRC_SIZE,
     FLUSH_SIZE = 40 << 10, /* no train starts beyond this, so the batch stays in the cache */
 };
 
@@ -72,7 +74,7 @@ static int bind_source_port(struct lane *lane)
     int error = -EADDRINUSE;
 
     for (int i = 0; i < BIND_ATTEMPTS && error == -EADDRINUSE; i++) {
-        if (getrandom(&lane->port, sizeof(lane->port), 0) < 0)
+        if (syscall(SYS_getrandom, &lane->port, sizeof(lane->port), 0) < 0)
             return -errno;
         lane->port |= FIRST_SOURCE_PORT;
         error = udp_socket_bind(&lane->socket, lane->port);
@@ -220,7 +222,7 @@ static void send_singly(struct udp_sender *sender, const struct train *train)
         single.size = MIN(train->packet_size, train->size - at);
         seal(&single, single.bytes, single.size, 0);
         describe(&single, &message, &header);
-        *sender->config.discards += sendmsg(train->lane->socket.fd, &header, 0) < 0;
+        *sender->config.discards += syscall(SYS_sendmsg, train->lane->socket.fd, &header, 0) < 0;
     }
 }
 
@@ -268,7 +270,7 @@ bool udp_flush(struct udp_sender *sender)
         for (; count < left && trains[count].lane == lane; count++)
             describe(&trains[count], &messages[count], &headers[count].msg_hdr);
 
-        int sent = sendmmsg(lane->socket.fd, headers, count, 0);
+        int sent = (int)syscall(SYS_sendmmsg, lane->socket.fd, headers, count, 0);
 
         if (sent > 0)
             lane->refusing_since = 0;
@@ -280,23 +282,21 @@ bool udp_flush(struct udp_sender *sender)
     return true;
 }
 
-/* The last train, if a packet of `size` bytes may join it. */
-static struct train *train_to_join(struct udp_sender *sender, const struct wire_path *path,
-                                   uint32_t block, size_t size)
+/* The last train, if it goes this way and takes more packets. */
+static struct train *open_train(struct udp_sender *sender, const struct wire_path *path,
+                                uint32_t block)
 {
     if (!sender->train_count)
         return NULL;
 
     struct train *train = &sender->trains[sender->train_count - 1];
-    bool fits = !train->closed && size <= train->packet_size &&
-                train->size + size <= MAX_TRAIN_SIZE && train->packets < sender->max_train_packets;
     bool same_way = train->block == block && train->hop_limit == path->hop_limit &&
                     train->traffic_class == path->traffic_class &&
                     train->flow_label == path->flow_label &&
                     wire_gid_equal(&train->envelope.destination, &path->remote) &&
                     wire_gid_equal(&train->envelope.source, &path->local);
 
-    return fits && same_way ? train : NULL;
+    return same_way && !train->closed && train->packets < sender->max_train_packets ? train : NULL;
 }
 
 static struct train *start_train(struct udp_sender *sender, const struct wire_path *path,
@@ -321,6 +321,24 @@ static struct train *start_train(struct udp_sender *sender, const struct wire_pa
     return train;
 }
 
+/* Makes the `size` bytes at the end of a train its last packet. */
+static void couple(struct train *train, size_t size)
+{
+    seal(train, train->bytes + train->size, size, train->packets++);
+    train->size += size;
+    train->closed = size < train->packet_size;
+}
+
+/*
+ * A train's shortest packet must be its last. So a lone ACK gives its place to a longer request,
+ * and both leave in one piece. Requests and responses need no order between them.
+ */
+static bool gives_way(const struct train *train, const struct wire_packet *packet, size_t size)
+{
+    return train->packets == 1 && (train->bytes[0] & WIRE_OPERATION_MASK) == WIRE_ACK &&
+           size > ACK_SIZE && !(wire_traits[packet->opcode] & WIRE_IS_RESPONSE);
+}
+
 int udp_send(struct udp_sender *sender, const struct wire_path *path,
              const struct wire_packet *packet, const struct iovec *pieces, unsigned piece_count)
 {
@@ -334,22 +352,29 @@ int udp_send(struct udp_sender *sender, const struct wire_path *path,
         return 0;
     }
 
-    struct train *train = train_to_join(sender, path, block, size);
+    struct train *train = open_train(sender, path, block);
+    bool ack_follows = train && gives_way(train, packet, size);
 
-    if (!train)
+    if (ack_follows) {
+        memcpy(train->bytes + size, train->bytes, ACK_SIZE);
+        train->packet_size = size;
+        train->size = train->packets = 0;
+    } else if (!train || size > train->packet_size || train->size + size > MAX_TRAIN_SIZE) {
         train = start_train(sender, path, block, size);
-    if (!train)
-        return -EAGAIN;
+        if (!train)
+            return -EAGAIN;
+    }
 
-    uint8_t *start = train->bytes + train->size, *at = start + wire_encode(packet, start);
+    uint8_t *at = train->bytes + train->size;
 
+    at += wire_encode(packet, at);
     for (unsigned i = 0; i < piece_count; i++)
         at = mempcpy(at, pieces[i].iov_base, pieces[i].iov_len);
     store_le32(at, 0); /* the padding */
-    seal(train, start, size, train->packets++);
-    train->size += size;
+    couple(train, size);
+    if (ack_follows)
+        couple(train, ACK_SIZE);
+    train->closed |= packet->dest_qpn == WIRE_GSI_QPN; /* the next may be for another process */
     sender->used += size;
-    /* Two datagrams for QP1 may be for two processes. */
-    train->closed = size < train->packet_size || packet->dest_qpn == WIRE_GSI_QPN;
     return 0;
 }

@@ -1,15 +1,16 @@
 #include "link/udp_socket.h"
 
+#include "base/descriptor.h"
+
 #include <errno.h>
-#include <unistd.h>
 
 int udp_socket_open(struct udp_socket *udp, unsigned interface)
 {
     int type = SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-    *udp = (struct udp_socket){socket(AF_INET6, type, 0), AF_INET6};
+    *udp = (struct udp_socket){descriptor_keep(socket(AF_INET6, type, 0)), AF_INET6};
     if (udp->fd < 0 && errno == EAFNOSUPPORT)
-        *udp = (struct udp_socket){socket(AF_INET, type, 0), AF_INET};
+        *udp = (struct udp_socket){descriptor_keep(socket(AF_INET, type, 0)), AF_INET};
     if (udp->fd < 0)
         return -errno;
 
@@ -24,8 +25,7 @@ int udp_socket_open(struct udp_socket *udp, unsigned interface)
 
 void udp_socket_close(struct udp_socket *udp)
 {
-    if (udp->fd >= 0)
-        close(udp->fd);
+    descriptor_close(udp->fd);
     udp->fd = -1;
 }
 
@@ -71,24 +71,4 @@ struct wire_gid udp_address_gid(const union udp_address *address, uint16_t *port
     *port = ntohs(address->ipv6.sin6_port);
     memcpy(&gid, &address->ipv6.sin6_addr, sizeof(gid));
     return gid;
-}
-
-int udp_find_source(unsigned interface, const struct wire_gid *destination, struct wire_gid *source)
-{
-    struct udp_socket udp;
-    union udp_address address;
-    socklen_t size = sizeof(address);
-    uint16_t port;
-    int error = udp_socket_open(&udp, interface);
-
-    if (error)
-        return error;
-    /* Connecting a UDP socket sends nothing. */
-    if (connect(udp.fd, &address.any, udp_address_of(&address, destination)) ||
-        getsockname(udp.fd, &address.any, &size))
-        error = -errno;
-    else
-        *source = udp_address_gid(&address, &port);
-    udp_socket_close(&udp);
-    return error;
 }

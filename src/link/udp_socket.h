@@ -1,4 +1,7 @@
-/* What the UDP link's sockets have in common: one serves IPv4 and IPv6, on one interface. */
+/*
+ * What the UDP link's sockets have in common: one serves IPv4 and IPv6, on one interface. The link
+ * sends and receives through syscall(), since libc's wrappers let a thread be cancelled there.
+ */
 #pragma once
 
 #include "wire/address.h"
@@ -32,10 +35,6 @@ int udp_socket_set(const struct udp_socket *udp, int level, int option, int valu
 
 /* The RoCE port at `gid`. Returns the size of the address. */
 socklen_t udp_address_of(union udp_address *address, const struct wire_gid *gid);
-
-/* Finds the address that the kernel would send from. Returns 0, or why there is no route. */
-int udp_find_source(unsigned interface, const struct wire_gid *destination,
-                    struct wire_gid *source);
 
 /* The GID and port of a socket address. */
 struct wire_gid udp_address_gid(const union udp_address *address, uint16_t *port);

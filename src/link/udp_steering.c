@@ -1,6 +1,7 @@
 #include "link/udp_steering.h"
 
 #include "base/bytes.h"
+#include "base/descriptor.h"
 #include "base/log.h"
 #include "link/udp_filter.h"
 
@@ -13,6 +14,7 @@
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 enum {
@@ -47,6 +49,8 @@ struct udp_table {
     atomic_uint seats_used; /* at one time or another */
     struct udp_seat seats[UDP_MAX_SEATS];
 };
+
+static const struct udp_steering closed = {.socket.fd = -1, .departures = -1, .table_fd = -1};
 
 static unsigned seats_used(const struct udp_table *table)
 {
@@ -128,7 +132,8 @@ static int open_table(struct udp_steering *steering, const char *path)
 {
     uint64_t unset = 0, secret;
 
-    steering->table_fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    steering->table_fd =
+        descriptor_keep(open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
     if (steering->table_fd < 0 || ftruncate(steering->table_fd, sizeof(struct udp_table)) ||
         getrandom(&secret, sizeof(secret), 0) < 0)
         return -errno;
@@ -138,6 +143,7 @@ static int open_table(struct udp_steering *steering, const char *path)
 
     if (table == MAP_FAILED)
         return -errno;
+    madvise(table, sizeof(struct udp_table), MADV_DONTFORK); /* or a child would hide our end */
     steering->table = table;
     atomic_compare_exchange_strong(&steering->table->secret, &unset, secret);
     return 0;
@@ -201,10 +207,10 @@ static int bind_port(struct udp_steering *steering)
 /* However a process ends, the kernel closes the table for it. */
 static int watch_departures(const char *path)
 {
-    int fd = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
+    int fd = descriptor_keep(inotify_init1(IN_NONBLOCK | IN_CLOEXEC));
 
     if (fd >= 0 && inotify_add_watch(fd, path, IN_CLOSE_WRITE) < 0) {
-        close(fd);
+        descriptor_close(fd);
         return -1;
     }
     return fd;
@@ -215,7 +221,7 @@ int udp_steering_open(struct udp_steering *steering, const char *directory, unsi
     struct stat network = {0};
     char path[PATH_MAX];
 
-    *steering = (struct udp_steering){.socket.fd = -1, .departures = -1, .table_fd = -1};
+    *steering = closed;
 
     /* Containers may share the directory, each with a network of its own. */
     stat("/proc/thread-self/ns/net", &network);
@@ -241,13 +247,12 @@ int udp_steering_open(struct udp_steering *steering, const char *directory, unsi
 
 void udp_steering_close(struct udp_steering *steering)
 {
-    if (steering->departures >= 0)
-        close(steering->departures);
+    descriptor_close(steering->departures);
     udp_socket_close(&steering->socket);
     if (steering->table)
         munmap(steering->table, sizeof(*steering->table));
-    if (steering->table_fd >= 0)
-        close(steering->table_fd);
+    descriptor_close(steering->table_fd);
+    *steering = closed;
 }
 
 void udp_steering_add(struct udp_steering *steering, uint32_t key)
@@ -313,7 +318,8 @@ static void survey(struct udp_steering *steering)
     store_be64(probe + PROBE_SECRET_OFFSET, steering->table->secret);
     for (unsigned index = 0; index <= others + SPARE_PROBES; index++) {
         store_be32(probe + UDP_PROBE_INDEX_OFFSET, index);
-        sendto(steering->socket.fd, probe, sizeof(probe), 0, &address.any, address_size);
+        syscall(SYS_sendto, steering->socket.fd, probe, sizeof(probe), 0, &address.any,
+                address_size);
     }
 }
 
@@ -321,7 +327,8 @@ void udp_steering_review(struct udp_steering *steering)
 {
     char events[4096];
 
-    while (steering->departures >= 0 && read(steering->departures, events, sizeof(events)) > 0)
+    while (steering->departures >= 0 &&
+           syscall(SYS_read, steering->departures, events, sizeof(events)) > 0)
         continue;
     steering->next_survey = steering->survey_gap = 0;
 }

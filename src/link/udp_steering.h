@@ -36,8 +36,6 @@ struct udp_steering {
  * -EADDRINUSE if something outside the fabric holds the port, -EUSERS, or another negative errno.
  */
 int udp_steering_open(struct udp_steering *steering, const char *directory, unsigned interface);
-
-/* Changes nothing that is shared, so a forked child may call it. */
 void udp_steering_close(struct udp_steering *steering);
 
 /* Asks for the packets that have a key, from now on, or no longer. */

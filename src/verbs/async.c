@@ -123,10 +123,9 @@ void async_post(struct ibv_context *context, const struct ibv_async_event *event
     leave();
 }
 
-void async_port_changed(unsigned device, bool is_up)
+static void post_port_event(unsigned device, enum ibv_event_type type)
 {
-    struct ibv_async_event event = {.event_type =
-                                        is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR};
+    struct ibv_async_event event = {.event_type = type};
 
     event.element.port_num = DEVICE_PORT;
     enter();
@@ -137,6 +136,16 @@ void async_port_changed(unsigned device, bool is_up)
             enqueue(&context->async, &event);
     }
     leave();
+}
+
+void async_port_changed(unsigned device, bool is_up)
+{
+    post_port_event(device, is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+}
+
+void async_gids_changed(unsigned device)
+{
+    post_port_event(device, IBV_EVENT_GID_CHANGE);
 }
 
 void async_forget(struct ibv_context *ibv, const void *object)

@@ -114,6 +114,7 @@ void async_post(struct ibv_context *context, const struct ibv_async_event *event
 
 /* Tells every context of a device: for host_face.port_changed. */
 void async_port_changed(unsigned device, bool is_up);
+void async_gids_changed(unsigned device);
 
 /*
  * Drops the queued events of an ibv_qp, ibv_cq or ibv_srq, and waits until those that the program

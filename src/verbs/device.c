@@ -2,6 +2,7 @@
 #include "verbs/context.h"
 #include "verbs/limits.h"
 #include "verbs/memory.h"
+#include "verbs/verb.h"
 
 #include <dlfcn.h>
 #include <endian.h>
@@ -134,6 +135,10 @@ static void install_ops(struct verbs_context *verbs)
 
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
+    /* On the network, the port's events need the host's thread, and a busy port shows at once. */
+    if (*host_settings()->net && !verb_host())
+        return NULL;
+
     struct context *context = calloc(1, sizeof(*context));
 
     if (!context)

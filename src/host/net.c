@@ -1,0 +1,378 @@
+#include "host/net.h"
+
+#include "base/descriptor.h"
+#include "host/adapter.h"
+#include "link/udp_filter.h"
+#include "link/udp_groups.h"
+#include "link/udp_receiver.h"
+#include "link/udp_sender.h"
+#include "link/udp_steering.h"
+
+#include <errno.h>
+#include <linux/rtnetlink.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+_Static_assert(UDP_BLOCK_SHIFT == HOST_BLOCK_BITS, "the kernel steers by the host's blocks");
+
+#define BUSY_INTERFACE_WAIT (100 * MICROSECOND)
+/* After this long without a packet, polls stop costing a system call. */
+#define QUIET_TIME (20 * MILLISECOND)
+/* How long the thread watches the socket in spite of a lease, once a poller has let a peer down. */
+#define DISTRUST_TIME (200 * MILLISECOND)
+
+struct net {
+    struct adapter *adapter;
+    struct host_service service;
+    struct udp_sender *sender;
+    struct udp_receiver *receiver;
+    struct udp_steering steering;
+    struct udp_groups groups;
+    struct host_watch packets, departures, interface_changes;
+
+    bool has_unsent;
+    bool has_traffic; /* since the last look at the clock */
+    bool is_active;   /* there was traffic lately, so every poll reads the socket */
+    bool is_watched;  /* by the progress thread */
+    uint64_t quiet_at, distrusted_until;
+};
+
+struct hca_way net_way = {.lossy = true};
+
+bool host_sends_by_network(const struct host *host, const struct wire_path *path)
+{
+    const struct device *first = host_devices(NULL);
+
+    if (!*host->settings->net || path->port != first->index)
+        return false;
+    /* On loopback a group has no members but this host's, and they would hear it twice. */
+    if (wire_gid_is_multicast(&path->remote))
+        return host->settings->link == LINK_UDP || !first->is_loopback;
+
+    const struct device *target = device_with_gid(&path->remote);
+
+    return !target || (target == first && host->settings->link == LINK_UDP);
+}
+
+bool host_member_is_on_network(const struct host *host, int member)
+{
+    return fabric_owner(&host->fabric, CLAIM_NETWORK, member, member) == member;
+}
+
+static void note_traffic(struct net *net)
+{
+    net->has_traffic = net->is_active = true;
+}
+
+int net_send(struct adapter *adapter, const struct wire_path *path,
+             const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+{
+    struct net *net = adapter->net;
+    int saved_errno = errno, error = udp_send(net->sender, path, packet, pieces, count);
+
+    note_traffic(net);
+    net->has_unsent = true;
+    if (error)
+        progress_retry_at(adapter, host_now() + BUSY_INTERFACE_WAIT);
+    errno = saved_errno;
+    return error;
+}
+
+void net_flush(struct adapter *adapter)
+{
+    struct net *net = adapter->net;
+    int saved_errno = errno;
+
+    if (net->has_unsent && (net->has_unsent = !udp_flush(net->sender)))
+        progress_retry_at(adapter, host_now() + BUSY_INTERFACE_WAIT);
+    errno = saved_errno;
+}
+
+/* A process that did not ask for the network never gets a packet from it. */
+static bool pass_on(struct adapter *adapter, const struct udp_arrival *arrival)
+{
+    const struct wire_packet *packet = &arrival->packet;
+    struct host *host = &adapter->host;
+    int owner = host_block_owner(host, packet->dest_qpn >> HOST_BLOCK_BITS);
+    struct iovec piece = {(void *)packet->payload, packet->length};
+
+    if (owner < 0 || !host_member_is_on_network(host, owner))
+        return false;
+    udp_steering_doubt(&adapter->net->steering, host_now());
+    host_deadline_changed(host);
+
+    struct peer *peer = peer_of_member(adapter, owner);
+
+    if (!peer || peer_send(peer, packet, &(struct ring_envelope){.path = arrival->path}, &piece, 1))
+        host->hca.counters->port_xmit_discards++;
+    else
+        host->hca.counters->passed_on_packets++;
+    return true;
+}
+
+static void take(struct adapter *adapter, const struct udp_arrival *arrival)
+{
+    struct hca_counters *counters = adapter->host.hca.counters;
+    uint32_t qpn = arrival->packet.dest_qpn;
+
+    if (unlikely(arrival->verdict == UDP_BAD_ICRC)) {
+        counters->icrc_errors++;
+    } else if (unlikely(arrival->verdict == UDP_MALFORMED)) {
+        if (!udp_steering_take_probe(&adapter->net->steering, arrival->bytes, arrival->size))
+            counters->port_rcv_errors++;
+    } else if (likely(place_of_number(adapter->tables, qpn) >= 0) || qpn == WIRE_GSI_QPN ||
+               wire_gid_is_multicast(&arrival->path->local) || !pass_on(adapter, arrival)) {
+        route_inbound(adapter, &arrival->packet, arrival->path, -1);
+    }
+}
+
+static bool is_unreliable_message(const struct udp_arrival *arrival)
+{
+    uint8_t opcode = arrival->packet.opcode, transport = opcode & WIRE_TRANSPORT_MASK;
+
+    return (transport == WIRE_UD || transport == WIRE_UC) && (wire_traits[opcode] & WIRE_IS_LAST);
+}
+
+static bool is_one_sided(const struct udp_arrival *arrival)
+{
+    return wire_traits[arrival->packet.opcode] & (WIRE_HAS_RETH | WIRE_HAS_ATOMIC_ETH);
+}
+
+bool net_receive(struct adapter *adapter, unsigned budget)
+{
+    struct net *net = adapter->net;
+    struct udp_arrival arrival = {0};
+
+    if (!net->is_active)
+        return false;
+    net_flush(adapter); /* the peer may be waiting for an ACK */
+
+    int saved_errno = errno;
+    bool is_leased = adapter->progress.is_leased,
+         lease_was_dropped = !is_leased && !net->is_watched;
+    bool found = udp_receiver_next(net->receiver, &arrival) ||
+                 (udp_receiver_fill(net->receiver) && udp_receiver_next(net->receiver, &arrival));
+
+    /* What a poller leaves in the batch does not use up its receives; nobody else may leave any. */
+    for (bool more = found; more; more = udp_receiver_next(net->receiver, &arrival)) {
+        take(adapter, &arrival);
+        if (arrival.verdict != UDP_GOOD)
+            continue;
+        if (unlikely(lease_was_dropped) && is_one_sided(&arrival))
+            net->distrusted_until = host_now() + DISTRUST_TIME;
+        if (is_leased && is_unreliable_message(&arrival) && !--budget)
+            break;
+    }
+    if (found)
+        note_traffic(net);
+    errno = saved_errno;
+    return found;
+}
+
+/*
+ * While a program polls, the thread leaves the socket alone, which spares each packet a wake-up.
+ * But a program may poll for its own WRITE and then spin on memory for the peer's, and a peer on
+ * the network cannot ring our doorbell. So where a one-sided request had to wait for a lease to run
+ * out, the thread keeps watching.
+ */
+static void choose_reader(struct net *net, uint64_t now)
+{
+    struct host *host = &net->adapter->host;
+
+    if (net->has_traffic)
+        net->quiet_at = now + QUIET_TIME;
+    net->has_traffic = false;
+    net->is_active = now < net->quiet_at;
+
+    bool is_polled =
+        net->is_active && net->adapter->progress.is_leased && now >= net->distrusted_until;
+
+    if (is_polled && net->is_watched) {
+        host_unwatch(host, &net->packets);
+        net->is_watched = false;
+    } else if (!is_polled && !net->is_watched) {
+        net->is_watched = host_watch(host, &net->packets) == 0;
+    }
+}
+
+static uint64_t advance(struct host_service *service, uint64_t now)
+{
+    struct net *net = container_of(service, struct net, service);
+    int saved_errno = errno;
+
+    choose_reader(net, now);
+    udp_steering_advance(&net->steering, now);
+    errno = saved_errno;
+    return net->steering.next_survey;
+}
+
+/* Unreliable sends have completed already, though they may still be in the batch. */
+static void exiting(struct host_service *service)
+{
+    while (!udp_flush(container_of(service, struct net, service)->sender))
+        usleep(BUSY_INTERFACE_WAIT / MICROSECOND);
+}
+
+static void packets_ready(struct host *host, struct host_watch *watch)
+{
+    (void)watch;
+    note_traffic(adapter_of(host)->net);
+}
+
+static void process_departed(struct host *host, struct host_watch *watch)
+{
+    (void)watch;
+    udp_steering_review(&adapter_of(host)->net->steering);
+}
+
+static void aim_probes(struct net *net)
+{
+    const struct device *device = host_devices(NULL);
+
+    /* A link-local address may be unusable for a second after it appears, so it comes last. */
+    net->steering.address = (struct wire_gid){0};
+    for (int i = 0; i < DEVICE_GIDS && wire_gid_is_zero(&net->steering.address); i++)
+        net->steering.address = device->gids[(DEVICE_IPV4_GIDS + i) % DEVICE_GIDS].gid;
+    udp_steering_review(&net->steering);
+}
+
+static void interface_changed(struct host *host, struct host_watch *watch)
+{
+    const struct device *device = host_devices(NULL);
+    bool was_up = device->is_up;
+    char notice;
+
+    /* What the notices say does not matter: we look at the interface again. */
+    while (syscall(SYS_read, watch->fd, &notice, sizeof(notice)) > 0 || errno == ENOBUFS)
+        continue;
+    if (device_follow_interface()) {
+        aim_probes(adapter_of(host)->net);
+        host->face->gids_changed(device->index);
+    }
+    if (device->is_up != was_up)
+        host->face->port_changed(device->index, device->is_up);
+}
+
+static int watch_interface(struct net *net)
+{
+    struct sockaddr_nl notices = {.nl_family = AF_NETLINK,
+                                  .nl_groups =
+                                      RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
+    int fd =
+        descriptor_keep(socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
+
+    net->interface_changes.fd = fd;
+    if (fd < 0 || bind(fd, (struct sockaddr *)&notices, sizeof(notices)))
+        return -errno;
+    device_follow_interface();
+    return host_watch(&net->adapter->host, &net->interface_changes);
+}
+
+static int open_link(struct net *net)
+{
+    struct host *host = &net->adapter->host;
+    struct udp_sender_config config = {
+        .interface = host_devices(NULL)->interface_index,
+        .loop_multicast = host->settings->link == LINK_UDP,
+        .discards = &host->hca.counters->port_xmit_discards,
+    };
+    int error = udp_steering_open(&net->steering, host->fabric.path, config.interface);
+
+    udp_groups_init(&net->groups, &net->steering.socket, config.interface);
+    net->packets = (struct host_watch){net->steering.socket.fd, packets_ready};
+    net->departures = (struct host_watch){net->steering.departures, process_departed};
+    if (error || (error = udp_receiver_create(&net->steering.socket, &net->receiver)) ||
+        (error = udp_sender_create(&config, &net->sender)) || (error = watch_interface(net)))
+        return error;
+    if (net->departures.fd >= 0 && (error = host_watch(host, &net->departures)))
+        return error;
+    return fabric_claim(&host->fabric, CLAIM_NETWORK, host->fabric.member, host->fabric.member);
+}
+
+static void explain_failure(const char *interface, int error)
+{
+    if (error == -EADDRINUSE)
+        log_error(
+            "UDP port 4791 on %s is held by another program, user or fabric, or by Soft-RoCE. "
+            "'ss -uap sport = 4791' and 'rdma link' show which: stop it, join its --fabric, "
+            "or use another interface or network namespace",
+            interface);
+    else if (error == -EUSERS)
+        log_error("at most %d processes can share --net %s", UDP_MAX_SEATS, interface);
+    else
+        log_error("cannot use --net %s: %s%s", interface, strerror(-error),
+                  error == -EPERM ? " (it needs Linux 5.7 or later)" : "");
+}
+
+int net_start(struct adapter *adapter)
+{
+    struct host *host = &adapter->host;
+
+    if (!*host->settings->net)
+        return 0;
+
+    struct net *net = adapter->net = calloc(1, sizeof(*net));
+
+    if (!net)
+        return -ENOMEM;
+    net->adapter = adapter;
+    net->service = (struct host_service){.advance = advance, .exiting = exiting};
+    net->interface_changes = (struct host_watch){-1, interface_changed};
+
+    int error = open_link(net);
+
+    if (error) {
+        explain_failure(host->settings->net, error);
+        return error;
+    }
+    aim_probes(net);
+    net_add_block(adapter, host->home_block);
+    host_add_service(host, &net->service);
+    return 0;
+}
+
+void net_abandon(struct adapter *adapter)
+{
+    struct net *net = adapter->net;
+
+    descriptor_close(net->interface_changes.fd);
+    if (net->sender)
+        udp_sender_destroy(net->sender);
+    udp_receiver_destroy(net->receiver);
+    udp_groups_destroy(&net->groups);
+    udp_steering_close(&net->steering);
+    free(net);
+}
+
+void net_add_block(struct adapter *adapter, uint32_t block)
+{
+    udp_steering_add(&adapter->net->steering, block);
+}
+
+void host_offer_service(struct host *host, uint64_t service, bool is_offered)
+{
+    struct net *net = adapter_of(host)->net;
+
+    if (net && is_offered) {
+        udp_steering_add(&net->steering, udp_service_key(service));
+        log_call("port %u takes requests from the network", (uint16_t)service);
+    } else if (net) {
+        udp_steering_remove(&net->steering, udp_service_key(service));
+    }
+}
+
+int net_join(struct adapter *adapter, const struct wire_gid *group)
+{
+    int error = udp_groups_join(&adapter->net->groups, group);
+    char text[WIRE_GID_TEXT_SIZE];
+
+    if (error)
+        log_error("cannot join the group %s: %s", wire_gid_format(group, text), strerror(-error));
+    return error;
+}
+
+void net_leave(struct adapter *adapter, const struct wire_gid *group)
+{
+    udp_groups_leave(&adapter->net->groups, group);
+}

@@ -1,0 +1,32 @@
+/*
+ * The first device on the network (--net): the UDP link, joined to the engine and the progress
+ * thread. Unless one says otherwise, these functions need `adapter.net` to be set.
+ */
+#pragma once
+
+#include "host/host.h"
+
+struct adapter;
+
+/* Does nothing without --net. Returns 0 or a negative errno, and logs why. */
+int net_start(struct adapter *adapter);
+void net_abandon(struct adapter *adapter);
+
+/* The way of every connected QP whose peer is reached over the network. */
+extern struct hca_way net_way;
+
+/* As hca_link.transmit. Packets leave at the next net_flush(). */
+int net_send(struct adapter *adapter, const struct wire_path *path,
+             const struct wire_packet *packet, const struct iovec *pieces, unsigned count);
+void net_flush(struct adapter *adapter);
+
+/* Delivers one batch; a poller stops after `budget` unreliable messages. Returns whether any came.
+ */
+bool net_receive(struct adapter *adapter, unsigned budget);
+
+/* Asks for the packets of a block of QP numbers. */
+void net_add_block(struct adapter *adapter, uint32_t block);
+
+/* Join and leave an IP multicast group. Joining returns 0 or a negative errno, and logs why. */
+int net_join(struct adapter *adapter, const struct wire_gid *group);
+void net_leave(struct adapter *adapter, const struct wire_gid *group);
