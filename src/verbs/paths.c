@@ -6,6 +6,7 @@
 #undef _TIME_BITS
 
 #include "verbs/context.h"
+#include "verbs/rdma_cm.h"
 #include "verbs/view.h"
 
 #include <alloca.h>
@@ -19,9 +20,6 @@
 #include <sys/vfs.h>
 #include <sys/xattr.h>
 #include <unistd.h>
-
-/* Null in a build without the connection manager. */
-int rdma_cm_open(int flags) __attribute__((weak));
 
 /* Other paths cost no stack either: the caller may be a signal handler, or a small thread. */
 #define LOCATED(path) (unlikely(view_covers(path)) ? view_locate(path, alloca(PATH_MAX)) : (path))
@@ -61,7 +59,7 @@ int rdma_cm_open(int flags) __attribute__((weak));
     int name parameters                                                                            \
     {                                                                                              \
         read_mode;                                                                                 \
-        if (unlikely(view_is_rdma_cm(path)) && !(flags & (O_PATH | O_DIRECTORY)) && rdma_cm_open)  \
+        if (unlikely(view_is_rdma_cm(path)) && !(flags & (O_PATH | O_DIRECTORY)))                  \
             return rdma_cm_open(flags);                                                            \
         path = LOCATED(path);                                                                      \
         return next_##name()(__VA_ARGS__);                                                         \
