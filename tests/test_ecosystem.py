@@ -1,0 +1,101 @@
+"""UCX and Open MPI, unmodified, with no settings beyond the choice of transport."""
+import shutil
+import subprocess
+
+import pytest
+
+from fabrics import make_user_directory
+from symbols import public_symbols
+
+TRANSPORTS = ["rc_verbs", "ud_verbs"]
+
+# Debian's Open MPI ships with UCX turned off, and then takes it only for Mellanox's devices.
+OVER_UCX = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"]
+
+# UCX patches malloc and mmap, and the sanitizer's runtime does not survive that.
+pytestmark = pytest.mark.unsanitized
+
+
+def choose(transport):
+    """UCX sets up its RC connections over UD."""
+    return {"UCX_TLS": "rc_verbs,ud_verbs" if transport == "rc_verbs" else transport}
+
+
+def perftest(fabric, *arguments, program="ucx_perftest", env=None):
+    server = [program, "-p", "{port}"]
+    _, client = fabric.pair(server, [*server, "127.0.0.1", "-w", "10", *arguments], env=env)
+    assert "Final:" in client.stdout, client
+    assert "ERROR" not in client.stdout + client.stderr, client
+
+
+def test_ucx_lists_both_transports(fabric):
+    report = fabric.run("ucx_info", "-d").stdout
+    for transport in TRANSPORTS:
+        assert f"Transport: {transport}\n#         Device: softhca0:1" in report
+    assert "ERROR" not in report and "WARN" not in report
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("test, size, count", [
+    ("tag_lat", 8, 1000),
+    ("tag_bw", 1 << 20, 50),
+    ("ucp_put_bw", 65536, 200),
+    ("ucp_get", 65536, 200),
+    ("ucp_fadd", 8, 500),
+])
+def test_ucx_perftest(fabric, transport, test, size, count):
+    perftest(fabric, "-t", test, "-s", size, "-n", count, env=choose(transport))
+    counters = fabric.counters()
+    assert counters["sent_messages"] >= count
+    assert counters["sent_bytes"] >= size * count
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_ucx_transport_alone(fabric, transport):
+    """Below UCP, which could otherwise have used UD for everything."""
+    perftest(fabric, "-t", "am_lat", "-x", transport, "-d", "softhca0:1", "-n", "1000")
+    assert fabric.counters()["received_messages"] >= 2000
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_mpi_collectives_of_eight_ranks(fabric, transport):
+    job = fabric.run("mpirun", "-n", "8", "--oversubscribe", "--bind-to", "none", *OVER_UCX,
+                     "--mca", "btl", "self", "mpi_collectives", env=choose(transport))
+    assert "8 ranks, 0 wrong elements" in job.stdout
+    largest_all_to_all = 8 * 7 * 32768 * 8
+    assert fabric.counters()["sent_bytes"] >= largest_all_to_all
+
+
+@pytest.fixture(scope="module")
+def conda_forge():
+    """The programs of conda-forge's current rdma-core and UCX."""
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba, to install from conda-forge")
+    directory = make_user_directory()
+    try:
+        subprocess.run(["micromamba", "create", "--yes", "--quiet", "--prefix", directory / "env",
+                        "--channel", "conda-forge", "rdma-core", "ucx"], check=True, timeout=900)
+        yield directory / "env"
+    finally:
+        shutil.rmtree(directory)
+
+
+@pytest.mark.slow
+class TestCondaForge:
+    def test_every_public_symbol_is_ours(self, build, conda_forge):
+        assert public_symbols(conda_forge / "lib/libibverbs.so.1") <= public_symbols(build.library)
+
+    def test_devinfo(self, fabric, conda_forge):
+        report = fabric.run(conda_forge / "bin/ibv_devinfo", "-v").stdout
+        assert "softhca0" in report and "PORT_ACTIVE" in report and "RoCE v2" in report
+
+    @pytest.mark.parametrize("kind", ["rc", "ud", "srq"])
+    def test_pingpong(self, fabric, conda_forge, kind):
+        fabric.pair([conda_forge / f"bin/ibv_{kind}_pingpong", "-g", "0", "-p", "{port}"])
+        assert fabric.counters()["received_messages"] >= 2000
+
+    @pytest.mark.parametrize("transport", TRANSPORTS)
+    def test_ucx_perftest(self, fabric, conda_forge, transport):
+        perftest(fabric, "-t", "tag_bw", "-s", 1 << 20, "-n", 50,
+                 program=conda_forge / "bin/ucx_perftest", env=choose(transport))
+        assert fabric.counters()["sent_bytes"] >= 50 << 20
