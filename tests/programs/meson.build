@@ -1,5 +1,7 @@
 # Programs that the pytest suites run: each NAME.c, and the stock libraries that it links to.
 test_programs = {
+  'device_cases': [ibverbs],
+  'fork_client': [ibverbs],
   'refuse_direct_copy': [],
 }
 
@@ -12,3 +14,13 @@ mpi = dependency('ompi-c', required: false, include_type: 'system')
 if mpi.found()
   executable('mpi_collectives', 'mpi_collectives.c', dependencies: mpi)
 endif
+
+executable('dlopen_client', 'dlopen_client.c', build_rpath: '$ORIGIN')
+shared_module('plugin', 'plugin.c')
+executable(
+  'fork_client_asan',
+  'fork_client.c',
+  c_args: '-fsanitize=address',
+  dependencies: ibverbs,
+  link_args: '-fsanitize=address',
+)

@@ -1,0 +1,2 @@
+/* Something for dlopen_client to load. */
+const int plugin_version = 1;
