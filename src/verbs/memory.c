@@ -137,7 +137,7 @@ static int check_flags(unsigned flags)
 }
 
 /* Checks an extent, and faults its pages in unless they come on demand. */
-static int prepare(const struct extent *extent)
+static int prepare(const struct extent *extent, bool is_device_memory)
 {
     bool on_demand = extent->flags & IBV_ACCESS_ON_DEMAND;
     bool writing = extent->flags & WRITING_FLAGS;
@@ -147,6 +147,8 @@ static int prepare(const struct extent *extent)
         return error;
     if (on_demand && !extent->start && !extent->iova && extent->length == SIZE_MAX)
         return 0; /* an implicit region: the whole address space */
+    if (is_device_memory)
+        return 0; /* its range is checked already, and may be empty */
     if (!extent->length || extent->length > LIMIT_MR_SIZE ||
         !range_fits(extent->start, extent->length, UINTPTR_MAX) ||
         !range_fits(extent->iova, extent->length - 1, UINT64_MAX))
@@ -181,7 +183,7 @@ static void publish(struct region *region)
 
 struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_uint *holder)
 {
-    int error = prepare(&extent);
+    int error = prepare(&extent, holder);
 
     if (error)
         return fail_null(-error);
@@ -244,7 +246,7 @@ static int register_again(struct region *region, struct ibv_pd *pd, const struct
     if (host->is_inherited || pd->context != region->ibv.context)
         return -EINVAL;
 
-    int error = prepare(extent);
+    int error = prepare(extent, false);
     if (error)
         return error;
     host_enter(host);
