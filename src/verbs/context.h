@@ -87,6 +87,9 @@ static inline int fail_minus_one(int error)
 /* This process's host, locked, and started if need be. NULL with errno on failure. */
 struct host *verbs_host_open(void);
 
+/* Resets the QPs that a closing context leaves behind, so that their peers get no more answers. */
+void qp_stop_all(struct context *context);
+
 /* Each fills in the operations on its kind of object. */
 void cq_install_ops(struct verbs_context *verbs);
 void qp_install_ops(struct verbs_context *verbs);

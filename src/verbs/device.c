@@ -171,8 +171,10 @@ EXPORT int ibv_close_device(struct ibv_context *ibv)
 {
     struct context *context = context_of(ibv);
 
-    if (context->users)
+    if (context->users) {
+        qp_stop_all(context);
         memory_withdraw_all(context);
+    }
     async_close(context);
     close(ibv->cmd_fd);
     if (!context->users)

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 static atomic_uint qp_count;
+static struct list all_handles = {&all_handles, &all_handles}; /* under the host's lock */
 
 static struct qp *new_handle(struct host *host, struct ibv_context *context,
                              const struct ibv_qp_init_attr_ex *init, enum hca_qp_type type)
@@ -95,6 +96,7 @@ static int start_engine(struct qp *qp)
     qp->owner = qp;
     qp->references = 1;
     list_append(&qp->handles, &qp->handle_node);
+    list_append(&all_handles, &qp->node);
     use_cq(qp, &qp->send_cq_use, qp->ibv.send_cq);
     use_cq(qp, &qp->receive_cq_use, qp->ibv.recv_cq);
     return 0;
@@ -191,6 +193,7 @@ static int attach_handle(struct qp *qp)
         qp->owner->references++;
         list_append(&qp->owner->handles, &qp->handle_node);
     }
+    list_append(&all_handles, &qp->node);
     return 0;
 }
 
@@ -245,8 +248,13 @@ static int detach_handle(struct qp *qp)
 {
     struct qp *owner = qp->owner;
 
+    if (qp->host->is_inherited) {
+        list_remove(&qp->node);
+        return 0;
+    }
     if (qp->engine.groups)
         return qp_refuse(qp, EBUSY, "it is still attached to a multicast group");
+    list_remove(&qp->node);
     list_remove(&qp->handle_node);
     if (!owner || !list_is_empty(&owner->handles))
         return 0;
@@ -272,15 +280,14 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
 {
     struct qp *qp = qp_of(ibv_qp);
 
-    if (!qp->host->is_inherited) {
-        host_enter(qp->host);
+    host_enter(qp->host);
 
-        int error = verb_leave(qp->host, detach_handle(qp));
+    int error = verb_leave(qp->host, detach_handle(qp));
 
-        if (error)
-            return verb_result(error);
+    if (error)
+        return verb_result(error);
+    if (!qp->host->is_inherited)
         async_forget(ibv_qp->context, ibv_qp);
-    }
     log_call("QP %#x: destroyed", ibv_qp->qp_num);
 
     /* The queues go back to a parent domain's allocator before that may be freed. */
@@ -290,6 +297,31 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
     release_memory(qp);
     count_uses(&used, xrcd, -1);
     return 0;
+}
+
+static bool is_held_only_by(const struct qp *owner, const struct ibv_context *context)
+{
+    list_for_each (node, &owner->handles)
+        if (container_of(node, struct qp, handle_node)->ibv.context != context)
+            return false;
+    return true;
+}
+
+void qp_stop_all(struct context *context)
+{
+    struct host *host = qp_count ? verbs_host_open() : NULL;
+
+    if (!host)
+        return;
+    list_for_each (node, &all_handles) {
+        const struct qp *qp = container_of(node, struct qp, node);
+
+        if (qp->host == host && qp->owner && is_held_only_by(qp->owner, &context->verbs.context)) {
+            qp_empty(qp->owner);
+            host_qp_modify(host, &qp->owner->engine, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
+        }
+    }
+    host_leave(host);
 }
 
 static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,

@@ -32,6 +32,7 @@ struct qp {
     struct host_qp engine;
 
     struct cq_user send_cq_use, receive_cq_use;
+    struct list node; /* among all handles of the process */
     struct xrcd *xrcd;
     struct qp *owner;    /* the handle that embeds the QP; NULL if another process has it */
     struct list handles; /* of an owner: those not destroyed, itself among them */
@@ -48,12 +49,10 @@ static inline struct qp *qp_of(struct ibv_qp *qp)
     return container_of(qp, struct qp, ibv);
 }
 
-/* These two need the host's lock. */
-
-/* The QP behind a handle; NULL if it has ended with another process. */
+/* With the lock: the QP behind a handle, or NULL if it has ended with another process. */
 struct host_qp *qp_engine(const struct qp *qp);
 
-/* Empties an owner's queues and purges its CQs, just before the engine resets or destroys it. */
+/* With the lock: empties an owner's queues and CQs, just before a reset or its destruction. */
 void qp_empty(struct qp *qp);
 
 struct ibv_qp_cap qp_capacities(const struct qp *qp);
