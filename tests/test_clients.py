@@ -1,4 +1,5 @@
 """The library as a stand-in for libibverbs, under clients that are built and behave in odd ways."""
+import errno
 import subprocess
 
 import pytest
@@ -17,6 +18,18 @@ for name, end in ("node_type", 9), ("port_state", 7), ("event_type", 20), ("wc_s
 for rate in range(-1, 25):
     mbps, multiple = verbs.ibv_rate_to_mbps(rate), verbs.ibv_rate_to_mult(rate)
     print(mbps, multiple, verbs.mbps_to_ibv_rate(mbps), verbs.mult_to_ibv_rate(multiple))
+"""
+
+VENDOR_CALLS = """
+import ctypes
+verbs, pointer = ctypes.CDLL("libibverbs.so.1"), ctypes.c_void_p
+verbs.ibv_get_device_list.restype = ctypes.POINTER(pointer)
+verbs.ibv_open_device.restype = pointer
+device = pointer(verbs.ibv_get_device_list(None)[0])
+context, out = pointer(verbs.ibv_open_device(device)), ctypes.create_string_buffer(4096)
+mlx5, efa = ctypes.CDLL("libmlx5.so.1"), ctypes.CDLL("libefa.so.1")
+print(mlx5.mlx5dv_is_supported(device) & 0xff, mlx5.mlx5dv_query_device(context, out),
+      efa.efadv_query_device(context, out, len(out)))
 """
 
 
@@ -77,6 +90,11 @@ def test_fork_with_live_regions(fabric, program):
 ])
 def test_device_case(fabric, case):
     fabric.run("device_cases", case)
+
+
+def test_vendor_libraries_see_a_foreign_device(fabric):
+    answers = fabric.run("python3", "-c", VENDOR_CALLS).stdout.split()
+    assert list(map(int, answers)) == [False, errno.EOPNOTSUPP, errno.EOPNOTSUPP]
 
 
 def test_a_context_alone_joins_no_fabric(fabric):

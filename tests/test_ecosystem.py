@@ -85,6 +85,13 @@ class TestCondaForge:
     def test_every_public_symbol_is_ours(self, build, conda_forge):
         assert public_symbols(conda_forge / "lib/libibverbs.so.1") <= public_symbols(build.library)
 
+    @pytest.mark.parametrize("case", ["verb-left-to-stock-library", "newer-verbs"])
+    def test_our_program_on_its_libibverbs(self, fabric, conda_forge, case):
+        env = {"LD_LIBRARY_PATH": str(conda_forge / "lib")}
+        assert str(conda_forge) in fabric.run("ldd", fabric.build.directory / "device_cases",
+                                              env=env).stdout
+        fabric.run("device_cases", case, env=env)
+
     def test_devinfo(self, fabric, conda_forge):
         report = fabric.run(conda_forge / "bin/ibv_devinfo", "-v").stdout
         assert "softhca0" in report and "PORT_ACTIVE" in report and "RoCE v2" in report

@@ -38,7 +38,10 @@ struct window {
     struct held_key key;
 };
 
-static atomic_uint region_count, window_count;
+static struct quota {
+    atomic_uint count;
+    unsigned limit;
+} regions = {.limit = LIMIT_MRS}, windows = {.limit = LIMIT_MWS};
 
 static const struct {
     unsigned ibv, hca;
@@ -79,13 +82,12 @@ static struct list *keys_of(struct context *context, struct host *host)
 /* Takes an entry for an object of a PD. Returns with the host locked, or false with errno. */
 static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind kind)
 {
-    atomic_uint *count = kind == HCA_KEY_REGION ? &region_count : &window_count;
+    struct quota *quota = kind == HCA_KEY_REGION ? &regions : &windows;
 
     key->host = verbs_host_open();
     if (!key->host)
         return false;
-    bool has_room = *count < (kind == HCA_KEY_REGION ? LIMIT_MRS : LIMIT_MWS);
-    key->entry = has_room ? host_key_create(key->host, kind) : NULL;
+    key->entry = quota->count < quota->limit ? host_key_create(key->host, kind) : NULL;
     if (!key->entry) {
         host_leave(key->host);
         errno = ENOMEM;
@@ -93,13 +95,13 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
     }
     key->entry->pd = pd_of(pd)->number;
     list_append(keys_of(context_of(pd->context), key->host), &key->node);
-    ++*count;
+    quota->count++;
     pd_of(pd)->users++;
     return true;
 }
 
 /* Returns 0, or -EBUSY for a region that has windows. */
-static int drop_key(struct held_key *key, struct ibv_pd *pd, atomic_uint *count)
+static int drop_key(struct held_key *key, struct ibv_pd *pd, struct quota *quota)
 {
     if (!key->host->is_inherited) {
         host_enter(key->host);
@@ -109,7 +111,7 @@ static int drop_key(struct held_key *key, struct ibv_pd *pd, atomic_uint *count)
         list_remove(&key->node);
         host_leave(key->host);
     }
-    --*count;
+    quota->count--;
     pd_of(pd)->users--;
     return 0;
 }
@@ -225,7 +227,7 @@ EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 {
     struct region *region = container_of(mr, struct region, ibv);
-    int error = drop_key(&region->key, mr->pd, &region_count);
+    int error = drop_key(&region->key, mr->pd, &regions);
 
     if (error)
         return fail_with(-error);
@@ -357,7 +359,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 static int dealloc_mw(struct ibv_mw *mw)
 {
     struct window *window = container_of(mw, struct window, ibv);
-    int error = drop_key(&window->key, mw->pd, &window_count);
+    int error = drop_key(&window->key, mw->pd, &windows);
 
     if (error)
         return fail_with(-error);

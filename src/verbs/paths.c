@@ -6,12 +6,12 @@
 #undef _TIME_BITS
 
 #include "verbs/context.h"
+#include "verbs/next.h"
 #include "verbs/rdma_cm.h"
 #include "verbs/view.h"
 
 #include <alloca.h>
 #include <dirent.h>
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -23,24 +23,6 @@
 
 /* Other paths cost no stack either: the caller may be a signal handler, or a small thread. */
 #define LOCATED(path) (unlikely(view_covers(path)) ? view_locate(path, alloca(PATH_MAX)) : (path))
-
-/*
- * Defines next_NAME(), the function that ours hides. It is looked up at load time, because dlsym()
- * is not safe wherever open() is; or on first use, by a library that is initialised before this.
- */
-#define NEXT(name)                                                                                 \
-    static __typeof__(name) *next_##name(void)                                                     \
-    {                                                                                              \
-        static void *_Atomic next;                                                                 \
-                                                                                                   \
-        if (unlikely(!next))                                                                       \
-            next = dlsym(RTLD_NEXT, #name);                                                        \
-        return next;                                                                               \
-    }                                                                                              \
-    __attribute__((constructor)) static void find_##name(void)                                     \
-    {                                                                                              \
-        next_##name();                                                                             \
-    }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): types and parameter lists can't be in parentheses */
 

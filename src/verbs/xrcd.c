@@ -5,6 +5,7 @@
 #include "verbs/context.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -89,9 +90,11 @@ static int number_of_file(int fd, const struct device *device, uint32_t *number)
         return -errno;
 
     /* The time of birth tells a file from a deleted one that had the same inode number. */
-    uint64_t identity[] = {file.stx_dev_major,    file.stx_dev_minor,     file.stx_ino,
-                           file.stx_btime.tv_sec, file.stx_btime.tv_nsec, device->index};
-    *number = hash_bytes(identity, sizeof(identity)) | XRCD_NUMBER_BIT;
+    char identity[128];
+    int length = snprintf(identity, sizeof(identity), "%s %u:%u %llu %lld.%u", device->name,
+                          file.stx_dev_major, file.stx_dev_minor, (unsigned long long)file.stx_ino,
+                          (long long)file.stx_btime.tv_sec, file.stx_btime.tv_nsec);
+    *number = hash_bytes(identity, length) | XRCD_NUMBER_BIT;
     return 0;
 }
 
