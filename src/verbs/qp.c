@@ -57,7 +57,7 @@ static void count_uses(const struct ibv_qp *qp, struct xrcd *xrcd, int change)
         cq_of(qp->recv_cq)->users += change;
     if (qp->srq)
         srq_of(qp->srq)->users += change;
-    if (qp->pd)
+    if (qp->pd && !xrcd)
         pd_of(qp->pd)->users += change;
     if (xrcd)
         xrcd->users += change;
@@ -340,7 +340,12 @@ static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
 EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
     (void)lid; /* RoCE has none */
-    return verb_result(change_membership(qp, gid, host_attach));
+
+    int error = change_membership(qp, gid, host_attach);
+
+    if (!error)
+        log_call("QP %#x: attached to a multicast group", qp->qp_num);
+    return verb_result(error);
 }
 
 EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)

@@ -97,6 +97,8 @@ int qp_read_request(const struct host *host, struct ibv_context *context,
     *init = (struct ibv_qp_init_attr_ex){
         .qp_context = given->qp_context, .qp_type = given->qp_type, .comp_mask = mask};
     if (*type == HCA_XRC_RECEIVE) {
+        /* It has no use for a PD, but librdmacm reads the pointer back. */
+        init->pd = mask & IBV_QP_INIT_ATTR_PD ? given->pd : NULL;
         init->xrcd = mask & IBV_QP_INIT_ATTR_XRCD ? given->xrcd : NULL;
         return init->xrcd ? 0 : refuse(EINVAL, "an XRC receive QP needs a domain");
     }
