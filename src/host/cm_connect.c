@@ -7,6 +7,12 @@
 
 #include <errno.h>
 
+/*
+ * Servers bind, announce their port, and only then listen. Between hosts they win that race. Here
+ * the announcement often wakes the client on the server's own core, so we wait for them.
+ */
+#define TIME_TO_LISTEN (500 * MILLISECOND)
+
 enum {
     DEFAULT_ACK_TIMEOUT = 17, /* 0.5 s, as in Linux */
     MAX_BACKLOG = 1024,
@@ -33,6 +39,7 @@ int cm_id_bind(struct cm_id *id, const struct cm_address *address)
     }
     id->device = device;
     id->state = CM_ID_BOUND;
+    id->bound_at = host_now();
     return device ? cm_find_path(device, &address->ip, &address->ip, &id->path) : 0;
 }
 
@@ -202,9 +209,12 @@ int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *m
 
     if (device && wire_cm_ip_decode(&ip, message->private_data) == 0 &&
         may_name(&connection->route, &ip.destination))
-        listener = cm_port_listener(message->service, &ip.destination);
+        listener = cm_port_find(message->service, &ip.destination);
     if (!listener)
         return WIRE_REJ_INVALID_SERVICE;
+    if (listener->state != CM_ID_LISTENING)
+        return host_now() - listener->bound_at < TIME_TO_LISTEN ? -EAGAIN
+                                                                : WIRE_REJ_INVALID_SERVICE;
     if (listener->type != connection->type && listener->type != HCA_QP_TYPES)
         return WIRE_REJ_INVALID_TRANSPORT;
     if (listener->backlog == 0 || cm_id_create(NULL, listener->space, connection->type, &id) < 0)

@@ -49,6 +49,7 @@ struct cm_id {
     struct cm_connection *connection;
     struct list port_node;
     struct list groups;
+    uint64_t bound_at;
     uint32_t backlog; /* room for more requests */
 
     bool shares_port; /* as claimed */

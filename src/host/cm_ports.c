@@ -251,12 +251,12 @@ int cm_port_set_family_only(struct cm_id *id, bool is_family_only)
     return 0;
 }
 
-struct cm_id *cm_port_listener(uint64_t service, const struct wire_gid *ip)
+struct cm_id *cm_port_find(uint64_t service, const struct wire_gid *ip)
 {
     list_for_each (node, bucket(service & 0xffff)) {
         struct cm_id *id = id_at(node);
 
-        if (id->state == CM_ID_LISTENING && service_of(id) == service && covers(id, ip))
+        if (id->state <= CM_ID_LISTENING && service_of(id) == service && covers(id, ip))
             return id;
     }
     return NULL;

@@ -15,8 +15,8 @@ int cm_port_set_family_only(struct cm_id *id, bool is_family_only);
 /* Harmless on an id that has no port. */
 void cm_port_release(struct cm_id *id);
 
-/* This process's listener for a service at an address, or NULL. */
-struct cm_id *cm_port_listener(uint64_t service, const struct wire_gid *ip);
+/* This process's id that listens for a service at an address, or is only bound there; or NULL. */
+struct cm_id *cm_port_find(uint64_t service, const struct wire_gid *ip);
 
 /* The other member of the fabric that has the service at the address, or -ENOENT. */
 int cm_port_holder(uint64_t service, const struct wire_gid *ip);

@@ -1,6 +1,7 @@
 #include "host/cm_service.h"
 
 #include "host/adapter.h"
+#include "host/cm_outbox.h"
 #include "host/cm_ports.h"
 
 #include <errno.h>
@@ -59,7 +60,7 @@ static void send_message(struct cm *cm, const struct cm_route *route, const stru
     (void)cm;
     log_message("sends", message);
     wire_cm_encode(message, mad);
-    if (host_send_gsi(self.host, member, &route->path, mad, sizeof(mad)) == -EHOSTUNREACH &&
+    if (cm_outbox_send(self.host, member, &route->path, mad, sizeof(mad)) == -EHOSTUNREACH &&
         member != NETWORK)
         self.has_absent = self.is_absent[member] = true;
 }
@@ -153,7 +154,7 @@ static bool pass_on(const struct wire_cm *message, const uint8_t *mad, const str
     uint8_t forwarded[FORWARDED_SIZE] = {0};
 
     memcpy(forwarded, mad, WIRE_MAD_SIZE);
-    return host_send_gsi(self.host, member, &as_sent, forwarded, sizeof(forwarded)) == 0;
+    return cm_outbox_send(self.host, member, &as_sent, forwarded, sizeof(forwarded)) == 0;
 }
 
 static void receive(struct host_service *service, const struct wire_packet *packet,
@@ -187,17 +188,24 @@ static void receive(struct host_service *service, const struct wire_packet *pack
 
 static uint64_t advance(struct host_service *service, uint64_t now)
 {
+    uint64_t deadline = TIME_NEVER;
+
     (void)service;
-    if (!self.has_manager)
-        return TIME_NEVER;
-    cm_advance(&manager, now);
-    bury_absent();
-    return cm_advance(&manager, now);
+    if (self.has_manager) {
+        cm_advance(&manager, now);
+        bury_absent();
+        deadline = cm_advance(&manager, now);
+    }
+
+    uint64_t retry_at = cm_outbox_advance(self.host, now);
+
+    return MIN(deadline, retry_at);
 }
 
 static void member_left(struct host_service *service, int member)
 {
     (void)service;
+    cm_outbox_forget(member);
     if (self.has_manager)
         cm_peer_died(&manager, member);
     cm_service_settle();
@@ -216,6 +224,7 @@ void cm_service_attach(struct host *host)
     if (self.host == host)
         return;
     cm_ids_after_fork();
+    cm_outbox_clear();
     if (self.has_manager)
         cm_destroy(&manager);
     memset(&self, 0, sizeof(self));

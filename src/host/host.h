@@ -154,7 +154,8 @@ void host_offer_service(struct host *host, uint64_t service, bool is_offered);
 
 /*
  * Sends a datagram from QP1 to QP1: to a member, ourselves included, or with -1 to the network. It
- * is delivered later, never during the call. Returns 0, or -EHOSTUNREACH if nobody is there.
+ * is delivered later, never during the call. Returns 0, -EHOSTUNREACH if nobody is there, or
+ * -EAGAIN if the member's ring is full for now.
  */
 int host_send_gsi(struct host *host, int member, const struct wire_path *path, const void *payload,
                   size_t length);

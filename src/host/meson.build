@@ -5,6 +5,7 @@ host = static_library(
     'cm_channel.c',
     'cm_connect.c',
     'cm_id.c',
+    'cm_outbox.c',
     'cm_ports.c',
     'cm_service.c',
     'devices.c',

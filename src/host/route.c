@@ -201,11 +201,11 @@ int host_send_gsi(struct host *host, int member, const struct wire_path *path, c
 
     if (member < 0 ? !adapter_of(host)->net || path->port : !peer)
         return -EHOSTUNREACH;
-    counters->cm_sent_messages++;
     if (peer ? peer_send(peer, &packet,
                          &(struct ring_envelope){.path = &arrival, .is_urgent = true}, &piece, 1)
              : net_send(adapter_of(host), path, &packet, &piece, 1))
-        return discard(counters);
+        return peer && peer_is_worth_waiting_for(peer) ? -EAGAIN : discard(counters);
+    counters->cm_sent_messages++;
     return 0;
 }
 
