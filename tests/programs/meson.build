@@ -2,6 +2,7 @@
 test_programs = {
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
+  'rdma_cm_descriptor': [rdmacm, threads],
   'refuse_direct_copy': [],
 }
 
