@@ -10,7 +10,7 @@
 
 static struct list *bucket(struct cm *cm, enum cm_index index, uint32_t key)
 {
-    return &cm->indexes[index][hash_bytes(&key, sizeof(key)) % CM_BUCKETS];
+    return &cm->indexes[index][random_next(&(struct random){key}) % CM_BUCKETS];
 }
 
 static struct cm_connection *connection_at(struct list *node, enum cm_index index)

@@ -111,14 +111,14 @@ int cm_id_resolve_address(struct cm_id *id, const struct cm_address *source,
 
 int cm_id_resolve_route(struct cm_id *id)
 {
-    uint16_t ports[2] = {id->local.port, id->remote.port};
+    uint32_t ports = (uint32_t)id->local.port << 16 | id->remote.port;
 
     if (id->state != CM_ID_HAS_ADDRESS)
         return -EINVAL;
     if (!cm_id_notify(id, CM_ROUTE_RESOLVED, 0))
         return -ENOMEM;
     id->path.traffic_class = id->type_of_service;
-    id->path.flow_label = hash_bytes(ports, sizeof(ports)) & FLOW_LABEL_MASK;
+    id->path.flow_label = random_next(&(struct random){ports}) & FLOW_LABEL_MASK;
     id->state = CM_ID_HAS_ROUTE;
     return 0;
 }
