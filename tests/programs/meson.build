@@ -3,6 +3,7 @@ test_programs = {
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
   'rdma_cm_descriptor': [rdmacm, threads],
+  'queue_cases': [ibverbs],
   'refuse_direct_copy': [],
 }
 

@@ -1,0 +1,232 @@
+/* What softhca promises of its queues, beyond the rules that `softhca conform` asks of any device.
+ */
+#include "loopback.h"
+
+#include <poll.h>
+#include <stdbool.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static struct ibv_pd *pd;
+
+static struct ibv_qp *make_qp(struct ibv_cq *cq, struct ibv_srq *srq, uint32_t depth)
+{
+    struct ibv_qp_init_attr init = {.send_cq = cq,
+                                    .recv_cq = cq,
+                                    .srq = srq,
+                                    .cap = {depth, depth, 1, 1, 0},
+                                    .qp_type = IBV_QPT_RC};
+    struct ibv_qp *qp = ibv_create_qp(pd, &init);
+
+    REQUIRE(qp);
+    connect_qp(qp, qp->qp_num);
+    return qp;
+}
+
+static int move_to(struct ibv_qp *qp, enum ibv_qp_state state)
+{
+    return ibv_modify_qp(qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE);
+}
+
+static int post_receive(struct ibv_qp *qp, uint64_t id)
+{
+    struct ibv_recv_wr *bad, request = {.wr_id = id};
+
+    return qp->srq ? ibv_post_srq_recv(qp->srq, &request, &bad) : ibv_post_recv(qp, &request, &bad);
+}
+
+static int post_send(struct ibv_qp *qp)
+{
+    struct ibv_send_wr *bad, request = {.opcode = IBV_WR_SEND, .send_flags = IBV_SEND_SIGNALED};
+
+    return ibv_post_send(qp, &request, &bad);
+}
+
+static struct ibv_wc next_completion(struct ibv_cq *cq)
+{
+    struct ibv_wc completion;
+    int polled;
+
+    while ((polled = ibv_poll_cq(cq, 1, &completion)) == 0)
+        continue;
+    REQUIRE(polled == 1);
+    return completion;
+}
+
+static bool is_readable(int fd, int timeout_ms)
+{
+    return poll(&(struct pollfd){fd, POLLIN, 0}, 1, timeout_ms) == 1;
+}
+
+static long peak_kib(void)
+{
+    struct rusage usage;
+
+    REQUIRE(getrusage(RUSAGE_SELF, &usage) == 0);
+    return usage.ru_maxrss;
+}
+
+static void large_queues_are_untouched(void)
+{
+    struct ibv_device_attr device;
+
+    REQUIRE(ibv_query_device(pd->context, &device) == 0);
+    loopback_open(pd);
+
+    long before = peak_kib();
+    struct ibv_cq *cq = ibv_create_cq(pd->context, device.max_cqe, NULL, NULL, 0);
+    struct ibv_qp_init_attr init = {
+        .send_cq = cq,
+        .recv_cq = cq,
+        .cap = {device.max_qp_wr, device.max_qp_wr, device.max_sge, device.max_sge, 0},
+        .qp_type = IBV_QPT_RC};
+
+    for (int i = 0; i < 16; i++)
+        REQUIRE(ibv_create_qp(pd, &init));
+    /* They span 570 MiB. The allowance is for a huge page at the start of each. */
+    REQUIRE(peak_kib() - before < 100 * 1024);
+}
+
+static void close_with_live_qp(void)
+{
+    struct loopback near = loopback_create(pd), far = loopback_create(open_pd());
+
+    connect_qp(near.qp, far.qp->qp_num);
+    connect_qp(far.qp, near.qp->qp_num);
+    REQUIRE(loopback_write(&near, 1, loopback_target(&far), far.mr->rkey) == IBV_WC_SUCCESS);
+    REQUIRE(ibv_close_device(far.qp->context) == 0);
+    REQUIRE(loopback_write(&near, 2, loopback_target(&far), far.mr->rkey) == IBV_WC_RETRY_EXC_ERR);
+}
+
+static void use_inherited(struct ibv_qp *qp)
+{
+    struct ibv_qp_init_attr init = {
+        .send_cq = qp->send_cq, .recv_cq = qp->recv_cq, .qp_type = IBV_QPT_RC};
+    struct ibv_comp_channel *channel = qp->recv_cq->channel;
+    struct ibv_cq *cq;
+    void *context;
+
+    REQUIRE(post_send(qp) == EIO && post_receive(qp, 1) == EIO);
+    REQUIRE(move_to(qp, IBV_QPS_RESET) == EIO);
+    REQUIRE(ibv_poll_cq(qp->recv_cq, 1, &(struct ibv_wc){0}) == -EIO);
+    REQUIRE(ibv_get_cq_event(channel, &cq, &context) == -1 && errno == EIO);
+    REQUIRE(!ibv_create_qp(pd, &init) && errno == EIO);
+    REQUIRE(ibv_destroy_qp(qp) == 0 && ibv_destroy_cq(init.recv_cq) == 0);
+    REQUIRE(ibv_destroy_comp_channel(channel) == 0);
+}
+
+static void inherited_objects(void)
+{
+    struct ibv_comp_channel *channel = ibv_create_comp_channel(pd->context);
+    struct ibv_cq *cq = ibv_create_cq(pd->context, 4, NULL, channel, 0);
+    struct ibv_qp *qp = make_qp(cq, NULL, 1);
+    int status;
+
+    REQUIRE(ibv_req_notify_cq(cq, 0) == 0);
+    REQUIRE(post_receive(qp, 7) == 0 && move_to(qp, IBV_QPS_ERR) == 0);
+
+    pid_t child = fork();
+
+    if (child == 0) {
+        use_inherited(qp);
+        _exit(0);
+    }
+    REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+    REQUIRE(is_readable(channel->fd, 0));
+    REQUIRE(next_completion(cq).wr_id == 7);
+}
+
+static void ignored_overrun(void)
+{
+    struct ibv_cq_init_attr_ex init = {.cqe = 2,
+                                       .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS,
+                                       .flags = IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN};
+    struct ibv_cq *cq = ibv_cq_ex_to_cq(ibv_create_cq_ex(pd->context, &init));
+    struct ibv_qp *qp = make_qp(cq, NULL, 3);
+
+    REQUIRE(move_to(qp, IBV_QPS_ERR) == 0);
+    for (int id = 0; id < 10; id++)
+        REQUIRE(post_receive(qp, id) == 0);
+    REQUIRE(next_completion(cq).wr_id == 8);
+    REQUIRE(next_completion(cq).wr_id == 9);
+    REQUIRE(!is_readable(pd->context->async_fd, 0));
+}
+
+static void purge_frees_srq_slots(void)
+{
+    struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {1, 1, 0}});
+    struct ibv_comp_channel *channel = ibv_create_comp_channel(pd->context);
+    struct ibv_cq *cq = ibv_create_cq(pd->context, 4, NULL, channel, 0), *fired;
+    void *context;
+
+    for (int round = 0; round < 4; round++) {
+        struct ibv_qp *qp = make_qp(cq, srq, 1);
+
+        REQUIRE(ibv_req_notify_cq(cq, 0) == 0);
+        REQUIRE(post_receive(qp, round) == 0 && post_send(qp) == 0);
+        REQUIRE(ibv_get_cq_event(channel, &fired, &context) == 0);
+        ibv_ack_cq_events(fired, 1);
+        REQUIRE(post_receive(qp, round) == ENOMEM);
+        REQUIRE((round % 2 ? ibv_destroy_qp(qp) : move_to(qp, IBV_QPS_RESET)) == 0);
+        REQUIRE(ibv_poll_cq(cq, 1, &(struct ibv_wc){0}) == 0);
+    }
+}
+
+static void overrun_fails_idle_qps(void)
+{
+    struct ibv_cq *cq = ibv_create_cq(pd->context, 1, NULL, NULL, 0);
+    struct ibv_qp *busy = make_qp(cq, NULL, 2), *idle = make_qp(cq, NULL, 2);
+    struct ibv_async_event event;
+
+    REQUIRE(move_to(busy, IBV_QPS_ERR) == 0);
+    REQUIRE(post_receive(busy, 1) == 0 && post_receive(busy, 2) == 0);
+    REQUIRE(ibv_get_async_event(pd->context, &event) == 0);
+    REQUIRE(event.event_type == IBV_EVENT_CQ_ERR && event.element.cq == cq);
+    REQUIRE(ibv_get_async_event(pd->context, &event) == 0);
+    REQUIRE(event.event_type == IBV_EVENT_QP_FATAL && event.element.qp == idle);
+}
+
+/* The test reads what these log. */
+static void mistakes(void)
+{
+    struct loopback end = loopback_create(pd);
+
+    REQUIRE(post_send(end.qp) == EINVAL);
+    REQUIRE(move_to(end.qp, IBV_QPS_INIT) == EINVAL);
+    REQUIRE(move_to(end.qp, IBV_QPS_RTS) == EINVAL);
+    connect_qp(end.qp, end.qp->qp_num);
+    REQUIRE(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){0}, IBV_QP_QKEY) == EINVAL);
+    REQUIRE(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){0}, IBV_QP_ALT_PATH) == EINVAL);
+    REQUIRE(ibv_modify_qp(end.qp, &(struct ibv_qp_attr){0}, IBV_QP_PATH_MIG_STATE) == 0);
+
+    end.mr->lkey = ~end.mr->lkey;
+    REQUIRE(loopback_write(&end, 1, loopback_target(&end), end.mr->rkey) == IBV_WC_LOC_PROT_ERR);
+    REQUIRE(loopback_write(&end, 1, loopback_target(&end), end.mr->rkey) == IBV_WC_WR_FLUSH_ERR);
+}
+
+int main(int argc, char **argv)
+{
+    static const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {
+        {"large-queues-are-untouched", large_queues_are_untouched},
+        {"close-with-live-qp", close_with_live_qp},
+        {"inherited-objects", inherited_objects},
+        {"ignored-overrun", ignored_overrun},
+        {"purge-frees-srq-slots", purge_frees_srq_slots},
+        {"overrun-fails-idle-qps", overrun_fails_idle_qps},
+        {"mistakes", mistakes},
+    };
+
+    pd = open_pd();
+    for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {
+        if (strcmp(argv[1], cases[i].name) == 0) {
+            cases[i].run();
+            return 0;
+        }
+    }
+    fprintf(stderr, "no such case\n");
+    return 2;
+}

@@ -1,0 +1,54 @@
+"""rdma-core's own Python suite, as Debian ships it, less the files for one vendor's hardware."""
+import gzip
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SUITE = Path("usr/share/doc/rdma-core/tests")
+VENDOR_FILES = re.compile("test_(mlx5|efa|cuda)")
+PASSES_WANTED = 135
+
+# Every reason for which a test may be skipped. docs/queues.md explains them.
+KNOWN_SKIPS = re.compile("|".join([
+    "RAW QP|Raw Packet QP|QP type 8|Must be run by root on Ethernet",
+    "Tag matching|Extended CQ is not supported",  # the tag-matching tests ask for its CQ fields
+    "/dev/dri|dma-?buf",
+    "[Ii]mport",
+    "[Hh]uge pages",
+]))
+
+
+def find_suite(scratch):
+    """Slim container images install no documentation, and the suite is filed there."""
+    if ("/" / SUITE / "run_tests.py").exists():
+        return "/" / SUITE
+    subprocess.run(["apt-get", "download", "python3-pyverbs"], cwd=scratch, check=True)
+    subprocess.run(["dpkg", "-x", *scratch.glob("*.deb"), scratch], check=True)
+    return scratch / SUITE
+
+
+def unpack(suite, directory):
+    directory.mkdir()
+    for file in suite.glob("*.py*"):
+        if not VENDOR_FILES.search(file.name):
+            text = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+            (directory / file.name.removesuffix(".gz")).write_bytes(text)
+
+
+@pytest.mark.unsanitized
+def test_suite_passes(fabric, tmp_path):
+    unpack(find_suite(tmp_path), fabric.directory / "tests")
+    report = fabric.run("/usr/bin/python3", "tests/run_tests.py", "--dev", "softhca0", "-v",
+                        timeout=600).stderr
+
+    total = int(re.search(r"^Ran (\d+) tests", report, re.MULTILINE)[1])
+    skips = re.findall(r"skipped ['\"](.*)['\"]$", report, re.MULTILINE)
+    assert [reason for reason in skips if not KNOWN_SKIPS.search(reason)] == []
+    assert f"OK (skipped={len(skips)})" in report
+    assert total - len(skips) >= PASSES_WANTED
+
+    counters = fabric.counters()
+    assert counters["received_messages"] > 0
+    assert counters["cm_received_messages"] > 0
