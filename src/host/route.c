@@ -280,8 +280,9 @@ static bool is_addressed_to(const struct host_qp *qp, uint16_t target)
 
 static bool may_come_from(const struct host_qp *qp, const struct peer *peer)
 {
+    /* An XRC request is answered by the process that has its SRQ, which may be any. */
     if (likely(qp->peer))
-        return qp->peer->member == peer->member;
+        return qp->peer->member == peer->member || qp->hca.type == HCA_XRC_SEND;
     return qp->hca.way != &net_way || device_with_gid(&qp->hca.shared->attributes.path.remote);
 }
 
