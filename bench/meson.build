@@ -5,3 +5,4 @@ executable(
   dependencies: [ibverbs, libm, threads],
   include_directories: src,
 )
+executable('udp_peer', 'udp_peer.c')

@@ -5,6 +5,8 @@ import shutil
 import pytest
 
 from fabrics import MODES, Build, Fabric, make_user_directory
+from machines import Cluster
+from network import Unavailable
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +36,16 @@ def fabric(make_fabric):
 def each_fabric(make_fabric, request):
     """Runs the test once in each mode."""
     return make_fabric(request.param)
+
+
+@pytest.fixture
+def cluster(build, request):
+    """Machines on a network of their own, with a fabric each."""
+    if build.sanitizer and request.node.get_closest_marker("unsanitized"):
+        pytest.skip("needs a library built without sanitizers")
+    try:
+        made = Cluster(build)
+    except Unavailable as reason:
+        pytest.skip(str(reason))
+    with contextlib.closing(made):
+        yield made

@@ -4,6 +4,7 @@ test_programs = {
   'fork_client': [ibverbs],
   'rdma_cm_descriptor': [rdmacm, threads],
   'queue_cases': [ibverbs],
+  'net_peer': [ibverbs, threads],
   'refuse_direct_copy': [],
 }
 

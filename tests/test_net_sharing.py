@@ -1,0 +1,114 @@
+"""Many processes on one port 4791, and what happens when it cannot be had."""
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+
+from machines import Machine, Peer, make_connection, run_rounds
+from network import ROCE_PORT
+
+
+def test_processes_come_and_go_without_disturbing_the_others(cluster):
+    def newcomer():
+        return make_connection(cluster.a, cluster.b, operation="write", size=8192)
+
+    connections = [newcomer() for _ in range(5)]
+    for turn in range(6):
+        victim = connections.pop(turn % 3)
+        busy = [peer for connection in connections for peer in connection]
+        for peer in victim + busy:
+            peer.start(100)
+        for peer in victim:
+            peer.process.send_signal(signal.SIGKILL)
+        connections.append(newcomer())
+        run_rounds(connections[-1], 10)
+        for peer in busy:
+            peer.finish()
+
+
+def test_stopped_processes_hold_up_nobody(cluster):
+    a, b = cluster.a, cluster.b
+    doomed = [Peer(a) for _ in range(2)]
+    stopped = [make_connection(b, a) for _ in range(4)]
+    running = make_connection(b, a)
+    server = a.start_listener("rping", "-s", "-P", "-V")
+    for _, target in stopped:
+        target.process.send_signal(signal.SIGSTOP)
+    for peer in doomed:  # the kernel moves the two running processes' sockets into their places
+        peer.process.close()
+    a.processes = [process for process in a.processes if process.popen.returncode is None]
+
+    run_rounds(running, 20)
+    run_rounds(make_connection(b, a), 20)
+    for _ in range(5):
+        b.run("rping", "-c", "-a", a.ipv4, "-C", 5, "-V")
+    assert server.returncode is None
+
+    for connection in stopped:
+        connection[1].process.send_signal(signal.SIGCONT)
+        run_rounds(connection, 5)
+
+
+def test_a_packet_that_reaches_the_wrong_process_is_passed_on(cluster):
+    a, b = cluster.a, cluster.b
+    a.host.configure("ip link set lo down")  # no probes, so a moved socket stays lost
+    first = Peer(a)
+    others = [Peer(a) for _ in range(3)]
+    connections = [make_connection(b, a, operation=operation) for operation in ("write", "read")]
+    for peer in first, others[0]:
+        peer.process.send_signal(signal.SIGKILL)
+        peer.process.wait(check=False)
+    for _ in range(2):
+        Peer(a)  # takes an index that one of the connections believes to be its own
+    for connection in connections:
+        run_rounds(connection, 10)
+    assert a.counters()["passed_on_packets"] > 0
+
+
+def test_each_listener_gets_its_own_requests(cluster):
+    ports = range(7000, 7004)
+    servers = [cluster.a.start_listener("rping", "-s", "-p", port, "-C", 5) for port in ports]
+    for port, server in zip(ports, servers):
+        cluster.b.run("rping", "-c", "-a", cluster.a.ipv4, "-p", port, "-C", 5)
+        server.wait()
+
+
+def test_another_program_on_the_port_is_reported(cluster):
+    with cluster.a.host.make_socket(socket.AF_INET, socket.SOCK_DGRAM) as holder:
+        holder.bind(("0.0.0.0", ROCE_PORT))
+        refused = cluster.a.run("ibv_rc_pingpong", "-g", 0, check=False)
+    assert refused.returncode > 0
+    assert "UDP port 4791" in refused.stderr and "ss -" in refused.stderr
+
+
+def test_another_fabric_on_the_port_is_reported_and_unharmed(cluster):
+    connection = make_connection(cluster.b, cluster.a)
+    rival = Machine(cluster.build, cluster.a.host)
+    cluster.machines.callback(rival.close)
+    assert "UDP port 4791" in rival.run("ibv_rc_pingpong", "-g", 0, check=False).stderr
+    run_rounds(connection, 5)
+
+
+@pytest.mark.parametrize("options, complaint", [
+    (["--net", "absent0"], "absent0"),
+    (["--net", "much-too-long-a-name"], "name of a network interface"),
+    (["--link", "udp"], "--net"),
+])
+def test_bad_settings_are_explained(cluster, options, complaint):
+    del cluster.a.environment["SOFTHCA_NET"]
+    refused = cluster.a.run("ibv_devinfo", options=options, check=False)
+    assert refused.returncode > 0 and complaint in refused.stderr
+
+
+def test_without_net_no_socket_is_opened_and_other_hosts_are_out_of_reach(cluster):
+    a = cluster.a
+    del a.environment["SOFTHCA_NET"]
+    lonely = Peer(a, target=True, timeout=8)
+    lonely.say(Peer(cluster.b).cards[0])
+    for table in "udp", "udp6", "tcp", "tcp6", "raw", "raw6", "packet":
+        assert len(Path(f"/proc/{a.host.holder.pid}/net/{table}").read_text().splitlines()) == 1
+    lonely.start(1)
+    assert "--net" in lonely.process.wait(check=False).stderr
+    assert "--net" in a.run("rping", "-c", "-a", cluster.b.ipv4, check=False).stderr
+    assert cluster.b.received_from_network() == 0
