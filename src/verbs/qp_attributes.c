@@ -65,6 +65,11 @@ static int read_mask(const struct qp *qp, const struct ibv_qp_attr *attr, unsign
                      struct change *change)
 {
     flags &= ~IBV_QP_STATE;
+    /* Linux ignores the attributes of the half that an XRC QP lacks, and perftest passes them. */
+    if (qp->type == HCA_XRC_SEND)
+        flags &= ~(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    if (qp->type == HCA_XRC_RECEIVE)
+        flags &= ~(IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);
     for (size_t i = 0; i < ARRAY_SIZE(known); i++) {
         change->mask |= flags & known[i].flag ? known[i].bit : 0;
         flags &= ~known[i].flag;
