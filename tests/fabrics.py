@@ -57,6 +57,8 @@ class Fabric:
         }
         if mode == "ring":
             self.environment["SOFTHCA_LINK"] = "ring"
+        if mode == "zero-copy" or os.environ.get("SOFTHCA_ZERO_COPY") == "1":
+            self.environment["SOFTHCA_ZERO_COPY"] = "1"
         if build.sanitizer:
             # Other people's programs leak. Reports go to files, so that none is overlooked.
             report = f"log_path={self.directory}/sanitizer"

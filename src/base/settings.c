@@ -57,6 +57,12 @@ static const char *parse_link(struct settings *settings, const char *value)
     return NULL;
 }
 
+static const char *parse_zero_copy(struct settings *settings, const char *value)
+{
+    settings->zero_copy = strcmp(value, "1") == 0;
+    return settings->zero_copy || strcmp(value, "0") == 0 ? NULL : "0 or 1";
+}
+
 static const char *parse_log(struct settings *settings, const char *value)
 {
     int level =
@@ -76,6 +82,8 @@ const struct setting setting_table[] = {
      parse_net},
     {"link", "SOFTHCA_LINK", "auto|ring|udp",
      "within a host; ring: no direct copies; udp: by --net (auto)", parse_link},
+    {"zero-copy", "SOFTHCA_ZERO_COPY", NULL,
+     "move registered pages onto shared memory, so that peers copy with memcpy", parse_zero_copy},
     {"log", "SOFTHCA_LOG", "LEVEL", "on standard error: quiet, errors, calls or packets (errors)",
      parse_log},
     {0},

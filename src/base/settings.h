@@ -18,6 +18,7 @@ struct settings {
     unsigned devices;
     char net[IF_NAMESIZE]; /* empty without --net */
     enum link_choice link;
+    bool zero_copy;
     enum log_level log;
 };
 

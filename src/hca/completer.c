@@ -123,7 +123,10 @@ static void recover_from_loss(struct hca_qp *qp, uint64_t *counter)
     (*counter)++;
     if (qp->way->lossy)
         pacing_lost(&qp->requester.pacing);
-    retry(qp);
+    if (qp->way->max_run && !qp->requester.plain_packets)
+        retransmit(qp); /* nothing is lost on such a way: the peer could not fetch a loan */
+    else
+        retry(qp);
 }
 
 /* Acknowledges PSNs of the oldest request, and completes it if they were its last. */

@@ -24,6 +24,8 @@ static int copy(struct hca_qp *qp, struct hca_way *way, const struct hca_key_use
     request->peer_address = key->base + (use->address - key->iova);
     request->key = use->key;
     request->qpn = use->qpn;
+    request->counters = qp->counters;
+    request->shared_key = key->is_shared && !span->guarded ? key : NULL;
 
     int error = qp->hca->link->copy(way, request);
 

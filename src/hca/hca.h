@@ -85,6 +85,8 @@ struct hca_copy {
     uint32_t length;
     uint32_t key, qpn;    /* the peer's: what it may revoke */
     unsigned revocations; /* the peer's count before the check */
+    struct hca_counters *counters;
+    const struct hca_key *shared_key; /* the peer's entry, if memcpy may be used */
 };
 
 struct hca_link {

@@ -153,6 +153,7 @@ bool hca_key_bind(struct hca_qp *qp, const struct hca_bind *bind)
         return true; /* how a type 1 window is unbound */
 
     window->backing = region->backing;
+    window->is_shared = region->is_shared;
     window->handle = region->handle;
     window->access = bind->access & HCA_REMOTE_ACCESS;
     window->qpn = qp->shared->qpn;

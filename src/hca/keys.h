@@ -42,6 +42,7 @@ struct hca_key {
     uint8_t kind;
     uint8_t backing;
     uint8_t access;
+    atomic_bool is_shared; /* peers can map its whole pages; a window inherits this */
     uint32_t key;
     uint32_t pd;
     uint32_t handle;  /* the face's; a window inherits its region's */

@@ -4,6 +4,7 @@
 #include "host/host.h"
 #include "host/net.h"
 #include "link/gate.h"
+#include "link/page_file.h"
 #include "link/ring.h"
 
 #include <pthread.h>
@@ -53,8 +54,9 @@ struct peer {
     struct tables *tables; /* NULL until it says hello */
     struct hca_key_table keys;
     struct gate *our_gate, *its_gate;
-    struct list qps;     /* ours that are connected to it */
-    struct list proxies; /* for its XRC receive QPs */
+    struct peer_pages *pages; /* if it runs with --zero-copy */
+    struct list qps;          /* ours that are connected to it */
+    struct list proxies;      /* for its XRC receive QPs */
 
     uint32_t stalled_at; /* how far it had consumed when its ring was found full */
     uint64_t stalled_since;
@@ -112,14 +114,17 @@ struct adapter {
     struct progress progress;
     struct numbers numbers;
     struct key_slots key_slots;
+    struct page_file pages; /* for --zero-copy; otherwise its fd is -1 */
+    struct list shared_regions;
     struct net *net; /* NULL without --net */
 
     struct host_watch listener;
     bool listener_rests; /* it ran out of descriptors */
     struct list peers;
-    struct list touched; /* peers that may need a flush or a doorbell */
-    uint64_t retry_at;   /* when something that was held back should be tried again */
-    struct list relays;  /* XRC relays that hold packets */
+    struct list strangers; /* connected, and yet to say hello */
+    struct list touched;   /* peers that may need a flush or a doorbell */
+    uint64_t retry_at;     /* when something that was held back should be tried again */
+    struct list relays;    /* XRC relays that hold packets */
     struct list groups[GROUP_BUCKETS];
     uint32_t group_count;
     struct audience audiences[AUDIENCES];
@@ -163,6 +168,7 @@ void peers_resume_listening(struct adapter *adapter);
 struct peer *peer_of_member(struct adapter *adapter, int member);
 struct peer *peer_of_number(struct adapter *adapter, uint32_t number);
 void peer_stop_copying(struct peer *peer);
+bool peer_may_be_knocking(const struct peer *peer);
 bool peer_has_died(const struct peer *peer);
 struct hca_qp_shared *peer_find_qp(const struct peer *peer, uint32_t qpn);
 

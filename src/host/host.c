@@ -52,7 +52,9 @@ static int create_tables(struct adapter *adapter)
     adapter->tables->cpu = -1;
     adapter->host.hca.keys =
         (struct hca_key_table){adapter->tables->keys, HOST_MAX_KEYS, secrets.cipher};
-    return 0;
+    return adapter->host.settings->zero_copy && adapter->pid_namespace
+               ? page_file_create(&adapter->pages)
+               : 0;
 }
 
 static void prepare(struct adapter *adapter, const struct host_face *face)
@@ -70,11 +72,13 @@ static void prepare(struct adapter *adapter, const struct host_face *face)
     host->hca.link = &host_link;
     hca_init(&host->hca);
 
-    adapter->tables_fd = adapter->listener.fd = -1;
+    adapter->tables_fd = adapter->listener.fd = adapter->pages.fd = -1;
+    list_init(&adapter->shared_regions);
     adapter->progress.epoll = adapter->progress.doorbell = -1;
     adapter->pid_namespace = host->settings->link == LINK_RING ? 0 : gate_pid_namespace();
     adapter->retry_at = TIME_NEVER;
     list_init(&adapter->peers);
+    list_init(&adapter->strangers);
     list_init(&adapter->touched);
     list_init(&adapter->relays);
     multicast_init(adapter);
@@ -105,6 +109,7 @@ static void abandon(struct adapter *adapter)
     if (adapter->tables)
         munmap(adapter->tables, sizeof(struct tables));
     descriptor_close(adapter->tables_fd);
+    descriptor_close(adapter->pages.fd);
     fabric_leave(&adapter->host.fabric);
     free(adapter);
 }
@@ -112,10 +117,14 @@ static void abandon(struct adapter *adapter)
 static void before_fork(void)
 {
     lock_acquire(&host_lock);
+    if (running && running->pages.fd >= 0)
+        page_file_before_fork(&running->pages);
 }
 
 static void after_fork_in_parent(void)
 {
+    if (running)
+        page_file_after_fork(&running->pages, false);
     lock_release(&host_lock);
 }
 
@@ -124,6 +133,8 @@ static void after_fork_in_child(void)
     /* The child keeps its parent's hosts within reach, as inherited objects point to them. */
     static struct list inherited = {&inherited, &inherited};
 
+    if (running)
+        page_file_after_fork(&running->pages, true);
     descriptors_close_all();
     gate_forget_thread();
     if (running) {

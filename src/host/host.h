@@ -126,6 +126,7 @@ struct host_qp *host_xrc_proxy(struct host *host, uint32_t qpn);
 
 /* A key entry, not yet valid, with `kind` and a fresh `key`; NULL if there is none left. */
 struct hca_key *host_key_create(struct host *host, enum hca_key_kind kind);
+void host_key_publish(struct host *host, struct hca_key *key); /* a filled region */
 void host_key_destroy(struct host *host, struct hca_key *key); /* withdraws it first */
 
 /* Multicast. Attaching twice is harmless. Return 0, -ENOMEM, or -EINVAL if not attached. */

@@ -22,6 +22,7 @@ host = static_library(
     'route.c',
     'traffic.c',
     'xrc.c',
+    'zero_copy.c',
   ),
   dependencies: dependency('threads'),
   link_with: [hca, cm, link],

@@ -1,17 +1,20 @@
 /* Meeting other members of the fabric, and parting from them. */
 #include "base/descriptor.h"
-#include "host/adapter.h"
+#include "host/zero_copy.h"
 #include "link/rendezvous.h"
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define LISTENER_REST (100 * MILLISECOND)
 
 /* Each side says hello, and later that it can copy from the other, if it can. */
-enum greeting_kind { HELLO = 1, CAN_COPY, CANNOT_COPY };
+enum greeting_kind { HELLO = 1, CAN_COPY, CANNOT_COPY, SHARES_PAGES /* with the page file */ };
 enum hello_descriptor { FD_TABLES, FD_DOORBELL, FD_PAIR /* from the side that connects */ };
 
 struct greeting {
@@ -32,6 +35,8 @@ static int greet(struct peer *peer, enum greeting_kind kind, int pair_fd)
     };
     int fds[] = {adapter->tables_fd, adapter->progress.doorbell, pair_fd};
 
+    if (kind == SHARES_PAGES)
+        return rendezvous_send(peer->socket.fd, &greeting, sizeof(greeting), &adapter->pages.fd, 1);
     return rendezvous_send(peer->socket.fd, &greeting, sizeof(greeting), fds,
                            kind == HELLO ? FD_PAIR + (pair_fd >= 0) : 0);
 }
@@ -40,6 +45,18 @@ bool peer_has_died(const struct peer *peer)
 {
     return peer->tables && (__atomic_load_n(&peer->tables->life.__data.__lock, __ATOMIC_RELAXED) &
                             FUTEX_OWNER_DIED);
+}
+
+/* Whether it may be sending on a connection of its own, which we have yet to take up. */
+bool peer_may_be_knocking(const struct peer *peer)
+{
+    struct pollfd listener = {peer->adapter->listener.fd, POLLIN, 0};
+
+    list_for_each (node, &peer->adapter->strangers)
+        if (container_of(node, struct peer, node)->process == peer->process)
+            return true;
+    return syscall(SYS_ppoll, &listener, 1, &(struct timespec){0}, NULL, 0) > 0 &&
+           (listener.revents & POLLIN);
 }
 
 struct hca_qp_shared *peer_find_qp(const struct peer *peer, uint32_t qpn)
@@ -56,6 +73,7 @@ static void free_peer(struct peer *peer)
     host_unwatch(&peer->adapter->host, &peer->socket);
     descriptor_close(peer->socket.fd);
     descriptor_close(peer->doorbell);
+    zero_copy_part(peer);
     if (peer->pair)
         munmap(peer->pair, sizeof(*peer->pair));
     if (peer->tables)
@@ -119,6 +137,7 @@ static int share_pair(struct peer *peer, int member, int pair_fd, int side)
     peer->in.ring = &peer->pair->rings[!side];
     peer->our_gate = &peer->pair->gates[side];
     peer->its_gate = &peer->pair->gates[!side];
+    list_remove(&peer->node);
     list_append(&adapter->peers, &peer->node);
     if (!adapter->peer_of_member[member])
         adapter->peer_of_member[member] = peer;
@@ -168,6 +187,8 @@ static int take_hello(struct peer *peer, const struct greeting *hello, int *fds)
         return -ENOMEM;
     peer->doorbell = fds[FD_DOORBELL];
     fds[FD_DOORBELL] = -1;
+    if (peer->adapter->pages.fd >= 0)
+        greet(peer, SHARES_PAGES, -1);
     try_copying(peer, hello);
     doorbell_ring(peer->doorbell); /* for what we sent before we could ring */
     return 0;
@@ -183,8 +204,12 @@ static void read_greetings(struct host *host, struct host_watch *watch)
         error = rendezvous_receive(watch->fd, &greeting, sizeof(greeting), fds);
         if (!error && greeting.kind == HELLO && (error = take_hello(peer, &greeting, fds)))
             log_error("cannot connect to process %d: out of memory or descriptors", peer->process);
-        else if (!error && greeting.kind != HELLO)
+        else if (!error && (greeting.kind == CAN_COPY || greeting.kind == CANNOT_COPY))
             peer->way.peer_fetches = greeting.kind == CAN_COPY;
+        if (!error && greeting.kind == SHARES_PAGES) {
+            zero_copy_meet(peer, fds[0]);
+            fds[0] = -1;
+        }
         for (int i = 0; i < RENDEZVOUS_MAX_FDS; i++)
             descriptor_close(fds[i]);
     } while (!error);
@@ -211,7 +236,7 @@ static struct peer *new_peer(struct adapter *adapter, int socket, pid_t process)
     peer->member = peer->doorbell = -1;
     peer->process = process;
     peer->socket = (struct host_watch){socket, read_greetings};
-    list_init(&peer->node);
+    list_append(&adapter->strangers, &peer->node);
     list_init(&peer->touched_node);
     list_init(&peer->qps);
     list_init(&peer->proxies);

@@ -1,6 +1,6 @@
 /* Where packets go: the engine's link, and the way from an arriving packet to its QP. */
 #include "hca/sequence.h"
-#include "host/adapter.h"
+#include "host/zero_copy.h"
 
 #include <errno.h>
 
@@ -114,7 +114,7 @@ static bool is_in_transit(struct hca_qp *engine_qp)
 
     if (!peer || peer_has_died(peer))
         return false;
-    if (!ring_has_passed(&peer->out, qp->last_sent))
+    if (!ring_has_passed(&peer->out, qp->last_sent) || peer_may_be_knocking(peer))
         return true;
 
     /* Its answer may be among the packets that wait here, but those must not excuse it for ever. */
@@ -137,26 +137,28 @@ static struct hca_qp_shared *peer_qp(struct hca_way *way, uint32_t qpn)
     return way->max_run ? peer_find_qp(container_of(way, struct peer, way), qpn) : NULL;
 }
 
-static int copy(struct hca_way *way, const struct hca_copy *request)
+static int copy_directly(struct hca_way *way, const struct hca_copy *request)
 {
     struct peer *peer = container_of(way, struct peer, way);
 
     if (peer_has_died(peer))
         return -ESRCH; /* its pid may be another's by now */
 
-    int error = gate_copy(peer->our_gate, &(struct gate_copy){
-                                              .owner = peer->process,
-                                              .to_owner = request->to_peer,
-                                              .last_word_last = request->ends_message,
-                                              .local = request->pieces,
-                                              .local_count = request->piece_count,
-                                              .address = request->peer_address,
-                                              .length = request->length,
-                                              .key = request->key,
-                                              .qpn = request->qpn,
-                                              .revocations = way->peer_revocations,
-                                              .revocations_seen = request->revocations,
-                                          });
+    struct gate_copy copy = {
+        .owner = peer->process,
+        .to_owner = request->to_peer,
+        .last_word_last = request->ends_message,
+        .local = request->pieces,
+        .local_count = request->piece_count,
+        .address = request->peer_address,
+        .length = request->length,
+        .key = request->key,
+        .qpn = request->qpn,
+        .revocations = way->peer_revocations,
+        .revocations_seen = request->revocations,
+    };
+    int error = request->shared_key && peer->pages ? zero_copy(peer, &copy, request)
+                                                   : gate_copy(peer->our_gate, &copy);
 
     if (error == -EPERM || error == -ENOSYS)
         peer_stop_copying(peer); /* one of us has dropped privileges since we met */
@@ -166,20 +168,23 @@ static int copy(struct hca_way *way, const struct hca_copy *request)
 static void revoke_access(struct hca *hca, uint32_t key, uint32_t qpn)
 {
     struct adapter *adapter = container_of(hca, struct adapter, host.hca);
+    bool a_copy_is_stopped = false;
 
     atomic_fetch_add(&adapter->tables->revocations, 1);
     list_for_each (node, &adapter->peers) {
         struct peer *peer = container_of(node, struct peer, node);
 
-        gate_revoke(peer->its_gate, peer->process, key, qpn);
+        a_copy_is_stopped |= gate_revoke(peer->its_gate, peer->process, key, qpn);
     }
+    if (adapter->pages.fd >= 0)
+        zero_copy_revoke(adapter, key, a_copy_is_stopped);
 }
 
 const struct hca_link host_link = {
     .transmit = transmit,
     .is_in_transit = is_in_transit,
     .peer_qp = peer_qp,
-    .copy = copy,
+    .copy = copy_directly,
     .revoke = revoke_access,
 };
 

@@ -13,7 +13,7 @@
 
 enum {
     COPYING = 1 << 0,
-    REVOKING = 1 << 1, /* no copy may start, lest it be zeroed halfway through its set-up */
+    CLOSED = 1 << 1, /* no copy may start, lest it be zeroed halfway through its set-up */
 };
 
 /* A running copy ends within microseconds; only after this many yields is /proc worth a look. */
@@ -54,6 +54,40 @@ static long read_last_word_last(const struct gate_copy *copy, const struct iovec
     return copy_between(copy->owner, false, local, copy->local_count + 1, remote, 1);
 }
 
+bool gate_is_cut(const struct gate *gate)
+{
+    return !__atomic_load_n(&gate->remote[0].iov_len, __ATOMIC_ACQUIRE);
+}
+
+static long copy_mapped(const struct gate *gate, const struct gate_copy *copy)
+{
+    uint8_t *remote = copy->mapped;
+
+    for (unsigned i = 0; i < copy->local_count; remote += copy->local[i++].iov_len) {
+        uint8_t *to = copy->to_owner ? remote : copy->local[i].iov_base;
+        const uint8_t *from = copy->to_owner ? copy->local[i].iov_base : remote;
+        size_t length = copy->local[i].iov_len;
+        bool is_last = copy->last_word_last && i + 1 == copy->local_count;
+        size_t body = length - (is_last ? last_word_size((uintptr_t)to, length) : 0);
+
+        if (body)
+            memcpy(to, from, body);
+        if (is_last && !gate_is_cut(gate))
+            last_word_store(to + body, from + body, length - body);
+    }
+    return copy->length;
+}
+
+static long copy_through(const struct gate *gate, const struct gate_copy *copy, bool in_two_parts)
+{
+    if (copy->mapped)
+        return copy_mapped(gate, copy);
+    if (!copy->to_owner && copy->last_word_last)
+        return read_last_word_last(copy, gate->remote);
+    return copy_between(copy->owner, copy->to_owner, copy->local, copy->local_count, gate->remote,
+                        1 + in_two_parts);
+}
+
 int gate_copy(struct gate *gate, const struct gate_copy *copy)
 {
     size_t word =
@@ -69,6 +103,7 @@ int gate_copy(struct gate *gate, const struct gate_copy *copy)
     gate->thread = this_thread;
     gate->key = copy->key;
     gate->qpn = copy->qpn;
+    gate->mapped_length = copy->mapped ? copy->length : 0;
     gate->remote[0] = (struct iovec){(void *)(uintptr_t)copy->address, body};
     gate->remote[1] =
         (struct iovec){(void *)(uintptr_t)(copy->address + body), copy->length - body};
@@ -76,12 +111,11 @@ int gate_copy(struct gate *gate, const struct gate_copy *copy)
         return -EBUSY;
 
     if (atomic_load(copy->revocations) == copy->revocations_seen)
-        copied = !copy->to_owner && copy->last_word_last
-                     ? read_last_word_last(copy, gate->remote)
-                     : copy_between(copy->owner, copy->to_owner, copy->local, copy->local_count,
-                                    gate->remote, body == copy->length ? 1 : 2);
+        copied = copy_through(gate, copy, body != copy->length);
     atomic_fetch_and(&gate->state, ~COPYING);
 
+    if (copy->mapped && gate_is_cut(gate))
+        return -EAGAIN;
     if (copied == copy->length)
         return 0;
     if (atomic_load(copy->revocations) != copy->revocations_seen)
@@ -111,26 +145,65 @@ static bool may_be_copying(pid_t process, pid_t thread)
     return name_end && name_end[1] && (name_end[2] == 'R' || name_end[2] == 'D');
 }
 
-void gate_revoke(struct gate *gate, pid_t copier, uint32_t key, uint32_t qpn)
+static bool is_copying(const struct gate *gate)
 {
-    if (!(atomic_load(&gate->state) & COPYING))
-        return;
+    return atomic_load(&gate->state) & COPYING;
+}
 
+static void await_running_copy(const struct gate *gate, pid_t copier)
+{
     int saved_errno = errno;
 
-    if ((atomic_fetch_or(&gate->state, REVOKING) & COPYING) &&
+    for (unsigned yields = 0; is_copying(gate); yields++) {
+        if (yields >= YIELDS_BEFORE_LOOKING && !may_be_copying(copier, gate->thread))
+            break;
+        sched_yield();
+    }
+    errno = saved_errno;
+}
+
+void gate_close(struct gate *gate, pid_t copier)
+{
+    atomic_fetch_or(&gate->state, CLOSED);
+    await_running_copy(gate, copier);
+}
+
+void gate_open(struct gate *gate)
+{
+    atomic_fetch_and(&gate->state, ~CLOSED);
+}
+
+uint32_t gate_mapped_length(const struct gate *gate)
+{
+    return is_copying(gate) ? gate->mapped_length : 0;
+}
+
+void gate_cut(struct gate *gate)
+{
+    /* Last word first: without the body, it would be filled from the wrong bytes. */
+    __atomic_store_n(&gate->remote[1].iov_len, 0, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&gate->remote[0].iov_len, 0, __ATOMIC_SEQ_CST);
+}
+
+bool gate_revoke(struct gate *gate, pid_t copier, uint32_t key, uint32_t qpn)
+{
+    bool is_stopped_in_memcpy = false;
+
+    if (!is_copying(gate))
+        return false;
+    if ((atomic_fetch_or(&gate->state, CLOSED) & COPYING) &&
         (qpn ? gate->qpn == qpn : gate->key == key)) {
-        /* Last word first: without the body, it would be filled from the wrong bytes. */
-        __atomic_store_n(&gate->remote[1].iov_len, 0, __ATOMIC_SEQ_CST);
-        __atomic_store_n(&gate->remote[0].iov_len, 0, __ATOMIC_SEQ_CST);
-        for (unsigned yields = 0; atomic_load(&gate->state) & COPYING; yields++) {
-            if (yields >= YIELDS_BEFORE_LOOKING && !may_be_copying(copier, gate->thread))
-                break;
-            sched_yield();
+        /* A running copy may finish. One that is stopped is cut, and may have continued just then.
+         */
+        await_running_copy(gate, copier);
+        if (is_copying(gate)) {
+            gate_cut(gate);
+            await_running_copy(gate, copier);
+            is_stopped_in_memcpy = gate_mapped_length(gate);
         }
     }
-    atomic_fetch_and(&gate->state, ~REVOKING);
-    errno = saved_errno;
+    gate_open(gate);
+    return is_stopped_in_memcpy;
 }
 
 bool gate_probe(pid_t process, uint64_t address, uint64_t cookie)

@@ -17,6 +17,7 @@ struct gate {
     _Alignas(2 * CACHE_LINE) atomic_uint state;
     pid_t thread;
     uint32_t key, qpn;
+    uint32_t mapped_length; /* of a copy by memcpy; otherwise 0 */
     struct iovec remote[2]; /* the body, and the last word */
 };
 
@@ -27,6 +28,7 @@ struct gate_copy {
     const struct iovec *local;
     unsigned local_count;
     uint64_t address;
+    uint8_t *mapped; /* the same bytes in this process, if the owner shares them */
     uint32_t length;
     uint32_t key, qpn;
     /* The owner's count of revocations, and its value before the access was checked. */
@@ -37,8 +39,20 @@ struct gate_copy {
 /* Returns 0; -EAGAIN if it must be checked again; or the kernel's error. */
 int gate_copy(struct gate *gate, const struct gate_copy *copy);
 
-/* The owner calls this after it has changed its tables and counted the revocation. */
-void gate_revoke(struct gate *gate, pid_t copier, uint32_t key, uint32_t qpn);
+/*
+ * The owner calls this after it has changed its tables and counted the revocation. Returns whether
+ * the copier is stopped in a memcpy, which it will finish: the owner must take those pages away.
+ */
+bool gate_revoke(struct gate *gate, pid_t copier, uint32_t key, uint32_t qpn);
+
+/* Lets no copy start, and waits for one that runs. */
+void gate_close(struct gate *gate, pid_t copier);
+void gate_open(struct gate *gate);
+
+/* At a closed gate: the length of a stopped memcpy, or 0; and calling off a stopped copy. */
+uint32_t gate_mapped_length(const struct gate *gate);
+void gate_cut(struct gate *gate);
+bool gate_is_cut(const struct gate *gate);
 
 /* Whether the kernel lets us copy, and `process` is the one that has this cookie at `address`. */
 bool gate_probe(pid_t process, uint64_t address, uint64_t cookie);

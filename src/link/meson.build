@@ -2,6 +2,8 @@ link = static_library(
   'link',
   files(
     'gate.c',
+    'mappings.c',
+    'page_file.c',
     'rendezvous.c',
     'ring.c',
     'udp_filter.c',

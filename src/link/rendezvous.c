@@ -1,11 +1,13 @@
 #include "link/rendezvous.h"
 
 #include "base/descriptor.h"
+#include "base/log.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -120,6 +122,13 @@ int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDE
 
 int segment_create(const char *name, size_t size)
 {
+    struct rlimit limit;
+
+    /* The kernel would answer with SIGXFSZ, which ends the process. */
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size) {
+        log_error("shared memory needs a file size limit (ulimit -f) of %zu bytes", size);
+        return -EFBIG;
+    }
     int fd = descriptor_keep(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
 
     if (fd < 0 || ftruncate(fd, (off_t)size) ||

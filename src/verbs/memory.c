@@ -176,7 +176,7 @@ static void publish(struct region *region)
     entry->iova = extent->flags & IBV_ACCESS_ZERO_BASED ? 0 : extent->iova;
     entry->length = extent->length;
     entry->base = extent->start;
-    hca_key_publish(entry);
+    host_key_publish(region->key.host, entry);
     region->ibv.addr = region->holder ? NULL : (void *)extent->start;
     region->ibv.length = extent->length;
     log_call("MR %#x: %zu bytes at %p, access %#x", entry->key, extent->length,

@@ -6,6 +6,7 @@ test_programs = {
   'queue_cases': [ibverbs],
   'net_peer': [ibverbs, threads],
   'refuse_direct_copy': [],
+  'zero_copy_cases': [ibverbs, threads],
 }
 
 foreach name, libraries : test_programs

@@ -1,0 +1,30 @@
+/* This process's memory mappings, from /proc/self/maps. */
+#pragma once
+
+#include "base/util.h"
+
+#include <sys/types.h>
+
+enum mapping_kind {
+    MAPPING_ANONYMOUS, /* private and of no file: the heap, mmap, zeroed static data */
+    MAPPING_STACK,     /* the main thread's, or such memory right above a guard */
+    MAPPING_OTHER,
+};
+
+struct mapping {
+    uintptr_t start, end;
+    uint64_t offset;
+    dev_t device;
+    ino_t inode;
+    int protection;
+    enum mapping_kind kind;
+};
+
+/* In order of address. */
+struct mappings {
+    struct mapping *list;
+    size_t count;
+};
+
+/* Returns false if they cannot be read. Free `list` either way. */
+bool mappings_read(struct mappings *mappings);

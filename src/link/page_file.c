@@ -1,0 +1,203 @@
+#include "link/page_file.h"
+
+#include "link/rendezvous.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* A move needs this much memory twice over. */
+#define MOVE_STEP (64U << 20)
+/* Half of Linux's default limit: each move may split a mapping in three. */
+#define MAX_MAPPINGS 32000
+
+/*
+ * The system calls are made directly. Middleware hooks mmap and its kin to learn that memory has
+ * changed, and would deregister the region from within its registration.
+ */
+static void *map(uintptr_t address, size_t length, int protection, int flags, int fd,
+                 uint64_t offset)
+{
+    return (void *)syscall(SYS_mmap, address, length, (long)protection, (long)flags, (long)fd,
+                           offset);
+}
+
+static bool transfer(long call, int fd, uintptr_t address, size_t length, uint64_t offset)
+{
+    for (long part; length; address += part, offset += part, length -= part)
+        if ((part = syscall(call, fd, address, length, offset)) <= 0)
+            return false;
+    return true;
+}
+
+int page_file_create(struct page_file *file)
+{
+    struct stat status;
+    int fd = segment_create("softhca-pages", PAGE_FILE_SIZE);
+
+    if (fd < 0 || fstat(fd, &status))
+        return fd < 0 ? fd : -errno;
+    *file = (struct page_file){.fd = fd, .device = status.st_dev, .inode = status.st_ino};
+    return 0;
+}
+
+static bool is_of_file(const struct page_file *file, const struct mapping *mapping)
+{
+    return mapping->inode == file->inode && mapping->device == file->device;
+}
+
+/* Returns the address of a private copy, or 0. */
+static uintptr_t copy_out(const struct page_file *file, uint64_t offset, size_t length,
+                          int protection)
+{
+    void *copy =
+        map(0, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+
+    if (copy == MAP_FAILED)
+        return 0;
+    if (transfer(SYS_pread64, file->fd, (uintptr_t)copy, length, offset) &&
+        !syscall(SYS_mprotect, copy, length, protection))
+        return (uintptr_t)copy;
+    syscall(SYS_munmap, copy, length);
+    return 0;
+}
+
+/* In one step, so that a reader never sees a gap. */
+static bool put_in_place(uintptr_t copy, uintptr_t address, size_t length)
+{
+    if (copy &&
+        syscall(SYS_mremap, copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, address) != -1)
+        return true;
+    if (copy)
+        syscall(SYS_munmap, copy, length);
+    return false;
+}
+
+/* `start` and `end` are offsets in the file. */
+static bool make_private(const struct page_file *file, const struct mapping *mapping,
+                         uint64_t start, uint64_t end)
+{
+    end = MIN(end, mapping->offset + (mapping->end - mapping->start));
+    for (uint64_t at = MAX(start, mapping->offset); at < end; at += MOVE_STEP) {
+        size_t length = MIN(end - at, MOVE_STEP);
+
+        if (!put_in_place(copy_out(file, at, length, mapping->protection),
+                          mapping->start + (at - mapping->offset), length))
+            return false;
+    }
+    return true;
+}
+
+bool page_file_give_back(struct page_file *file, uintptr_t start, uintptr_t end)
+{
+    struct mappings mappings;
+    bool is_private = mappings_read(&mappings);
+
+    for (size_t i = 0; is_private && i < mappings.count; i++)
+        if (is_of_file(file, &mappings.list[i]))
+            is_private = make_private(file, &mappings.list[i], start, end);
+    free(mappings.list);
+    if (is_private)
+        syscall(SYS_fallocate, file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start,
+                end - start);
+    return is_private;
+}
+
+static const char *find_obstacle(const struct page_file *file, const struct mappings *mappings,
+                                 uintptr_t start, uintptr_t end)
+{
+    uintptr_t this_stack = (uintptr_t)__builtin_frame_address(0), covered = start;
+
+    if (mappings->count > MAX_MAPPINGS)
+        return "the process has too many mappings";
+    for (size_t i = 0; i < mappings->count; i++) {
+        const struct mapping *mapping = &mappings->list[i];
+        bool is_ours = is_of_file(file, mapping);
+
+        if (is_ours && mapping->offset != mapping->start && mapping->offset < end &&
+            mapping->offset + (mapping->end - mapping->start) > start)
+            return "registered memory that was here has been moved with mremap";
+        if (mapping->end <= start || mapping->start >= end)
+            continue;
+        if (mapping->start <= covered)
+            covered = mapping->end;
+        if (is_ours && mapping->offset == mapping->start)
+            continue;
+        if (mapping->kind == MAPPING_OTHER)
+            return "it is shared already, or maps a file or huge pages";
+        if (mapping->kind == MAPPING_STACK ||
+            (mapping->start <= this_stack && this_stack < mapping->end))
+            return "it is on a stack";
+        if (mapping->protection != (PROT_READ | PROT_WRITE))
+            return "it is not plain read-write memory";
+    }
+    return covered < end || end > PAGE_FILE_SIZE ? "not all of it is mapped" : NULL;
+}
+
+static bool move_in(const struct page_file *file, uintptr_t start, uintptr_t end)
+{
+    for (uintptr_t at = start; at < end; at += MOVE_STEP) {
+        size_t length = MIN(end - at, MOVE_STEP);
+
+        if (!transfer(SYS_pwrite64, file->fd, at, length, at) ||
+            map(at, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE, file->fd,
+                at) == MAP_FAILED)
+            return false;
+        /* Whatever a child does before it has its copies, it must not reach the parent's pages. */
+        syscall(SYS_madvise, at, length, MADV_DONTFORK);
+    }
+    return true;
+}
+
+const char *page_file_take(struct page_file *file, uintptr_t start, uintptr_t end)
+{
+    struct mappings mappings;
+    const char *obstacle = mappings_read(&mappings) ? find_obstacle(file, &mappings, start, end)
+                                                    : "/proc/self/maps cannot be read";
+
+    for (size_t i = 0; !obstacle && i < mappings.count; i++) {
+        const struct mapping *mapping = &mappings.list[i];
+
+        if (!is_of_file(file, mapping) &&
+            !move_in(file, MAX(start, mapping->start), MIN(end, mapping->end)))
+            obstacle = "there is no memory for the move";
+    }
+    free(mappings.list);
+    return obstacle;
+}
+
+void page_file_before_fork(struct page_file *file)
+{
+    struct mappings *copies = &file->copies;
+    size_t kept = 0;
+
+    mappings_read(copies);
+    for (size_t i = 0; i < copies->count; i++) {
+        struct mapping mapping = copies->list[i];
+
+        if (!is_of_file(file, &mapping))
+            continue;
+        mapping.offset =
+            copy_out(file, mapping.offset, mapping.end - mapping.start, mapping.protection);
+        copies->list[kept++] = mapping;
+    }
+    copies->count = kept;
+}
+
+void page_file_after_fork(struct page_file *file, bool in_child)
+{
+    for (size_t i = 0; i < file->copies.count; i++) {
+        const struct mapping *mapping = &file->copies.list[i];
+
+        if (in_child)
+            put_in_place(mapping->offset, mapping->start, mapping->end - mapping->start);
+        else if (mapping->offset)
+            syscall(SYS_munmap, mapping->offset, mapping->end - mapping->start);
+    }
+    free(file->copies.list);
+    file->copies = (struct mappings){0};
+}
