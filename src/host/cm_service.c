@@ -10,7 +10,9 @@
 #include <unistd.h>
 
 enum {
-    NETWORK = -1, /* in place of a member */
+    /* A route's peer is a member, or NETWORK, or with --link udp a member plus BY_NETWORK. */
+    NETWORK = -1,
+    BY_NETWORK = FABRIC_MAX_MEMBERS,
     ID_RANDOM_BITS = 8 + HOST_BLOCK_BITS,
     /* A datagram from the network that one member passes to another is marked by its size. */
     FORWARDED_SIZE = WIRE_MAD_SIZE + 4,
@@ -20,7 +22,7 @@ static struct {
     struct host *host;
     struct host_service service;
     bool has_manager, has_absent;
-    bool is_absent[FABRIC_MAX_MEMBERS]; /* died before we could reach it, so no notice will come */
+    bool is_absent[2 * FABRIC_MAX_MEMBERS]; /* peers whose death the manager has yet to learn of */
     unsigned random_left;
     uint64_t random[32];
 } self;
@@ -52,10 +54,21 @@ static void log_message(const char *verb, const struct wire_cm *message)
                message->sender_id, message->receiver_id);
 }
 
+static int ring_of(const struct cm_route *route)
+{
+    return route->peer < BY_NETWORK ? (int)route->peer : NETWORK;
+}
+
+/* Only a member that we are connected to is seen to die. */
+static int watched_by_network(int member)
+{
+    return peer_of_member(adapter_of(self.host), member) ? member + BY_NETWORK : NETWORK;
+}
+
 static void send_message(struct cm *cm, const struct cm_route *route, const struct wire_cm *message)
 {
     uint8_t mad[WIRE_MAD_SIZE];
-    int member = (int)route->peer;
+    int member = ring_of(route);
 
     (void)cm;
     log_message("sends", message);
@@ -68,7 +81,7 @@ static void send_message(struct cm *cm, const struct cm_route *route, const stru
 /* So that a breakpoint in one process does not time out the other. */
 static bool is_in_transit(struct cm *cm, const struct cm_route *route)
 {
-    int member = (int)route->peer;
+    int member = ring_of(route);
     struct peer *peer = member == NETWORK ? NULL : adapter_of(self.host)->peer_of_member[member];
 
     (void)cm;
@@ -98,10 +111,10 @@ static struct cm *started_manager(void)
 
 static void bury_absent(void)
 {
-    for (int member = 0; self.has_absent && member < FABRIC_MAX_MEMBERS; member++) {
-        if (self.is_absent[member])
-            cm_peer_died(&manager, member);
-        self.is_absent[member] = false;
+    for (size_t peer = 0; self.has_absent && peer < ARRAY_SIZE(self.is_absent); peer++) {
+        if (self.is_absent[peer])
+            cm_peer_died(&manager, peer);
+        self.is_absent[peer] = false;
     }
     self.has_absent = false;
 }
@@ -113,12 +126,24 @@ void cm_service_settle(void)
         host_deadline_changed(self.host);
 }
 
-/* If nobody has the port, the request comes to us, and we reject it. */
-static int member_serving(uint64_t service, const struct wire_gid *ip)
+static int peer_serving(const struct cm_id *id, uint64_t service)
 {
-    int holder = cm_port_holder(service, ip);
+    if (!device_with_gid(&id->path.remote))
+        return NETWORK;
 
-    return holder >= 0 ? holder : self.host->fabric.member;
+    /* If nobody has the port, the request comes to us, and we reject it. */
+    int holder = cm_port_holder(service, &id->remote.ip);
+    int member = holder >= 0 ? holder : self.host->fabric.member;
+
+    return host_sends_by_network(self.host, &id->path) ? watched_by_network(member) : member;
+}
+
+/* Who sent a message that came from the network. */
+static int peer_behind(const struct wire_cm *message, const struct wire_path *path)
+{
+    if (!wire_cm_is_request(message) || !device_with_gid(&path->remote))
+        return NETWORK;
+    return watched_by_network(host_block_owner(self.host, message->sender_id >> ID_RANDOM_BITS));
 }
 
 int cm_service_connect(struct cm_id *id, const struct cm_request *request)
@@ -129,9 +154,7 @@ int cm_service_connect(struct cm_id *id, const struct cm_request *request)
     struct cm_route route = {
         .path = id->path,
         .guid = id->device->guid,
-        .peer = host_sends_by_network(self.host, &id->path)
-                    ? NETWORK
-                    : member_serving(request->service, &id->remote.ip),
+        .peer = peer_serving(id, request->service),
     };
 
     return cm_connect(started_manager(), &route, request, &id->connection);
@@ -176,7 +199,8 @@ static void receive(struct host_service *service, const struct wire_packet *pack
     if (member == NETWORK && pass_on(&message, packet->payload, path))
         return;
 
-    struct cm_route route = {*path, device->guid, is_forwarded ? NETWORK : member};
+    int peer = is_forwarded || member == NETWORK ? peer_behind(&message, path) : member;
+    struct cm_route route = {*path, device->guid, peer};
 
     route.path.port = device->index;
     route.path.gid_index = cm_gid_index_for(device, &path->local);
@@ -206,9 +230,12 @@ static void member_left(struct host_service *service, int member)
 {
     (void)service;
     cm_outbox_forget(member);
-    if (self.has_manager)
-        cm_peer_died(&manager, member);
-    cm_service_settle();
+    if (!self.has_manager)
+        return;
+    cm_peer_died(&manager, member);
+    /* Its last messages by the network may still be in our socket, and should be taken first. */
+    self.has_absent = self.is_absent[member + BY_NETWORK] = true;
+    host_deadline_changed(self.host);
 }
 
 /* Members learn of our end by themselves; other hosts must be told. */
