@@ -1,6 +1,8 @@
 link = static_library(
   'link',
   files(
+    'ether.c',
+    'ether_queue.c',
     'gate.c',
     'mappings.c',
     'page_file.c',
