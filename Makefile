@@ -2,6 +2,7 @@
 #
 #   make                build into build/
 #   make demo           a ping-pong between two processes
+#   make demo-guest     Linux's mlx4 drivers in two QEMU guests, on the PCI face
 #   make install        into PREFIX (/usr/local), under DESTDIR if that is set
 #   make deb            a Debian package, in build/deb/
 #   make test           unit tests and tests of whole programs; ARGS go to pytest
@@ -22,7 +23,7 @@ PYTHON = /usr/bin/python3
 PYTEST = $(PYTHON) -m pytest -q --durations=5
 NEED = @scripts/install-packages
 
-.PHONY: all demo install deb test test-slow test-guest test-sanitize lint bench bench-growth \
+.PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
     bench-plot clean
 MAKEFLAGS += --no-print-directory
 
@@ -35,6 +36,11 @@ demo:
 	$(NEED) build demo
 	@$(MAKE) all
 	@scripts/demo $(BUILD)/softhca
+
+demo-guest:
+	$(NEED) build guest
+	@$(MAKE) all
+	@PYTHONPATH=tests $(PYTHON) tests/guest/demo.py
 
 install:
 	$(NEED) build

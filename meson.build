@@ -17,6 +17,7 @@ subdir('src/wire')
 subdir('src/hca')
 subdir('src/cm')
 subdir('src/link')
+subdir('src/connectx')
 subdir('src/host')
 
 # Private directories: nothing links to the library, and only the command starts the helpers.
@@ -53,7 +54,7 @@ executable(
   c_args: cli_arguments,
   dependencies: [jansson, threads],
   include_directories: src,
-  link_with: [host],
+  link_with: [connectx, host],
   install: true,
 )
 

@@ -12,6 +12,7 @@ int run_main(int argc, char **argv);
 int env_main(int argc, char **argv);
 int counters_main(int argc, char **argv);
 int conform_main(int argc, char **argv);
+int pci_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
 
 /* Writes one line on standard error, and exits. */

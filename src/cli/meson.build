@@ -3,6 +3,7 @@ cli_sources = files(
   'helpers.c',
   'main.c',
   'options.c',
+  'pci.c',
   'preload.c',
   'process.c',
   'run.c',

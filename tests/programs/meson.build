@@ -5,6 +5,7 @@ test_programs = {
   'rdma_cm_descriptor': [rdmacm, threads],
   'queue_cases': [ibverbs],
   'net_peer': [ibverbs, threads],
+  'read_with_events': [ibverbs],
   'refuse_direct_copy': [],
   'zero_copy_cases': [ibverbs, threads],
 }

@@ -1,0 +1,180 @@
+/* softhca pci: a ConnectX-3 for a QEMU guest. */
+#include "cli/cli.h"
+
+#include "base/random.h"
+#include "connectx/server.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <netinet/ether.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+static const char help[] =
+    "Usage: softhca pci --socket PATH [OPTION...]\n"
+    "Serve a ConnectX-3 to a QEMU guest (10.1 or later) over vfio-user, until interrupted.\n"
+    "\n"
+    "  --socket PATH   where QEMU connects\n"
+    "  --cable PATH    plug the port into another 'softhca pci' that is given the same PATH\n"
+    "  --tap NAME      plug the port into an existing tap\n"
+    "  --mac ADDRESS   the port's MAC address (default: one made from the socket's path)\n"
+    "  --log LEVEL     on standard error: quiet, errors, calls or packets (errors)\n"
+    "  -h, --help      print this help\n"
+    "\n"
+    "The guest's memory must be shared:\n"
+    "  qemu-system-x86_64 -M q35,memory-backend=m \\\n"
+    "    -object memory-backend-memfd,id=m,size=1G,share=on \\\n"
+    "    -device '{\"driver\":\"vfio-user-pci\",\"socket\":{\"type\":\"unix\",\"path\":\"PATH\"}}' "
+    "...\n";
+
+struct options {
+    const char *socket, *cable, *tap, *mac;
+};
+
+static struct options parse_options(int argc, char **argv)
+{
+    static const struct option known[] = {
+        {"socket", required_argument, NULL, 's'},
+        {"cable", required_argument, NULL, 'c'},
+        {"tap", required_argument, NULL, 't'},
+        {"mac", required_argument, NULL, 'm'},
+        {"log", required_argument, NULL, 'l'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
+    };
+    struct options options = {0};
+
+    for (int option; (option = getopt_long(argc, argv, "+:h", known, NULL)) != -1;) {
+        switch (option) {
+        case 's':
+            options.socket = optarg;
+            break;
+        case 'c':
+            options.cable = optarg;
+            break;
+        case 't':
+            options.tap = optarg;
+            break;
+        case 'm':
+            options.mac = optarg;
+            break;
+        case 'l':
+            take_option(find_option("--log"), (char *[]){"--log", optarg, NULL}, 0);
+            break;
+        case 'h':
+            fputs(help, stdout);
+            exit(EXIT_SUCCESS);
+        case ':':
+            die(EXIT_USAGE, "%s needs a value", argv[optind - 1]);
+        default:
+            refuse_argument("pci", argv[optind - 1]);
+        }
+    }
+    if (optind < argc)
+        refuse_argument("pci", argv[optind]);
+    if (!options.socket || !options.socket[0])
+        die(EXIT_USAGE, "pci needs --socket PATH; see 'softhca pci --help'");
+    if (options.cable && options.tap)
+        die(EXIT_USAGE, "the card has one port: give --cable or --tap, not both");
+    if (options.cable && (!options.cable[0] || strcmp(options.cable, options.socket) == 0))
+        die(EXIT_USAGE, "--cable needs a path of its own");
+    return options;
+}
+
+/* Two cards have two sockets, so they differ; and a card keeps its address when it restarts. */
+static void choose_mac(const struct options *options, uint8_t mac[WIRE_MAC_SIZE])
+{
+    enum { LOCALLY_ADMINISTERED = 0x02 };
+    struct ether_addr given;
+
+    if (!options->mac) {
+        char *directory = options->socket[0] == '/' ? NULL : getcwd(NULL, 0);
+        char *path = format_text("%s/%s", directory ? directory : "", options->socket);
+        uint64_t hash = hash_bytes(path, strlen(path));
+
+        memcpy(mac, &hash, WIRE_MAC_SIZE);
+        mac[0] = LOCALLY_ADMINISTERED;
+        free(directory);
+        free(path);
+        return;
+    }
+    if (strlen(options->mac) > strlen("00:00:00:00:00:00") || !ether_aton_r(options->mac, &given) ||
+        wire_mac_is_multicast(given.ether_addr_octet) ||
+        memcmp(&given, &(struct ether_addr){0}, sizeof(given)) == 0)
+        die(EXIT_USAGE, "--mac is '%s': expected a unicast address, such as 02:00:00:00:00:01",
+            options->mac);
+    memcpy(mac, &given, WIRE_MAC_SIZE);
+}
+
+static int watch_stop_signals(void)
+{
+    sigset_t signals;
+
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGHUP);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+    return signalfd(-1, &signals, SFD_CLOEXEC);
+}
+
+/* These two return an exit status. */
+
+static int serve(struct card *card, const char *path)
+{
+    bool listening;
+    int stop = watch_stop_signals(), listener = ether_meet(path, &listening);
+
+    if (listener < 0 || !listening) {
+        log_line("cannot listen at %s: %s", path, strerror(listener < 0 ? -listener : EADDRINUSE));
+        return EXIT_FAILURE;
+    }
+
+    int error = server_run(card, listener, stop);
+
+    unlink(path);
+    if (error)
+        log_line("cannot go on: %s", strerror(-error));
+    return error ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+static int plug_and_serve(struct card *card, const struct options *options)
+{
+    int error = options->cable ? ether_plug_cable(&card->ether, options->cable)
+                : options->tap ? ether_plug_tap(&card->ether, options->tap)
+                               : 0;
+
+    if (!error)
+        return serve(card, options->socket);
+    if (options->cable)
+        log_line("cannot plug into the cable %s: %s", options->cable, strerror(-error));
+    else
+        log_line(
+            "cannot plug into the tap %s: %s; 'ip tuntap add NAME mode tap user USER' makes one",
+            options->tap, strerror(-error));
+    return EXIT_FAILURE;
+}
+
+int pci_main(int argc, char **argv)
+{
+    struct options options = parse_options(argc, argv);
+    struct settings settings;
+    uint8_t mac[WIRE_MAC_SIZE];
+
+    load_settings(&settings);
+    log_level = settings.log;
+    choose_mac(&options, mac);
+
+    struct card *card = card_create(mac);
+
+    if (!card)
+        die(EXIT_FAILURE, "out of memory");
+
+    int status = plug_and_serve(card, &options);
+
+    card_destroy(card);
+    return status;
+}

@@ -1,0 +1,188 @@
+"""Emulated Debian guests whose network card is `softhca pci`."""
+import functools
+import json
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from processes import Process
+
+HERE = Path(__file__).resolve().parent
+TIMEOUT = 300  # seconds; emulation on a busy machine is slow
+MODULES = "mlx4_core mlx4_en mlx4_ib ib_uverbs rdma_ucm"
+
+
+@functools.cache
+def cache():
+    """The directory that holds QEMU and the kernel, which are fetched on first use."""
+    return Path(subprocess.check_output([HERE / "prepare"], text=True).strip())
+
+
+def make_initrd(path):
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        shutil.copytree(cache() / "kernel/boot-modules", root / "modules")
+        (root / "bin").mkdir()
+        shutil.copy(shutil.which("busybox"), root / "bin")
+        for file in "init", "agent", "sockets.py":
+            shutil.copy(HERE / file, root)
+        path.write_bytes(subprocess.check_output(
+            "find . | cpio --quiet -o -H newc -R 0:0", shell=True, cwd=root))
+
+
+class Job:
+    """A bash script that runs in a guest, and stops at its first failure."""
+
+    def __init__(self, guest, number, script):
+        self.guest, self.number, self.script = guest, number, script
+        self.file = guest.directory / f"{number}.out"
+        self.file.with_suffix(".sh").write_text(script)
+        guest.qemu.popen.stdin.write(f"{number}\n".encode())
+        guest.qemu.popen.stdin.flush()
+
+    @property
+    def output(self):
+        return self.file.read_text(errors="replace") if self.file.exists() else ""
+
+    @property
+    def status(self):
+        end = re.search(rf"job {self.number} ended with (\d+)\.", self.guest.qemu.stdout)
+        return end and int(end[1])
+
+    def __repr__(self):
+        return f"{self.script}\nstatus: {self.status}\n{self.output[-6000:]}\n{self.guest}"
+
+    def wait_for(self, condition):
+        try:
+            self.guest.qemu.wait_for(lambda: condition() or self.status is not None, TIMEOUT)
+        except AssertionError:
+            raise AssertionError(f"no end in sight: {self}") from None
+        assert condition(), repr(self)
+
+    def wait_for_output(self, text):
+        self.wait_for(lambda: text in self.output)
+
+    def wait(self, check=True):
+        """Returns the output."""
+        self.wait_for(lambda: self.status is not None)
+        assert not check or self.status == 0, repr(self)
+        return self.output
+
+
+class Guest:
+    """A card, run by the fabric's ordinary user, and a machine that is booting on it."""
+
+    def __init__(self, fabric, name, address, cpus=1, card_options=(), card_launcher=()):
+        self.fabric, self.address, self.cpus = fabric, address, cpus
+        self.directory = fabric.directory / name
+        self.directory.mkdir()
+        self.console = self.directory / "console"
+        self.socket = fabric.directory / f"{name}.socket"
+        self.jobs = 0
+        self.card = fabric.spawn(*card_launcher, "softhca", "pci", "--socket", self.socket,
+                                 *card_options, as_user=not card_launcher)
+        make_initrd(self.directory / "initrd")
+        self.card.wait_for(self.socket.exists)
+        self.power_on()
+
+    def power_on(self):
+        card = {"driver": "vfio-user-pci", "socket": {"type": "unix", "path": str(self.socket)}}
+        shares = {"host": "/,readonly=on,multidevs=remap", "jobs": self.directory,
+                  "kernel": f"{cache()}/kernel,readonly=on",
+                  "programs": f"{self.fabric.build.directory},readonly=on"}
+        command = [
+            cache() / "qemu/run", "-accel", "tcg", "-cpu", "max", "-smp", self.cpus,
+            "-nodefaults", "-display", "none", "-M", "q35,memory-backend=memory",
+            "-object", "memory-backend-memfd,id=memory,size=768M,share=on",
+            "-device", json.dumps(card), "-serial", f"file:{self.console}",
+            "-kernel", cache() / "kernel/vmlinux", "-initrd", self.directory / "initrd",
+            # The checks that are turned off here fail whenever the host is busy.
+            "-append", "console=ttyS0 loglevel=5 mitigations=off cryptomgr.notests "
+                       "no_timer_check tsc=reliable nosoftlockup rcupdate.rcu_cpu_stall_suppress=1",
+            "-device", "virtio-serial-pci", "-chardev", "stdio,id=agent,signal=off",
+            "-device", "virtserialport,nr=1,chardev=agent"]
+        for tag, path in shares.items():
+            command += ["-virtfs", f"local,mount_tag={tag},security_model=none,path={path}"]
+        self.qemu = Process(command, stdin=subprocess.PIPE)
+        self.fabric.processes.append(self.qemu)
+        self.boots = 1
+
+    def __repr__(self):
+        console = self.console.read_text(errors="replace") if self.console.exists() else ""
+        return (f"card: {self.card.stderr[-3000:]}\nconsole: {console[-3000:]}\n"
+                f"QEMU: {self.qemu.stderr[-1000:]}")
+
+    def start(self, script):
+        self.qemu.wait_for(lambda: self.qemu.stdout.count("booted") >= self.boots, TIMEOUT)
+        self.jobs += 1
+        return Job(self, self.jobs, script)
+
+    def run(self, script, check=True):
+        return self.start(script).wait(check)
+
+    def reboot(self):
+        """Resets the machine without a word to the driver."""
+        self.start("echo b >/proc/sysrq-trigger")
+        self.boots += 1
+
+    def start_drivers(self, core_options=""):
+        """The job ends when the link is up and the address has its GIDs."""
+        return self.start(f"""
+            modprobe mlx4_core {core_options}
+            modprobe -a {MODULES}
+            test -e /sys/class/infiniband/mlx4_0
+            ip address add {self.address}/24 dev eth0
+            ip link set eth0 up
+            until [[ $(ip link show eth0) == *"state UP"* ]]; do sleep 0.1; done
+            until grep -qs v2 /sys/class/infiniband/mlx4_0/ports/1/gid_attrs/types/3; do
+                sleep 0.1
+            done""")
+
+    def stop_drivers(self):
+        return self.start("rmmod mlx4_ib mlx4_en mlx4_core")
+
+    def gid_index(self, version, ipv4=True):
+        entries = self.run("""
+            cd /sys/class/infiniband/mlx4_0/ports/1
+            for i in 0 1 2 3; do echo $(<gids/$i) $(<gid_attrs/types/$i); done""").splitlines()
+        return next(i for i, entry in enumerate(entries)
+                    if entry.endswith(f"v{version}") and entry.startswith("0000") == ipv4)
+
+
+def cabled_pair(fabric):
+    """Two guests, with one CPU and with two, whose cards are plugged into each other."""
+    cable = ["--cable", fabric.directory / "cable"]
+    return (Guest(fabric, "a", "192.0.2.1", 1, cable), Guest(fabric, "b", "192.0.2.2", 2, cable))
+
+
+def wait_all(jobs):
+    return [job.wait() for job in list(jobs)]
+
+
+def serve_and_call(server, client, command, call, listening):
+    """Runs `call` on the client once the test `listening` holds on the server."""
+    serving = server.start(f"""
+        {command} &
+        until {listening}; do kill -0 $!; sleep 0.1; done
+        echo "now serving"
+        wait $!""")
+    serving.wait_for_output("now serving")
+    calling = client.run(call)
+    return serving.wait(), calling
+
+
+def tcp_pair(server, client, command):
+    """For programs that meet over TCP, as perftest and the ping-pongs do."""
+    return serve_and_call(server, client, command, f"{command} {server.address}",
+                          "grep -qs ':4853 [0:]* 0A' /proc/net/tcp{,6}")  # port 18515
+
+
+CM_LISTENS = "[[ $(rdma resource show cm_id) == *LISTEN* ]]"
+
+
+def rping(server, client, count=20):
+    options = f"-a {server.address} -C {count} -S 4000 -V"
+    return serve_and_call(server, client, f"rping -s {options}", f"rping -c -v {options}",
+                          CM_LISTENS)[1]
