@@ -12,7 +12,7 @@ TRANSPORTS = ["rc_verbs", "ud_verbs"]
 # Debian's Open MPI ships with UCX turned off, and then takes it only for Mellanox's devices.
 OVER_UCX = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"]
 
-# UCX patches malloc and mmap, and the sanitizer's runtime does not survive that.
+# These pass under the sanitizers too, but take fifteen times as long.
 pytestmark = pytest.mark.unsanitized
 
 

@@ -1,4 +1,5 @@
 """The stand-in for /sys and /dev."""
+import errno
 import re
 
 import pytest
@@ -92,3 +93,11 @@ def test_processes_share_a_view_only_if_their_devices_are_the_same(fabric):
     for count, racer in racers:
         assert racer.wait().stdout.split() == [f"softhca{index}" for index in range(count)]
     assert len(list(fabric.path.glob("view-*"))) == 2
+
+
+@pytest.mark.unsanitized
+def test_a_null_path_reaches_the_kernel(fabric):
+    """Rust's standard library finds out in this way whether there is a statx."""
+    probe = ("import ctypes; libc = ctypes.CDLL(None, use_errno=True);"
+             "print(libc.statx(0, None, 0, 0xfff, None), ctypes.get_errno())")
+    assert fabric.run("python3", "-c", probe).stdout == f"-1 {errno.EFAULT}\n"
