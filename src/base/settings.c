@@ -1,5 +1,7 @@
 #include "base/settings.h"
 
+#include "base/numbers.h"
+
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -74,6 +76,40 @@ static const char *parse_log(struct settings *settings, const char *value)
     return NULL;
 }
 
+static const char *parse_fault(struct settings *settings, const char *value)
+{
+    size_t length = strlen(value);
+
+    if (!length || length >= sizeof(settings->faults))
+        return "rules of 1 to 2047 characters in all";
+    memcpy(settings->faults, value, length + 1);
+    return NULL;
+}
+
+static const char *parse_seed(struct settings *settings, const char *value)
+{
+    return parse_integer(value, &settings->seed) ? NULL : "a number of at most 64 bits";
+}
+
+static const char *parse_time_scale(struct settings *settings, const char *value)
+{
+    const char *rest = parse_decimal(value, &settings->time_scale);
+
+    if (!rest || *rest || settings->time_scale < 1e-6 || settings->time_scale > 1000)
+        return "a factor from 0.000001 to 1000";
+    return NULL;
+}
+
+static const char *parse_pcap(struct settings *settings, const char *value)
+{
+    size_t length = strlen(value);
+
+    if (!length || length >= sizeof(settings->pcap))
+        return "the name of a file";
+    memcpy(settings->pcap, value, length + 1);
+    return NULL;
+}
+
 const struct setting setting_table[] = {
     {"fabric", "SOFTHCA_FABRIC", "NAME",
      "talk only to processes of this fabric; a name with a slash is a directory", parse_fabric},
@@ -86,6 +122,12 @@ const struct setting setting_table[] = {
      "move registered pages onto shared memory, so that peers copy with memcpy", parse_zero_copy},
     {"log", "SOFTHCA_LOG", "LEVEL", "on standard error: quiet, errors, calls or packets (errors)",
      parse_log},
+    {"fault", "SOFTHCA_FAULT", "RULE",
+     "inject faults, as often as given; see 'softhca fault --help'", parse_fault},
+    {"seed", "SOFTHCA_SEED", "N", "decides what faults strike by chance (0)", parse_seed},
+    {"time-scale", "SOFTHCA_TIME_SCALE", "FACTOR", "multiply the retry timers of QPs (1)",
+     parse_time_scale},
+    {"pcap", "SOFTHCA_PCAP", "FILE", "capture all packets, for Wireshark", parse_pcap},
     {0},
 };
 

@@ -9,7 +9,8 @@
 #include <limits.h>
 #include <net/if.h>
 
-#define MAX_DEVICES 16
+#define MAX_DEVICES    16
+#define MAX_FAULT_TEXT 2048
 
 enum link_choice { LINK_AUTO, LINK_RING, LINK_UDP };
 
@@ -20,6 +21,10 @@ struct settings {
     enum link_choice link;
     bool zero_copy;
     enum log_level log;
+    char faults[MAX_FAULT_TEXT]; /* unchecked: see link/fault_rules.h */
+    uint64_t seed;
+    double time_scale; /* 0 if it is not set */
+    char pcap[PATH_MAX];
 };
 
 struct setting {

@@ -11,6 +11,7 @@ enum { EXIT_USAGE = 2, EXIT_CANNOT_EXECUTE = 126, EXIT_NOT_FOUND = 127 };
 int run_main(int argc, char **argv);
 int env_main(int argc, char **argv);
 int counters_main(int argc, char **argv);
+int fault_main(int argc, char **argv);
 int conform_main(int argc, char **argv);
 int pci_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
@@ -47,6 +48,12 @@ noreturn void refuse_argument(const char *command, const char *argument);
 
 /* The settings in the environment. Exits if one is bad. */
 void load_settings(struct settings *settings);
+
+/* Exits if a rule is bad, and says where and why. */
+void check_fault_rules(const char *text);
+
+/* Starts a capture's file, and makes its variable an absolute path. Exits on failure. */
+void prepare_capture(const char *path);
 
 void set_variable(const char *name, const char *value);
 

@@ -14,6 +14,7 @@ static const struct command {
     {"run", run_main, "run a command with the adapter present"},
     {"env", env_main, "print the same as shell exports, for a CI job or a debugger"},
     {"counters", counters_main, "print what the processes of a fabric have sent and received"},
+    {"fault", fault_main, "inject a fault into a running fabric"},
     {"conform", conform_main, "check any verbs device against the specification"},
     {"pci", pci_main, "serve a ConnectX-3 to a QEMU guest"},
     {"bench", bench_main, "measure latency and bandwidth by size, beside the machine's limits"},

@@ -1,5 +1,6 @@
 cli_sources = files(
   'counters.c',
+  'fault.c',
   'helpers.c',
   'main.c',
   'options.c',

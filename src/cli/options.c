@@ -24,6 +24,18 @@ const struct setting *find_option(const char *argument)
     return NULL;
 }
 
+/* Each --fault adds to those before it. */
+static const char *add_fault_rules(const char *rules)
+{
+    static char *all;
+    char *earlier = all;
+
+    check_fault_rules(rules);
+    all = earlier ? format_text("%s;%s", earlier, rules) : format_text("%s", rules);
+    free(earlier);
+    return all;
+}
+
 int take_option(const struct setting *setting, char **argv, int at)
 {
     const char *equals = strchr(argv[at], '=');
@@ -36,6 +48,8 @@ int take_option(const struct setting *setting, char **argv, int at)
         die(EXIT_USAGE, "--%s takes no value", setting->option);
     if (!value)
         die(EXIT_USAGE, "--%s needs a value: %s", setting->option, setting->argument);
+    if (strcmp(setting->option, "fault") == 0)
+        value = add_fault_rules(value);
 
     const char *expected = setting->parse(&scratch, value);
 

@@ -64,6 +64,10 @@ void prepare_environment(void)
 
     load_settings(&settings);
     make_fabric_absolute(settings.fabric);
+    if (*settings.faults)
+        check_fault_rules(settings.faults);
+    if (*settings.pcap)
+        prepare_capture(settings.pcap);
     preload_library();
 }
 

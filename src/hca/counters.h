@@ -30,6 +30,7 @@
     X(passed_on_packets) /* from the network, and for another process */                           \
     X(icrc_errors)                                                                                 \
     X(port_xmit_discards) /* unreachable, or a datagram to a stalled peer */                       \
+    X(injected_faults)    /* packets, requests and calls that a rule struck */                     \
     X(req_cqe_error)                                                                               \
     X(resp_cqe_error)
 

@@ -67,6 +67,8 @@ const char *hca_explain(const struct hca_finding *finding, char *text, size_t si
         return SAY("the request is malformed, or not for this type of QP");
     case HCA_CAUSE_COMPLETION_LOST:
         return SAY("its CQ overran");
+    case HCA_CAUSE_INJECTED:
+        return SAY("a fault rule said so");
     default:
         return SAY("no cause is known");
     }

@@ -29,6 +29,7 @@ enum hca_cause {
     HCA_CAUSE_WRONG_SOURCE,
     HCA_CAUSE_MALFORMED,
     HCA_CAUSE_COMPLETION_LOST,
+    HCA_CAUSE_INJECTED,
 };
 
 struct hca_finding {

@@ -89,16 +89,21 @@ void qp_start_timer(struct hca_qp *qp, enum hca_timer_kind kind)
         list_append(&qp->hca->starting_timers, &qp->timer_node);
 }
 
+static uint64_t scaled(const struct hca *hca, uint64_t time)
+{
+    return hca->time_scale ? (uint64_t)((double)time * hca->time_scale) + 1 : time;
+}
+
 static void start_timer(struct hca_qp *qp, uint64_t now)
 {
     struct hca_requester *requester = &qp->requester;
     uint8_t timeout = qp_attributes(qp)->timeout;
 
     if (requester->timer_kind == HCA_TIMER_RNR) {
-        requester->expires = now + wire_rnr_delay(requester->rnr_code);
+        requester->expires = now + scaled(qp->hca, wire_rnr_delay(requester->rnr_code));
         timer_start(&qp->hca->timers, &qp->timer, requester->expires);
     } else if (requester->timer_kind == HCA_TIMER_ACK) {
-        requester->expires = timeout ? now + wire_timeout(timeout) : TIME_NEVER;
+        requester->expires = timeout ? now + scaled(qp->hca, wire_timeout(timeout)) : TIME_NEVER;
         timer_start(&qp->hca->timers, &qp->timer,
                     pacing_next_probe(&requester->pacing, now, requester->expires));
     }

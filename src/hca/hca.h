@@ -120,6 +120,7 @@ struct hca {
     const struct hca_link *link;
     struct hca_key_table keys;
     struct hca_counters *counters; /* one for each port */
+    double time_scale;             /* multiplies retry timers, unless it is 0 */
 
     struct list runnable;        /* QPs with something to send */
     struct list blocked;         /* QPs that a link held back */

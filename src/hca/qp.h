@@ -95,6 +95,10 @@ struct hca_requester {
     bool plain_packets; /* no direct copy or loan until the oldest request completes */
     uint64_t expires;   /* when the timer runs out; it may fire earlier, to probe */
     struct hca_pacing pacing;
+
+    /* For an owner that injects faults. */
+    uint32_t examined; /* one past the last request that it has seen */
+    uint8_t doom;      /* if not 0, the status of a malformed request */
 };
 
 /* A READ or atomic that the responder accepted, kept to be answered again. */

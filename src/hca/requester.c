@@ -271,6 +271,10 @@ static enum hca_status check_request(struct hca_qp *qp, const struct hca_send *s
     uint32_t limit = is_atomic ? 8 : qp->type == HCA_UD ? qp_attributes(qp)->mtu : HCA_MAX_MESSAGE;
 
     if ((send->flags & HCA_MALFORMED) || !hca_qp_supports(qp->type, send->operation, send->flags)) {
+        if (qp->requester.doom) {
+            hca_find(qp_finding(qp), HCA_CAUSE_INJECTED, 0, 0, 0);
+            return qp->requester.doom;
+        }
         hca_find(qp_finding(qp), HCA_CAUSE_MALFORMED, 0, 0, 0);
         return HCA_LOCAL_OPERATION_ERROR;
     }

@@ -12,6 +12,9 @@
 #define MAX_HELD_BLOCKS (HOST_MAX_NUMBERS >> HOST_BLOCK_BITS)
 #define BLOCK_SIZE      (1U << HOST_BLOCK_BITS)
 
+/* As a way's max_run: no more than the smallest MTU, so that there are no runs. */
+#define SINGLE_PACKETS 256
+
 /* What a process publishes to its peers. Changing this or a ring means a new FABRIC_LAYOUT. */
 struct tables {
     /* A robust mutex that the progress thread holds: the kernel marks it on death and on exec. */
@@ -27,12 +30,19 @@ struct tables {
     _Alignas(2 * CACHE_LINE) uint8_t block_places[HOST_BLOCKS]; /* in `qps`, from 1; or 0 */
     struct hca_qp_shared qps[HOST_MAX_NUMBERS];
     struct hca_key keys[HOST_MAX_KEYS];
+
+    /* For `softhca ps`. */
+    uint64_t number_uses; /* the address of numbers.uses */
+    uint32_t keys_used;
+    struct census census;
 };
 
 /* What two processes share. The one that connected sends in ring 0, and copies through gate 0. */
 struct pair {
     struct gate gates[2];
     struct ring rings[2];
+    atomic_bool is_tapped; /* by either side: see tap.h */
+    uint64_t captures[2];  /* the identity of each side's capture, or 0 */
 };
 
 /* Our end of a connection to a member, which may be ourselves. */
@@ -117,6 +127,7 @@ struct adapter {
     struct page_file pages; /* for --zero-copy; otherwise its fd is -1 */
     struct list shared_regions;
     struct net *net; /* NULL without --net */
+    struct tap *tap; /* NULL without faults, capture and strict mode */
 
     struct host_watch listener;
     bool listener_rests; /* it ran out of descriptors */

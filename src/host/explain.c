@@ -44,7 +44,7 @@ const char *host_explain_failure(struct host *host, struct host_qp *qp, enum hca
     char gid[WIRE_GID_TEXT_SIZE], cause[240];
 
     (void)host;
-    if (status < HCA_REMOTE_INVALID_REQUEST)
+    if (status < HCA_REMOTE_INVALID_REQUEST || qp->hca.shared->finding.cause == HCA_CAUSE_INJECTED)
         return hca_explain(&qp->hca.shared->finding, text, size);
     wire_gid_format(&ours->path.remote, gid);
     if (!peer && status == HCA_RNR_RETRIES_EXCEEDED)

@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 /* Names the layout of all shared memory: the records file, the tables and the rings. */
-#define FABRIC_LAYOUT 1
-#define RECORDS_FILE  "records-1"
+#define FABRIC_LAYOUT 2
+#define RECORDS_FILE  "records-2"
 #define CLAIMS_FILE   "claims"
 
 /* A claim starts where its first cell does, and ends `member` bytes into its last. */
@@ -54,20 +54,25 @@ static int make_private_directory(const char *path, bool may_be_link)
     return 0;
 }
 
-int fabric_directory(const struct settings *settings, char path[PATH_MAX])
+void fabric_path(const struct settings *settings, char path[PATH_MAX])
 {
     struct stat network = {0};
 
     if (strchr(settings->fabric, '/')) {
         snprintf(path, PATH_MAX, "%s", settings->fabric);
-        return make_private_directory(path, true);
+        return;
     }
     /* Not from TMPDIR or the like: processes of different logins must agree on it. */
     stat("/proc/self/ns/net", &network);
     snprintf(path, PATH_MAX, "%s/softhca-%u-%llu-%.64s",
              access("/dev/shm", W_OK) ? "/tmp" : "/dev/shm", geteuid(),
              (unsigned long long)network.st_ino, settings->fabric);
-    return make_private_directory(path, false);
+}
+
+int fabric_directory(const struct settings *settings, char path[PATH_MAX])
+{
+    fabric_path(settings, path);
+    return make_private_directory(path, strchr(settings->fabric, '/'));
 }
 
 static off_t cell_offset(enum claim_kind kind, uint64_t cell)
@@ -205,8 +210,10 @@ static int take_member_number(struct fabric *fabric, struct records_header *head
     return -ENOSPC;
 }
 
-static int join(struct fabric *fabric, const struct settings *settings)
+int fabric_look(struct fabric *fabric, const struct settings *settings)
 {
+    *fabric = (struct fabric){.directory = -1, .claims = -1, .records = -1, .member = -1};
+
     int error = fabric_directory(settings, fabric->path);
 
     if (error)
@@ -214,7 +221,28 @@ static int join(struct fabric *fabric, const struct settings *settings)
     fabric->directory = descriptor_keep(open(fabric->path, O_PATH | O_DIRECTORY | O_CLOEXEC));
     if (fabric->directory < 0 || (fabric->claims = open_file(fabric, CLAIMS_FILE)) < 0)
         return complain(fabric->path, "open");
-    if ((error = declare_layout(fabric)))
+    return declare_layout(fabric);
+}
+
+int fabric_next_member(const struct fabric *fabric, int after, pid_t *process)
+{
+    for (int member = after + 1; member < FABRIC_MAX_MEMBERS; member++) {
+        struct flock lock = cells(F_WRLCK, CLAIM_MEMBER, member, member, 0);
+
+        if (fcntl(fabric->claims, F_GETLK, &lock) || lock.l_type == F_UNLCK)
+            continue;
+        if (process)
+            *process = lock.l_pid;
+        return member;
+    }
+    return -ENOENT;
+}
+
+static int join(struct fabric *fabric, const struct settings *settings)
+{
+    int error = fabric_look(fabric, settings);
+
+    if (error)
         return error;
 
     struct records_header *header = NULL;
@@ -231,8 +259,6 @@ static int join(struct fabric *fabric, const struct settings *settings)
 
 int fabric_join(struct fabric *fabric, const struct settings *settings)
 {
-    *fabric = (struct fabric){.directory = -1, .claims = -1, .records = -1, .member = -1};
-
     int error = join(fabric, settings);
 
     if (error)

@@ -9,6 +9,7 @@
 #include "hca/counters.h"
 
 #include <stdatomic.h>
+#include <sys/types.h>
 #include <sys/un.h>
 
 #define FABRIC_MAX_MEMBERS 4096
@@ -34,12 +35,21 @@ struct fabric {
     atomic_uint *multicast_changes; /* counts every attach and detach in the fabric */
 };
 
+/* Where the directory is, or would be. */
+void fabric_path(const struct settings *settings, char path[PATH_MAX]);
+
 /* Finds or makes the directory, and checks that it is ours alone. Logs why not. */
 int fabric_directory(const struct settings *settings, char path[PATH_MAX]);
 
 /* Returns 0 or a negative errno, and logs why. */
 int fabric_join(struct fabric *fabric, const struct settings *settings);
 void fabric_leave(struct fabric *fabric);
+
+/* Like fabric_join(), for a process that only looks and is no member. */
+int fabric_look(struct fabric *fabric, const struct settings *settings);
+
+/* The next other member after this one (-1 to start), or -ENOENT. `process` may be NULL. */
+int fabric_next_member(const struct fabric *fabric, int after, pid_t *process);
 
 /* Where a member listens. */
 void fabric_member_address(const struct fabric *fabric, int member, struct sockaddr_un *address);

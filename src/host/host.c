@@ -1,6 +1,7 @@
 /* A host's life in its process: start, fork and exit. */
 #include "base/descriptor.h"
 #include "host/adapter.h"
+#include "host/tap.h"
 #include "link/rendezvous.h"
 
 #include <errno.h>
@@ -46,6 +47,7 @@ static int create_tables(struct adapter *adapter)
         return -ENOMEM;
 
     adapter->host.random = secrets.random;
+    adapter->host.census = &adapter->tables->census;
     adapter->tables->cookie = secrets.cookie;
     adapter->tables->cipher = secrets.cipher;
     adapter->tables->needs_doorbell = true;
@@ -93,7 +95,7 @@ static int start(struct adapter *adapter)
     /* We listen before we claim numbers, so that whoever finds a number can reach us. */
     if (error || (error = create_tables(adapter)) || (error = progress_init(adapter)) ||
         (error = peers_listen(adapter)) || (error = numbers_init(adapter)) ||
-        (error = net_start(adapter)))
+        (error = net_start(adapter)) || (error = tap_init(adapter)))
         return error;
     return progress_start(adapter);
 }
@@ -102,6 +104,7 @@ static void abandon(struct adapter *adapter)
 {
     if (adapter->net)
         net_abandon(adapter);
+    tap_destroy(adapter);
     numbers_destroy(adapter);
     descriptor_close(adapter->listener.fd);
     descriptor_close(adapter->progress.doorbell);

@@ -8,6 +8,7 @@
 #include "base/lock.h"
 #include "base/random.h"
 #include "hca/qp.h"
+#include "host/census.h"
 #include "host/devices.h"
 #include "host/fabric.h"
 
@@ -58,6 +59,8 @@ struct host_face {
     struct hca_face hca; /* the host supplies copy_guarded and is_writable */
     void (*port_changed)(unsigned device, bool is_up);
     void (*gids_changed)(unsigned device);
+    /* An injected failure of a device, or its CQs or SRQs: all, or those that a QP uses. */
+    void (*break_down)(struct host *host, unsigned fault_kind, unsigned device, uint32_t qpn);
 };
 
 struct host {
@@ -65,6 +68,7 @@ struct host {
     const struct host_face *face;
     const struct settings *settings;
     struct fabric fabric;
+    struct census *census;
     struct random random; /* seeded by the kernel */
     uint32_t home_block;  /* a block that it holds as long as it lives */
     /*
@@ -104,6 +108,9 @@ uint64_t host_now(void);
 int host_qp_create(struct host *host, struct host_qp *qp, struct hca_qp_config config);
 void host_qp_destroy(struct host *host, struct host_qp *qp);
 struct host_qp *host_qp_find(struct host *host, uint32_t qpn);
+
+/* Walks all QPs, from a cursor of 0. NULL after the last. */
+struct host_qp *host_qp_next(struct host *host, uint32_t *cursor);
 
 /* hca_qp_modify(), and then finds the way to the peer. */
 int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,

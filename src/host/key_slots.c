@@ -16,6 +16,7 @@ struct hca_key *host_key_create(struct host *host, enum hca_key_kind kind)
         slots->free_count--;
     } else if (slots->used < HOST_MAX_KEYS) {
         slot = slots->used++;
+        adapter_of(host)->tables->keys_used = slots->used;
     } else {
         return NULL;
     }

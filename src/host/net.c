@@ -2,6 +2,7 @@
 
 #include "base/descriptor.h"
 #include "host/adapter.h"
+#include "host/tap.h"
 #include "link/udp_filter.h"
 #include "link/udp_groups.h"
 #include "link/udp_receiver.h"
@@ -123,7 +124,9 @@ static void take(struct adapter *adapter, const struct udp_arrival *arrival)
             counters->port_rcv_errors++;
     } else if (likely(place_of_number(adapter->tables, qpn) >= 0) || qpn == WIRE_GSI_QPN ||
                wire_gid_is_multicast(&arrival->path->local) || !pass_on(adapter, arrival)) {
-        route_inbound(adapter, &arrival->packet, arrival->path, -1);
+        if (likely(!adapter->tap) ||
+            tap_admits(adapter->tap, NULL, arrival->path, &arrival->packet))
+            route_inbound(adapter, &arrival->packet, arrival->path, -1);
     }
 }
 

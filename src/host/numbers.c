@@ -62,6 +62,7 @@ int numbers_init(struct adapter *adapter)
     int error = numbers->uses && numbers->free_places ? claim_block(adapter) : -ENOMEM;
 
     adapter->host.home_block = numbers->blocks[0];
+    adapter->tables->number_uses = (uintptr_t)numbers->uses;
     return error;
 }
 
@@ -142,6 +143,16 @@ void host_qp_destroy(struct host *host, struct host_qp *qp)
 struct host_qp *host_qp_find(struct host *host, uint32_t qpn)
 {
     return find_use(host, qpn).qp;
+}
+
+struct host_qp *host_qp_next(struct host *host, uint32_t *cursor)
+{
+    const struct numbers *numbers = &adapter_of(host)->numbers;
+    struct host_qp *qp = NULL;
+
+    while (!qp && *cursor < numbers->block_count * BLOCK_SIZE)
+        qp = numbers->uses[(*cursor)++].qp;
+    return qp;
 }
 
 int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,

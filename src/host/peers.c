@@ -1,5 +1,6 @@
 /* Meeting other members of the fabric, and parting from them. */
 #include "base/descriptor.h"
+#include "host/tap.h"
 #include "host/zero_copy.h"
 #include "link/rendezvous.h"
 
@@ -139,6 +140,8 @@ static int share_pair(struct peer *peer, int member, int pair_fd, int side)
     peer->its_gate = &peer->pair->gates[!side];
     list_remove(&peer->node);
     list_append(&adapter->peers, &peer->node);
+    if (adapter->tap)
+        tap_meet(peer);
     if (!adapter->peer_of_member[member])
         adapter->peer_of_member[member] = peer;
     return 0;
@@ -189,6 +192,7 @@ static int take_hello(struct peer *peer, const struct greeting *hello, int *fds)
     fds[FD_DOORBELL] = -1;
     if (peer->adapter->pages.fd >= 0)
         greet(peer, SHARES_PAGES, -1);
+    peer->way.max_run = RING_MAX_RUN;
     try_copying(peer, hello);
     doorbell_ring(peer->doorbell); /* for what we sent before we could ring */
     return 0;
@@ -210,12 +214,15 @@ static void read_greetings(struct host *host, struct host_watch *watch)
             zero_copy_meet(peer, fds[0]);
             fds[0] = -1;
         }
+        tap_limit_way(peer);
         for (int i = 0; i < RENDEZVOUS_MAX_FDS; i++)
             descriptor_close(fds[i]);
     } while (!error);
 
     if (error == -EAGAIN)
         return;
+    if (!peer->pair)
+        faults_catch_up(adapter_of(host)); /* it only knocked: see faults.h */
     if (peer->pair)
         part_from(adapter_of(host), peer->member);
     else
@@ -231,7 +238,7 @@ static struct peer *new_peer(struct adapter *adapter, int socket, pid_t process)
         descriptor_close(socket);
         return NULL;
     }
-    peer->way.max_run = RING_MAX_RUN;
+    peer->way.max_run = SINGLE_PACKETS; /* until its hello shows that it has no tap */
     peer->adapter = adapter;
     peer->member = peer->doorbell = -1;
     peer->process = process;

@@ -1,5 +1,6 @@
 /* Where packets go: the engine's link, and the way from an arriving packet to its QP. */
 #include "hca/sequence.h"
+#include "host/tap.h"
 #include "host/zero_copy.h"
 
 #include <errno.h>
@@ -206,6 +207,8 @@ int host_send_gsi(struct host *host, int member, const struct wire_path *path, c
 
     if (member < 0 ? !adapter_of(host)->net || path->port : !peer)
         return -EHOSTUNREACH;
+    if (adapter_of(host)->tap && !adapter_of(host)->tap->is_emitting)
+        return tap_send_gsi(adapter_of(host)->tap, member, path, &packet, &piece);
     if (peer ? peer_send(peer, &packet,
                          &(struct ring_envelope){.path = &arrival, .is_urgent = true}, &piece, 1)
              : net_send(adapter_of(host), path, &packet, &piece, 1))
@@ -302,6 +305,9 @@ void route_from_peer(void *context, const struct wire_packet *packet,
         host->hca.counters->port_rcv_errors++;
     else if (unlikely(envelope->is_relayed))
         xrc_receive_relayed(peer, packet);
+    else if (unlikely(peer->adapter->tap) &&
+             !tap_admits(peer->adapter->tap, peer, envelope->path, packet))
+        return;
     else if (envelope->path)
         route_inbound(peer->adapter, packet, envelope->path, peer->member);
     else if (!(qp = host_qp_find(host, packet->dest_qpn)) || !is_addressed_to(qp, envelope->target))

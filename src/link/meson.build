@@ -1,8 +1,11 @@
 link = static_library(
   'link',
   files(
+    'capture.c',
     'ether.c',
     'ether_queue.c',
+    'fault_line.c',
+    'fault_rules.c',
     'gate.c',
     'mappings.c',
     'page_file.c',

@@ -123,7 +123,7 @@ void async_post(struct ibv_context *context, const struct ibv_async_event *event
     leave();
 }
 
-static void post_port_event(unsigned device, enum ibv_event_type type)
+void async_broadcast(unsigned device, enum ibv_event_type type)
 {
     struct ibv_async_event event = {.event_type = type};
 
@@ -140,12 +140,12 @@ static void post_port_event(unsigned device, enum ibv_event_type type)
 
 void async_port_changed(unsigned device, bool is_up)
 {
-    post_port_event(device, is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+    async_broadcast(device, is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
 }
 
 void async_gids_changed(unsigned device)
 {
-    post_port_event(device, IBV_EVENT_GID_CHANGE);
+    async_broadcast(device, IBV_EVENT_GID_CHANGE);
 }
 
 void async_forget(struct ibv_context *ibv, const void *object)

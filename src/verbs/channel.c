@@ -25,7 +25,7 @@ static void make_unreadable(struct channel *channel)
 
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
-    struct host *host = verb_host();
+    struct host *host = injected(create_comp_channel, context, 0) ? NULL : verb_host();
     struct channel *channel = host ? malloc(sizeof(*channel)) : NULL;
 
     if (!channel)

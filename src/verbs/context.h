@@ -116,6 +116,7 @@ unsigned access_to_ibv(unsigned access);
 void async_post(struct ibv_context *context, const struct ibv_async_event *event);
 
 /* Tells every context of a device: for host_face.port_changed. */
+void async_broadcast(unsigned device, enum ibv_event_type type);
 void async_port_changed(unsigned device, bool is_up);
 void async_gids_changed(unsigned device);
 

@@ -38,7 +38,7 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     if (!host)
         return NULL;
 
-    int error = check_request(host, init) ?: quota_take(&cq_count, LIMIT_CQS, "CQs");
+    int error = injected(create_cq, context, 0) ?: check_request(host, init) ?: quota_take(&cq_count, LIMIT_CQS, "CQs");
 
     if (error)
         return fail_null(-error);
@@ -62,6 +62,7 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     list_init(&cq->channel_node);
     if (cq->parent_domain)
         pd_of(cq->parent_domain)->users++;
+    cq->ibv.handle = queue_enrol(host, CENSUS_CQ, context, cq);
     if (init->channel)
         channel_add_cq(cq);
     return cq;
@@ -83,6 +84,7 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
 
     if (cq->users)
         return verb_result(refuse(EBUSY, "a QP or an SRQ still uses the CQ"));
+    queue_withdraw(cq->host, ibv_cq->handle);
     if (ibv_cq->channel)
         channel_remove_cq(cq);
     if (!cq->host->is_inherited)
@@ -141,14 +143,19 @@ bool cq_overrun(struct cq *cq)
     }
     if (cq->has_overrun)
         return false;
-    cq->has_overrun = true;
     log_error("a CQ of %d entries overran, so its QPs fail: poll sooner, or make it larger",
               cq->ibv.cqe);
+    cq_fail(cq, HCA_CAUSE_COMPLETION_LOST);
+    return false;
+}
+
+void cq_fail(struct cq *cq, enum hca_cause cause)
+{
+    cq->has_overrun = true;
     async_post(cq->ibv.context,
                &(struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
     list_for_each (node, &cq->qps)
-        hca_qp_fail_soon(container_of(node, struct cq_user, node)->qp, HCA_CAUSE_COMPLETION_LOST);
-    return false;
+        hca_qp_fail_soon(container_of(node, struct cq_user, node)->qp, cause);
 }
 
 void cq_purge(struct cq *cq, uint32_t qpn, const struct receive_queue *receives)
@@ -169,7 +176,7 @@ void cq_purge(struct cq *cq, uint32_t qpn, const struct receive_queue *receives)
 static int poll_cq(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
 {
     struct cq *cq = cq_of(ibv_cq);
-    int error = unlikely(wanted < 0) ? -EINVAL : verb_enter(cq->host);
+    int error = unlikely(wanted < 0) ? -EINVAL : injected(poll_cq, ibv_cq->context, 0) ?: verb_enter(cq->host);
     int taken = 0;
 
     if (unlikely(error))
@@ -184,7 +191,7 @@ static int poll_cq(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
 static int arm(struct ibv_cq *ibv_cq, int solicited_only)
 {
     struct cq *cq = cq_of(ibv_cq);
-    int error = verb_enter(cq->host);
+    int error = injected(req_notify_cq, ibv_cq->context, 0) ?: verb_enter(cq->host);
 
     if (error)
         return verb_result(error);

@@ -78,6 +78,9 @@ static inline const struct cq_entry *cq_take(struct cq *cq)
     return entry;
 }
 
+/* Raises the CQ's fatal event, and fails its QPs. It takes no more entries. */
+void cq_fail(struct cq *cq, enum hca_cause cause);
+
 /* Deals with a full CQ. Returns whether there is room now. */
 bool cq_overrun(struct cq *cq);
 

@@ -34,6 +34,8 @@ static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
         return EINVAL;
     if (unlikely(cq->host->is_inherited))
         return EIO;
+    if (injected(poll_cq, ex->context, 0))
+        return errno;
     lock_acquire(&cq->batch_lock);
     host_enter(cq->host);
     cq_gather(cq, 1);

@@ -1,5 +1,6 @@
 /* Listing, opening and closing devices. */
 #include "verbs/context.h"
+#include "verbs/faults.h"
 #include "verbs/limits.h"
 #include "verbs/memory.h"
 #include "verbs/verb.h"
@@ -139,7 +140,8 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
     if (*host_settings()->net && !verb_host())
         return NULL;
 
-    struct context *context = calloc(1, sizeof(*context));
+    struct context *context =
+        faults_on_open(device_of(device)) ? NULL : calloc(1, sizeof(*context));
 
     if (!context)
         return NULL;

@@ -36,6 +36,10 @@ static struct pd *create_pd(struct ibv_context *context, uint32_t number)
 EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 {
     static atomic_uint allocations;
+
+    if (injected(alloc_pd, context, 0))
+        return NULL;
+
     struct pd *pd = create_pd(context, 1 + allocations++ % (XRCD_NUMBER_BIT - 1));
 
     return pd ? &pd->ibv : NULL;

@@ -272,6 +272,7 @@ struct host *verbs_host_open(void)
         .hca.event = raise_event,
         .hca.find_xrc_srq = find_xrc_srq,
         .port_changed = async_port_changed,
+        .break_down = faults_break_down,
         .gids_changed = async_gids_changed,
     };
     struct host *host = host_open(&face);

@@ -185,7 +185,7 @@ static void publish(struct region *region)
 
 struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_uint *holder)
 {
-    int error = prepare(&extent, holder);
+    int error = injected(reg_mr, pd->context, 0) ?: prepare(&extent, holder);
 
     if (error)
         return fail_null(-error);
@@ -227,7 +227,7 @@ EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 {
     struct region *region = container_of(mr, struct region, ibv);
-    int error = drop_key(&region->key, mr->pd, &regions);
+    int error = injected(dereg_mr, mr->context, 0) ?: drop_key(&region->key, mr->pd, &regions);
 
     if (error)
         return fail_with(-error);
@@ -340,6 +340,8 @@ static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32
 
 static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
+    if (injected(alloc_mw, pd->context, 0))
+        return NULL;
     if (type != IBV_MW_TYPE_1 && type != IBV_MW_TYPE_2)
         return fail_null(EINVAL);
 

@@ -9,6 +9,7 @@ verbs_sources = files(
   'device_memory.c',
   'domain.c',
   'face.c',
+  'faults.c',
   'kernel_abi.c',
   'memory.c',
   'memory_buffer.c',

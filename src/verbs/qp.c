@@ -120,7 +120,7 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
     enum hca_qp_type type;
     int error = host ? qp_read_request(host, context, given, &init, &type) : -errno;
 
-    if (!host || error)
+    if (!host || error || (error = injected(create_qp, context, 0)))
         return fail_null(-error);
 
     struct qp *qp = new_handle(host, context, &init, type);
@@ -280,6 +280,8 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
 {
     struct qp *qp = qp_of(ibv_qp);
 
+    if (injected(destroy_qp, ibv_qp->context, ibv_qp->qp_num))
+        return errno;
     host_enter(qp->host);
 
     int error = verb_leave(qp->host, detach_handle(qp));

@@ -169,7 +169,7 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int at
 {
     struct qp *qp = qp_of(ibv_qp);
 
-    return verb_result(verb_enter(qp->host) ?: verb_leave(qp->host, modify(qp, attr, attr_mask)));
+    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(qp->host) ?: verb_leave(qp->host, modify(qp, attr, attr_mask)));
 }
 
 static int query(struct qp *qp, struct ibv_qp_attr *attr)

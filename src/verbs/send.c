@@ -117,7 +117,8 @@ static int post_list(struct qp *qp, struct ibv_send_wr **wr, enum ibv_mw_type wi
 
 int send_post(struct ibv_qp *ibv_qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
-    int error = post_list(qp_of(ibv_qp), &wr, IBV_MW_TYPE_2);
+    int error = injected(post_send, ibv_qp->context, ibv_qp->qp_num)
+                    ?: post_list(qp_of(ibv_qp), &wr, IBV_MW_TYPE_2);
 
     if (unlikely(error) && bad_wr)
         *bad_wr = wr;

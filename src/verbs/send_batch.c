@@ -216,7 +216,7 @@ static int complete(struct ibv_qp_ex *ex)
 
     check_latest_is_whole(qp);
 
-    int error = qp->batch.error;
+    int error = qp->batch.error ?: injected(post_send, qp->ibv.context, qp->ibv.qp_num);
 
     if (!error && qp->batch.count) {
         error = verb_enter(qp->host);

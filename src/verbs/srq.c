@@ -87,8 +87,7 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
 {
     struct host *host = verb_host();
 
-    (void)context;
-    if (!host)
+    if (!host || injected(create_srq, context, 0))
         return NULL;
 
     int error = check_request(host, init) ?: check_size(init->attr.max_wr, init->attr.max_sge);
@@ -103,6 +102,7 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
         free_srq(srq);
         return fail_null(-error);
     }
+    srq->census_number = queue_enrol(host, CENSUS_SRQ, context, srq);
     pd_of(init->pd)->users++;
     init->attr.max_sge = srq->receives.max_sges;
     return &srq->ibv;
@@ -129,6 +129,7 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
 
     if (srq->users)
         return verb_result(refuse(EBUSY, "a QP still uses the SRQ"));
+    queue_withdraw(srq->host, srq->census_number);
     if (srq->xrcd)
         leave_domain(srq);
     if (!srq->host->is_inherited)
@@ -196,7 +197,7 @@ static int post(struct ibv_srq *ibv_srq, struct ibv_recv_wr *wr, struct ibv_recv
 {
     struct srq *srq = srq_of(ibv_srq);
     int error =
-        verb_enter(srq->host) ?: verb_leave(srq->host, receive_queue_post(&srq->receives, &wr));
+        injected(post_srq_recv, ibv_srq->context, 0) ?: verb_enter(srq->host) ?: verb_leave(srq->host, receive_queue_post(&srq->receives, &wr));
 
     if (unlikely(error) && bad_wr)
         *bad_wr = wr;

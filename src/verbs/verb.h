@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "verbs/context.h"
+#include "verbs/faults.h"
 
 /* Gives the reason at --log calls, and yields the negative errno. */
 #define refuse(error, ...) (log_call("refused: " __VA_ARGS__), -(error))

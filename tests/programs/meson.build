@@ -1,5 +1,7 @@
 # Programs that the pytest suites run: each NAME.c, and the stock libraries that it links to.
 test_programs = {
+  'puppet': [ibverbs],
+  'call_verbs': [ibverbs],
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
   'rdma_cm_descriptor': [rdmacm, threads],

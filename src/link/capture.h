@@ -1,0 +1,20 @@
+/* A pcap file of Ethernet frames. Each record is one append, so processes can share the file. */
+#pragma once
+
+#include "wire/frame.h"
+
+/* Opens a file for appending, and gives an empty one its header. Returns it, or logs why not. */
+int capture_open(const char *path);
+
+/* The same, but a capture that no process has open is emptied: it is from an earlier run. */
+int capture_open_afresh(const char *path);
+
+/* The same in every process that has this file open, and never 0. */
+uint64_t capture_identity(int capture);
+
+/* These keep errno. A write that fails is logged once. */
+void capture_frame(int capture, const uint8_t *frame, size_t size);
+
+/* Records a single packet as it would travel on `path`; if damaged, with a wrong ICRC. */
+void capture_packet(int capture, const struct wire_path *path, const struct wire_packet *packet,
+                    const struct iovec *pieces, unsigned piece_count, bool is_damaged);

@@ -1,0 +1,37 @@
+/* The stretch of wire where packet rules strike, and where what gets through is captured. */
+#pragma once
+
+#include "base/list.h"
+#include "link/fault_rules.h"
+#include "wire/packet.h"
+
+#include <sys/uio.h>
+
+/* A single packet on its way out. */
+struct outbound {
+    uint32_t qpn; /* the sender's */
+    int member;   /* the owner's to use */
+    const struct wire_path *path;
+    const struct wire_packet *packet;
+    const struct iovec *pieces;
+    unsigned piece_count;
+    uint64_t *faults, *icrc_errors; /* where to count */
+};
+
+/* The owner sets the first three fields, and calls list_init() on `held`. */
+struct fault_line {
+    struct fault_rules rules;
+    int capture; /* or -1 */
+    /* Puts a packet on the real link. Returns 0 or -EAGAIN. */
+    int (*emit)(struct fault_line *line, const struct outbound *outbound);
+
+    struct list held; /* by the time when they are due */
+    unsigned held_count;
+    struct held_packet *overtaken; /* leaves after the next packet */
+};
+
+/* Returns 0, or -EAGAIN, and then the packet has not counted for any rule. */
+int fault_line_send(struct fault_line *line, const struct outbound *outbound, uint64_t now);
+
+/* Sends the held packets that are due. Returns when the next is, or TIME_NEVER. */
+uint64_t fault_line_advance(struct fault_line *line, uint64_t now);

@@ -1,0 +1,25 @@
+/* Where fault rules reach the verbs face. */
+#pragma once
+
+#include "host/faults.h"
+#include "verbs/context.h"
+
+/* Counts a call of a verb. Yields 0, or the negative errno that a rule wants. Takes the lock. */
+#define injected(verb, context, qpn)                                                               \
+    (unlikely(atomic_load_explicit(&faults_touch_calls, memory_order_relaxed))                     \
+         ? count_call(VERB_##verb, context_of(context)->device, qpn)                               \
+         : 0)
+
+/* These also set errno. */
+int count_call(enum fault_verb verb, const struct device *device, uint32_t qpn);
+
+/* Joins the fabric if there may be rules, since they hold from the first call. */
+int faults_on_open(const struct device *device);
+
+/* Enters a CQ or SRQ in the host's census, and takes it out. They take the lock. */
+uint32_t queue_enrol(struct host *host, enum census_kind kind, struct ibv_context *context,
+                     void *queue);
+void queue_withdraw(struct host *host, uint32_t number);
+
+/* For host_face.break_down. */
+void faults_break_down(struct host *host, unsigned kind, unsigned device, uint32_t qpn);
