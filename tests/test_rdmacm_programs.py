@@ -169,6 +169,6 @@ def test_fi_pingpong(fabric, endpoint):
 
 @pytest.mark.parametrize("case", [
     "interrupted", "restarted", "cancelled", "many_waiters", "edge_triggered", "forked",
-    "closing_frees_ports", "number_reused", "bad_commands"])
+    "closing_frees_ports", "number_reused", "late_bind", "late_listen", "bad_commands"])
 def test_event_channel_descriptor(fabric, case):
     fabric.run("rdma_cm_descriptor", case)

@@ -114,6 +114,9 @@ struct cm_owner {
 
     /* Whether a live peer has yet to take in what was sent, which excuses it. May be NULL. */
     bool (*is_in_transit)(struct cm *cm, const struct cm_route *route);
+
+    /* Before each try of a request: may set `route.peer`, or skip the try. May be NULL. */
+    bool (*aim)(struct cm_connection *connection, const struct wire_cm *request);
 };
 
 /* The owner sets the first three fields, then calls cm_init(). */

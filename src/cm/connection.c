@@ -194,7 +194,11 @@ void cm_enter(struct cm_connection *connection, enum cm_state state)
 
 void cm_send_again(struct cm_connection *connection)
 {
-    connection->cm->owner->send(connection->cm, &connection->route, &connection->last_sent);
+    const struct cm_owner *owner = connection->cm->owner;
+    const struct wire_cm *message = &connection->last_sent;
+
+    if (!owner->aim || !wire_cm_is_request(message) || owner->aim(connection, message))
+        owner->send(connection->cm, &connection->route, message);
 }
 
 void cm_send_and_enter(struct cm_connection *connection, const struct wire_cm *message,

@@ -13,6 +13,7 @@ enum {
     /* A route's peer is a member, or NETWORK, or with --link udp a member plus BY_NETWORK. */
     NETWORK = -1,
     BY_NETWORK = FABRIC_MAX_MEMBERS,
+    UNDECIDED = 2 * FABRIC_MAX_MEMBERS, /* a member that is yet to be found */
     ID_RANDOM_BITS = 8 + HOST_BLOCK_BITS,
     /* A datagram from the network that one member passes to another is marked by its size. */
     FORWARDED_SIZE = WIRE_MAD_SIZE + 4,
@@ -88,6 +89,31 @@ static bool is_in_transit(struct cm *cm, const struct cm_route *route)
     return peer && !ring_has_passed(&peer->out, peer->out.produced);
 }
 
+/*
+ * A request for this host goes to whoever has the port. If nobody does, it waits for one retry, as
+ * some servers close their listener and open another while the client dials. Then it comes to us,
+ * and we reject it.
+ */
+static bool aim(struct cm_connection *connection, const struct wire_cm *request)
+{
+    struct cm_route *route = &connection->route;
+    struct wire_cm_ip ip;
+
+    if (route->peer != UNDECIDED || wire_cm_ip_decode(&ip, request->private_data) < 0)
+        return true;
+
+    int member = cm_port_holder(request->service, &ip.destination);
+
+    if (member < 0) {
+        if (connection->retries == 0 && !cm_port_find(request->service, &ip.destination))
+            return false;
+        member = self.host->fabric.member;
+    }
+    route->peer =
+        host_sends_by_network(self.host, &route->path) ? watched_by_network(member) : member;
+    return true;
+}
+
 /* Most processes never need the manager's tables. */
 static struct cm *started_manager(void)
 {
@@ -97,6 +123,7 @@ static struct cm *started_manager(void)
         .event = cm_id_take_event,
         .random = draw,
         .is_in_transit = is_in_transit,
+        .aim = aim,
     };
 
     if (!self.has_manager) {
@@ -126,18 +153,6 @@ void cm_service_settle(void)
         host_deadline_changed(self.host);
 }
 
-static int peer_serving(const struct cm_id *id, uint64_t service)
-{
-    if (!device_with_gid(&id->path.remote))
-        return NETWORK;
-
-    /* If nobody has the port, the request comes to us, and we reject it. */
-    int holder = cm_port_holder(service, &id->remote.ip);
-    int member = holder >= 0 ? holder : self.host->fabric.member;
-
-    return host_sends_by_network(self.host, &id->path) ? watched_by_network(member) : member;
-}
-
 /* Who sent a message that came from the network. */
 static int peer_behind(const struct wire_cm *message, const struct wire_path *path)
 {
@@ -154,7 +169,7 @@ int cm_service_connect(struct cm_id *id, const struct cm_request *request)
     struct cm_route route = {
         .path = id->path,
         .guid = id->device->guid,
-        .peer = peer_serving(id, request->service),
+        .peer = device_with_gid(&id->path.remote) ? UNDECIDED : NETWORK,
     };
 
     return cm_connect(started_manager(), &route, request, &id->connection);

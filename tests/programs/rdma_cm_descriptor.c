@@ -1,6 +1,6 @@
 /*
- * The event channel as a descriptor in somebody's process: signals, epoll, fork, and numbers that
- * are reused. Runs the case that it is given, and says which line failed.
+ * The event channel as a descriptor in somebody's process: signals, epoll, fork, numbers that are
+ * reused, and listeners that come late. Runs the case that it is given, and says which line failed.
  */
 #include <arpa/inet.h>
 #include <errno.h>
@@ -17,6 +17,7 @@
 #include <sys/stat.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define EXPECT(condition) ((condition) ? (void)0 : fail(__LINE__, #condition))
@@ -221,6 +222,49 @@ static void number_reused(void)
     EXPECT(read(pair[1], text, sizeof(text)) == 5 && strcmp(text, "mine") == 0);
 }
 
+static double seconds(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+/* The server listens only after the client has dialled. `binds_early` says when it binds. */
+static void dial_too_early(bool binds_early)
+{
+    struct rdma_cm_id *listener = new_id(channel), *client = cause_event();
+    struct rdma_cm_event *event;
+
+    take_event(NULL);
+    EXPECT(rdma_resolve_route(client, 1000) == 0 && rdma_get_cm_event(channel, &event) == 0);
+
+    double start = seconds();
+
+    EXPECT(!binds_early || rdma_bind_addr(listener, loopback(1)) == 0);
+    EXPECT(rdma_connect(client, &(struct rdma_conn_param){.qp_num = 2}) == 0);
+    usleep(2000);
+    EXPECT(binds_early || rdma_bind_addr(listener, loopback(1)) == 0);
+    EXPECT(rdma_listen(listener, 1) == 0);
+
+    double listening = seconds();
+
+    EXPECT(rdma_get_cm_event(channel, &event) == 0);
+    /* A loaded machine may have made us later than anybody waits for. */
+    EXPECT(event->event == RDMA_CM_EVENT_CONNECT_REQUEST ||
+           (event->event == RDMA_CM_EVENT_REJECTED && listening - start > 0.2));
+}
+
+static void late_bind(void)
+{
+    dial_too_early(false);
+}
+
+static void late_listen(void)
+{
+    dial_too_early(true);
+}
+
 static void bad_commands(void)
 {
     struct {
@@ -250,6 +294,8 @@ int main(int argc, char **argv)
         {"forked", forked},
         {"closing_frees_ports", closing_frees_ports},
         {"number_reused", number_reused},
+        {"late_bind", late_bind},
+        {"late_listen", late_listen},
         {"bad_commands", bad_commands},
     };
 

@@ -80,7 +80,7 @@ static bool is_in_transit(struct cm *cm, const struct cm_route *route)
 static void start_side(struct side *side, uint8_t self, uint8_t other)
 {
     static const struct cm_owner owner = {send_message, take_request, take_event, draw,
-                                          is_in_transit};
+                                          .is_in_transit = is_in_transit};
 
     *side = (struct side){
         .cm = {.owner = &owner, .id_base = self << 18, .id_mask = (1 << 18) - 1},
