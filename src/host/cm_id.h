@@ -48,6 +48,7 @@ struct cm_id {
     struct wire_path path;
     struct cm_connection *connection;
     struct list port_node;
+    struct wire_gid port_ip; /* as bound: resolving may narrow a wildcard in `local` */
     struct list groups;
     uint64_t bound_at;
     uint32_t backlog; /* room for more requests */

@@ -103,23 +103,23 @@ static struct span shared_span(uint64_t service, const struct wire_gid *ip, enum
 static struct span claim_of(const struct cm_id *id, enum family family)
 {
     if (!id->shares_port)
-        return sole_span(service_of(id), &id->local.ip, family);
+        return sole_span(service_of(id), &id->port_ip, family);
 
-    uint64_t cell = shared_span(service_of(id), &id->local.ip, family).first + fabric()->member;
+    uint64_t cell = shared_span(service_of(id), &id->port_ip, family).first + fabric()->member;
 
     return (struct span){cell, cell};
 }
 
 static bool has_family(const struct cm_id *id, enum family family)
 {
-    return family == family_of(&id->local.ip) ||
-           (wire_gid_is_zero(&id->local.ip) && !id->is_family_only);
+    return family == family_of(&id->port_ip) ||
+           (wire_gid_is_zero(&id->port_ip) && !id->is_family_only);
 }
 
 static bool covers(const struct cm_id *id, const struct wire_gid *ip)
 {
-    return cm_ip_is_any(&id->local.ip) ? has_family(id, family_of(ip))
-                                       : wire_gid_equal(&id->local.ip, ip);
+    return cm_ip_is_any(&id->port_ip) ? has_family(id, family_of(ip))
+                                      : wire_gid_equal(&id->port_ip, ip);
 }
 
 static bool is_held(struct span span)
@@ -133,7 +133,7 @@ static bool has_rival_here(const struct cm_id *id)
         const struct cm_id *other = id_at(node);
 
         if (service_of(other) == service_of(id) && !(id->shares_port && other->shares_port) &&
-            (covers(id, &other->local.ip) || covers(other, &id->local.ip)))
+            (covers(id, &other->port_ip) || covers(other, &id->port_ip)))
             return true;
     }
     return false;
@@ -142,7 +142,7 @@ static bool has_rival_here(const struct cm_id *id)
 static bool has_rival_in_other_run(const struct cm_id *id, enum family family)
 {
     uint64_t service = service_of(id), start = run_start(service, true, family);
-    const struct wire_gid *ip = &id->local.ip, any = cm_any_ip(ip);
+    const struct wire_gid *ip = &id->port_ip, any = cm_any_ip(ip);
 
     if (id->shares_port)
         return is_held(sole_span(service, ip, family));
@@ -234,6 +234,7 @@ static int take_ephemeral(struct cm_id *id)
 
 int cm_port_bind(struct cm_id *id)
 {
+    id->port_ip = id->local.ip;
     id->shares_port = id->reuses_address;
     return id->local.port ? take(id) : take_ephemeral(id);
 }
