@@ -68,6 +68,25 @@ CHECK(port_in_use, PAIR,
         bound_id(channel, RDMA_PS_TCP, taken);
 }
 
+CHECK(client_port_is_released, PAIR,
+      "The port that resolving an address picked is free for all, on every address, once its id is "
+      "destroyed.",
+      MAN("rdma_resolve_addr") "; " PORTS)
+{
+    struct rdma_event_channel *channel = make_cm_channel();
+    union ip wildcard = {.storage.ss_family = own_ip().any.sa_family};
+
+    ON (A) {
+        struct rdma_cm_id *id = resolved_id(channel, RDMA_PS_TCP, own_ip());
+
+        set_port(&wildcard, rdma_get_src_port(id));
+        MUST_SYS(rdma_destroy_id(id));
+    }
+    SHARE(A, wildcard);
+    ON (B)
+        bound_id(channel, RDMA_PS_TCP, wildcard);
+}
+
 CHECK(reuse_address, PAIR,
       "Ids that all set REUSEADDR share a port, but none can then listen on it.",
       MAN("rdma_set_option") "; " PORTS)

@@ -31,11 +31,11 @@ static struct usage measure(void)
     return usage;
 }
 
-/* Returns the client's address, whose port has been released. */
-static union ip connect_and_disconnect(struct link *link)
+/* Returns the port that the client had. */
+static in_port_t connect_and_disconnect(struct link *link)
 {
     expect_traffic(link_establish(link)->end);
-    union ip used = {.storage = link->id->route.addr.src_storage};
+    in_port_t port = rdma_get_src_port(link->id);
 
     if (self.side == A)
         MUST_SYS(rdma_disconnect(link->id));
@@ -44,8 +44,8 @@ static union ip connect_and_disconnect(struct link *link)
         MUST_SYS(rdma_disconnect(link->id));
     barrier();
     link_release(link);
-    barrier();
-    return used;
+    SHARE(A, port);
+    return port;
 }
 
 CHECK(connect_and_disconnect, PAIR | HEAVY,
@@ -54,15 +54,16 @@ CHECK(connect_and_disconnect, PAIR | HEAVY,
 {
     enum { WARM_UP = 2000, ROUNDS = 10000 };
     struct link *link = link_listen(RDMA_PS_TCP, own_ip(), 1);
+    union ip wildcard = {.storage.ss_family = own_ip().any.sa_family};
     struct usage before = {0};
 
     for (int round = -WARM_UP; round < ROUNDS; round++) {
         if (round == 0)
             before = measure();
         during("round %d", round);
-        union ip used = connect_and_disconnect(link);
-        if (self.side == A)
-            MUST_SYS(rdma_destroy_id(bound_id(link->channel, RDMA_PS_TCP, used)));
+        set_port(&wildcard, connect_and_disconnect(link));
+        ON (B)
+            MUST_SYS(rdma_destroy_id(bound_id(link->channel, RDMA_PS_TCP, wildcard)));
     }
     during("after %d rounds", ROUNDS);
 
