@@ -32,6 +32,7 @@ enum {
     URGENT_SLOTS = 64,
     URGENT_DATA = 16 << 10,
     BATCH_BYTES = 256 << 10,
+    SLOTS_AHEAD = 8,
 };
 
 _Static_assert(sizeof(struct ring_slot) == CACHE_LINE, "a slot is one cache line");
@@ -99,6 +100,16 @@ static uint32_t claim_data(struct ring_producer *producer, uint32_t size)
     return position % RING_DATA_SIZE;
 }
 
+/* The line is in the consumer's cache since the last lap, and a store would wait to get it. */
+static void prefetch_for_writing(const void *line)
+{
+#ifdef __x86_64__
+    __asm__("prefetchw %0" : : "m"(*(const char *)line)); /* the builtin needs -mprfchw */
+#else
+    __builtin_prefetch(line, 1);
+#endif
+}
+
 /* The consumer may be spinning on the slot, so it is composed elsewhere and written in one go. */
 static void publish(struct ring_producer *producer, const struct ring_slot *draft)
 {
@@ -112,6 +123,7 @@ static void publish(struct ring_producer *producer, const struct ring_slot *draf
     slot->packet_target = draft->packet_target;
     producer->data_produced_by[producer->produced % RING_SLOTS] = producer->data_produced;
     atomic_store_explicit(&slot->sequence, ++producer->produced, memory_order_release);
+    prefetch_for_writing(&slots[(producer->produced + SLOTS_AHEAD) % RING_SLOTS]);
 }
 
 static void start_draft(struct ring_producer *producer, struct ring_slot *draft)
