@@ -1,5 +1,5 @@
 base = static_library(
   'base',
-  files('descriptor.c', 'lock.c', 'log.c', 'settings.c', 'timers.c'),
+  files('descriptor.c', 'favoured_lock.c', 'lock.c', 'log.c', 'settings.c', 'timers.c'),
   kwargs: layer,
 )

@@ -1,6 +1,7 @@
 /* The inside of a host, shared by the files of this folder. */
 #pragma once
 
+#include "base/favoured_lock.h"
 #include "host/host.h"
 #include "host/net.h"
 #include "link/gate.h"
@@ -24,8 +25,9 @@ struct tables {
     atomic_uint revocations;
 
     _Alignas(2 * CACHE_LINE) atomic_bool needs_doorbell; /* nobody is polling */
-    _Alignas(2 * CACHE_LINE) atomic_uint heartbeat;      /* counts polls twice: odd during one */
-    atomic_int cpu;                                      /* where it last polled in vain */
+    atomic_bool is_leased; /* if so, it looks at its rings again a while after the lease ends */
+    _Alignas(2 * CACHE_LINE) atomic_uint heartbeat; /* counts polls twice: odd during one */
+    atomic_int cpu;                                 /* where it last polled in vain */
 
     _Alignas(2 * CACHE_LINE) uint8_t block_places[HOST_BLOCKS]; /* in `qps`, from 1; or 0 */
     struct hca_qp_shared qps[HOST_MAX_NUMBERS];
@@ -98,6 +100,7 @@ struct progress {
     atomic_bool is_leased; /* the program polls, and the thread only checks that it still does */
     atomic_uint lease_heartbeat;
     uint64_t lease_counted_since;
+    uint64_t second_look_at; /* at the rings, after a lease; or 0 */
     unsigned fruitless_polls;
     uint64_t fruitless_since, nudged_at;
     bool shares_cpu; /* with a peer that polls */
@@ -143,7 +146,7 @@ struct adapter {
     struct peer *peer_of_block[HOST_BLOCKS];
 };
 
-extern struct lock host_lock;
+extern struct favoured_lock host_lock;
 
 static inline struct adapter *adapter_of(struct host *host)
 {

@@ -1,4 +1,5 @@
 /* A host's life in its process: start, fork and exit. */
+#include "base/clock.h"
 #include "base/descriptor.h"
 #include "host/adapter.h"
 #include "host/tap.h"
@@ -17,16 +18,13 @@
 
 _Static_assert(MAX_DEVICES <= HCA_MAX_PORTS, "each device is a port of the engine");
 
-struct lock host_lock;
+struct favoured_lock host_lock;
 static struct adapter *running;
 static pid_t running_in;
 
 uint64_t host_now(void)
 {
-    struct timespec now;
-
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * SECOND + now.tv_nsec;
+    return clock_now();
 }
 
 static int create_tables(struct adapter *adapter)
@@ -119,7 +117,7 @@ static void abandon(struct adapter *adapter)
 
 static void before_fork(void)
 {
-    lock_acquire(&host_lock);
+    favoured_lock_acquire(&host_lock);
     if (running && running->pages.fd >= 0)
         page_file_before_fork(&running->pages);
 }
@@ -128,7 +126,7 @@ static void after_fork_in_parent(void)
 {
     if (running)
         page_file_after_fork(&running->pages, false);
-    lock_release(&host_lock);
+    favoured_lock_release(&host_lock);
 }
 
 static void after_fork_in_child(void)
@@ -145,7 +143,7 @@ static void after_fork_in_child(void)
         list_append(&inherited, &running->touched);
     }
     running = NULL;
-    host_lock = (struct lock){0};
+    host_lock = (struct favoured_lock){0};
 }
 
 static void watch_forks(void)
@@ -185,12 +183,12 @@ struct host *host_open(const struct host_face *face)
     if (!host_devices(NULL))
         return NULL;
     pthread_once(&once, watch_forks);
-    lock_acquire(&host_lock);
+    favoured_lock_acquire(&host_lock);
 
     int error = running ? 0 : start_running(face);
 
     if (error)
-        lock_release(&host_lock);
+        favoured_lock_release(&host_lock);
     errno = error ? -error : saved_errno;
     return error ? NULL : &running->host;
 }
@@ -203,11 +201,8 @@ void host_add_service(struct host *host, struct host_service *service)
 
 __attribute__((destructor)) static void say_goodbye(void)
 {
-    if (running_in != getpid())
+    if (running_in != getpid() || !favoured_lock_try_until(&host_lock, host_now() + EXIT_PATIENCE))
         return;
-    for (uint64_t give_up = host_now() + EXIT_PATIENCE; !lock_try(&host_lock); sched_yield())
-        if (host_now() > give_up)
-            return;
 
     struct host *host = &running->host;
 

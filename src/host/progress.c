@@ -12,19 +12,23 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/single_threaded.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #define LEASE_TIME MILLISECOND
+/* Peers send to a lease's holder without a barrier, so a packet may show just after the lease. */
+#define SECOND_LOOK (500 * MICROSECOND)
 /* A poller that finds nothing for this long looks after its peers; and then lets others run. */
 #define NUDGE_TIME   (8 * MICROSECOND)
 #define YIELD_TIME   (200 * MICROSECOND)
 #define THREAD_SLICE (100 * MICROSECOND)
 
 enum {
-    LEASE_POLLS = 8,      /* in LEASE_TIME, to earn a lease */
-    POLLS_PER_CLOCK = 16, /* how often a poller reads the clock */
-    THREAD_BUDGET = 64,   /* packets from one peer in one pass */
+    LEASE_POLLS = 8,           /* in LEASE_TIME, to earn a lease */
+    POLLS_PER_CLOCK = 16,      /* how often a poller reads the clock */
+    THREAD_BUDGET = 64,        /* packets from one peer in one pass */
+    RENEWALS_FOR_FAVOUR = 100, /* of the lease, before the lock's favour is worth setting up */
     MAX_EVENTS = 32,
 };
 
@@ -85,7 +89,8 @@ static bool work(struct adapter *adapter, unsigned budget)
 {
     struct hca *hca = &adapter->host.hca;
     bool from_network = adapter->net && net_receive(adapter, budget);
-    bool received = peers_receive(adapter, budget) || from_network, had_work = has_work(hca);
+    bool received = peers_receive(adapter, budget) || from_network;
+    bool had_work = has_work(hca);
 
     if (unlikely(!list_is_empty(&adapter->relays)))
         xrc_release_held(adapter);
@@ -98,7 +103,7 @@ static bool work(struct adapter *adapter, unsigned budget)
 void host_enter(struct host *host)
 {
     (void)host;
-    lock_acquire(&host_lock);
+    favoured_lock_acquire(&host_lock);
 }
 
 /* Nobody is sure to poll, so nothing may be left waiting for that. */
@@ -132,7 +137,7 @@ void host_leave(struct host *host)
         }
         peers_flush(adapter);
     }
-    lock_release(&host_lock);
+    favoured_lock_release(&host_lock);
 }
 
 void host_post(struct host *host, struct host_qp *qp)
@@ -200,7 +205,8 @@ void host_poll(struct host *host, unsigned missing)
 void host_leave_poll(struct host *host, bool found_any)
 {
     struct progress *progress = &adapter_of(host)->progress;
-    bool should_yield = !found_any && (progress->should_yield || lock_is_wanted(&host_lock));
+    bool should_yield =
+        !found_any && (progress->should_yield || favoured_lock_is_wanted(&host_lock));
 
     progress->fruitless_polls = found_any ? 0 : MIN(progress->fruitless_polls + 1, INT_MAX);
     progress->should_yield = false;
@@ -216,10 +222,18 @@ static void restart_lease_count(struct adapter *adapter)
                           memory_order_relaxed);
 }
 
+static void set_leased(struct adapter *adapter, bool is_leased)
+{
+    if (adapter->progress.is_leased != is_leased)
+        adapter->progress.is_leased = adapter->tables->is_leased = is_leased;
+}
+
 /* Asks for doorbells. Returns whether a packet slipped in before, and so will ring none. */
 static bool end_lease(struct adapter *adapter)
 {
-    atomic_store(&adapter->progress.is_leased, false);
+    if (adapter->progress.is_leased)
+        adapter->progress.second_look_at = host_now() + SECOND_LOOK;
+    set_leased(adapter, false);
     atomic_store(&adapter->tables->needs_doorbell, true);
     atomic_thread_fence(memory_order_seq_cst);
     return work(adapter, THREAD_BUDGET);
@@ -307,10 +321,13 @@ static uint64_t take_turn(struct adapter *adapter, bool lease_expired)
         progress->lease_counted_since = now;
     }
     atomic_store(&adapter->tables->needs_doorbell, false);
-    progress->is_leased = is_leased;
+    if (is_leased)
+        set_leased(adapter, true);
+    if (now >= progress->second_look_at)
+        progress->second_look_at = 0;
     is_busy = work(adapter, THREAD_BUDGET);
     hca_send_acks(hca);
-    if (!is_leased && !(is_busy && has_work(hca))) {
+    if (!is_leased && (progress->is_leased || !(is_busy && has_work(hca)))) {
         peers_flush(adapter);
         is_busy = end_lease(adapter);
         hca_send_acks(hca);
@@ -322,6 +339,8 @@ static uint64_t take_turn(struct adapter *adapter, bool lease_expired)
         deadline = now + LEASE_TIME;
     else if (is_busy || has_work(hca))
         deadline = now;
+    else if (progress->second_look_at)
+        deadline = MIN(deadline, progress->second_look_at);
     peers_flush(adapter);
     progress->wakes_at = deadline;
     return deadline == TIME_NEVER ? TIME_NEVER : deadline - MIN(deadline, now);
@@ -362,7 +381,7 @@ static void *run_thread(void *argument)
     struct adapter *adapter = argument;
     struct progress *progress = &adapter->progress;
     struct epoll_event events[MAX_EVENTS];
-    unsigned unwatches = 0;
+    unsigned unwatches = 0, renewals = 0;
 
     pthread_setname_np(pthread_self(), "softhca");
     ask_for_short_slices();
@@ -376,16 +395,18 @@ static void *run_thread(void *argument)
             break;
         if (is_lease_check && has_earned_lease(adapter)) {
             restart_lease_count(adapter); /* without the lock, so as not to disturb the poller */
+            if (++renewals == RENEWALS_FOR_FAVOUR && !host_lock.is_enabled)
+                favoured_lock_enable(&host_lock);
             continue;
         }
         /* The lock is not fair: after a busy pass, let the program have it first. */
-        for (int spin = 0; !timeout && spin < 100 && lock_is_wanted(&host_lock); spin++)
+        for (int spin = 0; !timeout && spin < 100 && favoured_lock_is_wanted(&host_lock); spin++)
             sched_yield();
-        lock_acquire(&host_lock);
+        favoured_lock_acquire(&host_lock);
         handle_events(adapter, events, count, unwatches);
         timeout = take_turn(adapter, is_lease_check);
         unwatches = progress->unwatches;
-        lock_release(&host_lock);
+        favoured_lock_release(&host_lock);
     }
     log_error("the program closed the adapter's descriptors, and the adapter has stopped");
     return NULL;
@@ -408,6 +429,9 @@ int progress_start(struct adapter *adapter)
 {
     sigset_t all, saved;
     pthread_t thread;
+
+    if (__libc_single_threaded)
+        favoured_lock_enable(&host_lock); /* now it is free; otherwise the thread does it */
 
     /* The program's signals are not for us; a fault of ours still reaches its handler. */
     sigfillset(&all);

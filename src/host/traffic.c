@@ -67,22 +67,21 @@ static bool take_flag(atomic_bool *flag)
 
 void peers_flush(struct adapter *adapter)
 {
-    if (list_is_empty(&adapter->touched))
-        return;
-    list_for_each (node, &adapter->touched)
-        ring_flush(&container_of(node, struct peer, touched_node)->out);
-
-    /* A peer sets its flag and then looks at the ring; we fill the ring and then look at the flag.
-     */
-    atomic_thread_fence(memory_order_seq_cst);
     for (struct list *node; (node = list_pop(&adapter->touched));) {
         struct peer *peer = container_of(node, struct peer, touched_node);
-        bool has_room = take_flag(&peer->in.ring->producer_waits);
+        bool has_news = peer->has_news;
 
-        if ((peer->has_news || has_room) && peer->tables &&
+        peer->has_news = false;
+        ring_flush(&peer->out);
+        if (!peer->tables || atomic_load_explicit(&peer->tables->is_leased, memory_order_relaxed))
+            continue;
+
+        /* The peer sets its flag, then looks at the ring; we fill the ring, then look at the flag.
+         */
+        atomic_thread_fence(memory_order_seq_cst);
+        if ((take_flag(&peer->in.ring->producer_waits) || has_news) &&
             take_flag(&peer->tables->needs_doorbell))
             doorbell_ring(peer->doorbell);
-        peer->has_news = false;
     }
 }
 

@@ -32,7 +32,7 @@ enum {
     URGENT_SLOTS = 64,
     URGENT_DATA = 16 << 10,
     BATCH_BYTES = 256 << 10,
-    SLOTS_AHEAD = 8,
+    SLOTS_AHEAD = 2,
 };
 
 _Static_assert(sizeof(struct ring_slot) == CACHE_LINE, "a slot is one cache line");
@@ -110,42 +110,35 @@ static void prefetch_for_writing(const void *line)
 #endif
 }
 
-/* The consumer may be spinning on the slot, so it is composed elsewhere and written in one go. */
-static void publish(struct ring_producer *producer, const struct ring_slot *draft)
+/* Starts the next slot, with the ACK that is held, if any. Returns how much of the body that took.
+ */
+static size_t start_slot(struct ring_producer *producer, struct ring_slot **slot)
 {
-    struct ring_slot *slots = producer->ring->slots,
-                     *slot = &slots[producer->produced % RING_SLOTS];
-
-    memcpy(slot->body, draft->body, BODY_SIZE);
-    slot->flags = draft->flags;
-    slot->size = draft->size;
-    slot->ack_target = draft->ack_target;
-    slot->packet_target = draft->packet_target;
-    producer->data_produced_by[producer->produced % RING_SLOTS] = producer->data_produced;
-    atomic_store_explicit(&slot->sequence, ++producer->produced, memory_order_release);
-    prefetch_for_writing(&slots[(producer->produced + SLOTS_AHEAD) % RING_SLOTS]);
+    *slot = &producer->ring->slots[producer->produced % RING_SLOTS];
+    if (!producer->holds_ack)
+        return 0;
+    producer->holds_ack = false;
+    (*slot)->ack_target = producer->ack_target;
+    memcpy((*slot)->body, producer->ack, RING_ACK_SIZE);
+    return RING_ACK_SIZE;
 }
 
-static void start_draft(struct ring_producer *producer, struct ring_slot *draft)
+static void publish(struct ring_producer *producer, struct ring_slot *slot, uint8_t flags,
+                    size_t size)
 {
-    memset(draft, 0, sizeof(*draft));
-    if (!producer->holds_ack)
-        return;
-    memcpy(draft->body, producer->ack, RING_ACK_SIZE);
-    draft->flags = HAS_ACK;
-    draft->size = RING_ACK_SIZE;
-    draft->ack_target = producer->ack_target;
-    producer->holds_ack = false;
+    slot->flags = flags;
+    slot->size = size;
+    producer->data_produced_by[producer->produced % RING_SLOTS] = producer->data_produced;
+    atomic_store_explicit(&slot->sequence, ++producer->produced, memory_order_release);
+    prefetch_for_writing(&producer->ring->slots[(producer->produced + SLOTS_AHEAD) % RING_SLOTS]);
 }
 
 void ring_flush(struct ring_producer *producer)
 {
-    struct ring_slot draft;
+    struct ring_slot *slot;
 
-    if (!producer->holds_ack)
-        return;
-    start_draft(producer, &draft);
-    publish(producer, &draft);
+    if (start_slot(producer, &slot))
+        publish(producer, slot, HAS_ACK, RING_ACK_SIZE);
 }
 
 static void write_tail(uint8_t *to, const struct wire_packet *packet, const struct wire_path *path,
@@ -169,7 +162,7 @@ int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
               unsigned piece_count)
 {
     bool is_ack = (packet->opcode & WIRE_OPERATION_MASK) == WIRE_ACK && !envelope->path;
-    struct ring_slot draft;
+    size_t headers_size = wire_headers_size(packet->opcode);
 
     if (!ring_has_room(producer, packet->loan ? 0 : packet->length, is_ack || envelope->is_urgent))
         return -EAGAIN;
@@ -184,32 +177,34 @@ int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
     uint32_t tail_size = packet->loan ? sizeof(struct loan_record)
                                       : packet->length + (envelope->path ? PATH_ROOM : 0);
 
-    if (producer->holds_ack &&
-        RING_ACK_SIZE + wire_headers_size(packet->opcode) + sizeof(struct tail_place) > BODY_SIZE)
+    if (producer->holds_ack && RING_ACK_SIZE + headers_size + sizeof(struct tail_place) > BODY_SIZE)
         ring_flush(producer);
-    start_draft(producer, &draft);
-    draft.packet_target = envelope->target;
-    draft.flags |= (packet->loan     ? HAS_LOAN
-                    : envelope->path ? HAS_PATH
-                                     : 0) |
-                   (envelope->is_relayed ? IS_RELAYED : 0) |
-                   (packet->run_mtu ? __builtin_ctz(packet->run_mtu / 128) << RUN_MTU_SHIFT : 0);
-    draft.size += wire_encode(packet, draft.body + draft.size);
 
-    uint8_t *tail = draft.body + draft.size;
+    size_t headers_end = (producer->holds_ack ? RING_ACK_SIZE : 0) + headers_size;
+    bool is_outside = headers_end + tail_size > BODY_SIZE;
+    uint8_t flags = (producer->holds_ack ? HAS_ACK : 0) | (is_outside ? TAIL_IS_OUTSIDE : 0) |
+                    (packet->loan     ? HAS_LOAN
+                     : envelope->path ? HAS_PATH
+                                      : 0) |
+                    (envelope->is_relayed ? IS_RELAYED : 0) |
+                    (packet->run_mtu ? __builtin_ctz(packet->run_mtu / 128) << RUN_MTU_SHIFT : 0);
+    struct tail_place place = {is_outside ? claim_data(producer, tail_size) : 0, tail_size};
+    struct ring_slot *slot;
 
-    if (draft.size + tail_size <= BODY_SIZE) {
-        draft.size += tail_size;
-    } else {
-        struct tail_place place = {claim_data(producer, tail_size), tail_size};
+    /* The consumer may be spinning on the slot, so that is written last, and in one go. */
+    if (is_outside)
+        write_tail(producer->ring->data + place.offset, packet, envelope->path, pieces,
+                   piece_count);
 
-        memcpy(tail, &place, sizeof(place));
-        draft.size += sizeof(place);
-        draft.flags |= TAIL_IS_OUTSIDE;
-        tail = producer->ring->data + place.offset;
-    }
-    write_tail(tail, packet, envelope->path, pieces, piece_count);
-    publish(producer, &draft);
+    size_t start = start_slot(producer, &slot);
+
+    slot->packet_target = envelope->target;
+    wire_encode(packet, slot->body + start);
+    if (is_outside)
+        memcpy(slot->body + headers_end, &place, sizeof(place));
+    else
+        write_tail(slot->body + headers_end, packet, envelope->path, pieces, piece_count);
+    publish(producer, slot, flags, headers_end + (is_outside ? sizeof(place) : tail_size));
     return 0;
 }
 

@@ -24,6 +24,7 @@ enum {
 #define BTH_ACK_REQUEST (1U << 31)
 
 enum {
+    EXTENDED_HEADERS = WIRE_HAS_PAYLOAD - 1,
     FIRST = WIRE_IS_FIRST,
     LAST = WIRE_IS_LAST,
     ONLY = FIRST | LAST,
@@ -78,6 +79,8 @@ size_t wire_headers_size(uint8_t opcode)
 {
     unsigned traits = wire_traits[opcode];
 
+    if (likely(!(traits & EXTENDED_HEADERS)))
+        return WIRE_BTH_SIZE;
     return WIRE_BTH_SIZE + (traits & WIRE_HAS_DETH ? DETH_SIZE : 0) +
            (traits & WIRE_HAS_XRCETH ? XRCETH_SIZE : 0) + (traits & WIRE_HAS_RETH ? RETH_SIZE : 0) +
            (traits & WIRE_HAS_ATOMIC_ETH ? ATOMIC_ETH_SIZE : 0) +
@@ -96,6 +99,8 @@ size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
                             packet->pkey);
     store_be32(headers + 4, packet->dest_qpn & WIRE_24_BITS);
     store_be32(headers + 8, (packet->ack_request ? BTH_ACK_REQUEST : 0) | packet->psn);
+    if (likely(!(traits & EXTENDED_HEADERS)))
+        return WIRE_BTH_SIZE;
 
     if (traits & WIRE_HAS_DETH) {
         store_be32(at, packet->qkey);
@@ -158,6 +163,8 @@ int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t
     packet->length = 0;
     packet->run_mtu = 0;
     packet->loan = NULL;
+    if (likely(!(traits & EXTENDED_HEADERS)))
+        return WIRE_BTH_SIZE;
 
     if (traits & WIRE_HAS_DETH) {
         packet->qkey = load_be32(at);

@@ -1,0 +1,71 @@
+#include "base/favoured_lock.h"
+
+#include "base/clock.h"
+
+#include <errno.h>
+#include <linux/membarrier.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Enough that ending a favour, some microseconds, costs less than the favour has saved. */
+enum { STREAK_FOR_FAVOUR = 8192 };
+
+void favoured_lock_enable(struct favoured_lock *lock)
+{
+    lock->is_enabled =
+        syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
+}
+
+/* With the plain lock held. Returns false if the favourite is still inside at the deadline. */
+static bool end_favour(struct favoured_lock *lock, uint64_t deadline)
+{
+    int saved_errno = errno;
+
+    atomic_store(&lock->is_favouring, false);
+    if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0)) {
+        /* A seccomp filter came later. No store stays in a CPU's buffer for a millisecond. */
+        lock->is_enabled = false;
+        for (uint64_t until = clock_now() + MILLISECOND; clock_now() < until;)
+            sched_yield();
+    }
+    errno = saved_errno;
+    for (unsigned tries = 0; atomic_load(&lock->favourite_is_inside); tries++) {
+        if (clock_now() > deadline) {
+            atomic_store(&lock->is_favouring, true);
+            return false;
+        }
+        /* A yield would never let a favourite of lower priority out. */
+        if (tries > 100)
+            syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &(struct timespec){.tv_nsec = 20000},
+                    NULL);
+    }
+    return true;
+}
+
+void favoured_lock_acquire_plain(struct favoured_lock *lock)
+{
+    const void *self = __builtin_thread_pointer();
+
+    lock_acquire(&lock->plain);
+    if (atomic_load_explicit(&lock->is_favouring, memory_order_relaxed))
+        end_favour(lock, TIME_NEVER);
+    lock->streak = lock->last_holder == self ? lock->streak + 1 : 0;
+    lock->last_holder = self;
+    if (lock->streak >= STREAK_FOR_FAVOUR && lock->is_enabled &&
+        (!lock->favourite || is_favourite(lock))) {
+        lock->favourite = self;
+        lock->is_favouring = true;
+    }
+}
+
+bool favoured_lock_try_until(struct favoured_lock *lock, uint64_t deadline)
+{
+    for (; !lock_try(&lock->plain); sched_yield())
+        if (clock_now() > deadline)
+            return false;
+    if (!lock->is_favouring || end_favour(lock, deadline))
+        return true;
+    lock_release(&lock->plain);
+    return false;
+}
