@@ -3,6 +3,30 @@
 #include "base/last_word.h"
 #include "hca/engine.h"
 
+static bool append_piece(struct hca_qp *qp, struct span *span, void *bytes, uint32_t length)
+{
+    if (unlikely(!bytes || !length || span->count == HCA_MAX_PIECES))
+        return hca_find(qp_finding(qp), HCA_CAUSE_UNMAPPED, 0, 0, 0);
+    span->pieces[span->count++] = (struct iovec){bytes, length};
+    return true;
+}
+
+static bool append_pages(struct hca_qp *qp, struct span *span, const struct hca_key *key,
+                         uint64_t position, const struct hca_key_use *use)
+{
+    bool writing = use->right & ~HCA_REMOTE_READ;
+
+    for (uint32_t left = use->length, length; left; left -= length, position += length) {
+        length = left;
+
+        void *bytes = qp->hca->face->translate(qp->hca, key, position, &length, writing);
+
+        if (!append_piece(qp, span, bytes, length))
+            return false;
+    }
+    return true;
+}
+
 static bool append(struct hca_qp *qp, struct span *span, const struct hca_key_use *use)
 {
     struct hca *hca = qp->hca;
@@ -12,20 +36,11 @@ static bool append(struct hca_qp *qp, struct span *span, const struct hca_key_us
         return false;
 
     uint64_t position = key->base + (use->address - key->iova);
-    bool writing = use->right & ~HCA_REMOTE_READ;
 
+    if (unlikely(key->backing == HCA_BACKING_PAGED))
+        return append_pages(qp, span, key, position, use);
     span->guarded |= key->backing == HCA_BACKING_GUARDED;
-    for (uint32_t left = use->length, length; left; left -= length, position += length) {
-        void *bytes = (void *)(uintptr_t)position;
-
-        length = left;
-        if (key->backing == HCA_BACKING_PAGED)
-            bytes = hca->face->translate(hca, key, position, &length, writing);
-        if (!bytes || !length || span->count == HCA_MAX_PIECES)
-            return hca_find(qp_finding(qp), HCA_CAUSE_UNMAPPED, 0, 0, 0);
-        span->pieces[span->count++] = (struct iovec){bytes, length};
-    }
-    return true;
+    return append_piece(qp, span, (void *)(uintptr_t)position, use->length);
 }
 
 static void clear(struct span *span)
@@ -44,6 +59,10 @@ bool span_of_list(struct hca_qp *qp, struct span *span, const struct hca_receive
                   uint64_t offset, uint32_t length, uint32_t right)
 {
     clear(span);
+    if (likely(length && list->sge_count && offset + length <= list->sges->length))
+        return append(qp, span,
+                      &(struct hca_key_use){list->sges->key, list->pd, 0, right,
+                                            list->sges->address + offset, length});
     for (unsigned i = 0; length && i < list->sge_count; i++) {
         const struct hca_sge *sge = &list->sges[i];
 

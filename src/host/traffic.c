@@ -5,9 +5,20 @@
 /* How long a datagram waits for a full ring that does not move. */
 #define STALL_TIME (250 * MILLISECOND)
 
+static bool holds_lease(const struct peer *peer)
+{
+    return peer->tables && atomic_load_explicit(&peer->tables->is_leased, memory_order_relaxed);
+}
+
+/* After its ring has changed. A peer that polls needs nothing more, unless an ACK is held back. */
 static void touch(struct peer *peer)
 {
-    if (!list_is_linked(&peer->touched_node))
+    atomic_signal_fence(memory_order_seq_cst);
+    if (list_is_linked(&peer->touched_node))
+        return;
+    if (likely(holds_lease(peer) && !peer->out.holds_ack))
+        peer->has_news = false;
+    else
         list_append(&peer->adapter->touched, &peer->touched_node);
 }
 
@@ -47,8 +58,10 @@ unsigned peer_receive(struct peer *peer, unsigned budget)
     if (!ring_has_packet(&peer->in))
         return 0;
     peer->owes_answer = false;
-    touch(peer); /* it may be waiting for the room that this makes */
-    return ring_receive(&peer->in, budget, route_from_peer, peer);
+    unsigned count = ring_receive(&peer->in, budget, route_from_peer, peer);
+
+    touch(peer); /* it may be waiting for the room that this made */
+    return count;
 }
 
 bool peers_receive(struct adapter *adapter, unsigned budget)
@@ -73,7 +86,7 @@ void peers_flush(struct adapter *adapter)
 
         peer->has_news = false;
         ring_flush(&peer->out);
-        if (!peer->tables || atomic_load_explicit(&peer->tables->is_leased, memory_order_relaxed))
+        if (!peer->tables || holds_lease(peer))
             continue;
 
         /* The peer sets its flag, then looks at the ring; we fill the ring, then look at the flag.

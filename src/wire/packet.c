@@ -77,16 +77,19 @@ const uint16_t wire_traits[256] = {
 
 size_t wire_headers_size(uint8_t opcode)
 {
+    /* For each combination of the four low, and of the four high, header traits. */
+#define SUMS(a, b, c, d)                                                                           \
+    {                                                                                              \
+        0, a, b, (a) + (b), c, (a) + (c), (b) + (c), (a) + (b) + (c), d, (a) + (d), (b) + (d),     \
+            (a) + (b) + (d), (c) + (d), (a) + (c) + (d), (b) + (c) + (d), (a) + (b) + (c) + (d)    \
+    }
+    static const uint8_t low[] = SUMS(DETH_SIZE, XRCETH_SIZE, RETH_SIZE, ATOMIC_ETH_SIZE);
+    static const uint8_t high[] =
+        SUMS(AETH_SIZE, ATOMIC_ACK_ETH_SIZE, IMMEDIATE_SIZE, IMMEDIATE_SIZE);
+#undef SUMS
     unsigned traits = wire_traits[opcode];
 
-    if (likely(!(traits & EXTENDED_HEADERS)))
-        return WIRE_BTH_SIZE;
-    return WIRE_BTH_SIZE + (traits & WIRE_HAS_DETH ? DETH_SIZE : 0) +
-           (traits & WIRE_HAS_XRCETH ? XRCETH_SIZE : 0) + (traits & WIRE_HAS_RETH ? RETH_SIZE : 0) +
-           (traits & WIRE_HAS_ATOMIC_ETH ? ATOMIC_ETH_SIZE : 0) +
-           (traits & WIRE_HAS_AETH ? AETH_SIZE : 0) +
-           (traits & WIRE_HAS_ATOMIC_ACK_ETH ? ATOMIC_ACK_ETH_SIZE : 0) +
-           (traits & (WIRE_HAS_IMMEDIATE | WIRE_HAS_INVALIDATE) ? IMMEDIATE_SIZE : 0);
+    return WIRE_BTH_SIZE + low[traits & 0xf] + high[traits >> 4 & 0xf];
 }
 
 size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
