@@ -72,7 +72,7 @@ test-guest:
 
 test-sanitize:
 	@UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(MAKE) test BUILD=build-sanitize \
-	    MESON_OPTIONS='-Db_sanitize=address,undefined -Doptimization=1'
+	    MESON_OPTIONS='-Db_sanitize=address,undefined -Doptimization=1 -Db_lto=false'
 
 lint:
 	$(NEED) build lint

@@ -4,10 +4,16 @@ project(
   version: '0.1.0',
   license: 'MIT',
   meson_version: '>= 1.0.0',
-  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized'],
+  default_options: ['c_std=gnu11', 'warning_level=2', 'optimization=3', 'debug=true', 'b_lto=true'],
 )
 
 add_project_arguments('-D_GNU_SOURCE', '-Wshadow', '-Wstrict-prototypes', language: 'c')
+# A small message passes through every layer, in many short functions: let them be inlined.
+if get_option('b_lto')
+  inlining = ['--param=max-inline-insns-auto=100', '--param=inline-unit-growth=200']
+  add_project_arguments(meson.get_compiler('c').get_supported_arguments(inlining), language: 'c')
+endif
+
 src = include_directories('src')
 
 # Each layer is a static library that links only the layers that it may use.
