@@ -1,14 +1,17 @@
 """Connections on a network that loses, repeats and reorders, and receivers that cannot keep up."""
+import contextlib
 import ctypes
 import os
 import random
 import re
+import signal
 import socket
 from pathlib import Path
 
 import pytest
 
-from machines import MIB, Peer, make_connection, run_rounds
+from machines import MIB, TCP_PORT, Peer, make_connection, run_rounds
+from network import ROCE_PORT
 from roce import Tap, is_roce
 
 OPERATIONS = ["send", "write", "read"]
@@ -89,12 +92,16 @@ def limit_socket_buffers(process, size):
     """As on a machine whose net.core.rmem_max is `size`, which no namespace can change."""
     pidfd = os.pidfd_open(process.pid)
     for link in Path(f"/proc/{process.pid}/fd").iterdir():
-        if os.readlink(link).startswith("socket:"):
+        with contextlib.suppress(FileNotFoundError):
+            if not os.readlink(link).startswith("socket:"):
+                continue
             fd = ctypes.CDLL(None).syscall(SYS_PIDFD_GETFD, pidfd, int(link.name), 0)
-            if fd < 0:
+            if fd < 0 and link.exists():
                 pytest.skip("may not reach into another process")
+            if fd < 0:
+                continue
             with socket.socket(fileno=fd) as borrowed:
-                if borrowed.family in (socket.AF_INET, socket.AF_INET6):
+                if borrowed.type == socket.SOCK_DGRAM and borrowed.family != socket.AF_UNIX:
                     borrowed.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, size)
     os.close(pidfd)
 
@@ -115,6 +122,22 @@ def test_eight_senders_into_one_small_socket_buffer(cluster, operation):
         source.connect([card])
     run_rounds([sink, *sources], 32)
     assert overruns(cluster.a) > 0
+
+
+@pytest.mark.parametrize("program", ["ib_write_bw", "ib_read_bw"])
+def test_hundreds_of_qps_into_one_small_socket_buffer(cluster, program):
+    a, b = cluster.a, cluster.b
+    command = [program, "-F", "-N", "-q", 200, "-n", 10, "-u", 16, "-x", a.gid_index(a.ipv4)]
+    server = a.start(*command)
+    server.wait_for_listener(TCP_PORT)
+    limit_socket_buffers(server, 208 << 9)
+    server.send_signal(signal.SIGSTOP)
+    client = b.start(*command, a.ipv4)
+    client.wait_for(lambda: b.host.configure(f"ss -Hun --all sport = {ROCE_PORT}"))
+    limit_socket_buffers(client, 208 << 9)
+    server.send_signal(signal.SIGCONT)
+    client.wait()
+    assert overruns(a) + overruns(b) > 0
 
 
 def test_a_slow_interface_holds_the_sender_back(cluster):

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from machines import Machine, Peer, make_connection, run_rounds
+from machines import Machine, Peer, connect, make_connection, run_rounds
 from network import ROCE_PORT
+from processes import wait_until
 
 
 def test_processes_come_and_go_without_disturbing_the_others(cluster):
@@ -72,6 +73,21 @@ def test_each_listener_gets_its_own_requests(cluster):
     for port, server in zip(ports, servers):
         cluster.b.run("rping", "-c", "-a", cluster.a.ipv4, "-p", port, "-C", 5)
         server.wait()
+
+
+def test_a_process_without_net_is_out_of_the_networks_reach(cluster):
+    a, b, offline = cluster.a, cluster.b, {"SOFTHCA_NET": ""}
+    Peer(a)  # holds the port, and could pass packets on
+    listener = a.start("stdbuf", "-oL", "rping", "-s", "-d", "-p", 7000, env=offline)
+    listener.wait_for_output("rdma_listen")
+    assert "REJECTED" in b.run("rping", "-c", "-a", a.ipv4, "-p", 7000, check=False).stderr
+
+    del a.environment["SOFTHCA_NET"]
+    _, sender = connect(Peer(a), Peer(b, target=True, timeout=10))
+    sender.start(1)
+    assert "retry counter exceeded" in sender.process.wait(check=False).stdout
+    wait_until(lambda: a.counters()["no_receiver"], "the packets to be dropped")
+    assert a.counters()["passed_on_packets"] == a.counters()["received_messages"] == 0
 
 
 def test_another_program_on_the_port_is_reported(cluster):

@@ -1,6 +1,7 @@
 """What we put on the wire, judged by tshark; and what we do with packets made by hand."""
 import contextlib
 import random
+import socket
 import struct
 import subprocess
 
@@ -132,6 +133,20 @@ def test_nonsense_with_a_right_icrc_harms_no_other_connection(cluster, target, r
     third.run("rping", "-c", "-a", cluster.a.ipv4, "-C", 1)
     listener.wait()
     assert target.process.returncode is None and cluster.a.counters()["port_rcv_errors"] > 0
+
+
+def test_a_listener_on_loopback_cannot_be_named_from_the_network(cluster, requester):
+    cluster.a.start_listener("rping", "-s", "-a", "127.0.0.1", "-p", 7000)
+    request = bytearray(256)
+    struct.pack_into(">4B12xH6xI4xQ", request, 0, 1, 7, 2, 3, 0x10, 1, 0x01060000 + 7000)
+    request[24 + 50] = 3 << 4  # the path MTU
+    for at, host in (56, cluster.b), (72, cluster.a):
+        request[24 + at + 10:24 + at + 16] = b"\xff\xff" + socket.inet_aton(host.ipv4)
+    request[24 + 141] = 4 << 4  # the IP version, in the private data
+    request[24 + 172:24 + 176] = socket.inet_aton("127.0.0.1")
+    requester.send(requester.make(0x64, 1, 0, struct.pack(">II", 0x80010000, 1) + request))
+    kind, reason = struct.unpack_from(">H16xH", requester.socket.recv(1000), 20 + 16)
+    assert (kind, reason) == (0x12, 8)  # REJ: invalid service
 
 
 def test_numbers_and_keys_are_not_predictable(cluster):

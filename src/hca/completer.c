@@ -3,6 +3,7 @@
 #include "hca/memory.h"
 #include "hca/pacing.h"
 #include "hca/sequence.h"
+#include "hca/share.h"
 
 static const struct hca_send *oldest_send(struct hca_qp *qp)
 {
@@ -59,6 +60,8 @@ void completer_flush(struct hca_qp *qp)
 
     for (const struct hca_send *send; (send = oldest_send(qp));)
         complete_oldest(qp, send, HCA_FLUSHED);
+
+    share_leave(qp);
 
     /* From SQE, sending resumes here. */
     *requester = (struct hca_requester){
@@ -121,8 +124,10 @@ static void recover_from_loss(struct hca_qp *qp, uint64_t *counter)
         return;
     qp->requester.recovering = true;
     (*counter)++;
-    if (qp->way->lossy)
+    if (qp->way->lossy) {
         pacing_lost(&qp->requester.pacing);
+        share_lost(qp);
+    }
     if (qp->way->max_run && !qp->requester.plain_packets)
         retransmit(qp); /* nothing is lost on such a way: the peer could not fetch a loan */
     else
@@ -138,8 +143,10 @@ static void acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uin
     requester->unacked_psn = psn_add(requester->unacked_psn, psn_count);
     requester->retries = requester->rnr_retries = 0;
     requester->recovering = false;
-    if (qp->way->lossy)
+    if (qp->way->lossy) {
         pacing_acknowledged(&requester->pacing, psn_count);
+        share_acknowledged(qp, psn_count);
+    }
     if (psn_distance(requester->oldest_psn, requester->unacked_psn) >= send_psn_count(qp, send))
         completer_finish_oldest(qp, send);
     if (overtakes)
@@ -152,10 +159,12 @@ static void after_progress(struct hca_qp *qp)
 
     if (!hca_qp_is_reliable(qp))
         return;
-    if (requester->unacked_psn == requester->fresh_psn)
-        requester->timer_kind = HCA_TIMER_OFF;
-    else
+    if (requester->unacked_psn != requester->fresh_psn)
         qp_start_timer(qp, HCA_TIMER_ACK);
+    else if (qp->way->lossy)
+        qp_start_timer(qp, HCA_TIMER_OFF); /* so that pacing learns the time */
+    else
+        requester->timer_kind = HCA_TIMER_OFF;
     if (qp->hca->face->send_at(qp, requester->current))
         qp_schedule(qp);
 }
@@ -203,6 +212,7 @@ static void wait_for_receiver(struct hca_qp *qp, uint8_t timer_code)
     requester->retries = 0; /* the peer answers */
     requester->recovering = false;
     requester->rnr_code = timer_code;
+    share_leave(qp);
     go_back(qp);
     qp_start_timer(qp, HCA_TIMER_RNR);
 }
@@ -349,8 +359,11 @@ void completer_expire(struct hca_qp *qp, uint64_t now)
                     now + MAX(wire_timeout(qp_attributes(qp)->timeout), MILLISECOND));
         return;
     }
-    if (qp->way->lossy)
+    if (qp->way->lossy) {
         pacing_silent(&requester->pacing);
+        if (qp->share_held)
+            share_lost(qp);
+    }
     if (now < requester->expires) {
         retransmit(qp); /* a probe, which is not one of the retries */
         timer_start(&qp->hca->timers, &qp->timer,
@@ -358,5 +371,6 @@ void completer_expire(struct hca_qp *qp, uint64_t now)
         return;
     }
     qp->counters->local_ack_timeout_err++;
+    share_leave(qp);
     retry(qp);
 }

@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "hca/engine.h"
 #include "hca/pacing.h"
+#include "hca/share.h"
 
 void hca_init(struct hca *hca)
 {
@@ -39,10 +40,15 @@ static void take_turn(struct hca_qp *qp)
 
     enum hca_qp_state state = hca_qp_state(qp);
 
-    if (likely(state_sends(state)))
+    if (likely(state_sends(state)) && !qp->way->share) {
         requests = requester_run(qp);
-    else if (state >= HCA_SQE)
+    } else if (state_sends(state)) {
+        share_begin_turn(qp);
+        requests = requester_run(qp);
+        share_end_turn(qp);
+    } else if (state >= HCA_SQE) {
         completer_flush(qp);
+    }
     if (state == HCA_ERR)
         responder_flush(qp);
 
@@ -99,6 +105,12 @@ static void start_timer(struct hca_qp *qp, uint64_t now)
     struct hca_requester *requester = &qp->requester;
     uint8_t timeout = qp_attributes(qp)->timeout;
 
+    /* No round trip is timed in the middle of going back. */
+    if (qp->way->lossy)
+        pacing_clock(&requester->pacing, now,
+                     requester->next_psn == requester->fresh_psn
+                         ? psn_distance(requester->unacked_psn, requester->next_psn)
+                         : 0);
     if (requester->timer_kind == HCA_TIMER_RNR) {
         requester->expires = now + scaled(qp->hca, wire_rnr_delay(requester->rnr_code));
         timer_start(&qp->hca->timers, &qp->timer, requester->expires);

@@ -27,6 +27,7 @@
 #define HCA_MAX_PIECES (2 * HCA_MAX_SGES + 16)
 
 struct hca_qp_shared;
+struct hca_share;
 
 /* A pointer that a callback returns must stay good until the face is next called. */
 struct hca_face {
@@ -68,6 +69,7 @@ struct hca_face {
 struct hca_way {
     bool lossy;       /* packets get lost: keep to a window, and ask for READs in parts */
     uint32_t max_run; /* bytes in a run of packets, a multiple of the largest MTU; 0 for no runs */
+    struct hca_share *share; /* of a lossy way to one receiver; may be NULL */
 
     /* Set where hca_link.copy works: the peer's keys, and the count of its revocations. */
     const struct hca_key_table *peer_keys;

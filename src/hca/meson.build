@@ -12,6 +12,7 @@ hca = static_library(
     'replies.c',
     'requester.c',
     'responder.c',
+    'share.c',
     'states.c',
   ),
   link_with: wire,

@@ -1,7 +1,8 @@
 /*
  * How fast a reliable QP sends where packets get lost. The window grows with each ACK and halves
  * with each loss. After a loss the sender also probes: it sends again well before the QP's timeout,
- * because a lost NAK, or a lost last packet, is otherwise found only by that timeout.
+ * because a lost NAK, or a lost last packet, is otherwise found only by that timeout. It waits a
+ * few round trips for that, and twice as long after each probe, until it has timed another.
  */
 #pragma once
 
@@ -16,6 +17,9 @@ void pacing_acknowledged(struct hca_pacing *pacing, uint32_t packets);
 /* A NAK or a gap showed a loss; or nothing came back at all. */
 void pacing_lost(struct hca_pacing *pacing);
 void pacing_silent(struct hca_pacing *pacing);
+
+/* Times round trips. To be called soon after sending starts, and after each acknowledgement. */
+void pacing_clock(struct hca_pacing *pacing, uint64_t now, uint32_t outstanding);
 
 /* When to probe next, and at the latest `limit`. */
 uint64_t pacing_next_probe(const struct hca_pacing *pacing, uint64_t now, uint64_t limit);

@@ -1,6 +1,7 @@
 /* A QP's life: creation, changes of state, and destruction. */
 #include "hca/engine.h"
 #include "hca/sequence.h"
+#include "hca/share.h"
 
 #include <errno.h>
 
@@ -39,6 +40,7 @@ int hca_qp_attach(struct hca *hca, struct hca_qp *qp, struct hca_qp_shared *shar
     list_init(&qp->run_node);
     list_init(&qp->ack_node);
     list_init(&qp->timer_node);
+    list_init(&qp->share_node);
     return timer_init(&hca->timers, &qp->timer);
 }
 
@@ -61,6 +63,7 @@ int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *
 
 static void stop_work(struct hca_qp *qp)
 {
+    share_leave(qp);
     list_remove(&qp->run_node);
     list_remove(&qp->ack_node);
     list_remove(&qp->timer_node);
@@ -204,6 +207,7 @@ struct hca_qp_attributes hca_qp_query(const struct hca_qp *qp)
 
 void hca_qp_set_way(struct hca_qp *qp, struct hca_way *way)
 {
+    share_leave(qp);
     qp->way = way ? way : &plain_way;
     qp->shared->peer_is_local = qp->way->max_run;
 }

@@ -75,7 +75,20 @@ struct hca_pacing {
     uint32_t credit;      /* packets acknowledged since the window grew */
     uint32_t wary;        /* packets to acknowledge before the last loss is forgotten */
     uint64_t probe_delay; /* until a silent loss is assumed */
+    uint64_t round_trip;  /* smoothed; 0 until one has been timed */
+    uint64_t timed_since;
+    uint32_t timed; /* packets to acknowledge before that round trip ends */
+    bool is_timing;
 };
+
+/* A window that several QPs share: see share.h. */
+struct hca_share {
+    struct hca_pacing pacing;
+    uint32_t in_flight;
+    struct list waiting;
+};
+
+void hca_share_init(struct hca_share *share);
 
 /* Requests keep no PSN of their own: it follows from the lengths of those before. */
 struct hca_requester {
@@ -136,9 +149,11 @@ struct hca_qp {
     struct hca_counters *counters;
     uint8_t type;
     bool uses_srq;
-    bool failing;          /* hca_qp_fail_soon() was called */
-    uint32_t window_slots; /* every type 2 window that it bound has a slot below this */
-    struct list run_node, ack_node, timer_node;
+    bool failing;           /* hca_qp_fail_soon() was called */
+    uint32_t window_slots;  /* every type 2 window that it bound has a slot below this */
+    bool is_first_in_share; /* during this turn */
+    uint32_t share_held;    /* packets */
+    struct list run_node, ack_node, timer_node, share_node;
     struct timer timer;
     struct hca_requester requester;
     struct hca_responder responder;

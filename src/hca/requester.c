@@ -3,6 +3,7 @@
 #include "hca/memory.h"
 #include "hca/pacing.h"
 #include "hca/sequence.h"
+#include "hca/share.h"
 
 /* Keeps all that is outstanding, a whole READ included, within half the sequence space. */
 #define MAX_PSNS_OUTSTANDING (1U << 21)
@@ -116,6 +117,8 @@ static enum step transmit(struct hca_qp *qp, const struct wire_packet *packet,
 {
     if (qp_transmit(qp, &qp_attributes(qp)->path, packet, span->pieces, span->count))
         return STEP_BLOCKED;
+    if (qp->way->share && qp->requester.next_psn == qp->requester.fresh_psn)
+        share_sent(qp, psn_count);
     advance(qp, psn_count, ends_request);
     if (!hca_qp_is_reliable(qp))
         completer_acknowledge(qp, qp->requester.next_psn);
@@ -293,6 +296,17 @@ static bool may_copy_directly(const struct hca_qp *qp, const struct hca_send *se
             (send->operation == HCA_WRITE && !(send->flags & HCA_WITH_IMMEDIATE)));
 }
 
+/* A QP waits only after a packet that will be answered, or the room that it holds would stay held.
+ */
+static bool waits_for_share(struct hca_qp *qp, const struct hca_send *send, uint32_t offset)
+{
+    uint32_t psn = qp->requester.next_psn;
+
+    return psn == qp->requester.fresh_psn &&
+           (!offset || send->operation == HCA_READ || psn_add(psn, -1) % ACK_EVERY == 0) &&
+           !share_admits(qp);
+}
+
 static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
 {
     struct hca_requester *requester = &qp->requester;
@@ -327,7 +341,7 @@ static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint3
         }
     }
 
-    if (psns_outstanding(qp) >= window(qp))
+    if (psns_outstanding(qp) >= window(qp) || (qp->way->share && waits_for_share(qp, send, offset)))
         return STEP_WAIT;
     if (send_is_read_or_atomic(send))
         return send_read_or_atomic(qp, send, offset);

@@ -27,6 +27,7 @@ struct host_qp {
     struct peer *peer;                   /* of a connected QP, if it is on this host */
     uint16_t local_hash, remote_hash;    /* of its path's GIDs */
     uint16_t generation;                 /* when the peer was found */
+    struct net_peer *net_peer;           /* or if it is on the network */
     uint32_t last_sent;                  /* its place in the ring to that peer */
     uint32_t excused_for, excused_until; /* how long unread packets may excuse a timeout */
     uint32_t groups;                     /* how many multicast groups it is attached to */

@@ -30,6 +30,7 @@ struct net {
     struct udp_receiver *receiver;
     struct udp_steering steering;
     struct udp_groups groups;
+    struct list peers;
     struct host_watch packets, departures, interface_changes;
 
     bool has_unsent;
@@ -39,7 +40,15 @@ struct net {
     uint64_t quiet_at, distrusted_until;
 };
 
-struct hca_way net_way = {.lossy = true};
+/* A process on another host, as far as its address and QP numbers tell. */
+struct net_peer {
+    struct list node;
+    struct wire_gid address;
+    uint32_t block;
+    unsigned qps;
+    struct hca_way way;
+    struct hca_share share;
+};
 
 bool host_sends_by_network(const struct host *host, const struct wire_path *path)
 {
@@ -59,6 +68,49 @@ bool host_sends_by_network(const struct host *host, const struct wire_path *path
 bool host_member_is_on_network(const struct host *host, int member)
 {
     return fabric_owner(&host->fabric, CLAIM_NETWORK, member, member) == member;
+}
+
+static struct net_peer *find_peer(struct net *net, const struct wire_gid *address, uint32_t block)
+{
+    list_for_each (node, &net->peers) {
+        struct net_peer *peer = container_of(node, struct net_peer, node);
+
+        if (peer->block == block && wire_gid_equal(&peer->address, address))
+            return peer;
+    }
+
+    struct net_peer *peer = malloc(sizeof(*peer));
+
+    if (!peer)
+        return NULL;
+    *peer = (struct net_peer){
+        .address = *address, .block = block, .way = {.lossy = true, .share = &peer->share}};
+    hca_share_init(&peer->share);
+    list_append(&net->peers, &peer->node);
+    return peer;
+}
+
+void net_route(struct host_qp *qp)
+{
+    const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
+
+    qp->net_peer = find_peer(adapter_of_qp(qp)->net, &attributes->path.remote,
+                             attributes->peer_qpn >> HOST_BLOCK_BITS);
+    if (!qp->net_peer)
+        return;
+    qp->net_peer->qps++;
+    hca_qp_set_way(&qp->hca, &qp->net_peer->way);
+}
+
+void net_forget(struct host_qp *qp)
+{
+    struct net_peer *peer = qp->net_peer;
+
+    qp->net_peer = NULL;
+    if (--peer->qps)
+        return;
+    list_remove(&peer->node);
+    free(peer);
 }
 
 static void note_traffic(struct net *net)
@@ -320,6 +372,7 @@ int net_start(struct adapter *adapter)
     if (!net)
         return -ENOMEM;
     net->adapter = adapter;
+    list_init(&net->peers);
     net->service = (struct host_service){.advance = advance, .exiting = exiting};
     net->interface_changes = (struct host_watch){-1, interface_changed};
 

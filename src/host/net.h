@@ -12,8 +12,9 @@ struct adapter;
 int net_start(struct adapter *adapter);
 void net_abandon(struct adapter *adapter);
 
-/* The way of every connected QP whose peer is reached over the network. */
-extern struct hca_way net_way;
+/* Sets a connected QP's `net_peer` and way, unless memory runs out; and undoes that. */
+void net_route(struct host_qp *qp);
+void net_forget(struct host_qp *qp);
 
 /* As hca_link.transmit. Packets leave at the next net_flush(). */
 int net_send(struct adapter *adapter, const struct wire_path *path,

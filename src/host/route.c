@@ -21,6 +21,8 @@ void route_forget(struct host_qp *qp)
     list_remove(&qp->node);
     qp->peer = NULL;
     hca_qp_set_way(&qp->hca, NULL);
+    if (qp->net_peer)
+        net_forget(qp);
 }
 
 /*
@@ -36,7 +38,7 @@ void route_qp(struct host_qp *qp)
     qp->local_hash = gid_hash(&attributes->path.local);
     qp->remote_hash = gid_hash(&attributes->path.remote);
     if (host_sends_by_network(&adapter_of_qp(qp)->host, &attributes->path)) {
-        hca_qp_set_way(&qp->hca, &net_way);
+        net_route(qp);
         return;
     }
     qp->peer = peer_of_number(adapter_of_qp(qp), attributes->peer_qpn);
@@ -93,11 +95,11 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
 
     if (engine_qp->type == HCA_UD)
         return send_datagram(qp, path, packet, pieces, count);
-    if (!qp->peer && engine_qp->way != &net_way)
+    if (unlikely(!qp->peer && !qp->net_peer))
         route_qp(qp);
     if (!qp->peer)
-        return engine_qp->way == &net_way ? net_send(adapter_of_qp(qp), path, packet, pieces, count)
-                                          : unreachable(engine_qp, path);
+        return qp->net_peer ? net_send(adapter_of_qp(qp), path, packet, pieces, count)
+                            : unreachable(engine_qp, path);
 
     int error = peer_send(qp->peer, packet, &(struct ring_envelope){.target = qp->remote_hash},
                           pieces, count);
@@ -291,7 +293,7 @@ static bool may_come_from(const struct host_qp *qp, const struct peer *peer)
     /* An XRC request is answered by the process that has its SRQ, which may be any. */
     if (likely(qp->peer))
         return qp->peer->member == peer->member || qp->hca.type == HCA_XRC_SEND;
-    return qp->hca.way != &net_way || device_with_gid(&qp->hca.shared->attributes.path.remote);
+    return !qp->net_peer || device_with_gid(&qp->hca.shared->attributes.path.remote);
 }
 
 void route_from_peer(void *context, const struct wire_packet *packet,

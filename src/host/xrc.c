@@ -160,7 +160,7 @@ void xrc_forget_qp(struct host_qp *qp)
 static void destroy_proxy(struct proxy *proxy)
 {
     hca_qp_detach(&proxy->qp.hca);
-    list_remove(&proxy->qp.node);
+    route_forget(&proxy->qp);
     list_remove(&proxy->node);
     free(proxy);
 }

@@ -3,6 +3,7 @@ unit_tests = {
   'cm': [cm],
   'cm_mad': [wire],
   'icrc': [wire],
+  'pacing': [hca],
   'packet': [wire],
   'ring': [link],
   'timers': [base],
