@@ -103,13 +103,18 @@ static int send_acknowledgement(struct hca_qp *qp, uint8_t syndrome, uint32_t ps
 }
 
 /* The region went away between a READ's arrival and its answer. */
-static int abandon_read(struct hca_qp *qp, uint32_t psn)
+static int abandon_read(struct hca_qp *qp, unsigned slot, uint32_t psn)
 {
     struct hca_responder *responder = &qp->responder;
     int error = send_acknowledgement(qp, WIRE_NAK_ACCESS, psn);
 
     if (error)
         return error;
+    if (!(responder->never_answered & 1U << slot)) {
+        /* A late duplicate: the READ may be long complete, and then the NAK is ignored. */
+        responder->unanswered &= ~(1U << slot);
+        return 0;
+    }
     responder->unanswered = responder->never_answered = 0;
     responder->nak_owed = 0;
     responder->ack_owed = false;
@@ -141,11 +146,11 @@ static int send_response(struct hca_qp *qp, unsigned slot, uint32_t *budget)
     struct span span;
 
     if (!span_of_use(qp, &span, &use))
-        return abandon_read(qp, psn);
+        return abandon_read(qp, slot, psn);
     if (unlikely(span.guarded)) {
         use.length = MIN(left, mtu);
         if (!span_of_use(qp, &span, &use) || !span_steady(qp, &span))
-            return abandon_read(qp, psn);
+            return abandon_read(qp, slot, psn);
     }
 
     bool is_last = use.length == left;
