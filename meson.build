@@ -87,6 +87,7 @@ install_man('docs/softhca.1')
 
 if get_option('tests')
   subdir('tests/unit')
+  subdir('tests/sim')
   subdir('tests/programs')
   subdir('bench')
 endif

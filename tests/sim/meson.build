@@ -1,0 +1,7 @@
+sim = executable(
+  'sim',
+  files('buffers.c', 'handshakes.c', 'main.c', 'model.c', 'network.c', 'node.c', 'transfers.c'),
+  include_directories: src,
+  link_with: [hca, cm],
+)
+test('sim', sim, args: ['1', '20000'], timeout: 300)
