@@ -87,6 +87,12 @@ def test_group(each_fabric, group):
         assert each_fabric.counters()["direct_bytes"] == 0
 
 
+def test_with_zero_copy(make_fabric):
+    fabric = make_fabric("zero-copy")
+    assert_all_pass(conform(fabric))
+    assert fabric.counters()["zero_copy_bytes"] > 0
+
+
 @pytest.mark.slow
 def test_gibibyte_messages(each_fabric):
     assert_all_pass(conform(each_fabric, "huge"))

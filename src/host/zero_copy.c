@@ -234,11 +234,15 @@ void zero_copy_part(struct peer *peer)
 }
 
 /* Where a peer's shared bytes are in this process, or NULL. */
-static uint8_t *find_view(struct peer_pages *pages, uint64_t address, uint32_t length)
+static uint8_t *find_view(struct peer *peer, uint64_t address, uint32_t length)
 {
+    struct peer_pages *pages = peer->pages;
     uint64_t offset = address - address % VIEW_STEP;
     struct view *view = &pages->views[address / VIEW_STEP % VIEWS];
 
+    /* A view of our own file would be taken for registered memory that has moved. */
+    if (peer->member == peer->adapter->host.fabric.member)
+        return (uint8_t *)(uintptr_t)address;
     if (address + length > MIN(offset + VIEW_SIZE, PAGE_FILE_SIZE))
         return NULL;
     if (unlikely(!view->bytes || view->offset != offset)) {
@@ -288,7 +292,7 @@ int zero_copy(struct peer *peer, struct gate_copy *copy, const struct hca_copy *
              end = MIN(pages.end, copy->address + copy->length);
     bool is_whole = start + copy->length == end;
     uint8_t *mapped =
-        is_whole || start + MIN_SPLIT <= end ? find_view(peer->pages, start, end - start) : NULL;
+        is_whole || start + MIN_SPLIT <= end ? find_view(peer, start, end - start) : NULL;
     uint32_t from = start - copy->address, to = end - copy->address;
 
     if (!mapped)

@@ -5,15 +5,27 @@
 #include <signal.h>
 #include <stdbool.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 enum { SIZE = 256 << 10, BEFORE = 0x11, PAGE_ALIGNMENT = 64 << 10 };
 
+/* What the writer, a child process, is to do. */
+struct order {
+    uint64_t address;
+    uint32_t rkey, length;
+    uint8_t value;
+    bool stops_halfway;
+};
+
 static struct ibv_pd *pd;
-static struct loopback end;
+static int line; /* to the other process */
+static pid_t writer;
 static _Alignas(PAGE_ALIGNMENT) uint8_t source[SIZE];
-static struct ibv_mr *source_mr;
+
+#define SAY(value)  REQUIRE(write(line, &(value), sizeof(value)) == sizeof(value))
+#define HEAR(value) (read(line, &(value), sizeof(value)) == sizeof(value))
 
 static bool is_all(const uint8_t *bytes, size_t length, uint8_t value)
 {
@@ -36,43 +48,88 @@ static struct ibv_mr *register_memory(void *bytes, size_t length)
     return mr;
 }
 
-static enum ibv_wc_status write_source(uint64_t address, uint32_t rkey, size_t length)
+static struct loopback connect_ends(void)
 {
-    struct ibv_send_wr *bad,
-        wr = {
-            .sg_list = &(struct ibv_sge){(uintptr_t)source, length, source_mr->lkey},
-            .num_sge = 1,
-            .opcode = IBV_WR_RDMA_WRITE,
-            .send_flags = IBV_SEND_SIGNALED,
-            .wr.rdma = {address, rkey},
-        };
+    pd = open_pd();
+
+    struct loopback end = loopback_create(pd);
+    uint32_t peer;
+
+    SAY(end.qp->qp_num);
+    REQUIRE(HEAR(peer));
+    connect_qp(end.qp, peer);
+    return end;
+}
+
+static void stop_and_then_go_on(int signal)
+{
+    (void)signal;
+    raise(SIGSTOP);
+    mprotect(source, SIZE, PROT_READ | PROT_WRITE); /* NOLINT(bugprone-signal-handler) */
+}
+
+static void serve_orders(void)
+{
+    struct loopback end = connect_ends();
+    struct ibv_sge sge = {(uintptr_t)source, 0, register_memory(source, SIZE)->lkey};
+    struct ibv_send_wr *bad, wr = {.sg_list = &sge,
+                                   .num_sge = 1,
+                                   .opcode = IBV_WR_RDMA_WRITE,
+                                   .send_flags = IBV_SEND_SIGNALED};
     struct ibv_wc wc;
 
-    REQUIRE(ibv_post_send(end.qp, &wr, &bad) == 0);
-    while (ibv_poll_cq(end.cq, 1, &wc) == 0)
-        continue;
-    return wc.status;
+    for (struct order order; HEAR(order);) {
+        memset(source, order.value, order.length);
+        if (order.stops_halfway) {
+            /* A fault in its source stops the writer in the middle of its memcpy. */
+            signal(SIGSEGV, stop_and_then_go_on);
+            REQUIRE(mprotect(source + SIZE / 2, PAGE_ALIGNMENT, PROT_NONE) == 0);
+        }
+        sge.length = order.length;
+        wr.wr.rdma.remote_addr = order.address;
+        wr.wr.rdma.rkey = order.rkey;
+        REQUIRE(ibv_post_send(end.qp, &wr, &bad) == 0);
+        while (ibv_poll_cq(end.cq, 1, &wc) == 0)
+            continue;
+        SAY(wc.status);
+    }
+}
+
+static enum ibv_wc_status outcome(void)
+{
+    enum ibv_wc_status status;
+
+    REQUIRE(HEAR(status));
+    return status;
 }
 
 static void fill(const struct ibv_mr *mr, uint8_t value)
 {
-    memset(source, value, mr->length);
-    REQUIRE(write_source((uintptr_t)mr->addr, mr->rkey, mr->length) == IBV_WC_SUCCESS);
-    REQUIRE(is_all(mr->addr, mr->length, value));
+    struct order order = {(uintptr_t)mr->addr, mr->rkey, mr->length, value, false};
+
+    SAY(order);
+    REQUIRE(outcome() == IBV_WC_SUCCESS && is_all(mr->addr, mr->length, value));
 }
 
-static void open_end(void)
+static void start_writer(void)
 {
-    pd = open_pd();
-    end = loopback_create(pd);
-    source_mr = register_memory(source, SIZE);
-}
+    static uint8_t byte;
+    int ends[2];
 
-/* A connection starts with packets, and copies directly once the two ends have met. */
-static void warm_up(uint64_t address, uint32_t rkey)
-{
+    REQUIRE(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends) == 0 && (writer = fork()) >= 0);
+    line = ends[!writer];
+    close(ends[!!writer]);
+    if (!writer) {
+        serve_orders();
+        _exit(0);
+    }
+    connect_ends();
+
+    /* A connection starts with packets, and copies directly once the two ends have met. */
+    struct ibv_mr *mr = register_memory(&byte, 1);
+
     for (int i = 0; i < 100; i++) {
-        REQUIRE(write_source(address, rkey, 1) == IBV_WC_SUCCESS);
+        fill(mr, i);
         usleep(2000);
     }
 }
@@ -217,65 +274,14 @@ static void moved_and_unmapped(void)
     REQUIRE(is_all(bytes, SIZE, 2) && is_all(elsewhere, SIZE, 1) && is_private(elsewhere, SIZE));
 }
 
-static void stop_and_then_go_on(int signal)
-{
-    (void)signal;
-    raise(SIGSTOP);
-    mprotect(source, SIZE, PROT_READ | PROT_WRITE); /* NOLINT(bugprone-signal-handler) */
-}
-
-struct greeting {
-    uint32_t qpn, rkey, spare_rkey;
-    uint64_t address, spare_address;
-};
-
-static struct greeting swap_greetings(const int *to, const int *from, struct greeting ours)
-{
-    struct greeting theirs;
-
-    REQUIRE(write(to[1], &ours, sizeof(ours)) == sizeof(ours));
-    REQUIRE(read(from[0], &theirs, sizeof(theirs)) == sizeof(theirs));
-    return theirs;
-}
-
-/* A fault halfway through its source stops the writer in the middle of its memcpy. */
-static void write_and_stop(const int *up, const int *down)
-{
-    open_end();
-
-    struct greeting ours = {.qpn = end.qp->qp_num}, target = swap_greetings(up, down, ours);
-
-    connect_qp(end.qp, target.qpn);
-    swap_greetings(up, down, ours);
-    warm_up(target.spare_address, target.spare_rkey);
-    memset(source, 1, SIZE);
-    signal(SIGSEGV, stop_and_then_go_on);
-    REQUIRE(mprotect(source + SIZE / 2, PAGE_ALIGNMENT, PROT_NONE) == 0);
-    REQUIRE(write_source(target.address, target.rkey, SIZE) == IBV_WC_REM_ACCESS_ERR);
-    _exit(0);
-}
-
 static void stopped_peer(void)
 {
-    int up[2], down[2], status;
-
-    REQUIRE(pipe(up) == 0 && pipe(down) == 0);
-
-    pid_t writer = fork();
-
-    if (writer == 0)
-        write_and_stop(up, down);
-
     uint8_t *bytes = map(MAP_PRIVATE, SIZE);
     struct ibv_mr *mr = register_memory(bytes, SIZE), *other = register_memory(bytes, SIZE);
+    struct order order = {(uintptr_t)bytes, mr->rkey, SIZE, 1, true};
+    int status;
 
-    end = loopback_create(pd);
-
-    struct greeting ours = {end.qp->qp_num, mr->rkey, source_mr->rkey, (uintptr_t)bytes,
-                            (uintptr_t)source};
-
-    connect_qp(end.qp, swap_greetings(down, up, ours).qpn);
-    swap_greetings(down, up, ours);
+    SAY(order);
     REQUIRE(waitpid(writer, &status, WUNTRACED) == writer && WIFSTOPPED(status));
     REQUIRE(!is_all(bytes, SIZE, BEFORE));
 
@@ -283,8 +289,7 @@ static void stopped_peer(void)
     REQUIRE(ibv_dereg_mr(mr) == 0);
     mr = register_memory(memset(bytes, 2, SIZE), SIZE);
     REQUIRE(kill(writer, SIGCONT) == 0);
-    await_success(writer);
-    REQUIRE(is_all(bytes, SIZE, 2));
+    REQUIRE(outcome() == IBV_WC_REM_ACCESS_ERR && is_all(bytes, SIZE, 2));
     REQUIRE(ibv_dereg_mr(mr) == 0 && ibv_dereg_mr(other) == 0);
 }
 
@@ -309,10 +314,10 @@ int main(int argc, char **argv)
     for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {
         if (strcmp(argv[1], cases[i].name) != 0)
             continue;
-        open_end();
-        connect_qp(end.qp, end.qp->qp_num);
-        warm_up((uintptr_t)end.mr->addr, end.mr->rkey);
+        start_writer();
         cases[i].run();
+        close(line);
+        await_success(writer);
         return 0;
     }
     fprintf(stderr, "usage: zero_copy_cases CASE\n");
