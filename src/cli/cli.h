@@ -11,6 +11,8 @@ enum { EXIT_USAGE = 2, EXIT_CANNOT_EXECUTE = 126, EXIT_NOT_FOUND = 127 };
 int run_main(int argc, char **argv);
 int env_main(int argc, char **argv);
 int counters_main(int argc, char **argv);
+int ps_main(int argc, char **argv);
+int top_main(int argc, char **argv);
 int fault_main(int argc, char **argv);
 int conform_main(int argc, char **argv);
 int pci_main(int argc, char **argv);

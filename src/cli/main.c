@@ -13,6 +13,8 @@ static const struct command {
 } commands[] = {
     {"run", run_main, "run a command with the adapter present"},
     {"env", env_main, "print the same as shell exports, for a CI job or a debugger"},
+    {"ps", ps_main, "list a fabric's processes, QPs, CQs and regions"},
+    {"top", top_main, "show live rates"},
     {"counters", counters_main, "print what the processes of a fabric have sent and received"},
     {"fault", fault_main, "inject a fault into a running fabric"},
     {"conform", conform_main, "check any verbs device against the specification"},

@@ -2,12 +2,15 @@ cli_sources = files(
   'counters.c',
   'fault.c',
   'helpers.c',
+  'inspect.c',
   'main.c',
   'options.c',
   'pci.c',
   'preload.c',
   'process.c',
+  'ps.c',
   'run.c',
+  'top.c',
 )
 
 measuring_sources = files('bench/endpoint.c', 'bench/measure.c')

@@ -21,6 +21,7 @@ static void complete_oldest(struct hca_qp *qp, const struct hca_send *send, enum
             return;
     } else if (status != HCA_FLUSHED) {
         qp->counters->req_cqe_error++;
+        qp->shared->last_status = status;
     }
     qp->hca->face->complete(qp,
                             &(struct hca_completion){
@@ -205,6 +206,11 @@ static void wait_for_receiver(struct hca_qp *qp, uint8_t timer_code)
     if (requester->timer_kind == HCA_TIMER_RNR)
         return;
     qp->counters->rnr_nak_retry_err++;
+    requester->rnr_naks = requester->rnr_retries ? requester->rnr_naks + 1 : 1;
+    if (limit == HCA_RNR_RETRY_FOREVER) {
+        requester->rnr_retries = 1;
+        explain_endless_rnr(qp, timer_code);
+    }
     if (limit != HCA_RNR_RETRY_FOREVER && requester->rnr_retries++ >= limit) {
         completer_fail(qp, HCA_RNR_RETRIES_EXCEEDED);
         return;

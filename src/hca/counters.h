@@ -10,6 +10,8 @@
     X(received_bytes)                                                                              \
     X(port_xmit_packets) /* a run counts as the packets that it stands for */                      \
     X(port_rcv_packets)                                                                            \
+    X(port_xmit_bytes) /* of payload, however it travels */                                        \
+    X(port_rcv_bytes)                                                                              \
     X(direct_bytes)    /* copied straight from one process to another */                           \
     X(zero_copy_bytes) /* those of them that took no system call */                                \
     X(cm_sent_messages)                                                                            \

@@ -83,6 +83,8 @@ enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t
         return error == -EAGAIN ? DIRECT_MORE : DIRECT_REFUSED;
     turn_spend(budget, request.length);
     requester->copied += request.length;
+    qp->counters->port_xmit_bytes += request.length; /* the peer runs no code that could count */
+    qp->counters->port_rcv_bytes += request.length;
     if (!request.ends_message)
         return DIRECT_MORE;
 

@@ -42,6 +42,10 @@ void reply_with(struct hca_qp *qp, const struct hca_response *response);
 void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate);
 enum turn replies_run(struct hca_qp *qp);
 
+/* finding.c tells of mistakes that bring no completion and no event. */
+void explain_endless_rnr(const struct hca_qp *qp, uint8_t timer_code);
+void explain_dropped_message(struct hca_qp *qp);
+
 /* direct.c */
 enum direct { DIRECT_DONE, DIRECT_MORE, DIRECT_REFUSED };
 struct span;

@@ -1,8 +1,13 @@
 #include "hca/finding.h"
 
-#include "hca/keys.h"
+#include "base/log.h"
+#include "hca/engine.h"
 
 #include <stdio.h>
+
+/* A receiver that is this late is taken to have forgotten. */
+#define RNR_PATIENCE    (2 * SECOND)
+#define LEAST_RNR_ROUND (100 * MICROSECOND)
 
 static const char *right_name(uint64_t rights)
 {
@@ -73,6 +78,29 @@ const char *hca_explain(const struct hca_finding *finding, char *text, size_t si
         return SAY("no cause is known");
     }
 #undef SAY
+}
+
+void explain_endless_rnr(const struct hca_qp *qp, uint8_t timer_code)
+{
+    uint32_t naks = qp->requester.rnr_naks;
+
+    if (naks == 1 + RNR_PATIENCE / MAX(wire_rnr_delay(timer_code), LEAST_RNR_ROUND))
+        log_error("QP %#x: QP %#x has had no receive posted for %u retries, and rnr_retry 7 never "
+                  "gives up: post a receive there",
+                  qp->shared->qpn, qp_attributes(qp)->peer_qpn, naks);
+}
+
+/* A correct program may let an unreliable QP run out of receives, so that is no error. */
+void explain_dropped_message(struct hca_qp *qp)
+{
+    bool is_routine = qp_finding(qp)->cause == HCA_CAUSE_NO_RECEIVE;
+    char text[200];
+
+    if (qp->has_explained_drop || !log_enabled(is_routine ? LOG_CALLS : LOG_ERRORS))
+        return;
+    qp->has_explained_drop = !is_routine;
+    log_limited("QP %#x: dropped a message: %s", qp->shared->qpn,
+                hca_explain(qp_finding(qp), text, sizeof(text)));
 }
 
 #define NAME(names, value) ((value) < ARRAY_SIZE(names) ? (names)[value] : "unknown")

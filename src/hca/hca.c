@@ -151,6 +151,7 @@ int qp_transmit(struct hca_qp *qp, const struct wire_path *path, const struct wi
     if (error)
         return error;
     qp->counters->port_xmit_packets += packet_psn_count(packet);
+    qp->counters->port_xmit_bytes += packet->length;
     if (log_enabled(LOG_PACKETS))
         log_traffic(qp, "sent", packet);
     return 0;
@@ -189,6 +190,7 @@ void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const stru
         return;
 
     qp->counters->port_rcv_packets += packet_psn_count(packet);
+    qp->counters->port_rcv_bytes += packet->length;
     if (wire_traits[packet->opcode] & WIRE_IS_RESPONSE)
         completer_receive(qp, packet);
     else if (qp->type == HCA_UD)

@@ -26,6 +26,7 @@ static void begin_generation(struct hca_qp_shared *shared)
     shared->established = false;
     shared->peer_is_local = false;
     shared->finding = (struct hca_finding){0};
+    shared->last_status = HCA_SUCCESS;
 }
 
 int hca_qp_attach(struct hca *hca, struct hca_qp *qp, struct hca_qp_shared *shared)

@@ -64,6 +64,7 @@ struct hca_qp_shared {
     uint32_t qpn;
     uint32_t pd;
     struct hca_qp_attributes attributes;
+    uint8_t last_status;        /* of the latest completion that failed, flushes aside */
     struct hca_finding finding; /* the latest */
 };
 
@@ -107,6 +108,7 @@ struct hca_requester {
     bool recovering;    /* has gone back for a loss, and seen no progress since */
     bool plain_packets; /* no direct copy or loan until the oldest request completes */
     uint64_t expires;   /* when the timer runs out; it may fire earlier, to probe */
+    uint32_t rnr_naks;  /* since the last progress */
     struct hca_pacing pacing;
 
     /* For an owner that injects faults. */
@@ -149,10 +151,11 @@ struct hca_qp {
     struct hca_counters *counters;
     uint8_t type;
     bool uses_srq;
-    bool failing;           /* hca_qp_fail_soon() was called */
-    uint32_t window_slots;  /* every type 2 window that it bound has a slot below this */
-    bool is_first_in_share; /* during this turn */
-    uint32_t share_held;    /* packets */
+    bool failing;            /* hca_qp_fail_soon() was called */
+    bool has_explained_drop; /* of an unreliable message */
+    uint32_t window_slots;   /* every type 2 window that it bound has a slot below this */
+    bool is_first_in_share;  /* during this turn */
+    uint32_t share_held;     /* packets */
     struct list run_node, ack_node, timer_node, share_node;
     struct timer timer;
     struct hca_requester requester;

@@ -62,6 +62,7 @@ static void complete_receive(struct hca_qp *qp, struct hca_completion *completio
         qp->counters->received_bytes += completion->length;
     } else if (completion->status != HCA_FLUSHED) {
         qp->counters->resp_cqe_error++;
+        qp->shared->last_status = completion->status;
     }
     qp->hca->face->complete(qp, completion);
 }
@@ -330,7 +331,8 @@ static bool take_out_of_order(struct hca_qp *qp, const struct wire_packet *packe
         qp->responder.message = 0;
         return traits & WIRE_IS_FIRST;
     }
-    hca_find(qp_finding(qp), HCA_CAUSE_WRONG_PSN, packet->psn, expected, 0);
+    if (!qp->shared->established) /* later, it is only the wake of a loss or a NAK */
+        hca_find(qp_finding(qp), HCA_CAUSE_WRONG_PSN, packet->psn, expected, 0);
     if (psn_is_before(packet->psn, expected)) {
         qp->counters->duplicate_request++;
         if (traits & (WIRE_IS_SEND | WIRE_IS_WRITE))
@@ -347,6 +349,8 @@ static bool take_out_of_order(struct hca_qp *qp, const struct wire_packet *packe
 static void reject(struct hca_qp *qp, enum verdict verdict)
 {
     qp->counters->out_of_buffer += verdict == NOT_READY;
+    if (qp->type == HCA_UC && !fatal[verdict].status)
+        explain_dropped_message(qp);
     if (qp->type == HCA_UC && !fatal[verdict].status)
         qp->responder.message = 0;
     else if (verdict == NOT_READY)
@@ -423,11 +427,14 @@ void responder_receive_datagram(struct hca_qp *qp, const struct wire_packet *pac
     if (packet->qkey != qp_attributes(qp)->qkey) {
         qp->counters->qkey_violations++;
         hca_find(qp_finding(qp), HCA_CAUSE_WRONG_QKEY, packet->qkey, qp_attributes(qp)->qkey, 0);
+        explain_dropped_message(qp);
         return;
     }
 
     enum verdict verdict = execute_datagram(qp, packet, path);
 
+    if (unlikely(verdict == NOT_READY))
+        explain_dropped_message(qp);
     if (verdict == EXECUTED)
         deliver(qp, packet, WIRE_GRH_SIZE + packet->length, path);
     else if (verdict == NOT_READY)

@@ -279,6 +279,17 @@ void fabric_leave(struct fabric *fabric)
     *fabric = (struct fabric){.directory = -1, .claims = -1, .records = -1, .member = -1};
 }
 
+void fabric_read_member_counters(const struct fabric *fabric, int member,
+                                 struct hca_counters counters[MAX_DEVICES])
+{
+    int fd = openat(fabric->directory, RECORDS_FILE, O_RDONLY | O_CLOEXEC);
+
+    if (pread(fd, counters, COUNTERS_SIZE, (off_t)(1 + member) * RECORD_SIZE) != COUNTERS_SIZE)
+        memset(counters, 0, COUNTERS_SIZE);
+    if (fd >= 0)
+        close(fd);
+}
+
 int fabric_read_counters(const struct settings *settings, struct hca_counters totals[MAX_DEVICES])
 {
     char directory[PATH_MAX], path[PATH_MAX + sizeof(RECORDS_FILE) + 1];

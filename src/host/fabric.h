@@ -74,3 +74,7 @@ void fabric_visit_claims(const struct fabric *fabric, enum claim_kind kind, uint
  * membership, and is safe in a member too. Returns 0 or a negative errno.
  */
 int fabric_read_counters(const struct settings *settings, struct hca_counters totals[MAX_DEVICES]);
+
+/* Those of one member, and of all that had its number before. Zeroes if they cannot be read. */
+void fabric_read_member_counters(const struct fabric *fabric, int member,
+                                 struct hca_counters counters[MAX_DEVICES]);

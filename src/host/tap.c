@@ -102,6 +102,15 @@ static int our_side(const struct peer *peer)
     return peer->out.ring != &peer->pair->rings[0];
 }
 
+/* A sender that writes to the same file has recorded it already. One at our address is taken to. */
+static bool is_recorded(const struct tap *tap, const struct peer *peer,
+                        const struct wire_path *path)
+{
+    if (!peer)
+        return device_with_gid(&path->remote);
+    return peer->pair->captures[!our_side(peer)] == tap->capture_identity;
+}
+
 bool tap_admits(struct tap *tap, const struct peer *peer, const struct wire_path *given,
                 const struct wire_packet *packet)
 {
@@ -115,13 +124,13 @@ bool tap_admits(struct tap *tap, const struct peer *peer, const struct wire_path
     const struct device *device = device_with_gid(&path.local);
 
     path.port = device ? device->index : 0;
+    if (device && host_sends_by_network(host, &path))
+        peer = NULL; /* it only passed the packet on */
     if (faults_cut_off(tap, &path, process_of(peer))) {
         host->hca.counters[path.port].injected_faults++;
         return false;
     }
-    /* A sender that writes to the same file has recorded it already. */
-    if (tap->capture_identity && path.roce_version &&
-        (!peer || peer->pair->captures[!our_side(peer)] != tap->capture_identity)) {
+    if (tap->capture_identity && path.roce_version && !is_recorded(tap, peer, &path)) {
         struct iovec payload = {(void *)packet->payload, packet->length};
 
         path = wire_path_reverse(&path);

@@ -30,6 +30,7 @@ verbs_sources = files(
   'srq.c',
   'tree.c',
   'view.c',
+  'view_counters.c',
   'xrcd.c',
 )
 verbs_arguments = [

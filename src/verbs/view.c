@@ -5,6 +5,7 @@
 #include "verbs/identity.h"
 #include "verbs/limits.h"
 #include "verbs/tree.h"
+#include "verbs/view_counters.h"
 
 #include <rdma/ib_user_verbs.h>
 #include <rdma/rdma_user_cm.h>
@@ -109,6 +110,7 @@ static void describe_port(struct tree *tree, const char *function, const struct 
     tree_file(tree, "lid_mask_count", "0");
     tree_file(tree, "sm_lid", "0x0");
     tree_file(tree, "sm_sl", "0");
+    view_describe_counters(tree, port);
     tree_enter(tree, "%s/pkeys", port);
     tree_file(tree, "0", "%#x", WIRE_DEFAULT_PKEY);
     for (unsigned index = 0; index < DEVICE_GIDS; index++)
@@ -225,6 +227,8 @@ const char *view_locate(const char *path, char buffer[PATH_MAX])
             free(generated);
     }
     bool is_located = root && snprintf(buffer, PATH_MAX, "%s%s", root, path) < PATH_MAX;
+    if (is_located)
+        view_refresh_counters(root, path);
     errno = saved_errno;
     return is_located ? buffer : path;
 }

@@ -1,0 +1,10 @@
+/* A port's counters in the view: the only files there that change. They count a whole fabric. */
+#pragma once
+
+#include "verbs/tree.h"
+
+/* Adds the files to a port's directory. */
+void view_describe_counters(struct tree *tree, const char *port);
+
+/* Before a path in the view is used: brings up to date the counter or counters that it names. */
+void view_refresh_counters(const char *root, const char *path);
