@@ -115,7 +115,8 @@ static uint64_t draw(struct cm *cm)
     return random_next(&sim.random);
 }
 
-static const struct cm_owner owner = {network_send_cm, take_request, take_event, draw, NULL};
+static const struct cm_owner owner = {
+    .send = network_send_cm, .request = take_request, .event = take_event, .random = draw};
 
 static void call(void)
 {
