@@ -11,6 +11,7 @@
 #   make test-sanitize  make test under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make lint           -Werror, clang-format, clang-tidy, flake8 and mypy
 #   make bench          perftest beside its peers; ARGS go to bench/harness.py
+#   make bench-net      perftest under --net beside plain UDP; ARGS go to bench/net.py
 #   make bench-growth   how costs grow with the number of QPs, regions and processes
 #   make bench-plot     redraw docs/performance.svg
 
@@ -24,7 +25,7 @@ PYTEST = $(PYTHON) -m pytest -q --durations=5
 NEED = @scripts/install-packages
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
-    bench-plot clean
+    bench-net bench-plot clean
 MAKEFLAGS += --no-print-directory
 
 all:
@@ -83,6 +84,11 @@ bench:
 	$(NEED) build bench
 	@$(MAKE) all
 	$(PYTHON) bench/harness.py --build $(BUILD) $(ARGS)
+
+bench-net:
+	$(NEED) build bench
+	@$(MAKE) all
+	$(PYTHON) bench/net.py --build $(BUILD) $(ARGS)
 
 bench-growth: all
 	$(BUILD)/softhca run $(BUILD)/bench/growth

@@ -1,14 +1,11 @@
 /* The ICRC, judged by 123 packets that Linux's Soft-RoCE sent, and by a bitwise CRC. */
 #include "base/bytes.h"
 #include "base/random.h"
+#include "unit.h"
 #include "wire/icrc.h"
 #include "wire/packet.h"
 
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdio.h>
-
-#include <cmocka.h>
 
 enum { PCAP_HEADER_SIZE = 24, RECORD_HEADER_SIZE = 16, ETHERNET_SIZE = 14, CAPTURED = 123 };
 

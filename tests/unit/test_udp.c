@@ -5,15 +5,14 @@
 #include "link/udp_receiver.h"
 #include "link/udp_sender.h"
 #include "link/udp_steering.h"
+#include "unit.h"
 
 #include <errno.h>
 #include <ftw.h>
 #include <net/if.h>
 #include <poll.h>
 #include <sched.h>
-#include <setjmp.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,8 +22,6 @@
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
-
-#include <cmocka.h>
 
 enum { LOOPBACK = 1, MEMBERS = 6, SKIPPED = 77, PATIENCE_MS = 20000, MAD_SIZE = 256 };
 
