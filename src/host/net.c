@@ -34,9 +34,10 @@ struct net {
     struct host_watch packets, departures, interface_changes;
 
     bool has_unsent;
-    bool has_traffic; /* since the last look at the clock */
-    bool is_active;   /* there was traffic lately, so every poll reads the socket */
-    bool is_watched;  /* by the progress thread */
+    bool has_traffic;   /* since the last look at the clock */
+    bool is_active;     /* there was traffic lately, so every poll reads the socket */
+    bool is_watched;    /* by the progress thread */
+    bool was_abandoned; /* by a poller, so what is in the socket has waited */
     uint64_t quiet_at, distrusted_until;
 };
 
@@ -204,8 +205,7 @@ bool net_receive(struct adapter *adapter, unsigned budget)
     net_flush(adapter); /* the peer may be waiting for an ACK */
 
     int saved_errno = errno;
-    bool is_leased = adapter->progress.is_leased,
-         lease_was_dropped = !is_leased && !net->is_watched;
+    bool is_leased = adapter->progress.is_leased;
     bool found = udp_receiver_next(net->receiver, &arrival) ||
                  (udp_receiver_fill(net->receiver) && udp_receiver_next(net->receiver, &arrival));
 
@@ -214,7 +214,7 @@ bool net_receive(struct adapter *adapter, unsigned budget)
         take(adapter, &arrival);
         if (arrival.verdict != UDP_GOOD)
             continue;
-        if (unlikely(lease_was_dropped) && is_one_sided(&arrival))
+        if (unlikely(net->was_abandoned) && is_one_sided(&arrival))
             net->distrusted_until = host_now() + DISTRUST_TIME;
         if (is_leased && is_unreliable_message(&arrival) && !--budget)
             break;
@@ -223,6 +223,11 @@ bool net_receive(struct adapter *adapter, unsigned budget)
         note_traffic(net);
     errno = saved_errno;
     return found;
+}
+
+void net_lease_expired(struct adapter *adapter)
+{
+    adapter->net->was_abandoned = !adapter->net->is_watched;
 }
 
 /*
@@ -237,7 +242,7 @@ static void choose_reader(struct net *net, uint64_t now)
 
     if (net->has_traffic)
         net->quiet_at = now + QUIET_TIME;
-    net->has_traffic = false;
+    net->has_traffic = net->was_abandoned = false;
     net->is_active = now < net->quiet_at;
 
     bool is_polled =

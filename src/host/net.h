@@ -25,6 +25,9 @@ void net_flush(struct adapter *adapter);
  */
 bool net_receive(struct adapter *adapter, unsigned budget);
 
+/* The program has stopped polling without notice. Called before the thread takes over. */
+void net_lease_expired(struct adapter *adapter);
+
 /* Asks for the packets of a block of QP numbers. */
 void net_add_block(struct adapter *adapter, uint32_t block);
 

@@ -325,6 +325,8 @@ static uint64_t take_turn(struct adapter *adapter, bool lease_expired)
         set_leased(adapter, true);
     if (now >= progress->second_look_at)
         progress->second_look_at = 0;
+    if (lease_expired && adapter->net)
+        net_lease_expired(adapter);
     is_busy = work(adapter, THREAD_BUDGET);
     hca_send_acks(hca);
     if (!is_leased && (progress->is_leased || !(is_busy && has_work(hca)))) {

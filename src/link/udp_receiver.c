@@ -90,15 +90,23 @@ void udp_receiver_destroy(struct udp_receiver *receiver)
     free(receiver);
 }
 
+static long receive_one(struct udp_receiver *receiver)
+{
+    long size = syscall(SYS_recvmsg, receiver->fd, &receiver->headers->msg_hdr, 0);
+
+    receiver->headers->msg_len = size;
+    return size >= 0;
+}
+
 bool udp_receiver_fill(struct udp_receiver *receiver)
 {
-    /* After a silence, the first packet should not wait while the kernel looks for a second. */
-    unsigned wanted = receiver->filled ? SLOTS : 1;
-
     for (unsigned i = 0; i < receiver->filled; i++)
         reset_slot(receiver, i);
 
-    int count = (int)syscall(SYS_recvmmsg, receiver->fd, receiver->headers, wanted, 0, NULL);
+    /* After a silence, the first packet should not wait while the kernel looks for a second. */
+    long count = receiver->filled
+                     ? syscall(SYS_recvmmsg, receiver->fd, receiver->headers, SLOTS, 0, NULL)
+                     : receive_one(receiver);
 
     receiver->filled = MAX(count, 0);
     receiver->next_slot = 0;

@@ -270,7 +270,8 @@ bool udp_flush(struct udp_sender *sender)
         for (; count < left && trains[count].lane == lane; count++)
             describe(&trains[count], &messages[count], &headers[count].msg_hdr);
 
-        int sent = (int)syscall(SYS_sendmmsg, lane->socket.fd, headers, count, 0);
+        int sent = count > 1 ? (int)syscall(SYS_sendmmsg, lane->socket.fd, headers, count, 0)
+                             : syscall(SYS_sendmsg, lane->socket.fd, &headers->msg_hdr, 0) >= 0;
 
         if (sent > 0)
             lane->refusing_since = 0;
