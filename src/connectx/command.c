@@ -224,7 +224,7 @@ static enum status execute_and_explain(struct card *card, struct command *comman
     enum status status = execute(card, kind, command);
 
     if (status)
-        log_error("command %s fails with status %#04x (%s): %s", kind->name, status,
+        log_error("command %s fails with status 0x%02x (%s): %s", kind->name, status,
                   status_names[status], command->words);
     else
         log_call("command %s: %s", kind->name, command->words);

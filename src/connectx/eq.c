@@ -193,7 +193,7 @@ static bool write_event(struct card *card, uint32_t number, const uint8_t *entry
         log_error("EQ %#x cannot be written and stops: %s", number, card->fault);
         return true;
     }
-    log_call("event %#04x: %s %#x, in entry %u of EQ %#x", entry[EQE_TYPE], name, subject,
+    log_call("event 0x%02x: %s %#x, in entry %u of EQ %#x", entry[EQE_TYPE], name, subject,
              eq->produced & WIRE_24_BITS, number);
     eq->produced++;
     interrupt_if_due(card, eq);
@@ -219,7 +219,7 @@ static void route(struct card *card, const uint8_t *entry, uint32_t subject)
     else if (type == EVENT_COMMAND)
         log_error("a command asks for an event, but MAP_EQ has given type 0x0a no EQ");
     else
-        log_call("event %#04x: %s %#x, but MAP_EQ has given it no EQ", type, event_names[type],
+        log_call("event 0x%02x: %s %#x, but MAP_EQ has given it no EQ", type, event_names[type],
                  subject);
 }
 

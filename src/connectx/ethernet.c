@@ -55,7 +55,7 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
         memcpy(bytes + WIRE_ETHERNET_SIZE, wqe->bytes + CONTROL_VLAN_TAG, sizeof(uint16_t));
         size += WIRE_VLAN_SIZE;
     }
-    log_packet("QP %#x sent a frame of %zu bytes, ethertype %#06x", qp->number, size,
+    log_packet("QP %#x sent a frame of %zu bytes, ethertype 0x%04x", qp->number, size,
                frame.ethertype);
     port_send(qp, bytes, size, is_roce);
     return HCA_SUCCESS;
@@ -141,7 +141,7 @@ static void place_frame(struct qp *qp, const struct wire_frame *frame, const uin
         qp_fail_receive(qp, status);
         return;
     }
-    log_packet("QP %#x received a frame of %zu bytes, ethertype %#06x", qp->number, size,
+    log_packet("QP %#x received a frame of %zu bytes, ethertype 0x%04x", qp->number, size,
                frame->ethertype);
     statistics_count_for_qp(&qp->card->statistics, qp->counter, RECEIVED, size);
     store_be32(entry + CQE_QPN, frame->has_vlan ? CQE_HAS_VLAN : 0);

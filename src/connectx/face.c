@@ -76,7 +76,7 @@ static bool take_send(struct qp *qp)
     if (taken > 0 && log_enabled(LOG_CALLS)) {
         const struct request *request = request_at(qp, qp->sends.taken - 1);
 
-        log_line("WQE %u of QP %#x: %s, %u bytes long%s%s", request->wqe.counter, qp->number,
+        log_line("WQE %u of QP %#x: %s, size %u%s%s", request->wqe.counter, qp->number,
                  request_name(request), request->wqe.size,
                  request->send.inline_data ? ", inline" : "",
                  request->send.flags & HCA_SIGNALED ? ", signaled" : "");
@@ -171,12 +171,16 @@ static void add_entry(struct qp *qp, uint16_t index, uint8_t entry[RING_ENTRY_SI
     bool is_send = entry[CQE_OPCODE] & CQE_IS_SEND;
     bool is_error = (entry[CQE_OPCODE] & ~CQE_IS_SEND) == CQE_ERROR;
     uint32_t cq = is_send ? qp->send_cq : qp->receive_cq;
+    const char *queue = is_send ? "send" : "receive";
 
     store_be24(entry + CQE_QPN + 1, qp->number);
     store_be16(entry + CQE_WQE_INDEX, index);
-    log_call("CQE for %s WQE %u of QP %#x, in CQ %#x: %s %#x", is_send ? "send" : "receive", index,
-             qp->number, cq, is_error ? "syndrome" : "done, length",
-             is_error ? entry[CQE_SYNDROME] : load_be32(entry + CQE_LENGTH));
+    if (is_error)
+        log_call("CQE in CQ %#x: %s WQE %u of QP %#x, syndrome 0x%02x", cq, queue, index,
+                 qp->number, entry[CQE_SYNDROME]);
+    else
+        log_call("CQE in CQ %#x: %s WQE %u of QP %#x, %u bytes", cq, queue, index, qp->number,
+                 load_be32(entry + CQE_LENGTH));
     if (!cq_add(qp->card, cq, entry, solicited))
         hca_qp_fail_soon(&qp->engine, HCA_CAUSE_COMPLETION_LOST);
 }
@@ -190,7 +194,7 @@ static void add_error(struct qp *qp, bool is_send, uint16_t index, enum hca_stat
     };
 
     if (status != HCA_FLUSHED)
-        log_error("%s WQE %u of QP %#x fails with syndrome %#04x (%s): %s",
+        log_error("%s WQE %u of QP %#x fails with syndrome 0x%02x (%s): %s",
                   is_send ? "send" : "receive", index, qp->number, syndromes[status],
                   hca_status_name(status), why);
     qp->card->statistics.errors[is_send][status]++;
@@ -279,7 +283,7 @@ static void report_event(struct hca_qp *engine, enum hca_event event)
     struct qp *qp = qp_of(engine);
 
     if (event >= HCA_EVENT_INVALID_REQUEST) {
-        log_error("QP %#x goes to ERR with event %#04x (%s): %s", qp->number, types[event],
+        log_error("QP %#x goes to ERR with event 0x%02x (%s): %s", qp->number, types[event],
                   hca_event_name(event), explain(qp));
         qp_watch(qp);
     }

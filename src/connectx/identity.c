@@ -7,15 +7,16 @@
 
 #define BIT(number) (1ULL << (number))
 
-#define CAPABLE_OF_TRANSPORTS (BIT(0) | BIT(1) | BIT(2)) /* RC, UC, UD */
-#define CAPABLE_OF_SRQS       BIT(6)
-#define CAPABLE_OF_WINDOWS    BIT(16)
-#define CAPABLE_OF_ATOMICS    BIT(18)
-#define CAPABLE_OF_MULTICAST  BIT(21)
-#define CAPABLE_OF_ROCE       BIT(30)
-#define CAPABLE_OF_UDP_RSS    BIT(40)
-#define CAPABLE_OF_STEERING   (BIT(41) | BIT(42)) /* "B0": unicast and multicast, by MCG entries */
-#define CAPABLE_OF_COUNTERS   BIT(48)
+#define CAPABLE_OF_TRANSPORTS  (BIT(0) | BIT(1) | BIT(2)) /* RC, UC, UD */
+#define CAPABLE_OF_SRQS        BIT(6)
+#define CAPABLE_OF_LARGE_SENDS BIT(15)
+#define CAPABLE_OF_WINDOWS     BIT(16)
+#define CAPABLE_OF_ATOMICS     BIT(18)
+#define CAPABLE_OF_MULTICAST   BIT(21)
+#define CAPABLE_OF_ROCE        BIT(30)
+#define CAPABLE_OF_UDP_RSS     BIT(40)
+#define CAPABLE_OF_STEERING    (BIT(41) | BIT(42)) /* "B0": unicast and multicast, by MCG entries */
+#define CAPABLE_OF_COUNTERS    BIT(48)
 
 /* In the word of memory management extensions. */
 #define CAPABLE_OF_TYPE_2B_WINDOWS   (BIT(1) | BIT(9))
@@ -53,9 +54,9 @@ static const struct capability {
     {0x37, 1, 1}, /* ports */
     {0x38, 1, __builtin_ctz(HCA_MAX_MESSAGE)},
     {0x40, 8,
-     CAPABLE_OF_TRANSPORTS | CAPABLE_OF_SRQS | CAPABLE_OF_WINDOWS | CAPABLE_OF_ATOMICS |
-         CAPABLE_OF_MULTICAST | CAPABLE_OF_ROCE | CAPABLE_OF_UDP_RSS | CAPABLE_OF_STEERING |
-         CAPABLE_OF_COUNTERS},
+     CAPABLE_OF_TRANSPORTS | CAPABLE_OF_SRQS | CAPABLE_OF_LARGE_SENDS | CAPABLE_OF_WINDOWS |
+         CAPABLE_OF_ATOMICS | CAPABLE_OF_MULTICAST | CAPABLE_OF_ROCE | CAPABLE_OF_UDP_RSS |
+         CAPABLE_OF_STEERING | CAPABLE_OF_COUNTERS},
     {0x48, 1, 1 << 4}, /* one UAR is reserved, for the reserved EQs */
     {0x49, 1, LOG_UAR_AREA_SIZE - 20},
     {0x4b, 1, LOG_PAGE_SIZE},
