@@ -12,6 +12,8 @@ from processes import Process
 HERE = Path(__file__).resolve().parent
 TIMEOUT = 300  # seconds; emulation on a busy machine is slow
 MODULES = "mlx4_core mlx4_en mlx4_ib ib_uverbs rdma_ucm"
+TCP_LISTENS = "grep -qs ':4853 [0:]* 0A' /proc/net/tcp{,6}"  # on port 18515
+CM_LISTENS = "[[ $(rdma resource show cm_id) == *LISTEN* ]]"
 
 
 @functools.cache
@@ -101,7 +103,7 @@ class Guest:
             # The checks that are turned off here fail whenever the host is busy.
             "-append", "console=ttyS0 loglevel=5 mitigations=off cryptomgr.notests "
                        "no_timer_check tsc=reliable nosoftlockup rcupdate.rcu_cpu_stall_suppress=1",
-            "-device", "virtio-serial-pci", "-chardev", "stdio,id=agent,signal=off",
+            "-device", "virtio-serial-pci,ioeventfd=off", "-chardev", "stdio,id=agent,signal=off",
             "-device", "virtserialport,nr=1,chardev=agent"]
         for tag, path in shares.items():
             command += ["-virtfs", f"local,mount_tag={tag},security_model=none,path={path}"]
@@ -121,6 +123,16 @@ class Guest:
 
     def run(self, script, check=True):
         return self.start(script).wait(check)
+
+    def serve(self, command, listening):
+        """Starts a server, and returns its job once the test `listening` holds."""
+        job = self.start(f"""
+            {command} &
+            until {listening}; do kill -0 $!; sleep 0.1; done
+            echo "now serving"
+            wait $!""")
+        job.wait_for_output("now serving")
+        return job
 
     def reboot(self):
         """Resets the machine without a word to the driver."""
@@ -161,28 +173,16 @@ def wait_all(jobs):
     return [job.wait() for job in list(jobs)]
 
 
-def serve_and_call(server, client, command, call, listening):
-    """Runs `call` on the client once the test `listening` holds on the server."""
-    serving = server.start(f"""
-        {command} &
-        until {listening}; do kill -0 $!; sleep 0.1; done
-        echo "now serving"
-        wait $!""")
-    serving.wait_for_output("now serving")
-    calling = client.run(call)
-    return serving.wait(), calling
-
-
 def tcp_pair(server, client, command):
-    """For programs that meet over TCP, as perftest and the ping-pongs do."""
-    return serve_and_call(server, client, command, f"{command} {server.address}",
-                          "grep -qs ':4853 [0:]* 0A' /proc/net/tcp{,6}")  # port 18515
+    """For programs that meet over TCP, as perftest and the ping-pongs do. Returns both outputs."""
+    serving = server.serve(command, TCP_LISTENS)
+    output = client.run(f"{command} {server.address}")
+    return serving.wait(), output
 
 
-CM_LISTENS = "[[ $(rdma resource show cm_id) == *LISTEN* ]]"
-
-
-def rping(server, client, count=20):
-    options = f"-a {server.address} -C {count} -S 4000 -V"
-    return serve_and_call(server, client, f"rping -s {options}", f"rping -c -v {options}",
-                          CM_LISTENS)[1]
+def rping(server, client, count=20, address=None):
+    options = f"-a {address or server.address} -C {count} -S 4000 -V"
+    serving = server.serve(f"rping -s {options}", CM_LISTENS)
+    output = client.run(f"rping -c -v {options}")
+    serving.wait()
+    return output

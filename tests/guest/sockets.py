@@ -65,4 +65,5 @@ def tell(group, address, count):
 
 if __name__ == "__main__":
     action, first, second, number = sys.argv[1:]
-    {"receive": receive, "send": send, "join": join, "tell": tell}[action](first, second, int(number))
+    actions = {"receive": receive, "send": send, "join": join, "tell": tell}
+    actions[action](first, second, int(number))

@@ -1,0 +1,297 @@
+"""Debian's stock mlx4 drivers on `softhca pci`. Two cabled guests serve all tests but the tap's."""
+import contextlib
+import json
+import re
+
+import pytest
+
+from fabrics import Fabric
+from guests import CM_LISTENS, Guest, cabled_pair, rping, tcp_pair, wait_all
+from machines import Cluster
+from network import Unavailable
+
+MIB = 1 << 20
+PYTHON = "/usr/bin/python3 -S /run/bin/sockets.py"
+# At the level of a warning: what mlx4_en and SMC say on any card, and what a busy host causes.
+CHATTER = re.compile(r"Port 1: (Using \d+ [RT]X rings|Initializing port)"
+                     r"|smc: +(adding|removing|ib device|SMC-R lg)"
+                     r"|hrtimer: interrupt took|clocksource|sched: RT throttling")
+
+
+def kernel_warnings(guest):
+    """Those since the last call."""
+    lines = guest.run("dmesg -c --level warn,err,crit,alert,emerg").splitlines()
+    return [line for line in lines if not CHATTER.search(line)]
+
+
+def bring_up(guests, options=""):
+    wait_all(guest.start_drivers(options) for guest in guests)
+
+
+def reload_drivers(guests, options=""):
+    wait_all(guest.stop_drivers() for guest in guests)
+    bring_up(guests, options)
+
+
+def ping(guest, address, options=""):
+    guest.run(f"ping -c 3 -i 0.2 -w 120 {options} {address}")
+
+
+@pytest.fixture(scope="module")
+def booted(build):
+    with contextlib.closing(Fabric(build)) as fabric:
+        guests = cabled_pair(fabric)
+        wait_all(guest.start("dmesg -C") for guest in guests)
+        bring_up(guests)
+        yield guests
+
+
+@pytest.fixture
+def noisy_pair(booted):
+    """For tests that provoke errors."""
+    yield booted
+    for guest in booted:
+        assert not re.search("WARNING|BUG|Call Trace", "\n".join(kernel_warnings(guest)))
+
+
+@pytest.fixture
+def pair(booted):
+    """Neither the kernels nor the cards may complain during the test."""
+    before = [len(guest.card.stderr) for guest in booted]
+    yield booted
+    assert [kernel_warnings(guest) for guest in booted] == [[], []]
+    assert [guest.card.stderr[start:] for guest, start in zip(booted, before)] == ["", ""]
+
+
+def test_the_drivers_load_unload_and_load_again(pair):
+    a, b = pair
+    assert [guest.run("nproc") for guest in pair] == ["1\n", "2\n"]
+    reload_drivers(pair)
+    ping(a, b.address)
+
+
+def test_lspci_knows_the_card(pair):
+    text = pair[0].run("lspci -vvnn -d 15b3:1003")
+    assert "ConnectX-3" in text and "MSI-X: Enable+ Count=64" in text
+
+
+def test_ping_with_ipv6_fragments_and_jumbo_frames(pair):
+    a, b = pair
+    ping(a, b.address, "-s 20000")
+    ping(a, re.search(r"fe80::[\w:]+", b.run("ip -6 address show eth0"))[0] + "%eth0")
+    try:
+        wait_all(guest.start("ip link set eth0 mtu 9000") for guest in pair)
+        ping(b, a.address, "-M do -s 8972")
+    finally:
+        wait_all(guest.start("ip link set eth0 mtu 1500") for guest in pair)
+    ping(a, b.address)
+
+
+def statistics(guest):
+    rows = re.findall(r"(\w+): (\d+)", guest.run("ethtool -S eth0"))
+    return {name: int(value) for name, value in rows}
+
+
+def transfer(receiver, sender, kind, size):
+    receiving = receiver.start(f"{PYTHON} receive {kind} {receiver.address} {size}")
+    receiving.wait_for_output("listening")
+    assert sender.run(f"{PYTHON} send {kind} {receiver.address} {size}") == "verified\n"
+    receiving.wait()
+
+
+def test_tcp_with_checksums_and_segmentation(pair):
+    a, b = pair
+    transfer(a, b, "tcp", 4 * MIB)
+    assert statistics(b)["tso_packets"] and statistics(a)["rx_csum_good"]
+    # Now the kernel judges the checksums that the other card made.
+    a.run("ethtool -K eth0 rx off")
+    transfer(a, b, "tcp", 4 * MIB + 1)
+    a.run("ethtool -K eth0 rx on")
+    assert re.search(r"TcpInCsumErrors +0 ", a.run("nstat -asz TcpInCsumErrors"))
+
+
+def test_rss_spreads_flows_over_the_rings(pair):
+    a, b = pair
+    ping(a, b.address)
+    before = statistics(b)
+    a.run(f"for port in {{2000..2063}}; do echo >/dev/udp/{b.address}/$port; done")
+    ping(a, b.address)
+    after = statistics(b)
+    assert all(after[ring] > before[ring] + 3 for ring in ("rx0_packets", "rx1_packets"))
+
+
+def test_udp_multicast_reaches_only_members(pair):
+    a, b = pair
+
+    def tell(group, count):
+        a.run(f"{PYTHON} tell {group} {a.address} {count}")
+
+    member = b.start(f"{PYTHON} join 239.1.2.3 {b.address} 50")
+    member.wait_for_output("joined")
+    member.wait_for(lambda: "heard" in member.output or tell("239.1.2.3", 0))
+    tell("239.1.2.3", 50)
+    member.wait()
+
+    before = statistics(b)["rx_packets"]
+    tell("239.1.2.4", 200)
+    ping(a, b.address)
+    assert statistics(b)["rx_packets"] - before < 100
+
+
+@pytest.mark.parametrize("program, version, ipv4", [
+    ("ibv_rc_pingpong -c", 2, True), ("ibv_rc_pingpong -e", 1, False),
+    ("ibv_uc_pingpong", 2, False), ("ibv_ud_pingpong -s 1000", 2, True),
+    ("ibv_ud_pingpong -s 1000 -e", 1, True), ("ibv_srq_pingpong -q 4", 2, True)])
+def test_pingpong(pair, program, version, ipv4):
+    a, b = pair
+    for output in tcp_pair(a, b, f"{program} -n 200 -g {a.gid_index(version, ipv4)}"):
+        assert "200 iters" in output and "invalid data" not in output
+
+
+def test_rping(pair):
+    assert rping(*pair, count=20).count("ping data") == 20
+
+
+def test_ping_and_rping_on_a_vlan(pair):
+    a, b = pair
+    try:
+        wait_all(guest.start(f"""
+            ip link add link eth0 name tagged up type vlan id 100
+            ip address add 198.51.100.{number}/24 dev tagged
+            until grep -qs c633:640{number} /sys/class/infiniband/mlx4_0/ports/1/gids/*; do
+                sleep 0.1
+            done""") for number, guest in enumerate(pair, 1))
+        ping(b, "198.51.100.1")
+        assert rping(a, b, 5, "198.51.100.1").count("ping data") == 5
+    finally:
+        wait_all(guest.start("ip link delete tagged") for guest in pair)
+
+
+def test_mckey(pair):
+    a, b = pair
+    command = "stdbuf -oL mckey -m 239.5.6.7 -C 20 -S 500"
+    receiver = a.start(f"{command} -b {a.address}")
+    receiver.wait_for_output("receiving data")
+    b.run(f"{command} -b {b.address} -s")
+    assert "data transfers complete" in receiver.wait()
+
+
+@pytest.mark.parametrize("program", [
+    "ib_send_lat -s 200 -I 200", "ib_write_bw -s 800 -I 800", "ib_read_bw -s 16384",
+    "ib_atomic_bw"])
+def test_perftest(pair, program):
+    _, output = tcp_pair(*pair, f"{program} -F -n 300 -x {pair[0].gid_index(2)}")
+    assert re.search(r"^ \d+ +300 ", output, re.M)
+    if inline := re.search(r"-I (\d+)", program):
+        assert f"Max inline data : {inline[1]}[B]" in output
+
+
+def test_smc_r_does_not_fall_back_to_tcp(pair):
+    a, b = pair
+
+    def ip_bytes():
+        return int(a.run("nstat -asz IpExtInOctets").split()[-2])
+
+    wait_all(guest.start("modprobe smc") for guest in pair)
+    before = ip_bytes()
+    transfer(a, b, "smc", 4 * MIB)
+    assert 0 < ip_bytes() - before < 20000  # the handshake alone
+
+
+def test_nvme_over_rdma(noisy_pair):
+    """The kernel warns of a controller's going, so the log need not be empty."""
+    a, b = noisy_pair
+    a.run(f"""
+        modprobe -a nvmet_rdma configfs
+        mount -t configfs configfs /sys/kernel/config
+        truncate -s 8M /tmp/disk
+        cd /sys/kernel/config/nvmet
+        mkdir subsystems/disk subsystems/disk/namespaces/1 ports/1
+        echo 1 >subsystems/disk/attr_allow_any_host
+        echo -n /tmp/disk >subsystems/disk/namespaces/1/device_path
+        echo 1 >subsystems/disk/namespaces/1/buffered_io
+        echo 1 >subsystems/disk/namespaces/1/enable
+        cd ports/1
+        echo rdma >addr_trtype; echo ipv4 >addr_adrfam
+        echo {a.address} >addr_traddr; echo 4420 >addr_trsvcid
+        ln -s ../../subsystems/disk subsystems""")
+    written, read = b.run(f"""
+        modprobe nvme_rdma
+        echo transport=rdma,traddr={a.address},trsvcid=4420,nqn=disk,keep_alive_tmo=600 \\
+            >/dev/nvme-fabrics
+        until [[ -b /dev/nvme0n1 ]]; do sleep 0.1; done
+        head -c 8M /dev/urandom >data
+        md5sum <data
+        dd if=data of=/dev/nvme0n1 bs=4k count=16 oflag=direct status=none
+        dd if=data of=/dev/nvme0n1 bs=64k skip=1 seek=1 oflag=direct status=none
+        dd if=/dev/nvme0n1 bs=1M iflag=direct status=none | md5sum
+        echo 1 >/sys/class/nvme/nvme0/delete_controller""").splitlines()
+    stored = a.run("md5sum </tmp/disk; rm /sys/kernel/config/nvmet/ports/1/subsystems/disk")
+    assert written == read == stored.strip()
+
+
+def test_conformance_through_libmlx4(noisy_pair):
+    # In sum-past-4g, libmlx4's own sum of the lengths overflows, before it touches the card.
+    shares = ["events last-wqe flush inline", "state-machine"]
+    jobs = [guest.start(f"softhca-conform --json -t 60 -x '*xrc*' -x '*sum-past-4g' {groups} "
+                        "2>/dev/null")
+            for guest, groups in zip(noisy_pair, shares)]
+    checks = [check for job in jobs for check in json.loads(job.wait(check=False))["checks"]]
+    assert [check for check in checks if check["result"] == "fail"] == []
+    passed = {check["name"].split("/")[0] for check in checks if check["result"] == "pass"}
+    assert passed == set(" ".join(shares).split())
+
+
+@pytest.mark.parametrize("mode", ["MSI", "IO-APIC"])
+def test_big_reads_lose_no_interrupt(pair, mode):
+    b = pair[1]
+    if mode == "IO-APIC":
+        reload_drivers([b], "msi_x=0")
+
+    def interrupts():
+        rows = [row.split() for row in b.run("grep mlx4 /proc/interrupts").splitlines()]
+        assert all(mode in row[3] for row in rows)
+        return {row[0].rstrip(":"): int(row[1]) + int(row[2]) for row in rows}
+
+    before = sum(interrupts().values())
+    assert b.run("read_with_events 200") == "200 READs\n"
+    after = interrupts()
+    assert sum(after.values()) - before >= 200
+    for number in after:
+        assert "unhandled 0\n" in b.run(f"cat /proc/irq/{number}/spurious")
+
+
+def test_the_card_outlives_a_reboot_and_a_killed_qemu(booted):
+    a, b = booted
+    a.reboot()
+    b.qemu.close()
+    b.power_on()
+    bring_up(booted)
+    assert rping(a, b, count=5).count("ping data") == 5
+
+
+def test_rping_with_a_host_program_over_a_tap(build):
+    with contextlib.ExitStack() as stack:
+        try:
+            cluster = stack.enter_context(contextlib.closing(Cluster(build)))
+        except Unavailable as error:
+            pytest.skip(str(error))
+        host, switch = cluster.a, cluster.switch
+        host.host.configure(f"ip link set {host.host.interface} mtu 1500")
+        cluster.show_single_packets()
+        switch.configure("ip tuntap add card mode tap; ip link set card master switch up")
+        fabric = stack.enter_context(contextlib.closing(Fabric(build)))
+        guest = Guest(fabric, "c", "192.0.2.100", 1, ["--tap", "card"], switch.enter)
+        bring_up([guest])
+        ping(guest, host.ipv4)
+
+        options = "-C 20 -S 20000 -V -v".split()
+        server = host.start_listener("rping", "-s", "-a", host.ipv4, *options)
+        assert guest.run(f"rping -c -a {host.ipv4} {' '.join(options)}").count("ping data") == 20
+        server.wait()
+
+        server = guest.serve(f"rping -s -a {guest.address} {' '.join(options)}", CM_LISTENS)
+        client = host.run("rping", "-c", "-a", guest.address, *options)
+        assert client.stdout.count("ping data") == 20
+        server.wait()
+        assert guest.card.stderr == ""
