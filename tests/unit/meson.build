@@ -2,6 +2,7 @@
 unit_tests = {
   'cm': [cm],
   'cm_mad': [wire],
+  'connectx_frames': [wire],
   'icrc': [wire],
   'pacing': [hca],
   'packet': [wire],
