@@ -12,6 +12,7 @@
 #   make lint           -Werror, clang-format, clang-tidy, flake8 and mypy
 #   make bench          perftest beside its peers; ARGS go to bench/harness.py
 #   make bench-net      perftest under --net beside plain UDP; ARGS go to bench/net.py
+#   make bench-guest    softhca beside Soft-RoCE, inside one emulated guest
 #   make bench-growth   how costs grow with the number of QPs, regions and processes
 #   make bench-plot     redraw docs/performance.svg
 
@@ -89,6 +90,12 @@ bench-net:
 	$(NEED) build bench
 	@$(MAKE) all
 	$(PYTHON) bench/net.py --build $(BUILD) $(ARGS)
+
+bench-guest:
+	$(NEED) build bench guest
+	@$(MAKE) all
+	RXE_VM_CPUS=2 RXE_VM_MTU=4200 RXE_VM_TIMEOUT=1800 tests/guest/rxe-vm -- \
+	    $(PYTHON) -B bench/harness.py --build $(BUILD) 'rxe-*' $(ARGS)
 
 bench-growth: all
 	$(BUILD)/softhca run $(BUILD)/bench/growth

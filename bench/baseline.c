@@ -1,6 +1,6 @@
 /*
  * Ping-pongs with nothing but the kernel's mechanism, as peers for the benchmarks.
- * Prints the mean one-way time in microseconds.
+ * Prints the mean one-way time in microseconds; for memcpy, the time to copy 1 MiB.
  */
 #include <sched.h>
 #include <signal.h>
@@ -15,7 +15,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MESSAGE_BYTES = 8, WARM_UP_ROUNDS = 1000 };
+enum { MESSAGE_BYTES = 8, WARM_UP_ROUNDS = 1000, COPY_BYTES = 1 << 20 };
 
 struct side {
     pid_t peer;
@@ -118,15 +118,35 @@ static double measure(const struct mechanism *mechanism, const struct side *side
     return (now_microseconds() - start) / (double)rounds / 2;
 }
 
+static double measure_memcpy(long rounds)
+{
+    static _Alignas(4096) uint8_t from[COPY_BYTES], to[COPY_BYTES];
+    double start = 0;
+
+    memset(from, 1, sizeof(from));
+    for (long round = 1; round <= WARM_UP_ROUNDS + rounds; round++) {
+        memcpy(to, from, sizeof(to));
+        __asm__ volatile("" : : "r"(to), "r"(from) : "memory"); /* so that each copy is made */
+        if (round == WARM_UP_ROUNDS)
+            start = now_microseconds();
+    }
+    return (now_microseconds() - start) / (double)rounds;
+}
+
 int main(int argc, char **argv)
 {
     const struct mechanism *mechanism = mechanisms;
     long rounds = argc == 5 ? strtol(argv[2], NULL, 10) : 0;
 
+    if (rounds > 0 && strcmp(argv[1], "memcpy") == 0) {
+        pin(argv[4]);
+        printf("%.4f\n", measure_memcpy(rounds));
+        return EXIT_SUCCESS;
+    }
     while (rounds > 0 && mechanism->name && strcmp(mechanism->name, argv[1]) != 0)
         mechanism++;
     if (rounds <= 0 || !mechanism->name) {
-        fputs("usage: baseline process_vm_writev|eventfd ROUNDS CPU CPU\n", stderr);
+        fputs("usage: baseline process_vm_writev|eventfd|memcpy ROUNDS CPU CPU\n", stderr);
         return 2;
     }
 

@@ -35,13 +35,27 @@ ROWS = [
       for operation in ("send", "write", "read")),
     Row("write-lat", Unit.LATENCY, perftest("ib_write_lat", 8, 50_000),
         baseline("process_vm_writev", 50_000), 1.2),
+    Row("zc-write-lat", Unit.LATENCY, perftest("ib_write_lat", 8, 200_000, "--zero-copy"),
+        ucx("tag_lat", 8, 200_000), 0.7),
+    *(Row(f"zc-{operation}-bw", Unit.BANDWIDTH,
+          perftest(f"ib_{operation}_bw", MIB, 5000, "--zero-copy"), baseline("memcpy", 5000), 0.8)
+      for operation in ("write", "read")),
     Row("ring-bw-1m", Unit.BANDWIDTH, perftest("ib_send_bw", MIB, 3000, "--link ring"),
         ucx("tag_bw", MIB, 3000, "posix,self"), 1.0),
     Row("event-lat", Unit.LATENCY, perftest("ib_send_lat -e", 8, 10_000),
         baseline("eventfd", 10_000), 2.5),
 ]
 
-LINE = "{:<13} {:<23} {:>8}  {:<28} {:>8}  {:<5} {:>6}  {}"
+# For a machine whose device is Soft-RoCE's rxe0: `make bench-guest` starts one.
+SOFT_ROCE_ROWS = [
+    Row(name, unit, perftest(command, size, count),
+        perftest(f"{command} -d rxe0 -x 1", size, count, None), goal)
+    for name, unit, command, size, count, goal in (
+        ("rxe-send-lat", Unit.LATENCY, "ib_send_lat", 8, 2000, 1 / 3),
+        ("rxe-write-bw", Unit.BANDWIDTH, "ib_write_bw", 64 << 10, 300, 3.0))
+]
+
+LINE = "{:<13} {:<26} {:>8}  {:<28} {:>8}  {:<5} {:>6}  {}"
 
 
 def measure(row: Row, machine: Machine, rounds: int) -> dict[str, list[float]]:
@@ -66,10 +80,10 @@ def describe(row: Row, samples: dict[str, list[float]]) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [row.name for row in ROWS]
+    names = [row.name for row in ROWS + SOFT_ROCE_ROWS]
     parser = argparse.ArgumentParser(description=__doc__, epilog="rows: " + " ".join(names))
-    parser.add_argument("patterns", nargs="*", default=["*"], metavar="ROW",
-                        help="a name or shell pattern (default: all)")
+    parser.add_argument("patterns", nargs="*", default=[row.name for row in ROWS], metavar="ROW",
+                        help="a name or shell pattern (default: all but rxe-*)")
     parser.add_argument("--rounds", type=int, default=9, help="for each row (default: 9)")
     parser.add_argument("--cpus", type=int, nargs=2, default=default_cpus(), metavar="CPU",
                         help="the server's and the client's (default: the first two)")
@@ -89,7 +103,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    rows = [row for row in ROWS
+    rows = [row for row in ROWS + SOFT_ROCE_ROWS
             if any(fnmatch.fnmatch(row.name, pattern) for pattern in arguments.patterns)]
     results = {}
     print(LINE.format("row", "softhca", "", "peer", "", "unit", "ratio", "goal"), flush=True)

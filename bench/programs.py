@@ -87,18 +87,20 @@ def run_pair(machine: Machine, command: Sequence[str]) -> list[float]:
     raise Failure(f"{shlex.join(command)} printed no figures:\n{output}")
 
 
-def perftest(command: str, size: int, count: int, options: str = "") -> Program:
-    """One of perftest's programs, under `softhca run OPTIONS`."""
+def perftest(command: str, size: int, count: int, options: str | None = "") -> Program:
+    """One of perftest's programs, under `softhca run OPTIONS`; or with None, on a real device."""
     def measure(machine: Machine, unit: Unit) -> float:
         no_peak = [] if unit is Unit.LATENCY else ["-N"]  # finding it takes quadratic time
-        row = run_pair(machine, [
+        launcher = [] if options is None else [
             str(machine.build / "softhca"), "run", "--fabric", str(machine.fabric),
-            *options.split(), *command.split(), "-F", "-s", str(size), "-n", str(count), *no_peak])
+            *options.split()]
+        row = run_pair(machine, [
+            *launcher, *command.split(), "-F", "-s", str(size), "-n", str(count), *no_peak])
         if unit is Unit.LATENCY:
             return row[5]
         return row[4] if unit is Unit.RATE else row[3] * MIB / 1e9
 
-    return Program(f"{options} {command}".strip(), measure)
+    return Program(f"{options or ''} {command}".strip(), measure)
 
 
 def ucx(test: str, size: int, count: int, transports: str = "posix,cma,self") -> Program:
@@ -116,9 +118,10 @@ def baseline(mechanism: str, count: int) -> Program:
     def measure(machine: Machine, unit: Unit) -> float:
         with started([str(machine.build / "bench/baseline"), mechanism, str(count),
                       *map(str, machine.cpus)]) as process:
-            return float(output_of(process))
+            microseconds = float(output_of(process))
+        return microseconds if unit is Unit.LATENCY else MIB / microseconds / 1e3
 
-    return Program(f"{mechanism} ping-pong", measure)
+    return Program(mechanism if mechanism == "memcpy" else f"{mechanism} ping-pong", measure)
 
 
 def default_cpus() -> list[int]:
