@@ -26,7 +26,7 @@ PYTEST = $(PYTHON) -m pytest -q --durations=5
 NEED = @scripts/install-packages
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
-    bench-net bench-plot clean
+    bench-guest bench-net bench-plot clean
 MAKEFLAGS += --no-print-directory
 
 all:

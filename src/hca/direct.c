@@ -70,7 +70,7 @@ enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t
         .length = send->length - requester->copied,
     };
 
-    request.length = MIN(use.length, TURN_BYTES);
+    request.length = MIN(use.length, bulk_step(qp));
     request.ends_message = request.length == use.length;
     if (!is_in_step(qp, peer, sequence) || !responder_permits(peer, use.right, &ignored) ||
         !span_of_send(qp, &span, send, requester->copied, request.length,

@@ -5,6 +5,8 @@
 
 /* How much one QP may send before the next gets its turn. */
 #define TURN_BYTES (256U << 10)
+/* The same for a direct copy or a loan, while no other QP has any traffic. */
+#define LONE_TURN_BYTES (1U << 20)
 /* What any packet costs of that, so that small ones end a turn too. */
 #define TURN_PACKET_COST 1024
 
@@ -105,6 +107,11 @@ static inline bool packet_fits_mtu(const struct wire_packet *packet, uint32_t mt
         return false;
     return (wire_traits[packet->opcode] & WIRE_IS_LAST) ||
            (packet->length && (packet->length & (mtu - 1)) == 0);
+}
+
+static inline uint32_t bulk_step(const struct hca_qp *qp)
+{
+    return qp->hca->lone_turns >= 8 ? LONE_TURN_BYTES : TURN_BYTES;
 }
 
 static inline void turn_spend(uint32_t *budget, uint32_t bytes)

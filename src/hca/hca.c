@@ -24,9 +24,19 @@ void qp_schedule(struct hca_qp *qp)
         list_append(&qp->hca->runnable, &qp->run_node);
 }
 
+static void note_service(const struct hca_qp *qp)
+{
+    struct hca *hca = qp->hca;
+
+    hca->lone_turns = hca->last_served == qp ? hca->lone_turns + 1 : 0;
+    hca->last_served = qp;
+}
+
 static void take_turn(struct hca_qp *qp)
 {
     enum turn replies = TURN_DONE, requests = TURN_DONE;
+
+    note_service(qp);
 
     if (unlikely(qp->failing)) {
         qp->failing = false;
@@ -189,6 +199,7 @@ void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const stru
     if (unlikely(qp->failing) || !is_acceptable(qp, packet, path))
         return;
 
+    note_service(qp);
     qp->counters->port_rcv_packets += packet_psn_count(packet);
     qp->counters->port_rcv_bytes += packet->length;
     if (wire_traits[packet->opcode] & WIRE_IS_RESPONSE)

@@ -129,6 +129,8 @@ struct hca {
     struct list owing_acks;      /* QPs with nothing to send but an ACK */
     struct list starting_timers; /* QPs whose timers start at the next hca_advance() */
     struct timers timers;
+    const struct hca_qp *last_served;
+    uint64_t lone_turns;          /* turns and packets that it has had since any other QP had one */
     uint8_t bounce[WIRE_MAX_MTU]; /* a payload read from guarded memory */
 };
 

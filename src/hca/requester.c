@@ -156,7 +156,7 @@ static uint32_t find_loan(const struct hca_qp *qp, const struct hca_send *send, 
         if (offset >= sge->length)
             continue;
 
-        uint32_t length = MIN(sge->length - offset, TURN_BYTES);
+        uint32_t length = MIN(sge->length - offset, bulk_step(qp));
 
         *loan = (struct wire_loan){sge->address + offset, sge->key, qp->shared->qpn,
                                    sequence_generation(sequence_load(qp->shared))};

@@ -62,6 +62,7 @@ struct peer {
     pid_t process;
     struct host_watch socket;
     int doorbell;
+    bool has_said_if_it_copies;
     struct pair *pair;
     struct tables *tables; /* NULL until it says hello */
     struct hca_key_table keys;

@@ -14,7 +14,7 @@
 
 #define LISTENER_REST (100 * MILLISECOND)
 
-/* Each side says hello, and later that it can copy from the other, if it can. */
+/* Each side says hello, and later whether it can copy from the other. */
 enum greeting_kind { HELLO = 1, CAN_COPY, CANNOT_COPY, SHARES_PAGES /* with the page file */ };
 enum hello_descriptor { FD_TABLES, FD_DOORBELL, FD_PAIR /* from the side that connects */ };
 
@@ -156,6 +156,7 @@ static void try_copying(struct peer *peer, const struct greeting *hello)
         !gate_probe(peer->process, hello->cookie_address, peer->tables->cookie)) {
         log_call("member %d (process %d) is reached through rings alone", peer->member,
                  peer->process);
+        greet(peer, CANNOT_COPY, -1);
         return;
     }
     peer->keys = (struct hca_key_table){peer->tables->keys, HOST_MAX_KEYS, peer->tables->cipher};
@@ -208,8 +209,10 @@ static void read_greetings(struct host *host, struct host_watch *watch)
         error = rendezvous_receive(watch->fd, &greeting, sizeof(greeting), fds);
         if (!error && greeting.kind == HELLO && (error = take_hello(peer, &greeting, fds)))
             log_error("cannot connect to process %d: out of memory or descriptors", peer->process);
-        else if (!error && (greeting.kind == CAN_COPY || greeting.kind == CANNOT_COPY))
+        if (!error && (greeting.kind == CAN_COPY || greeting.kind == CANNOT_COPY)) {
             peer->way.peer_fetches = greeting.kind == CAN_COPY;
+            peer->has_said_if_it_copies = true;
+        }
         if (!error && greeting.kind == SHARES_PAGES) {
             zero_copy_meet(peer, fds[0]);
             fds[0] = -1;

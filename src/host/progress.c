@@ -25,7 +25,7 @@
 #define THREAD_SLICE (100 * MICROSECOND)
 
 enum {
-    LEASE_POLLS = 8,           /* in LEASE_TIME, to earn a lease */
+    LEASE_POLLS = 4,           /* in LEASE_TIME, to earn a lease */
     POLLS_PER_CLOCK = 16,      /* how often a poller reads the clock */
     THREAD_BUDGET = 64,        /* packets from one peer in one pass */
     RENEWALS_FOR_FAVOUR = 100, /* of the lease, before the lock's favour is worth setting up */

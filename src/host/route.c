@@ -101,6 +101,11 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
         return qp->net_peer ? net_send(adapter_of_qp(qp), path, packet, pieces, count)
                             : unreachable(engine_qp, path);
 
+    /* Bulk data waits to learn whether it can be lent, rather than fill the ring's pages. */
+    if (unlikely(!qp->peer->has_said_if_it_copies) && engine_qp->type == HCA_RC &&
+        !(wire_traits[packet->opcode] & (WIRE_IS_RESPONSE | WIRE_IS_LAST)))
+        return -EAGAIN;
+
     int error = peer_send(qp->peer, packet, &(struct ring_envelope){.target = qp->remote_hash},
                           pieces, count);
 

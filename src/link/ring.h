@@ -15,7 +15,7 @@
 
 #define RING_SLOTS     256
 #define RING_DATA_SIZE (256U << 10)
-#define RING_MAX_RUN   (16U << 10) /* the largest payload */
+#define RING_MAX_RUN   (32U << 10) /* the largest payload */
 #define RING_ACK_SIZE  16
 
 struct ring_slot {
