@@ -22,6 +22,7 @@
 /* A poller that finds nothing for this long looks after its peers; and then lets others run. */
 #define NUDGE_TIME   (8 * MICROSECOND)
 #define YIELD_TIME   (200 * MICROSECOND)
+#define STAND_BACK   (100 * MICROSECOND)
 #define THREAD_SLICE (100 * MICROSECOND)
 
 enum {
@@ -401,12 +402,12 @@ static void *run_thread(void *argument)
                 favoured_lock_enable(&host_lock);
             continue;
         }
-        /* The lock is not fair: after a busy pass, let the program have it first. */
-        for (int spin = 0; !timeout && spin < 100 && favoured_lock_is_wanted(&host_lock); spin++)
-            sched_yield();
         favoured_lock_acquire(&host_lock);
         handle_events(adapter, events, count, unwatches);
         timeout = take_turn(adapter, is_lease_check);
+        /* The lock is not fair: between busy passes, stand back if the program wants it. */
+        if (!timeout && favoured_lock_is_wanted(&host_lock))
+            timeout = STAND_BACK;
         unwatches = progress->unwatches;
         favoured_lock_release(&host_lock);
     }

@@ -122,7 +122,7 @@ static bool is_in_transit(struct hca_qp *engine_qp)
 
     if (!peer || peer_has_died(peer))
         return false;
-    if (!ring_has_passed(&peer->out, qp->last_sent) || peer_may_be_knocking(peer))
+    if (!peer->tables || !ring_has_passed(&peer->out, qp->last_sent) || peer_may_be_knocking(peer))
         return true;
 
     /* Its answer may be among the packets that wait here, but those must not excuse it for ever. */
