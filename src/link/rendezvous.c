@@ -49,9 +49,10 @@ static int identify(int connection, pid_t *process)
 
 int rendezvous_listen(const struct sockaddr_un *address)
 {
+    unlink(address->sun_path); /* of a dead member that had our number */
+
     int fd = open_socket();
 
-    unlink(address->sun_path); /* of a dead member that had our number */
     if (fd < 0 || bind(fd, (const struct sockaddr *)address, sizeof(*address)) ||
         listen(fd, BACKLOG))
         return fail_and_close(fd);
