@@ -116,7 +116,11 @@ static uint64_t draw(struct cm *cm)
 }
 
 static const struct cm_owner owner = {
-    .send = network_send_cm, .request = take_request, .event = take_event, .random = draw};
+    .send = network_send_cm,
+    .request = take_request,
+    .event = take_event,
+    .random = draw,
+};
 
 static void call(void)
 {

@@ -117,6 +117,17 @@ struct hca_key *node_add_key(struct node *node, enum hca_key_kind kind, uint64_t
     return entry;
 }
 
+/* As when a peer says hello, or loses the right to copy. */
+void node_change_way(struct node *node)
+{
+    if (!sim.is_local)
+        return;
+    node->way.max_run = one_in(5) ? SMALLEST_MTU : WIRE_MAX_MTU << below(4);
+    node->way.peer_keys = one_in(4) ? NULL : &node->hca.keys;
+    node->way.peer_revocations = &node->revocations;
+    node->way.peer_fetches = !one_in(4);
+}
+
 void node_start(struct node *node)
 {
     node->hca.face = &face;
@@ -126,12 +137,7 @@ void node_start(struct node *node)
     hca_init(&node->hca);
     node->wakes_at = TIME_NEVER;
     node->way = (struct hca_way){.lossy = !sim.is_local};
-    if (sim.is_local) {
-        node->way.max_run = WIRE_MAX_MTU << below(4);
-        node->way.peer_keys = one_in(4) ? NULL : &node->hca.keys;
-        node->way.peer_revocations = &node->revocations;
-        node->way.peer_fetches = !one_in(4);
-    }
+    node_change_way(node);
 
     struct hca_key *whole =
         node_add_key(node, HCA_KEY_REGION, 0, UINT64_MAX, HCA_LOCAL_WRITE | HCA_MAY_BIND);

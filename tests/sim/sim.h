@@ -7,7 +7,7 @@
 #include "base/random.h"
 #include "cm/cm.h"
 
-enum { NODES = 3, MAX_ENDS = 12, MAX_REQUESTS = 48, KEY_SLOTS = 256, PD = 5 };
+enum { NODES = 3, MAX_ENDS = 12, MAX_REQUESTS = 48, KEY_SLOTS = 256, PD = 5, SMALLEST_MTU = 256 };
 
 /* What memory holds wherever nothing may land. No payload has this byte. */
 #define BLANK 0xee
@@ -16,8 +16,8 @@ enum { NODES = 3, MAX_ENDS = 12, MAX_REQUESTS = 48, KEY_SLOTS = 256, PD = 5 };
 #define TALLIES(X)                                                                                 \
     X(completions)                                                                                 \
     X(failed_requests)                                                                             \
-    X(retransmissions) X(direct_bytes) X(lent_packets) X(corrupt_packets) X(connections)           \
-        X(rejections)
+    X(retransmissions)                                                                             \
+    X(direct_bytes) X(lent_packets) X(corrupt_packets) X(connections) X(rejections)
 
 struct tally {
 #define X(name) uint64_t name;
@@ -111,6 +111,7 @@ void network_run(uint64_t duration);
 
 /* node.c */
 void node_start(struct node *node);
+void node_change_way(struct node *node);
 void node_stop(struct node *node);
 void node_wake(struct node *node);
 void node_serve(struct node *node);

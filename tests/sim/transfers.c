@@ -54,7 +54,7 @@ static void open_connection(void)
     *b = (struct end){.peer = a, .type = type == HCA_XRC_SEND ? HCA_XRC_RECEIVE : type};
     a->node = &sim.nodes[below(NODES)];
     b->node = &sim.nodes[below(NODES)];
-    values.mtu = 256 << (sim.is_local ? below(5) : below(2));
+    values.mtu = SMALLEST_MTU << (sim.is_local ? below(5) : below(2));
     values.rnr_timer = 5 + below(8);
     values.requester_depth = values.responder_depth = 1 << below(5);
     values.send_psn = values.receive_psn = one_in(2) ? -below(100) : below(1 << 24);
@@ -293,6 +293,8 @@ static void take_action(struct end *end)
             post_send(end, false);
     } else if (choice < 80) {
         post_receive(end);
+    } else if (choice < 82) {
+        node_change_way(end->node);
     } else if (choice < 90) {
         resume(end);
     } else if (choice < 94 && hca_qp_state(&end->qp) == HCA_RTS) {
@@ -347,8 +349,8 @@ void run_transfers(void)
     sim.is_harsh = !sim.is_local && one_in(8);
     sim.timeout = 8 + below(7);
     sim.max_length = one_in(6) ? 10000 : 1500;
-    if (sim.is_local && one_in(4))
-        sim.max_length = one_in(24) ? 400000 : 48000;
+    if (sim.is_local && one_in(3))
+        sim.max_length = one_in(24) ? 400000 : 80000;
     makes_mistakes = one_in(3);
     trace("%s ways, timeout %u", sim.is_local ? "local" : "lossy", sim.timeout);
 
