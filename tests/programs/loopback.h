@@ -48,7 +48,8 @@ static inline void close_pd(struct ibv_pd *pd)
     REQUIRE(VERB(ibv_close_device)(context) == 0);
 }
 
-static inline void connect_qp(struct ibv_qp *qp, uint32_t peer)
+/* `attr` has the rights, depths and timers. */
+static inline void connect_qp_with(struct ibv_qp *qp, uint32_t peer, struct ibv_qp_attr attr)
 {
     static const int masks[] = {
         [IBV_QPS_INIT] = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS,
@@ -57,19 +58,20 @@ static inline void connect_qp(struct ibv_qp *qp, uint32_t peer)
         [IBV_QPS_RTS] = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
                         IBV_QP_MAX_QP_RD_ATOMIC,
     };
-    struct ibv_qp_attr attr = {
-        .path_mtu = IBV_MTU_1024,
-        .dest_qp_num = peer,
-        .qp_access_flags = WRITABLE,
-        .ah_attr = {.grh.hop_limit = 1, .is_global = 1, .port_num = 1},
-        .port_num = 1,
-        .timeout = 14,
-        .retry_cnt = 7,
-    };
 
+    attr.path_mtu = IBV_MTU_1024;
+    attr.dest_qp_num = peer;
+    attr.ah_attr = (struct ibv_ah_attr){.grh.hop_limit = 1, .is_global = 1, .port_num = 1};
+    attr.port_num = 1;
+    attr.retry_cnt = 7;
     REQUIRE(VERB(ibv_query_gid)(qp->context, 1, 0, &attr.ah_attr.grh.dgid) == 0);
     for (attr.qp_state = IBV_QPS_INIT; attr.qp_state <= IBV_QPS_RTS; attr.qp_state++)
         REQUIRE(VERB(ibv_modify_qp)(qp, &attr, IBV_QP_STATE | masks[attr.qp_state]) == 0);
+}
+
+static inline void connect_qp(struct ibv_qp *qp, uint32_t peer)
+{
+    connect_qp_with(qp, peer, (struct ibv_qp_attr){.qp_access_flags = WRITABLE, .timeout = 14});
 }
 
 /* Everything but the connection. */

@@ -2,6 +2,8 @@
 test_programs = {
   'puppet': [ibverbs],
   'call_verbs': [ibverbs],
+  'crash_rounds': [ibverbs],
+  'few_descriptors': [ibverbs],
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
   'rdma_cm_descriptor': [rdmacm, threads],
