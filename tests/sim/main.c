@@ -38,9 +38,10 @@ void trace(const char *format, ...)
     putchar('\n');
 }
 
+/* Printing is not safe here, so the handler runs only once. */
 static void report_crash(int number)
 {
-    fail("signal %d", number); /* NOLINT(bugprone-signal-handler): a last word */
+    fail("signal %d", number);
 }
 
 static void run_schedule(uint64_t seed)
@@ -67,6 +68,7 @@ int main(int argc, char **argv)
 {
     uint64_t first, count = 1;
     bool is_idle = false;
+    struct sigaction on_crash = {.sa_handler = report_crash, .sa_flags = SA_RESETHAND};
 
     sim.is_verbose = argc > 1 && strcmp(argv[1], "-v") == 0;
     argc -= sim.is_verbose;
@@ -75,8 +77,8 @@ int main(int argc, char **argv)
         fputs("usage: sim [-v] FIRST_SEED [COUNT]\n", stderr);
         return 2;
     }
-    signal(SIGSEGV, report_crash);
-    signal(SIGABRT, report_crash);
+    sigaction(SIGSEGV, &on_crash, NULL);
+    sigaction(SIGABRT, &on_crash, NULL);
     buffers_start();
     for (uint64_t i = 0; i < count; i++)
         run_schedule(first + i);
