@@ -24,11 +24,11 @@ static double microseconds_since(uint64_t start)
 /* A line of /proc/self/status, in bytes. */
 static double memory_status(const char *label)
 {
-    FILE *file = fopen("/proc/self/status", "re");
+    FILE *file = fopen("/proc/self/smaps_rollup", "re");
     char line[256];
     double kibibytes = 0;
 
-    require(file, "/proc/self/status");
+    require(file, "/proc/self/smaps_rollup");
     while (fgets(line, sizeof(line), file))
         if (strncmp(line, label, strlen(label)) == 0)
             kibibytes = strtod(line + strlen(label), NULL);
@@ -84,7 +84,7 @@ static void run_rank(struct all_to_all *job, int rank, int ranks)
 {
     struct ibv_qp *qps[MOST_RANKS];
     struct endpoint end = {0};
-    double shared_before = memory_status("RssShmem:");
+    double shared_before = memory_status("Pss_Shmem:");
 
     endpoint_open(&end, RANK_MESSAGE);
     for (int peer = 0; peer < ranks; peer++) {
@@ -104,7 +104,9 @@ static void run_rank(struct all_to_all *job, int rank, int ranks)
         endpoint_poll(&end);
         sched_yield();
     }
-    job->shared_bytes[rank] = memory_status("RssShmem:") - shared_before;
+    /* Once all have finished, each page is shared out among those that map it. */
+    pthread_barrier_wait(&job->barrier);
+    job->shared_bytes[rank] = memory_status("Pss_Shmem:") - shared_before;
     pthread_barrier_wait(&job->barrier);
 }
 
@@ -183,12 +185,12 @@ static void measure_crowd(struct endpoint *end, const struct crowd *crowd)
     double ratios[ROUNDS], bytes = 0;
 
     for (int round = 0; round < ROUNDS; round++) {
-        double alone = ping(end, PINGS).median, before = memory_status("VmRSS:");
+        double alone = ping(end, PINGS).median, before = memory_status("Rss:");
 
         for (unsigned i = 0; i < crowd->count; i++)
             objects[i] = crowd->add(end);
         if (round == 0)
-            bytes = (memory_status("VmRSS:") - before) / crowd->count;
+            bytes = (memory_status("Rss:") - before) / crowd->count;
 
         double crowded = ping(end, PINGS).median;
 

@@ -9,7 +9,9 @@
 #define MAX_PSNS_OUTSTANDING (1U << 21)
 /* From this size, one copy with a system call beats two copies through a ring. */
 #define BULK_BYTES (16U << 10)
-#define ACK_EVERY  8
+/* A loan takes one slot of a ring, but other QPs' packets wait for all its bytes. */
+#define LOANS_AHEAD 3
+#define ACK_EVERY   8
 /* A request whose Q_Key has this bit sends the QP's own instead. */
 #define QKEY_FROM_QP (1U << 31)
 
@@ -177,6 +179,8 @@ static enum step send_data(struct hca_qp *qp, const struct hca_send *send, uint3
 
     begin_packet(qp, send, &packet);
     packet.length = find_loan(qp, send, offset, &loan);
+    if (packet.length && psns_outstanding(qp) >= LOANS_AHEAD * bulk_step(qp) / mtu)
+        return STEP_WAIT;
     if (packet.length)
         packet.loan = &loan;
     else

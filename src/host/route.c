@@ -131,7 +131,8 @@ static bool is_in_transit(struct hca_qp *engine_qp)
     list_for_each (node, &peer->adapter->peers) {
         struct peer *other = container_of(node, struct peer, node);
 
-        is_behind |= other->member == peer->member && ring_has_packet(&other->in);
+        is_behind |= other->member == peer->member &&
+                     (atomic_load(&other->in.ring->ack_is_coming) || ring_has_packet(&other->in));
     }
     if (qp->excused_for != qp->last_sent) {
         qp->excused_for = qp->last_sent;

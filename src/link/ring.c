@@ -130,6 +130,8 @@ static void publish(struct ring_producer *producer, struct ring_slot *slot, uint
     slot->size = size;
     producer->data_produced_by[producer->produced % RING_SLOTS] = producer->data_produced;
     atomic_store_explicit(&slot->sequence, ++producer->produced, memory_order_release);
+    if (flags & HAS_ACK)
+        atomic_store_explicit(&producer->ring->ack_is_coming, false, memory_order_release);
     prefetch_for_writing(&producer->ring->slots[(producer->produced + SLOTS_AHEAD) % RING_SLOTS]);
 }
 
@@ -171,6 +173,7 @@ int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
         wire_encode(packet, producer->ack);
         producer->ack_target = envelope->target;
         producer->holds_ack = true;
+        atomic_store_explicit(&producer->ring->ack_is_coming, true, memory_order_release);
         return 0;
     }
 

@@ -29,7 +29,8 @@ struct ring_slot {
 /* All zeroes is an empty ring. */
 struct ring {
     _Alignas(2 * CACHE_LINE) atomic_uint consumed;
-    atomic_bool producer_waits; /* for room */
+    atomic_bool producer_waits;                         /* for room */
+    _Alignas(2 * CACHE_LINE) atomic_bool ack_is_coming; /* the producer holds one back */
     _Alignas(2 * CACHE_LINE) struct ring_slot slots[RING_SLOTS];
     uint8_t data[RING_DATA_SIZE];
 };
