@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 enum { MAX_FABRIC_NAME = 64, MAX_FABRIC_PATH = 1024 };
 
@@ -110,6 +111,53 @@ static const char *parse_pcap(struct settings *settings, const char *value)
     return NULL;
 }
 
+static const char *parse_strict(struct settings *settings, const char *value)
+{
+    int choice = find_word((const char *const[]){"0", "1", NULL}, value);
+
+    settings->strict = choice == 1;
+    return choice < 0 ? "0 or 1" : NULL;
+}
+
+static const char *parse_strict_exit(struct settings *settings, const char *value)
+{
+    uint64_t status;
+
+    if (!parse_integer(value, &status) || status < 1 || status > UINT8_MAX)
+        return "an exit status from 1 to 255";
+    settings->strict = true;
+    settings->strict_exit = status;
+    return NULL;
+}
+
+static const char *parse_profile(struct settings *settings, const char *value)
+{
+    int choice =
+        find_word((const char *const[]){"none", "connectx-3", "connectx-5", "e810", NULL}, value);
+
+    if (choice < 0)
+        return "connectx-3, connectx-5, e810 or none";
+    settings->profile = choice;
+    return NULL;
+}
+
+static const char *parse_memlock(struct settings *settings, const char *value)
+{
+    struct rlimit limit;
+    double amount = 0;
+    const char *suffix = parse_decimal(value, &amount);
+    int power = suffix ? find_word((const char *const[]){"", "K", "M", "G", NULL}, suffix) : -1;
+
+    settings->limits_memlock = true;
+    if (strcmp(value, "rlimit") == 0 && getrlimit(RLIMIT_MEMLOCK, &limit) == 0)
+        settings->memlock = limit.rlim_cur;
+    else if (power >= 0 && (amount *= 1 << 10 * power) < 0x1p63)
+        settings->memlock = amount;
+    else
+        return "a number of bytes, which K, M or G may follow; or rlimit";
+    return NULL;
+}
+
 const struct setting setting_table[] = {
     {"fabric", "SOFTHCA_FABRIC", "NAME",
      "talk only to processes of this fabric; a name with a slash is a directory", parse_fabric},
@@ -122,6 +170,14 @@ const struct setting setting_table[] = {
      "move registered pages onto shared memory, so that peers copy with memcpy", parse_zero_copy},
     {"log", "SOFTHCA_LOG", "LEVEL", "on standard error: quiet, errors, calls or packets (errors)",
      parse_log},
+    {"profile", "SOFTHCA_PROFILE", "NAME", "take on the limits of connectx-3, connectx-5 or e810",
+     parse_profile},
+    {"memlock", "SOFTHCA_MEMLOCK", "SIZE",
+     "limit registered memory: 64K, 8M, or rlimit for 'ulimit -l'", parse_memlock},
+    {"strict", "SOFTHCA_STRICT", NULL,
+     "be as awkward as the specification allows, and report latent bugs", parse_strict},
+    {"strict-exit", "SOFTHCA_STRICT_EXIT", "N",
+     "the same, and after a finding exit with N in place of 0", parse_strict_exit},
     {"fault", "SOFTHCA_FAULT", "RULE",
      "inject faults, as often as given; see 'softhca fault --help'", parse_fault},
     {"seed", "SOFTHCA_SEED", "N", "decides what faults strike by chance (0)", parse_seed},

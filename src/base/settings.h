@@ -14,6 +14,8 @@
 
 enum link_choice { LINK_AUTO, LINK_RING, LINK_UDP };
 
+enum profile_choice { PROFILE_NONE, PROFILE_CONNECTX_3, PROFILE_CONNECTX_5, PROFILE_E810 };
+
 struct settings {
     char fabric[PATH_MAX];
     unsigned devices;
@@ -25,6 +27,11 @@ struct settings {
     uint64_t seed;
     double time_scale; /* 0 if it is not set */
     char pcap[PATH_MAX];
+    bool strict;
+    uint8_t strict_exit; /* 0 leaves the exit status alone */
+    enum profile_choice profile;
+    bool limits_memlock;
+    uint64_t memlock; /* bytes */
 };
 
 struct setting {

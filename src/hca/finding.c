@@ -49,7 +49,9 @@ const char *hca_explain(const struct hca_finding *finding, char *text, size_t si
     case HCA_CAUSE_UNALIGNED:
         return SAY("the atomic's address %#llx is not aligned to 8 bytes", a);
     case HCA_CAUSE_READ_DEPTH:
-        return SAY("more READs and atomics arrived than max_dest_rd_atomic, which is %llu", a);
+        return SAY("more READs and atomics arrived than max_dest_rd_atomic, which is %llu: raise "
+                   "it, or lower the requester's max_rd_atomic",
+                   a);
     case HCA_CAUSE_OPCODE_ORDER:
         return SAY("opcode %#llx cannot come at this point of a message", a);
     case HCA_CAUSE_PACKET_SIZE:
@@ -57,7 +59,7 @@ const char *hca_explain(const struct hca_finding *finding, char *text, size_t si
     case HCA_CAUSE_MESSAGE_SIZE:
         return SAY("the message has %llu bytes where %llu are allowed", a, b);
     case HCA_CAUSE_RECEIVE_TOO_SMALL:
-        return SAY("at least %llu bytes (for UD, with 40 of GRH) met a receive of %llu", a, b);
+        return SAY("at least %llu bytes met a receive of %llu: post larger ones", a, b);
     case HCA_CAUSE_NO_RECEIVE:
         return SAY("no receive was posted");
     case HCA_CAUSE_UNKNOWN_SRQ:
@@ -72,6 +74,16 @@ const char *hca_explain(const struct hca_finding *finding, char *text, size_t si
         return SAY("the request is malformed, or not for this type of QP");
     case HCA_CAUSE_COMPLETION_LOST:
         return SAY("its CQ overran");
+    case HCA_CAUSE_DEREGISTERED:
+        return SAY(
+            "key %#llx was deregistered while work still used it: wait for completions first", a);
+    case HCA_CAUSE_OTHER_KEY:
+        return SAY("key %#llx is %s", a,
+                   b ? "an lkey where the rkey belongs" : "an rkey where the lkey belongs");
+    case HCA_CAUSE_DATAGRAM_TOO_LARGE:
+        return SAY("a datagram of %llu bytes and its 40 of GRH met a receive of %llu: every UD "
+                   "receive needs 40 bytes extra",
+                   a, b);
     case HCA_CAUSE_INJECTED:
         return SAY("a fault rule said so");
     default:

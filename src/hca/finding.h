@@ -30,6 +30,9 @@ enum hca_cause {
     HCA_CAUSE_MALFORMED,
     HCA_CAUSE_COMPLETION_LOST,
     HCA_CAUSE_INJECTED,
+    HCA_CAUSE_DEREGISTERED,       /* key */
+    HCA_CAUSE_OTHER_KEY,          /* key, whether the use was remote */
+    HCA_CAUSE_DATAGRAM_TOO_LARGE, /* payload, room */
 };
 
 struct hca_finding {

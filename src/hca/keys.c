@@ -47,13 +47,26 @@ static bool is_window(const struct hca_key *entry)
     return entry->kind >= HCA_KEY_WINDOW_1;
 }
 
+static bool refuse_key(const struct hca_key *entry, const struct hca_key_use *use,
+                       struct hca_finding *why)
+{
+    if (!entry || (entry->key != use->key && (entry->key ^ entry->local_flip) != use->key))
+        return hca_find(why, HCA_CAUSE_UNKNOWN_KEY, use->key, 0, 0);
+    if (entry->kind == HCA_KEY_FREE && entry->length)
+        return hca_find(why, HCA_CAUSE_DEREGISTERED, use->key, 0, 0);
+    return hca_find(why, is_valid(entry) ? HCA_CAUSE_OTHER_KEY : HCA_CAUSE_UNKNOWN_KEY, use->key,
+                    use->right & HCA_REMOTE_ACCESS, 0);
+}
+
 static bool permits(const struct hca_key *entry, const struct hca_key_use *use,
                     struct hca_finding *why)
 {
     /* A window has no local key. */
-    if (!entry || !is_valid(entry) || entry->key != use->key ||
-        (is_window(entry) && !(use->right & HCA_REMOTE_ACCESS)))
-        return hca_find(why, HCA_CAUSE_UNKNOWN_KEY, use->key, 0, 0);
+    if (!entry || !is_valid(entry) ||
+        (use->right & HCA_REMOTE_ACCESS
+             ? entry->key != use->key
+             : (entry->key ^ entry->local_flip) != use->key || is_window(entry)))
+        return refuse_key(entry, use, why);
     if (entry->pd != use->pd)
         return hca_find(why, HCA_CAUSE_WRONG_PD, use->key, 0, 0);
     if (entry->kind == HCA_KEY_WINDOW_2 && entry->qpn != use->qpn)

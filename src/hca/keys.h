@@ -45,10 +45,11 @@ struct hca_key {
     atomic_bool is_shared; /* peers can map its whole pages; a window inherits this */
     uint32_t key;
     uint32_t pd;
-    uint32_t handle;  /* the face's; a window inherits its region's */
-    uint32_t qpn;     /* a type 2 window: the QP that bound it */
-    uint32_t region;  /* a window: the slot of its region */
-    uint32_t windows; /* a region: how many are bound to it */
+    uint32_t handle;     /* the face's; a window inherits its region's */
+    uint32_t qpn;        /* a type 2 window: the QP that bound it */
+    uint32_t region;     /* a window: the slot of its region */
+    uint32_t windows;    /* a region: how many are bound to it */
+    uint32_t local_flip; /* the bits of the low byte in which its lkey differs from `key` */
     uint64_t iova, length;
     uint64_t base; /* what `iova` stands for */
 };

@@ -408,7 +408,8 @@ static enum verdict execute_datagram(struct hca_qp *qp, const struct wire_packet
     if (!receive)
         return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
     if (!has_room(qp, receive, sizeof(grh) + packet->length))
-        return RECEIVE_TOO_SMALL;
+        return refuse(qp, RECEIVE_TOO_SMALL, HCA_CAUSE_DATAGRAM_TOO_LARGE, packet->length,
+                      qp_finding(qp)->numbers[1]);
 
     wire_grh_encode(path,
                     wire_headers_size(packet->opcode) + packet->length +

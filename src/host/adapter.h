@@ -182,6 +182,7 @@ int peers_listen(struct adapter *adapter);
 void peers_resume_listening(struct adapter *adapter);
 struct peer *peer_of_member(struct adapter *adapter, int member);
 struct peer *peer_of_number(struct adapter *adapter, uint32_t number);
+void peer_catch_hello(struct peer *peer); /* a poller can see its packets before that is read */
 void peer_stop_copying(struct peer *peer);
 bool peer_may_be_knocking(const struct peer *peer);
 bool peer_has_died(const struct peer *peer);

@@ -1,6 +1,7 @@
 /* Why a request failed, from what the peer's published state shows. */
 #include "hca/sequence.h"
 #include "host/adapter.h"
+#include "host/tap.h"
 
 #include <stdio.h>
 
@@ -33,26 +34,39 @@ static const char *explain_silence(const struct host_qp *qp, const struct hca_qp
         return SAY("its rq_psn is %#x, and our sq_psn %#x", expected, ours->send_psn);
     if (!wire_gid_equal(&theirs->path.remote, &ours->path.local))
         return SAY("its dgid %s is not our address", wire_gid_format(&theirs->path.remote, gid));
-    return SAY("it did not answer");
+    return SAY("it did not answer%s",
+               adapter_of_qp(qp)->tap && adapter_of_qp(qp)->tap->line.rules.count
+                   ? ", and fault rules are in force"
+                   : "");
 }
 
 const char *host_explain_failure(struct host *host, struct host_qp *qp, enum hca_status status,
                                  char *text, size_t size)
 {
+    if (qp->peer)
+        peer_catch_hello(qp->peer);
+
     const struct hca_qp_attributes *ours = &qp->hca.shared->attributes;
     const struct hca_qp_shared *peer = qp->peer ? peer_find_qp(qp->peer, ours->peer_qpn) : NULL;
     char gid[WIRE_GID_TEXT_SIZE], cause[240];
 
-    (void)host;
     if (status < HCA_REMOTE_INVALID_REQUEST || qp->hca.shared->finding.cause == HCA_CAUSE_INJECTED)
         return hca_explain(&qp->hca.shared->finding, text, size);
     wire_gid_format(&ours->path.remote, gid);
+    if (status == HCA_RETRIES_EXCEEDED && !host_devices(NULL)[ours->port].is_up)
+        return SAY("our port is down");
     if (!peer && status == HCA_RNR_RETRIES_EXCEEDED)
         return SAY("QP %#x at %s had no receive posted", ours->peer_qpn, gid);
     if (!peer && status != HCA_RETRIES_EXCEEDED)
         return SAY("QP %#x at %s refused the request", ours->peer_qpn, gid);
+    if (status == HCA_RETRIES_EXCEEDED && (qp->ended_peer || (qp->peer && peer_has_died(qp->peer))))
+        return SAY("QP %#x was in pid %d, which has ended", ours->peer_qpn,
+                   qp->ended_peer ?: qp->peer->process);
     if (!peer && !device_with_gid(&ours->path.remote))
-        return SAY("no answer from QP %#x at %s", ours->peer_qpn, gid);
+        return SAY("no answer from QP %#x at %s: %s", ours->peer_qpn, gid,
+                   *host->settings->net
+                       ? "check the dgid, the QP number, the PSN and the route"
+                       : "that is no address of this host, and --net is not given");
     if (!peer)
         return SAY("there is no QP %#x in this fabric: the number is wrong, the QP was destroyed, "
                    "or its process has ended",

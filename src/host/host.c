@@ -64,6 +64,8 @@ static void prepare(struct adapter *adapter, const struct host_face *face)
     host->face = face;
     host->settings = host_settings();
     list_init(&host->services);
+    host->max_groups = HOST_MAX_GROUPS;
+    host->max_group_qps = HOST_MAX_GROUP_QPS;
 
     adapter->engine_face = face->hca;
     adapter->engine_face.copy_guarded = guarded_copy;

@@ -30,6 +30,7 @@ struct host_qp {
     struct net_peer *net_peer;           /* or if it is on the network */
     uint32_t last_sent;                  /* its place in the ring to that peer */
     uint32_t excused_for, excused_until; /* how long unread packets may excuse a timeout */
+    pid_t ended_peer;                    /* the process that its peer was in, once that has ended */
     uint32_t groups;                     /* how many multicast groups it is attached to */
     struct list node;                    /* among the QPs of its peer */
     struct xrc_relay *relay;             /* see xrc.c */
@@ -59,6 +60,7 @@ struct host_watch {
 struct host_face {
     struct hca_face hca; /* the host supplies copy_guarded and is_writable */
     void (*port_changed)(unsigned device, bool is_up);
+    void (*posted)(struct host_qp *qp); /* may be NULL; runs at the start of host_post() */
     void (*gids_changed)(unsigned device);
     /* An injected failure of a device, or its CQs or SRQs: all, or those that a QP uses. */
     void (*break_down)(struct host *host, unsigned fault_kind, unsigned device, uint32_t qpn);
@@ -70,8 +72,9 @@ struct host {
     const struct settings *settings;
     struct fabric fabric;
     struct census *census;
-    struct random random; /* seeded by the kernel */
-    uint32_t home_block;  /* a block that it holds as long as it lives */
+    unsigned max_groups, max_group_qps; /* a face may lower them */
+    struct random random;               /* seeded by the kernel */
+    uint32_t home_block;                /* a block that it holds as long as it lives */
     /*
      * In a forked child, the parent's host. Its shared memory is gone: nothing of the engine's may
      * be touched, and objects made on it can only be freed. Reading this needs no lock.
@@ -98,6 +101,9 @@ void host_poll(struct host *host, unsigned missing);
 
 /* host_leave() after a poll. One that found nothing now and then lets another thread run. */
 void host_leave_poll(struct host *host, bool found_any);
+
+/* Changes whenever the program polls. */
+unsigned host_poll_count(struct host *host);
 
 /* A CQ was armed: the program may stop polling and sleep. */
 void host_expect_sleep(struct host *host);

@@ -52,7 +52,8 @@ void multicast_init(struct adapter *adapter)
 static struct group *create_group(struct adapter *adapter, const struct wire_gid *gid)
 {
     struct fabric *fabric = &adapter->host.fabric;
-    struct group *group = adapter->group_count < HOST_MAX_GROUPS ? calloc(1, sizeof(*group)) : NULL;
+    struct group *group =
+        adapter->group_count < adapter->host.max_groups ? calloc(1, sizeof(*group)) : NULL;
     uint64_t cell = first_cell_of(gid) + fabric->member;
 
     if (!group || (adapter->net && net_join(adapter, gid))) {
@@ -105,7 +106,7 @@ int host_attach(struct host *host, struct host_qp *qp, const struct wire_gid *gi
         return 0;
     if (!group)
         group = create_group(adapter, gid);
-    if (!group || group->qp_count == HOST_MAX_GROUP_QPS)
+    if (!group || group->qp_count == host->max_group_qps)
         return -ENOMEM;
     group->qps[group->qp_count++] = qp;
     qp->groups++;

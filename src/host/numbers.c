@@ -167,6 +167,8 @@ int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,
     if (error)
         return error;
     if (to == HCA_RESET)
+        qp->ended_peer = 0;
+    if (to == HCA_RESET)
         route_forget(qp);
     else if (mask & HCA_ATTR_PATH)
         route_qp(qp);

@@ -89,6 +89,7 @@ static void forget(struct peer *peer)
     for (struct list *node; (node = list_pop(&peer->qps));) {
         struct host_qp *qp = container_of(node, struct host_qp, node);
 
+        qp->ended_peer = peer->process;
         hca_qp_salvage_acks(&qp->hca);
         route_forget(qp);
     }
@@ -199,29 +200,46 @@ static int take_hello(struct peer *peer, const struct greeting *hello, int *fds)
     return 0;
 }
 
+static int read_greeting(struct peer *peer)
+{
+    struct greeting greeting;
+    int fds[RENDEZVOUS_MAX_FDS];
+    int error = rendezvous_receive(peer->socket.fd, &greeting, sizeof(greeting), fds);
+
+    if (!error && greeting.kind == HELLO && (error = take_hello(peer, &greeting, fds)))
+        log_error("cannot connect to process %d: out of memory or descriptors", peer->process);
+    if (!error && (greeting.kind == CAN_COPY || greeting.kind == CANNOT_COPY)) {
+        peer->way.peer_fetches = greeting.kind == CAN_COPY;
+        peer->has_said_if_it_copies = true;
+    }
+    if (!error && greeting.kind == SHARES_PAGES) {
+        zero_copy_meet(peer, fds[0]);
+        fds[0] = -1;
+    }
+    tap_limit_way(peer);
+    for (int i = 0; i < RENDEZVOUS_MAX_FDS; i++)
+        descriptor_close(fds[i]);
+    return error;
+}
+
+void peer_catch_hello(struct peer *peer)
+{
+    int saved_errno = errno, cancel_state;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    if (!peer->tables)
+        read_greeting(peer);
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
+}
+
 static void read_greetings(struct host *host, struct host_watch *watch)
 {
     struct peer *peer = container_of(watch, struct peer, socket);
-    struct greeting greeting;
-    int fds[RENDEZVOUS_MAX_FDS], error;
+    int error;
 
-    do {
-        error = rendezvous_receive(watch->fd, &greeting, sizeof(greeting), fds);
-        if (!error && greeting.kind == HELLO && (error = take_hello(peer, &greeting, fds)))
-            log_error("cannot connect to process %d: out of memory or descriptors", peer->process);
-        if (!error && (greeting.kind == CAN_COPY || greeting.kind == CANNOT_COPY)) {
-            peer->way.peer_fetches = greeting.kind == CAN_COPY;
-            peer->has_said_if_it_copies = true;
-        }
-        if (!error && greeting.kind == SHARES_PAGES) {
-            zero_copy_meet(peer, fds[0]);
-            fds[0] = -1;
-        }
-        tap_limit_way(peer);
-        for (int i = 0; i < RENDEZVOUS_MAX_FDS; i++)
-            descriptor_close(fds[i]);
-    } while (!error);
-
+    while (!(error = read_greeting(peer)))
+        continue;
     if (error == -EAGAIN)
         return;
     if (!peer->pair)

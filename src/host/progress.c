@@ -143,8 +143,15 @@ void host_leave(struct host *host)
 
 void host_post(struct host *host, struct host_qp *qp)
 {
+    if (unlikely(host->face->posted))
+        host->face->posted(qp);
     hca_send_acks(&host->hca); /* first, so that an ACK shares its slot with a reply */
     hca_qp_doorbell(&qp->hca);
+}
+
+unsigned host_poll_count(struct host *host)
+{
+    return adapter_of(host)->tables->heartbeat;
 }
 
 static unsigned beat(struct tables *tables)

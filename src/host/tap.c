@@ -193,7 +193,7 @@ int tap_init(struct adapter *adapter)
     const struct settings *settings = adapter->host.settings;
 
     adapter->host.hca.time_scale = settings->time_scale;
-    if (*settings->pcap && !tap_start(adapter))
+    if ((settings->strict || *settings->pcap) && !tap_start(adapter))
         return -ENOMEM;
     if (*settings->pcap) {
         int capture = capture_open(settings->pcap);

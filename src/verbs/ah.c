@@ -16,8 +16,10 @@ int path_from_ah_attr(const struct device *device, const struct ibv_ah_attr *att
     if (attr->port_num != DEVICE_PORT)
         return refuse(EINVAL, "the address names port %u, but there is only port 1",
                       attr->port_num);
-    if (!attr->is_global)
-        return refuse(EINVAL, "on RoCE an address needs is_global and a GID; a LID is not enough");
+    if (!attr->is_global) {
+        log_error("on RoCE an address needs is_global and a GID; a LID is not enough");
+        return -EINVAL;
+    }
     if (attr->grh.sgid_index >= DEVICE_GIDS ||
         device_start_path(device, attr->grh.sgid_index, path))
         return refuse(EINVAL, "GID index %u is unused", attr->grh.sgid_index);
@@ -51,7 +53,7 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 
     if (error)
         return fail_null(-error);
-    if (quota_take(&ah_count, LIMIT_AHS, "address handles"))
+    if (quota_take(&ah_count, profile()->ahs, "address handles"))
         return fail_null(ENOMEM);
 
     struct ah *ah = malloc(sizeof(*ah));
@@ -61,11 +63,14 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
     }
     *ah = (struct ah){.ibv = {.context = pd->context, .pd = pd}, .path = path};
     pd_of(pd)->users++;
-    return &ah->ibv;
+    log_call("ibv_create_ah: %p", (void *)ah);
+    return strict_made("address handle", &ah->ibv);
 }
 
 EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
 {
+    strict_gone(ah);
+    log_call("ibv_destroy_ah: %p", (void *)ah);
     pd_of(ah->pd)->users--;
     ah_count--;
     free(ah_of(ah));

@@ -3,6 +3,7 @@
  * byte waits as a read of the kernel's descriptor would: it obeys O_NONBLOCK, signals, SA_RESTART
  * and cancellation. And unlike a count, the byte can be taken back when an object is destroyed.
  */
+#include "verbs/advice.h"
 #include "verbs/context.h"
 #include "verbs/limits.h"
 
@@ -38,11 +39,11 @@ static void leave(void)
     pthread_setcancelstate(state, NULL);
 }
 
-static void wait_for_acknowledgement(void)
+static void wait_for_acknowledgement(bool *has_said)
 {
     int state = cancel_state;
 
-    pthread_cond_wait(&acknowledged, &lock);
+    wait_for_ack(&acknowledged, &lock, "ibv_ack_async_event", has_said);
     cancel_state = state;
 }
 
@@ -98,6 +99,7 @@ static void enqueue(struct async_queue *queue, const struct ibv_async_event *wha
         log_error("out of memory: lost the event \"%s\"", ibv_event_type_str(what->event_type));
         return;
     }
+    log_call("event: %s", ibv_event_type_str(what->event_type));
     event->ibv = *what;
     if (list_is_empty(&queue->queued))
         send(queue->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
@@ -161,8 +163,8 @@ void async_forget(struct ibv_context *ibv, const void *object)
             free(event);
         }
     }
-    while (find_event(&context->async.taken, object))
-        wait_for_acknowledgement();
+    for (bool has_said = false; find_event(&context->async.taken, object);)
+        wait_for_acknowledgement(&has_said);
     leave();
 }
 

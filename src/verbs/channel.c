@@ -36,13 +36,16 @@ EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *cont
         return NULL;
     }
     list_init(&channel->waiting);
-    return &channel->ibv;
+    log_call("ibv_create_comp_channel: descriptor %d", channel->ibv.fd);
+    return strict_made("completion channel", &channel->ibv);
 }
 
 EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
 {
     if (__atomic_load_n(&channel->refcnt, __ATOMIC_ACQUIRE))
         return verb_result(refuse(EBUSY, "a CQ still uses the completion channel"));
+    strict_gone(channel);
+    log_call("ibv_destroy_comp_channel: descriptor %d", channel->fd);
     close(channel->fd);
     free(channel_of(channel));
     return 0;
@@ -59,8 +62,8 @@ static void await_acks(struct cq *cq)
     if ((int32_t)(cq->events_taken - cq->ibv.comp_events_completed) > 0)
         log_call("ibv_destroy_cq waits for ibv_ack_cq_events on %u events",
                  cq->events_taken - cq->ibv.comp_events_completed);
-    while ((int32_t)(cq->events_taken - cq->ibv.comp_events_completed) > 0)
-        pthread_cond_wait(&cq->ibv.cond, &cq->ibv.mutex);
+    for (bool has_said = false; (int32_t)(cq->events_taken - cq->ibv.comp_events_completed) > 0;)
+        wait_for_ack(&cq->ibv.cond, &cq->ibv.mutex, "ibv_ack_cq_events", &has_said);
     pthread_mutex_unlock(&cq->ibv.mutex);
 }
 

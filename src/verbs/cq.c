@@ -10,8 +10,8 @@ static atomic_uint cq_count;
 
 static int check_size(int64_t entries)
 {
-    if (entries < 1 || entries > LIMIT_CQES)
-        return refuse(EINVAL, "a CQ holds 1 to %d entries, not %lld", LIMIT_CQES,
+    if (entries < 1 || entries > profile()->cqes)
+        return refuse(EINVAL, "a CQ holds 1 to %d entries, not %lld", profile()->cqes,
                       (long long)entries);
     return 0;
 }
@@ -38,7 +38,7 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     if (!host)
         return NULL;
 
-    int error = injected(create_cq, context, 0) ?: check_request(host, init) ?: quota_take(&cq_count, LIMIT_CQS, "CQs");
+    int error = injected(create_cq, context, 0) ?: check_request(host, init) ?: quota_take(&cq_count, profile()->cqs, "CQs");
 
     if (error)
         return fail_null(-error);
@@ -65,7 +65,8 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     cq->ibv.handle = queue_enrol(host, CENSUS_CQ, context, cq);
     if (init->channel)
         channel_add_cq(cq);
-    return cq;
+    log_call("ibv_create_cq: CQ %u of %d entries", cq->ibv.handle, cq->ibv.cqe);
+    return strict_made("CQ", cq);
 }
 
 EXPORT struct ibv_cq *ibv_create_cq(struct ibv_context *context, int cqe, void *cq_context,
@@ -84,6 +85,8 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
 
     if (cq->users)
         return verb_result(refuse(EBUSY, "a QP or an SRQ still uses the CQ"));
+    strict_gone(cq);
+    log_call("ibv_destroy_cq: CQ %u", ibv_cq->handle);
     queue_withdraw(cq->host, ibv_cq->handle);
     if (ibv_cq->channel)
         channel_remove_cq(cq);

@@ -23,6 +23,8 @@ static bool take_current(struct cq *cq)
     cq->current = *cq_take(cq);
     cq->ex.wr_id = cq->current.wc.wr_id;
     cq->ex.status = cq->current.wc.status;
+    if (unlikely(cq->ex.status))
+        strict_scramble(&cq->current.wc);
     return true;
 }
 

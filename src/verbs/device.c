@@ -3,6 +3,7 @@
 #include "verbs/faults.h"
 #include "verbs/limits.h"
 #include "verbs/memory.h"
+#include "verbs/strict.h"
 #include "verbs/verb.h"
 
 #include <dlfcn.h>
@@ -132,6 +133,7 @@ static void install_ops(struct verbs_context *verbs)
     memory_install_ops(verbs);
     query_install_ops(verbs);
     xrcd_install_ops(verbs);
+    strict_install_ops(verbs);
 }
 
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
@@ -148,6 +150,7 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 
     struct ibv_context *ibv = &context->verbs.context;
     context->device = device_of(device);
+    log_call("ibv_open_device: %s", device->name);
     ibv->device = device;
     ibv->num_comp_vectors = LIMIT_COMP_VECTORS;
     pthread_mutex_init(&ibv->mutex, NULL);
@@ -177,6 +180,7 @@ EXPORT int ibv_close_device(struct ibv_context *ibv)
         qp_stop_all(context);
         memory_withdraw_all(context);
     }
+    log_call("ibv_close_device: %s", ibv->device->name);
     async_close(context);
     close(ibv->cmd_fd);
     if (!context->users)

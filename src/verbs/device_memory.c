@@ -1,6 +1,7 @@
 /* Device memory: ordinary memory that the program reaches only by copying, or through a region. */
 #include "verbs/limits.h"
 #include "verbs/memory.h"
+#include "verbs/profile.h"
 
 #include <stdlib.h>
 
@@ -55,6 +56,8 @@ static struct ibv_dm *alloc_dm(struct ibv_context *context, struct ibv_alloc_dm_
 {
     size_t length = attr->length;
 
+    if (profile_require(FEATURE_DEVICE_MEMORY, "device memory"))
+        return fail_null(EOPNOTSUPP);
     if (attr->comp_mask || !length || length > LIMIT_DEVICE_MEMORY ||
         attr->log_align_req > MAX_LOG_ALIGNMENT)
         return fail_null(EINVAL);

@@ -1,5 +1,4 @@
 /* Protection domains, parent domains and thread domains. */
-#include "verbs/limits.h"
 #include "verbs/verb.h"
 
 #include <stdlib.h>
@@ -19,7 +18,7 @@ static struct thread_domain *thread_domain_of(struct ibv_td *td)
 
 static struct pd *create_pd(struct ibv_context *context, uint32_t number)
 {
-    if (quota_take(&pd_count, LIMIT_PDS, "PDs"))
+    if (quota_take(&pd_count, profile()->pds, "PDs"))
         return fail_null(ENOMEM);
 
     struct pd *pd = calloc(1, sizeof(*pd));
@@ -42,7 +41,10 @@ EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
     struct pd *pd = create_pd(context, 1 + allocations++ % (XRCD_NUMBER_BIT - 1));
 
-    return pd ? &pd->ibv : NULL;
+    if (!pd)
+        return NULL;
+    log_call("ibv_alloc_pd: PD %u", pd->number);
+    return strict_made("PD", &pd->ibv);
 }
 
 EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
@@ -51,6 +53,8 @@ EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
 
     if (pd->users)
         return verb_result(refuse(EBUSY, "PD %u still has %u objects", pd->number, pd->users));
+    strict_gone(ibv);
+    log_call("ibv_dealloc_pd: PD %u", pd->number);
     if (pd->is_parent)
         pd_of(pd->parent.pd)->users--;
     if (pd->parent.td)

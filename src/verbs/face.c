@@ -275,9 +275,12 @@ struct host *verbs_host_open(void)
         .break_down = faults_break_down,
         .gids_changed = async_gids_changed,
     };
-    struct host *host = host_open(&face);
+    struct host *host = host_open(host_settings() && is_strict() ? strict_face(&face) : &face);
 
-    if (host)
-        cm_service_attach(host);
+    if (!host)
+        return NULL;
+    host->max_groups = profile()->groups;
+    host->max_group_qps = profile()->group_qps;
+    cm_service_attach(host);
     return host;
 }

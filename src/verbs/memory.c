@@ -40,8 +40,7 @@ struct window {
 
 static struct quota {
     atomic_uint count;
-    unsigned limit;
-} regions = {.limit = LIMIT_MRS}, windows = {.limit = LIMIT_MWS};
+} regions, windows;
 
 static const struct {
     unsigned ibv, hca;
@@ -87,7 +86,9 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
     key->host = verbs_host_open();
     if (!key->host)
         return false;
-    key->entry = quota->count < quota->limit ? host_key_create(key->host, kind) : NULL;
+    key->entry = quota->count < (quota == &regions ? profile()->mrs : LIMIT_MWS)
+                     ? host_key_create(key->host, kind)
+                     : NULL;
     if (!key->entry) {
         host_leave(key->host);
         errno = ENOMEM;
@@ -135,6 +136,8 @@ static int check_flags(unsigned flags)
     if (flags & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC) &&
         !(flags & IBV_ACCESS_LOCAL_WRITE))
         return refuse(EINVAL, "remote write or atomic access needs local write too");
+    if (flags & IBV_ACCESS_ON_DEMAND && profile_require(FEATURE_ON_DEMAND, "on-demand paging"))
+        return -EOPNOTSUPP;
     return flags & FLUSH_FLAGS ? -EOPNOTSUPP : 0;
 }
 
@@ -169,17 +172,19 @@ static void publish(struct region *region)
     const struct extent *extent = &region->extent;
     struct hca_key *entry = region->key.entry;
 
-    entry->backing =
-        extent->flags & IBV_ACCESS_ON_DEMAND ? HCA_BACKING_GUARDED : HCA_BACKING_LINEAR;
+    entry->backing = extent->flags & IBV_ACCESS_ON_DEMAND || is_strict() ? HCA_BACKING_GUARDED
+                                                                         : HCA_BACKING_LINEAR;
     entry->access = access_from_ibv(extent->flags & ~IBV_ACCESS_ZERO_BASED);
     entry->pd = pd_of(region->ibv.pd)->number;
     entry->iova = extent->flags & IBV_ACCESS_ZERO_BASED ? 0 : extent->iova;
     entry->length = extent->length;
     entry->base = extent->start;
+    entry->local_flip = is_strict() ? 0x55 : 0;
+    region->ibv.lkey = entry->key ^ entry->local_flip;
     host_key_publish(region->key.host, entry);
     region->ibv.addr = region->holder ? NULL : (void *)extent->start;
     region->ibv.length = extent->length;
-    log_call("MR %#x: %zu bytes at %p, access %#x", entry->key, extent->length,
+    log_call("ibv_reg_mr: MR %#x: %zu bytes at %p, access %#x", entry->key, extent->length,
              (void *)extent->start, extent->flags);
 }
 
@@ -187,11 +192,13 @@ struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_u
 {
     int error = injected(reg_mr, pd->context, 0) ?: prepare(&extent, holder);
 
-    if (error)
+    if (error || (!holder && (error = memlock_take(extent.start, extent.length, extent.flags))))
         return fail_null(-error);
 
     struct region *region = calloc(1, sizeof(*region));
     if (!region || !take_key(&region->key, pd, HCA_KEY_REGION)) {
+        if (!holder)
+            memlock_release(extent.start, extent.length, extent.flags);
         free(region);
         return NULL;
     }
@@ -204,7 +211,7 @@ struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_u
         ++*holder;
     publish(region);
     host_leave(region->key.host);
-    return &region->ibv;
+    return strict_made("region", &region->ibv);
 }
 
 EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
@@ -231,7 +238,10 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 
     if (error)
         return fail_with(-error);
-    log_call("MR %#x: deregistered", mr->lkey);
+    strict_gone(mr);
+    if (!region->holder)
+        memlock_release(region->extent.start, region->extent.length, region->extent.flags);
+    log_call("ibv_dereg_mr: MR %#x: deregistered", mr->lkey);
     if (region->holder)
         --*region->holder;
     free(region);
@@ -254,6 +264,9 @@ static int register_again(struct region *region, struct ibv_pd *pd, const struct
     host_enter(host);
     if (region->key.entry->windows)
         return verb_leave(host, refuse(EBUSY, "a window is bound to the region"));
+    if (memlock_take(extent->start, extent->length, extent->flags))
+        return verb_leave(host, -ENOMEM);
+    memlock_release(region->extent.start, region->extent.length, region->extent.flags);
     hca_key_withdraw(&host->hca, region->key.entry);
     pd_of(pd)->users++;
     pd_of(region->ibv.pd)->users--;
@@ -355,7 +368,8 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
     window->ibv =
         (struct ibv_mw){.context = pd->context, .pd = pd, .rkey = key, .handle = key, .type = type};
     host_leave(window->key.host);
-    return &window->ibv;
+    log_call("ibv_alloc_mw: window %#x", key);
+    return strict_made("window", &window->ibv);
 }
 
 static int dealloc_mw(struct ibv_mw *mw)
@@ -365,6 +379,8 @@ static int dealloc_mw(struct ibv_mw *mw)
 
     if (error)
         return fail_with(-error);
+    log_call("ibv_dealloc_mw: window %#x", mw->rkey);
+    strict_gone(mw);
     free(window);
     return 0;
 }

@@ -1,4 +1,5 @@
 verbs_sources = files(
+  'advice.c',
   'ah.c',
   'async.c',
   'buffer.c',
@@ -16,6 +17,7 @@ verbs_sources = files(
   'names.c',
   'pages.c',
   'paths.c',
+  'profile.c',
   'qp.c',
   'qp_attributes.c',
   'qp_request.c',
@@ -28,6 +30,8 @@ verbs_sources = files(
   'send.c',
   'send_batch.c',
   'srq.c',
+  'strict.c',
+  'strict_queues.c',
   'tree.c',
   'view.c',
   'view_counters.c',

@@ -12,7 +12,7 @@ static struct list all_handles = {&all_handles, &all_handles}; /* under the host
 static struct qp *new_handle(struct host *host, struct ibv_context *context,
                              const struct ibv_qp_init_attr_ex *init, enum hca_qp_type type)
 {
-    if (quota_take(&qp_count, LIMIT_QPS, "QPs"))
+    if (quota_take(&qp_count, profile()->qps, "QPs"))
         return NULL;
 
     struct qp *qp = calloc(1, sizeof(*qp));
@@ -32,6 +32,7 @@ static struct qp *new_handle(struct host *host, struct ibv_context *context,
     };
     qp->host = host;
     qp->type = type;
+    qp->lacks_atomics = profile()->lacks & FEATURE_ATOMICS;
     qp->xrcd = init->xrcd ? xrcd_of(init->xrcd) : NULL;
     list_init(&qp->send_cq_use.node);
     list_init(&qp->receive_cq_use.node);
@@ -137,8 +138,8 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
         send_batch_install_ops(&qp->ex);
     count_uses(&qp->ibv, qp->xrcd, 1);
     given->cap = qp_capacities(qp);
-    log_call("QP %#x: created as %s", qp->ibv.qp_num, hca_qp_type_name(type));
-    return &qp->ibv;
+    log_call("ibv_create_qp: QP %#x: created as %s", qp->ibv.qp_num, hca_qp_type_name(type));
+    return strict_made("QP", &qp->ibv);
 }
 
 EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *qp_init_attr)
@@ -241,6 +242,7 @@ void qp_empty(struct qp *qp)
     qp->sends.posted = 0;
     qp->sends.freed = 0;
     qp->has_logged_error = false;
+    strict_forget_qp(qp);
 }
 
 /* Takes a handle off its QP, and ends the QP if that was the last. Returns 0 or -EBUSY. */
@@ -290,7 +292,8 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
         return verb_result(error);
     if (!qp->host->is_inherited)
         async_forget(ibv_qp->context, ibv_qp);
-    log_call("QP %#x: destroyed", ibv_qp->qp_num);
+    strict_gone(ibv_qp);
+    log_call("ibv_destroy_qp: QP %#x: destroyed", ibv_qp->qp_num);
 
     /* The queues go back to a parent domain's allocator before that may be freed. */
     struct ibv_qp used = *ibv_qp;
@@ -342,6 +345,7 @@ static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
 EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
     (void)lid; /* RoCE has none */
+    log_call("ibv_attach_mcast: QP %#x", qp->qp_num);
 
     int error = change_membership(qp, gid, host_attach);
 
@@ -353,6 +357,7 @@ EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_
 EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
     (void)lid;
+    log_call("ibv_detach_mcast: QP %#x", qp->qp_num);
     return verb_result(change_membership(qp, gid, host_detach));
 }
 

@@ -26,13 +26,16 @@ struct qp {
     enum hca_qp_type type;
     bool is_extended;
     bool has_logged_error;
+    bool has_explained_full;
+    bool lacks_atomics; /* by the profile */
     struct send_queue sends;
     struct receive_queue receives; /* its own, if it has one */
     struct send_batch batch;
     struct host_qp engine;
 
     struct cq_user send_cq_use, receive_cq_use;
-    struct list node; /* among all handles of the process */
+    struct list node;        /* among all handles of the process */
+    struct late_sends *late; /* see strict_queues.c */
     struct xrcd *xrcd;
     struct qp *owner;    /* the handle that embeds the QP; NULL if another process has it */
     struct list handles; /* of an owner: those not destroyed, itself among them */

@@ -109,6 +109,11 @@ static int read_values(const struct qp *qp, const struct ibv_qp_attr *attr, stru
     };
     if ((mask & HCA_ATTR_CURRENT_STATE) && (unsigned)attr->cur_qp_state != change->from)
         return qp_refuse(qp, EINVAL, "cur_qp_state is not %s", hca_qp_state_name(change->from));
+    if (((mask & HCA_ATTR_REQUESTER_DEPTH) && attr->max_rd_atomic > profile()->requester_depth) ||
+        ((mask & HCA_ATTR_RESPONDER_DEPTH) &&
+         attr->max_dest_rd_atomic > profile()->responder_depth))
+        return qp_refuse(qp, EINVAL, "max_rd_atomic is at most %d, and max_dest_rd_atomic %d",
+                         profile()->requester_depth, profile()->responder_depth);
     if ((mask & HCA_ATTR_PORT) && attr->port_num != DEVICE_PORT)
         return qp_refuse(qp, EINVAL, "there is no port %u", attr->port_num);
     if ((mask & HCA_ATTR_PKEY) && attr->pkey_index >= LIMIT_PKEYS)
@@ -160,7 +165,7 @@ static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
     if (error)
         return error;
     qp->ibv.state = (enum ibv_qp_state)change.to;
-    log_call("QP %#x: %s to %s", qp->ibv.qp_num, hca_qp_state_name(change.from),
+    log_call("ibv_modify_qp: QP %#x: %s to %s", qp->ibv.qp_num, hca_qp_state_name(change.from),
              hca_qp_state_name(change.to));
     return 0;
 }

@@ -1,5 +1,4 @@
 /* What a program may ask for in a new QP. */
-#include "verbs/limits.h"
 #include "verbs/send_slot.h"
 
 enum {
@@ -19,7 +18,10 @@ static int read_type(enum ibv_qp_type asked, enum hca_qp_type *type)
 
     for (*type = 0; *type < HCA_QP_TYPES; ++*type)
         if (types[*type] == asked)
-            return 0;
+            return profile_require(*type == HCA_UC  ? FEATURE_UC
+                                   : *type > HCA_UD ? FEATURE_XRC
+                                                    : 0,
+                                   "QPs of this type");
     if (asked == IBV_QPT_RAW_PACKET || asked == IBV_QPT_DRIVER)
         return refuse(EOPNOTSUPP, "there are no raw packet QPs or vendor QPs");
     return refuse(EINVAL, "there is no QP type %d", asked);
@@ -41,12 +43,15 @@ static int check_operations(uint64_t flags, enum hca_qp_type type)
 
 static int check_capacities(const struct ibv_qp_cap *cap)
 {
-    if (cap->max_send_wr > LIMIT_WRS || cap->max_recv_wr > LIMIT_WRS)
-        return refuse(EINVAL, "a QP's queues hold up to %d requests", LIMIT_WRS);
-    if (cap->max_send_sge > LIMIT_SGES || cap->max_recv_sge > LIMIT_SGES)
-        return refuse(EINVAL, "a request has up to %d SGEs", LIMIT_SGES);
-    if (cap->max_inline_data > LIMIT_INLINE)
-        return refuse(EINVAL, "a request has up to %d inline bytes", LIMIT_INLINE);
+    if (cap->max_send_wr > profile()->wrs || cap->max_recv_wr > profile()->wrs)
+        return refuse(EINVAL, "a QP's queues hold up to %d requests, not %u", profile()->wrs,
+                      MAX(cap->max_send_wr, cap->max_recv_wr));
+    if (cap->max_send_sge > profile()->sges || cap->max_recv_sge > profile()->sges)
+        return refuse(EINVAL, "a request has up to %d SGEs, not %u", profile()->sges,
+                      MAX(cap->max_send_sge, cap->max_recv_sge));
+    if (cap->max_inline_data > profile()->inline_bytes)
+        return refuse(EINVAL, "a request has up to %d inline bytes, not %u",
+                      profile()->inline_bytes, cap->max_inline_data);
     return 0;
 }
 

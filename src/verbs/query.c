@@ -2,6 +2,7 @@
 #include "verbs/context.h"
 #include "verbs/identity.h"
 #include "verbs/limits.h"
+#include "verbs/profile.h"
 
 #include <endian.h>
 #include <unistd.h>
@@ -64,6 +65,7 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
         .local_ca_ack_delay = ACK_DELAY,
         .phys_port_cnt = 1,
     };
+    profile_restrict(attr);
     return 0;
 }
 
@@ -87,6 +89,7 @@ static int query_device_ex(struct ibv_context *context,
     if ((input && input->comp_mask) || size < sizeof(all.orig_attr))
         return fail_with(EINVAL);
     ibv_query_device(context, &all.orig_attr);
+    profile_restrict_extended(&all);
     copy_sized(attr, size, &all, sizeof(all));
     return 0;
 }

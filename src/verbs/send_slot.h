@@ -38,11 +38,12 @@ static inline int slot_begin(struct qp *qp, uint32_t index, uint64_t id, unsigne
 {
     struct send_kind kind = send_kind_of(opcode);
 
-    if (unlikely(!send_kind_suits(kind, qp->type)))
-        return qp_refuse(qp, EINVAL, "its transport has no opcode %u", opcode);
+    if (unlikely(!send_kind_suits(kind, qp->type) ||
+                 (qp->lacks_atomics && kind.operation >= HCA_COMPARE_SWAP &&
+                  kind.operation <= HCA_ATOMIC_WRITE)))
+        return qp_refuse(qp, EINVAL, "its transport or card has no opcode %u", opcode);
     if (unlikely(!send_queue_has_room(&qp->sends, index)))
-        return qp_refuse(qp, ENOMEM, "all %u send slots are taken; only polling frees them",
-                         qp->sends.depth);
+        return refuse_full_send_queue(qp);
 
     struct send_slot *slot = send_slot_at(&qp->sends, index);
 
@@ -61,8 +62,8 @@ static inline int slot_begin(struct qp *qp, uint32_t index, uint64_t id, unsigne
 static inline int slot_check_sge_count(const struct qp *qp, size_t count)
 {
     if (unlikely(count > qp->sends.max_sges))
-        return qp_refuse(qp, EINVAL, "a send has %zd SGEs, and max_send_sge is %u", count,
-                         qp->sends.max_sges);
+        return qp_refuse(qp, profile()->oversize_error,
+                         "a send has %zd SGEs, and max_send_sge is %u", count, qp->sends.max_sges);
     return 0;
 }
 
@@ -97,7 +98,8 @@ static inline int slot_add_inline(const struct qp *qp, struct send_slot *slot, c
                                   size_t length)
 {
     if (unlikely(length > qp->sends.max_inline - slot->send.length))
-        return qp_refuse(qp, EINVAL, "a send has more inline bytes than max_inline_data, %u",
+        return qp_refuse(qp, profile()->oversize_error,
+                         "a send has more inline bytes than max_inline_data, %u",
                          qp->sends.max_inline);
     if (length)
         memcpy((uint8_t *)slot->sges + slot->send.length, data, length);

@@ -1,7 +1,5 @@
 #include "verbs/srq.h"
 
-#include "verbs/limits.h"
-
 #include <stdlib.h>
 
 enum {
@@ -13,9 +11,9 @@ static atomic_uint srq_count;
 
 static int check_size(uint32_t depth, uint32_t max_sges)
 {
-    if (depth < 1 || depth > LIMIT_WRS || max_sges > LIMIT_SGES)
+    if (depth < 1 || depth > profile()->srq_wrs || max_sges > profile()->srq_sges)
         return refuse(EINVAL, "an SRQ holds 1 to %d receives of up to %d SGEs, not %u of %u",
-                      LIMIT_WRS, LIMIT_SGES, depth, max_sges);
+                      profile()->srq_wrs, profile()->srq_sges, depth, max_sges);
     return 0;
 }
 
@@ -26,6 +24,8 @@ static enum ibv_srq_type type_asked(const struct ibv_srq_init_attr_ex *init)
 
 static int check_request(const struct host *host, const struct ibv_srq_init_attr_ex *init)
 {
+    if (!profile()->srqs)
+        return refuse(EOPNOTSUPP, "%s has no SRQs", profile()->name);
     if ((init->comp_mask & ~KNOWN_MASK) || !(init->comp_mask & IBV_SRQ_INIT_ATTR_PD) || !init->pd)
         return refuse(EINVAL, "an SRQ needs a PD, and no unknown bits in comp_mask");
     if (type_asked(init) == IBV_SRQT_BASIC)
@@ -92,7 +92,7 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
 
     int error = check_request(host, init) ?: check_size(init->attr.max_wr, init->attr.max_sge);
 
-    if (error || (error = quota_take(&srq_count, LIMIT_SRQS, "SRQs")))
+    if (error || (error = quota_take(&srq_count, profile()->srqs, "SRQs")))
         return fail_null(-error);
 
     struct srq *srq = calloc(1, sizeof(*srq));
@@ -105,7 +105,8 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
     srq->census_number = queue_enrol(host, CENSUS_SRQ, context, srq);
     pd_of(init->pd)->users++;
     init->attr.max_sge = srq->receives.max_sges;
-    return &srq->ibv;
+    log_call("ibv_create_srq: SRQ %u of %u receives", srq->census_number, srq->receives.depth);
+    return strict_made("SRQ", &srq->ibv);
 }
 
 EXPORT struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *srq_init_attr)
@@ -129,6 +130,8 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
 
     if (srq->users)
         return verb_result(refuse(EBUSY, "a QP still uses the SRQ"));
+    strict_gone(ibv_srq);
+    log_call("ibv_destroy_srq: SRQ %u", srq->census_number);
     queue_withdraw(srq->host, srq->census_number);
     if (srq->xrcd)
         leave_domain(srq);

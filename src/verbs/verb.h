@@ -2,8 +2,11 @@
 #pragma once
 
 #include "base/log.h"
+#include "verbs/advice.h"
 #include "verbs/context.h"
 #include "verbs/faults.h"
+#include "verbs/profile.h"
+#include "verbs/strict.h"
 
 /* Gives the reason at --log calls, and yields the negative errno. */
 #define refuse(error, ...) (log_call("refused: " __VA_ARGS__), -(error))

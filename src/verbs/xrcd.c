@@ -3,6 +3,7 @@
  * claims one cell of a row that the number picks, so a domain exists while its row has a claim.
  */
 #include "verbs/context.h"
+#include "verbs/profile.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -103,6 +104,8 @@ static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_i
     bool has_file = attr->fd != -1;
     uint32_t number = 0;
 
+    if (profile_require(FEATURE_XRC, "XRC"))
+        return fail_null(EOPNOTSUPP);
     if (attr->comp_mask >= IBV_XRCD_INIT_ATTR_RESERVED)
         return fail_null(EOPNOTSUPP);
     if (attr->comp_mask != (IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS) ||

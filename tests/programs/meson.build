@@ -1,5 +1,7 @@
 # Programs that the pytest suites run: each NAME.c, and the stock libraries that it links to.
 test_programs = {
+  'limits': [ibverbs],
+  'mistakes': [ibverbs],
   'puppet': [ibverbs],
   'call_verbs': [ibverbs],
   'crash_rounds': [ibverbs],

@@ -1,0 +1,36 @@
+/* What the device can do: softhca's own limits, or those of the card that --profile names. */
+#pragma once
+
+#include "verbs/context.h"
+
+enum feature {
+    FEATURE_UC = 1 << 0,
+    FEATURE_XRC = 1 << 1,
+    FEATURE_ATOMICS = 1 << 2,
+    FEATURE_ON_DEMAND = 1 << 3,
+    FEATURE_DEVICE_MEMORY = 1 << 4,
+};
+
+struct profile {
+    const char *name;
+    unsigned qps, wrs, sges, read_sges, inline_bytes;
+    unsigned cqs, cqes, mrs, pds, ahs;
+    int responder_depth, requester_depth;
+    unsigned srqs, srq_wrs, srq_sges;
+    unsigned groups, group_qps;
+    unsigned lacks;     /* enum feature */
+    int oversize_error; /* for a send with too many SGEs or inline bytes */
+};
+
+const struct profile *profile(void);
+
+/* Returns 0; or -EOPNOTSUPP, and says why, if the card lacks the feature. */
+int profile_require(enum feature feature, const char *what);
+
+/* Lowers what softhca itself would advertise. */
+void profile_restrict(struct ibv_device_attr *attr);
+void profile_restrict_extended(struct ibv_device_attr_ex *attr);
+
+/* Counts the pages of a registration against --memlock. Returns 0 or -ENOMEM. */
+int memlock_take(uintptr_t start, size_t length, unsigned flags);
+void memlock_release(uintptr_t start, size_t length, unsigned flags);

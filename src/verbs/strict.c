@@ -1,0 +1,220 @@
+#include "verbs/strict.h"
+
+#include <dlfcn.h>
+#include <execinfo.h>
+#include <link.h>
+#include <search.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { SHOWN_FRAMES = 3, MAX_LEAK_SITES = 16 };
+
+struct record {
+    const void *object;
+    const char *kind;
+    struct site site;
+    bool is_inherited, is_reported;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken after the host's */
+static void *records;
+static atomic_uint findings;
+
+void site_take(struct site *site)
+{
+    *site = (struct site){0};
+    backtrace(site->frames, SITE_FRAMES);
+}
+
+/* Each frame as FILE+OFFSET, which is what addr2line takes. */
+static const char *describe_site(const struct site *site, char *text, size_t size)
+{
+    Dl_info ours = {0}, found;
+    struct link_map *map;
+    size_t used = 0;
+
+    dladdr(&findings, &ours);
+    snprintf(text, size, "an unknown place");
+    for (int i = 0, shown = 0; i < SITE_FRAMES && shown < SHOWN_FRAMES && used < size; i++) {
+        uintptr_t call = (uintptr_t)site->frames[i] - 1;
+
+        if (!site->frames[i] || !dladdr1((void *)call, &found, (void **)&map, RTLD_DL_LINKMAP) ||
+            found.dli_fbase == ours.dli_fbase || strstr(found.dli_fname, "/libasan."))
+            continue;
+        used += snprintf(text + used, size - used, "%s%s+%#lx", shown++ ? " < " : "",
+                         found.dli_fname, (unsigned long)(call - map->l_addr));
+    }
+    return text;
+}
+
+void strict_report(const struct site *site, const char *format, ...)
+{
+    char what[256], where[640];
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(what, sizeof(what), format, arguments);
+    va_end(arguments);
+    findings++;
+    log_error("strict: %s at %s", what, describe_site(site, where, sizeof(where)));
+}
+
+static int compare(const void *a, const void *b)
+{
+    uintptr_t left = (uintptr_t)((const struct record *)a)->object;
+    uintptr_t right = (uintptr_t)((const struct record *)b)->object;
+
+    return (left > right) - (left < right);
+}
+
+static void enter(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+static void leave(void)
+{
+    pthread_mutex_unlock(&lock);
+}
+
+void *strict_made(const char *kind, void *object)
+{
+    struct record *record = object && is_strict() ? malloc(sizeof(*record)) : NULL;
+
+    if (!record)
+        return object;
+    *record = (struct record){.object = object, .kind = kind};
+    site_take(&record->site);
+    enter();
+
+    struct record **place = tsearch(record, &records, compare);
+
+    if (!place || *place != record)
+        free(record);
+    leave();
+    return object;
+}
+
+void strict_gone(const void *object)
+{
+    if (!is_strict())
+        return;
+    enter();
+
+    struct record **place = tfind(&(struct record){.object = object}, &records, compare);
+    struct record *record = place ? *place : NULL;
+
+    if (record)
+        tdelete(record, &records, compare);
+    leave();
+    free(record);
+}
+
+/* What a walk of the records found at a node, the one time that it counts; else NULL. */
+static struct record *visited(const void *node, VISIT visit)
+{
+    struct record *record = *(struct record *const *)node;
+
+    return (visit == postorder || visit == leaf) && !record->is_inherited ? record : NULL;
+}
+
+static void report_if_unmapped(const void *node, VISIT visit, void *unused)
+{
+    struct record *record = visited(node, visit);
+
+    (void)unused;
+    if (!record || record->is_reported || strcmp(record->kind, "region") != 0)
+        return;
+
+    const struct ibv_mr *mr = record->object;
+    uintptr_t offset = (uintptr_t)mr->addr % getpagesize();
+
+    /* This msync does nothing, but fails on a hole. */
+    if (!mr->addr ||
+        syscall(SYS_msync, (char *)mr->addr - offset, mr->length + offset, MS_ASYNC) == 0)
+        return;
+    record->is_reported = true;
+    strict_report(
+        &record->site,
+        "region %#x of %zu bytes at %p was unmapped while registered, and then used; registered",
+        mr->rkey, mr->length, mr->addr);
+}
+
+void strict_report_unmapped(void)
+{
+    int saved_errno = errno;
+
+    enter();
+    twalk_r(records, report_if_unmapped, NULL);
+    leave();
+    errno = saved_errno;
+}
+
+struct leak {
+    const struct record *first;
+    unsigned count;
+};
+
+static void count_leak(const void *node, VISIT visit, void *leaks)
+{
+    const struct record *record = visited(node, visit);
+
+    for (struct leak *leak = leaks; record && leak < (struct leak *)leaks + MAX_LEAK_SITES;
+         leak++) {
+        if (!leak->first)
+            leak->first = record;
+        if (memcmp(&leak->first->site, &record->site, sizeof(record->site)) == 0) {
+            leak->count++;
+            return;
+        }
+    }
+}
+
+static void conclude(int status, void *unused)
+{
+    struct leak leaks[MAX_LEAK_SITES] = {0};
+
+    (void)unused;
+    /* exit() may be called by a signal handler that interrupted the lock's holder. */
+    if (pthread_mutex_trylock(&lock) == 0) {
+        twalk_r(records, count_leak, leaks);
+        for (const struct leak *leak = leaks; leak < leaks + MAX_LEAK_SITES && leak->first; leak++)
+            strict_report(&leak->first->site, "%u %s%s leaked; made", leak->count,
+                          leak->first->kind, leak->count > 1 ? "s" : "");
+        leave();
+    }
+    if (findings && !status && host_settings()->strict_exit) {
+        fflush(NULL);
+        _exit(host_settings()->strict_exit);
+    }
+}
+
+/* A handler added now runs after all destructors, which may yet free their objects. */
+__attribute__((destructor)) static void conclude_last(void)
+{
+    if (records || findings)
+        on_exit(conclude, NULL);
+}
+
+static void disown(const void *node, VISIT visit, void *unused)
+{
+    (void)visit, (void)unused;
+    (*(struct record *const *)node)->is_inherited = true;
+}
+
+static void leave_in_child(void)
+{
+    twalk_r(records, disown, NULL);
+    findings = 0;
+    leave();
+}
+
+/* Registered before the host's handlers, so that a fork takes the two locks in the usual order. */
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(enter, leave, leave_in_child);
+}

@@ -1,0 +1,44 @@
+/* --strict: as awkward as the specification allows, so that latent bugs show. */
+#pragma once
+
+#include "verbs/context.h"
+
+#define SITE_FRAMES 10
+
+/* Where the program made a call: return addresses, ours among them. */
+struct site {
+    void *frames[SITE_FRAMES];
+};
+
+static inline bool is_strict(void)
+{
+    return unlikely(host_settings()->strict);
+}
+
+/* strict.c: findings, and the objects that are alive. */
+
+void site_take(struct site *site);
+
+/* Prints a finding, and counts it for the exit status. */
+void strict_report(const struct site *site, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* These two do nothing without --strict. `kind` is a noun that lasts; returns `object`. */
+void *strict_made(const char *kind, void *object);
+void strict_gone(const void *object);
+
+/* For an access to registered memory that failed: reports the regions that have holes. */
+void strict_report_unmapped(void);
+
+/* strict_queues.c: late sends, arming, and failed completions. */
+
+struct qp;
+
+/* A face that does what `plain` does, and holds sends back. */
+const struct host_face *strict_face(const struct host_face *plain);
+void strict_install_ops(struct verbs_context *verbs);
+
+/* When a QP's queues are emptied. Needs the host's lock. */
+void strict_forget_qp(struct qp *qp);
+
+/* With --strict, spoils the fields of a failed completion that the specification leaves open. */
+void strict_scramble(struct ibv_wc *wc);

@@ -1,0 +1,57 @@
+"""A profile advertises a card's limits and enforces exactly those; the limit on locked memory."""
+import re
+
+import pytest
+
+CARDS = {
+    "connectx-3": dict(max_qp_wr=16351, max_sge=32, inline=912, max_cq=65408, max_srq_sge=31,
+                       uc="ok", atomic="ok", on_demand="EOPNOTSUPP", long_inline="ENOMEM"),
+    "connectx-5": dict(max_qp_wr=32768, max_sge=30, max_qp_init_rd_atom=16,
+                       uc="ok", atomic="ok", on_demand="ok", long_inline="ENOMEM"),
+    "e810": dict(max_qp_wr=8127, max_sge=6, inline=101, max_cq=8189, max_cqe=1048574,
+                 max_qp_rd_atom=8, max_srq_wr=0, max_mcast_qp_attach=8,
+                 uc="EOPNOTSUPP", atomic="EINVAL", on_demand="EOPNOTSUPP"),
+    None: dict(uc="ok", atomic="ok", on_demand="ok", third_region="ok"),
+}
+
+
+def try_limits(fabric, *command, options):
+    process = fabric.run(*command, "limits", options=options)
+    return dict(line.split() for line in process.stdout.splitlines()), process.stderr
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_a_profile_enforces_what_it_advertises(fabric, card):
+    options = ["--profile", card] if card else []
+    enforced, _ = try_limits(fabric, options=options)
+    listing = fabric.run("ibv_devinfo", "-v", options=options).stdout
+    advertised = dict(re.findall(r"(max_\w+):\s+(\d+)", listing))
+    assert {name: enforced[name] for name in CARDS[card]} == \
+        {name: str(value) for name, value in CARDS[card].items()}
+    for name in enforced:
+        if name.startswith("max_"):
+            assert enforced[name] == advertised.get(name, "0"), name
+    assert ("ATOMIC_NONE" in listing) == (enforced["atomic"] != "ok")
+
+
+def test_will_it_start_on_that_card(fabric):
+    fabric.pair(["ibv_rc_pingpong", "-g", 3, "-n", 10, "-p", "{port}"], options=["--profile=e810"])
+    process = fabric.run("ibv_srq_pingpong", "-g", 3, check=False,
+                         options=["--profile=e810", "--log=calls"])
+    assert process.returncode == 1 and "E810 has no SRQs" in process.stderr
+
+
+@pytest.mark.parametrize("command, limit", [([], "128K"),
+                                            (["prlimit", "--memlock=131072"], "rlimit")])
+def test_locked_memory_is_limited(fabric, command, limit):
+    results, stderr = try_limits(fabric, *command, options=["--memlock", limit])
+    assert (results["second_region"], results["third_region"]) == ("ok", "ENOMEM")
+    assert results["after_deregistering"] == "ok"
+    assert "cannot register 65536 bytes: 131072 are locked already" in stderr
+
+
+@pytest.mark.parametrize("option", ["--profile=connectx-9", "--memlock=5X", "--memlock=-1",
+                                    "--strict-exit=0", "--seed=x", "--time-scale=0"])
+def test_a_bad_value_is_refused(fabric, option):
+    process = fabric.run("true", options=[option], check=False)
+    assert process.returncode == 2 and "expected" in process.stderr
