@@ -138,6 +138,10 @@ void node_start(struct node *node)
     node->wakes_at = TIME_NEVER;
     node->way = (struct hca_way){.lossy = !sim.is_local};
     node_change_way(node);
+    for (int i = 0; i < NODES; i++) {
+        hca_share_init(&node->shares[i]);
+        node->shared_ways[i] = (struct hca_way){.lossy = true, .share = &node->shares[i]};
+    }
 
     struct hca_key *whole =
         node_add_key(node, HCA_KEY_REGION, 0, UINT64_MAX, HCA_LOCAL_WRITE | HCA_MAY_BIND);

@@ -32,7 +32,9 @@ struct node {
     struct hca_key keys[KEY_SLOTS];
     uint32_t key_count, whole_key;
     atomic_uint revocations;
-    struct hca_way way; /* how others reach it */
+    struct hca_way way;                /* how others reach it */
+    struct hca_way shared_ways[NODES]; /* how it reaches others, if its QPs share windows */
+    struct hca_share shares[NODES];
     uint64_t wakes_at;
     bool has_cm;
 };

@@ -31,7 +31,9 @@ static void open_end(struct end *end, struct hca_qp_attributes values)
     values.peer_qpn = qpn_of(end->peer);
     modify(end, HCA_INIT, &values);
     modify(end, HCA_RTR, &values);
-    hca_qp_set_way(&end->qp, &end->peer->node->way);
+    hca_qp_set_way(&end->qp, sim.is_local || one_in(4)
+                                 ? &end->peer->node->way
+                                 : &end->node->shared_ways[end->peer->node - sim.nodes]);
     if (end->type != HCA_XRC_RECEIVE)
         modify(end, HCA_RTS, &values);
 }
