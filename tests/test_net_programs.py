@@ -82,6 +82,20 @@ def test_multicast_reaches_each_member_once(cluster):
     assert a.counters()["out_of_buffer"] == 0
 
 
+@pytest.mark.parametrize("link", ["auto", "udp"])
+def test_loopback_serves_as_a_network(cluster, link):
+    a, options = cluster.a, ["--net", "lo", "--link", link]
+    mckey = ["stdbuf", "-oL", "mckey", "-m", GROUPS["ipv4"], "-b", "127.0.0.1", "-C", 10]
+    receiver = a.start(*mckey, options=options)
+    receiver.wait_for_output("joined")
+    sender = a.start(*mckey, "-s", options=options)
+    a.pair(["ibv_rc_pingpong", "-e", "-g", 0, "-p", "{port}"], options=options)
+    sender.wait()
+    receiver.wait()
+    assert a.counters()["received_messages"] == 10 + 2 * 1000
+    assert (a.received_from_network() > 2000) == (link == "udp")
+
+
 @pytest.mark.parametrize("link, uses_udp", [("auto", False), ("udp", True)])
 def test_peers_on_one_host_share_memory_unless_told_not_to(cluster, link, uses_udp):
     a, options = cluster.a, ["--link", link]

@@ -75,6 +75,24 @@ def test_each_listener_gets_its_own_requests(cluster):
         server.wait()
 
 
+def test_forked_children_leave_their_parents_traffic_alone(cluster):
+    cluster.a.run("fork_client", options=["--link", "udp"])
+    counters = cluster.a.counters()
+    assert counters["sent_bytes"] > 0 and counters["direct_bytes"] == 0
+    assert cluster.a.received_from_network() > 0
+
+
+def test_64_processes_that_start_at_once(cluster):
+    index = cluster.a.gid_index(cluster.a.ipv4)
+    commands = [["ibv_rc_pingpong", "-c", "-e", "-n", 20, "-g", index, "-p", 20000 + number]
+                for number in range(64)]
+    servers = [cluster.a.start(*command) for command in commands]
+    for server, command in zip(servers, commands):
+        server.wait_for_listener(command[-1])
+    for process in [cluster.b.start(*command, cluster.a.ipv4) for command in commands] + servers:
+        assert "20 iters" in process.wait().stdout
+
+
 def test_a_process_without_net_is_out_of_the_networks_reach(cluster):
     a, b, offline = cluster.a, cluster.b, {"SOFTHCA_NET": ""}
     Peer(a)  # holds the port, and could pass packets on
