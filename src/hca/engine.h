@@ -43,6 +43,7 @@ void reply_nak(struct hca_qp *qp, uint8_t syndrome);
 void reply_with(struct hca_qp *qp, const struct hca_response *response);
 void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate);
 enum turn replies_run(struct hca_qp *qp);
+void replies_finish(struct hca_qp *qp);
 
 /* finding.c tells of mistakes that bring no completion and no event. */
 void explain_endless_rnr(const struct hca_qp *qp, uint8_t timer_code);

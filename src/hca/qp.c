@@ -176,6 +176,7 @@ int hca_qp_modify(struct hca_qp *qp, enum hca_qp_state to,
         return 0;
     }
     if (to == HCA_ERR) {
+        replies_finish(qp);
         qp_enter_error(qp);
         return 0;
     }

@@ -203,3 +203,11 @@ enum turn replies_run(struct hca_qp *qp)
     set_owing(qp, false);
     return TURN_DONE;
 }
+
+/* Sends what can go now. The program may reuse its memory next, so no READ is answered later. */
+void replies_finish(struct hca_qp *qp)
+{
+    replies_run(qp);
+    qp->responder.unanswered = qp->responder.never_answered = 0;
+    set_owing(qp, qp->responder.ack_owed || qp->responder.nak_owed);
+}
