@@ -1,6 +1,8 @@
 /* sim [-v] FIRST_SEED [COUNT]: runs schedules, and stops at the first that breaks the model. */
 #include "sim.h"
 
+#include "base/log.h"
+
 #include <inttypes.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -79,6 +81,7 @@ int main(int argc, char **argv)
     }
     sigaction(SIGSEGV, &on_crash, NULL);
     sigaction(SIGABRT, &on_crash, NULL);
+    log_level = sim.is_verbose ? LOG_ERRORS : LOG_QUIET;
     buffers_start();
     for (uint64_t i = 0; i < count; i++)
         run_schedule(first + i);

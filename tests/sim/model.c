@@ -11,17 +11,23 @@ static bool has_landed(const struct request *request)
     return buffer_holds(&request->remote, 0, request->remote.length, request->pattern);
 }
 
-/* The peer deregisters a request's target, and uses the memory for something else. */
-void model_close_grant(struct end *end, struct request *request)
+/* The peer uses a request's target for something else. */
+void model_reuse_target(struct request *request)
 {
     if (!request->grant)
         return;
-    hca_key_withdraw(&end->peer->node->hca, request->grant);
     request->grant = NULL;
     if (request->must_fail && request->send.operation != HCA_READ)
         REQUIRE(buffer_is_blank(&request->remote), "a WRITE that is refused changed memory");
     REQUIRE(buffer_holds_part(&request->remote, request->pattern), "a target holds foreign bytes");
     buffer_blank(&request->remote);
+}
+
+void model_close_grant(struct end *end, struct request *request)
+{
+    if (request->grant)
+        hca_key_withdraw(&end->peer->node->hca, request->grant);
+    model_reuse_target(request);
 }
 
 static void check_success(struct end *end, struct request *request)

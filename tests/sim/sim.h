@@ -137,6 +137,7 @@ void buffers_finish(void);
 /* model.c */
 void model_complete(struct hca_qp *qp, const struct hca_completion *completion);
 void model_event(struct hca_qp *qp, enum hca_event event);
+void model_reuse_target(struct request *request);
 void model_close_grant(struct end *end, struct request *request);
 void model_forget(struct end *end);
 void model_check_quiet(struct end *end);

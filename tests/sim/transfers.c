@@ -17,6 +17,16 @@ static void modify(struct end *end, enum hca_qp_state to, const struct hca_qp_at
     node_wake(end->node);
 }
 
+static void post_send(struct end *end, bool is_last);
+
+/* The peer is not ready yet, and drops these. */
+static void send_too_early(struct end *end)
+{
+    for (uint32_t count = 1 + below(4); count; count--)
+        post_send(end, false);
+    network_run(below(one_in(2) ? wire_timeout(sim.timeout) : 20 * MICROSECOND));
+}
+
 static void open_end(struct end *end, struct hca_qp_attributes values)
 {
     struct hca_qp_config config = {&end->shared, end->type, qpn_of(end), PD, values.mtu, 0, false};
@@ -30,6 +40,8 @@ static void open_end(struct end *end, struct hca_qp_attributes values)
     values.path = end->path = network_path(end->node, end->peer->node);
     values.peer_qpn = qpn_of(end->peer);
     modify(end, HCA_INIT, &values);
+    if (end > end->peer && one_in(4))
+        send_too_early(end->peer);
     modify(end, HCA_RTR, &values);
     hca_qp_set_way(&end->qp, sim.is_local || one_in(4)
                                  ? &end->peer->node->way
@@ -276,12 +288,12 @@ static void revoke_a_target(struct end *end)
 static void tear_down(struct end *end)
 {
     doom(end);
-    if (one_in(2)) {
-        modify(end, HCA_ERR, NULL);
-        return;
-    }
-    modify(end, HCA_RESET, NULL);
-    model_forget(end);
+    modify(end, one_in(2) ? HCA_ERR : HCA_RESET, NULL);
+    if (hca_qp_state(&end->qp) == HCA_RESET)
+        model_forget(end);
+    /* That alone shuts the peer out, though its keys stay valid. */
+    for (uint32_t i = 0; i < end->peer->posted; i++)
+        model_reuse_target(&end->peer->requests[i]);
 }
 
 static void take_action(struct end *end)
