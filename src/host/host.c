@@ -145,7 +145,7 @@ static void after_fork_in_child(void)
         list_append(&inherited, &running->touched);
     }
     running = NULL;
-    host_lock = (struct favoured_lock){0};
+    host_lock = (struct favoured_lock){.last_holder = NULL};
 }
 
 static void watch_forks(void)
