@@ -15,8 +15,8 @@ HEAVY_GROUPS = ["huge", "soak"]
 GROUPS = sorted({re.search(r'#define GROUP +"(.+)"', source.read_text())[1]
                  for source in ROOT.glob("src/conform/checks/*.c")} - set(HEAVY_GROUPS))
 
-# Only a hang should exhaust this, even on a loaded machine.
-PATIENCE = ["--timeout", "30"]
+# Only a hang should reach the timeout, even on a loaded machine.
+CONFORM = ["softhca", "conform", "--json", "--timeout", "30"]
 
 # Where the suite lets devices differ, these are softhca's answers.
 ANSWERS = {
@@ -52,11 +52,13 @@ def host_excuses():
     return ["cm/loopback.ipv6*"] * ("lo" not in ipv6) + ["cm/every-local-address"] * (not has_route)
 
 
-def conform(fabric, *arguments, timeout=600):
-    process = fabric.run("softhca", "conform", "--json", *PATIENCE, *arguments, check=False,
-                         timeout=timeout)
-    assert process.returncode in (0, 1), process
+def results(process):
+    assert process.wait(check=False, timeout=900).returncode in (0, 1), process
     return json.loads(process.stdout)["checks"]
+
+
+def conform(fabric, *arguments):
+    return results(fabric.start(*CONFORM, *arguments))
 
 
 def complaint(check):
@@ -94,13 +96,24 @@ def test_with_zero_copy(make_fabric):
 
 
 @pytest.mark.slow
+def test_udp_link(fabric):
+    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    if fabric.spawn(*alone, "true").wait(check=False).returncode:
+        pytest.skip("needs an unprivileged network namespace")
+    run = ["softhca", "run", "--link", "udp", "--net", "lo"]
+    # A stopped peer looks like a dead link, and the namespace has no address but loopback.
+    excluded = ["-x", "peer/stopped-and-continued", "-x", "cm/every-local-address"]
+    assert_all_pass(results(fabric.spawn(*alone, *run, *CONFORM, *excluded)))
+
+
+@pytest.mark.slow
 def test_gibibyte_messages(each_fabric):
     assert_all_pass(conform(each_fabric, "huge"))
 
 
 @pytest.mark.slow
 def test_connections_leak_nothing(fabric):
-    assert_all_pass(conform(fabric, "soak", timeout=1800))
+    assert_all_pass(conform(fabric, "soak"))
 
 
 @pytest.mark.parametrize("index", range(4))

@@ -75,15 +75,12 @@ struct rdma_cm_id *bound_id(struct rdma_event_channel *channel, enum rdma_port_s
     return id;
 }
 
-struct rdma_cm_id *resolved_id(struct rdma_event_channel *channel, enum rdma_port_space space,
-                               union ip address)
+struct rdma_cm_id *resolve(struct rdma_cm_id *id, union ip address)
 {
-    struct rdma_cm_id *id = make_id(channel, space);
-
     MUST_SYS(rdma_resolve_addr(id, NULL, &address.any, self.patience_ms));
-    expect_cm_event(channel, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
+    expect_cm_event(id->channel, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
     MUST_SYS(rdma_resolve_route(id, self.patience_ms));
-    expect_cm_event(channel, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
+    expect_cm_event(id->channel, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
     return id;
 }
 
@@ -170,7 +167,7 @@ static void give_qp(struct link *link)
 
 void link_prepare(struct link *link)
 {
-    link->id = resolved_id(link->channel, link->space, link->address);
+    link->id = resolve(make_id(link->channel, link->space), link->address);
     give_qp(link);
 }
 

@@ -41,9 +41,8 @@ struct rdma_event_channel *make_cm_channel(void);
 struct rdma_cm_id *make_id(struct rdma_event_channel *channel, enum rdma_port_space space);
 struct rdma_cm_id *bound_id(struct rdma_event_channel *channel, enum rdma_port_space space,
                             union ip address);
-/* An id with its route to `address` resolved. */
-struct rdma_cm_id *resolved_id(struct rdma_event_channel *channel, enum rdma_port_space space,
-                               union ip address);
+/* Resolves the address and the route, and returns `id`. */
+struct rdma_cm_id *resolve(struct rdma_cm_id *id, union ip address);
 
 /* These pass over RDMA_CM_EVENT_TIMEWAIT_EXIT, which may come at any time. */
 bool next_cm_event(struct rdma_event_channel *channel, struct cm_event *copy, int timeout_ms);

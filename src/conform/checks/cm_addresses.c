@@ -77,7 +77,7 @@ CHECK(client_port_is_released, PAIR,
     union ip wildcard = {.storage.ss_family = own_ip().any.sa_family};
 
     ON (A) {
-        struct rdma_cm_id *id = resolved_id(channel, RDMA_PS_TCP, own_ip());
+        struct rdma_cm_id *id = resolve(make_id(channel, RDMA_PS_TCP), own_ip());
 
         set_port(&wildcard, rdma_get_src_port(id));
         MUST_SYS(rdma_destroy_id(id));
@@ -146,11 +146,7 @@ CHECK(options_reach_the_qp, PAIR,
 
         MUST_SYS(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &service, 1));
         MUST_SYS(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &timeout, 1));
-        MUST_SYS(rdma_resolve_addr(id, NULL, &link->address.any, self.patience_ms));
-        expect_cm_event(link->channel, RDMA_CM_EVENT_ADDR_RESOLVED, 0);
-        MUST_SYS(rdma_resolve_route(id, self.patience_ms));
-        expect_cm_event(link->channel, RDMA_CM_EVENT_ROUTE_RESOLVED, 0);
-        link->end = OPEN(.id = id);
+        link->end = OPEN(.id = resolve(id, link->address));
         MUST_SYS(rdma_connect(id, parameters(0, BLANK)));
     }
     ON (B) {

@@ -278,7 +278,7 @@ CHECK(external_qp, PAIR,
 
     param->qp_num = end->qp->qp_num;
     ON (A) {
-        link->id = resolved_id(link->channel, RDMA_PS_TCP, link->address);
+        link->id = resolve(bound_id(link->channel, RDMA_PS_TCP, own_ip()), link->address);
         MUST_SYS(rdma_connect(link->id, param));
     }
     ON (B) {

@@ -115,6 +115,27 @@ CHECK(iova, PAIR, "With ibv_reg_mr_iova, both keys address the region from the b
         expect_bytes(end->buffer + 100, 20000, 1);
 }
 
+CHECK(registered_again, SOLO,
+      "Memory that is deregistered and registered again is reached anew, also from within its own "
+      "process.",
+      REG)
+{
+    struct end *end = CONNECT(.size = 128 * KIB);
+    size_t half = end->size / 2;
+
+    for (int round = 1; round <= 3; round++) {
+        struct ibv_send_wr *wr = request(end, WRITE, 1, 0, half);
+
+        during("round %d", round);
+        fill(end->buffer, half, round);
+        aim(wr, end->peer.addr + half, end->mr->rkey);
+        perform(end, wr);
+        expect_bytes(end->buffer + half, half, round);
+        MUST(ibv_dereg_mr(end->mr));
+        end->mr = make_mr(dev.pd, end->buffer, end->size, FULL_ACCESS);
+    }
+}
+
 CHECK(stack_and_static, PAIR, "Stack and static memory can be registered like any other.", REG)
 {
     static uint8_t in_data[10000];

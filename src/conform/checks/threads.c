@@ -116,6 +116,7 @@ static void write_and_read_back(struct end *end, uint32_t seed)
 static void *churn_or_transfer(void *number)
 {
     for (int round = 1; round <= 25; round++) {
+        during("thread %d, round %d", (int)(uintptr_t)number, round);
         if (!number) {
             write_and_read_back(ends[0], round);
             continue;
