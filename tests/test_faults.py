@@ -186,3 +186,13 @@ def test_the_library_refuses_a_bad_rule(fabric):
 def test_a_rule_needs_a_running_fabric(fabric):
     process = fabric.softhca("fault", "port-down", check=False)
     assert process.returncode == 1 and "no process is running" in process.stderr
+
+
+@pytest.mark.parametrize("options, least", [
+    ("--fault error=retry_exc_err,every=300", 4),
+    ("--fault drop=0.3,op=write --time-scale 0.001 --seed 7", 2),
+    ("--fault drop,op=cm,nth=2 --fault qp-fatal,nth=10", 2),
+])
+def test_the_example_reconnects(fabric, options, least):
+    output = fabric.run("reconnect", options=options.split()).stdout
+    assert int(re.search(r"1000 of 1000 records are intact, after (\d+)", output)[1]) >= least

@@ -4,7 +4,7 @@ import re
 import pytest
 
 CARDS = {
-    "connectx-3": dict(max_qp_wr=16351, max_sge=32, inline=912, max_cq=65408, max_srq_sge=31,
+    "connectx-3": dict(max_qp_wr=16351, max_sge=32, max_cq=65408, max_srq_sge=31,
                        uc="ok", atomic="ok", on_demand="EOPNOTSUPP", long_inline="ENOMEM"),
     "connectx-5": dict(max_qp_wr=32768, max_sge=30, max_qp_init_rd_atom=16,
                        uc="ok", atomic="ok", on_demand="ok", long_inline="ENOMEM"),

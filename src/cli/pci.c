@@ -3,6 +3,7 @@
 
 #include "base/random.h"
 #include "connectx/server.h"
+#include "connectx/tap.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -22,6 +23,9 @@ static const char help[] =
     "  --tap NAME      plug the port into an existing tap\n"
     "  --mac ADDRESS   the port's MAC address (default: one made from the socket's path)\n"
     "  --log LEVEL     on standard error: quiet, errors, calls or packets (errors)\n"
+    "  --pcap FILE     capture the port's frames\n"
+    "  --fault RULE    drop, duplicate, reorder, corrupt or delay RoCE packets that it sends\n"
+    "  --seed N, --time-scale FACTOR   as for 'softhca run'\n"
     "  -h, --help      print this help\n"
     "\n"
     "The guest's memory must be shared:\n"
@@ -34,6 +38,14 @@ struct options {
     const char *socket, *cable, *tap, *mac;
 };
 
+static void take_setting(const char *name, char *value)
+{
+    char *option = format_text("--%s", name);
+
+    take_option(find_option(option), (char *[]){option, value, NULL}, 0);
+    free(option);
+}
+
 static struct options parse_options(int argc, char **argv)
 {
     static const struct option known[] = {
@@ -42,12 +54,16 @@ static struct options parse_options(int argc, char **argv)
         {"tap", required_argument, NULL, 't'},
         {"mac", required_argument, NULL, 'm'},
         {"log", required_argument, NULL, 'l'},
+        {"pcap", required_argument, NULL, 'l'},
+        {"fault", required_argument, NULL, 'l'},
+        {"seed", required_argument, NULL, 'l'},
+        {"time-scale", required_argument, NULL, 'l'},
         {"help", no_argument, NULL, 'h'},
         {0},
     };
     struct options options = {0};
 
-    for (int option; (option = getopt_long(argc, argv, "+:h", known, NULL)) != -1;) {
+    for (int option, index; (option = getopt_long(argc, argv, "+:h", known, &index)) != -1;) {
         switch (option) {
         case 's':
             options.socket = optarg;
@@ -62,7 +78,7 @@ static struct options parse_options(int argc, char **argv)
             options.mac = optarg;
             break;
         case 'l':
-            take_option(find_option("--log"), (char *[]){"--log", optarg, NULL}, 0);
+            take_setting(known[index].name, optarg);
             break;
         case 'h':
             fputs(help, stdout);
@@ -173,7 +189,7 @@ int pci_main(int argc, char **argv)
     if (!card)
         die(EXIT_FAILURE, "out of memory");
 
-    int status = plug_and_serve(card, &options);
+    int status = card_tap_open(card, &settings) ? EXIT_USAGE : plug_and_serve(card, &options);
 
     card_destroy(card);
     return status;

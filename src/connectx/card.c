@@ -1,6 +1,7 @@
 #include "connectx/card.h"
 
 #include "connectx/qp.h"
+#include "connectx/tap.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -25,6 +26,7 @@ struct card *card_create(const uint8_t mac[WIRE_MAC_SIZE])
 void card_destroy(struct card *card)
 {
     card_reset(card);
+    card_tap_close(card);
     dma_unmap(&card->dma, 0, UINT64_MAX);
     ether_unplug(&card->ether);
     free(card);
@@ -100,11 +102,12 @@ static uint64_t run_engine(struct card *card, uint64_t now)
         resume_senders(card);
 
     uint64_t next_watch = watch_failed_qps(card, now), next_timer = hca_advance(hca, now);
+    uint64_t next_held = card_tap_advance(card, now);
 
     if (!list_is_empty(&hca->runnable) || !list_is_empty(&hca->owing_acks) ||
         ether_queue_size(&card->port.loopback))
         return 0;
-    return MIN(next_watch, next_timer);
+    return MIN(MIN(next_watch, next_timer), next_held);
 }
 
 uint64_t card_run(struct card *card, uint64_t now)

@@ -30,6 +30,7 @@ struct card {
     struct interrupts interrupts;
     struct pci pci;
     struct ether ether;
+    struct card_tap *tap; /* NULL without faults and capture */
     uint8_t mac[WIRE_MAC_SIZE];
 
     struct command_register command_register;

@@ -25,6 +25,7 @@ connectx = static_library(
     'srq.c',
     'statistics.c',
     'steering.c',
+    'tap.c',
     'vfio_user.c',
   ),
   link_with: [hca, link],

@@ -1,5 +1,6 @@
 #include "connectx/ethernet.h"
 #include "connectx/roce.h"
+#include "connectx/tap.h"
 
 enum { SENDER_SIZE = 4, FROM_THE_WIRE = 0 };
 
@@ -60,6 +61,8 @@ void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce)
             loop_back(qp, frame, size);
         sent = send_on_wire(card, frame, size);
     }
+    if (sent && unlikely(card->tap))
+        card_tap_record(card, frame, size);
     if (sent)
         statistics_count_for_qp(&card->statistics, qp->counter, SENT, size);
     else
@@ -85,6 +88,8 @@ void port_receive(void *context, uint8_t *frame, size_t size)
 {
     struct card *card = context;
 
+    if (unlikely(card->tap))
+        card_tap_record(card, frame, size);
     if (card->port.open)
         deliver(card, frame, size, FROM_THE_WIRE);
 }

@@ -1,6 +1,7 @@
 #include "connectx/roce.h"
 
 #include "connectx/qp.h"
+#include "connectx/tap.h"
 
 #include <errno.h>
 
@@ -16,6 +17,8 @@ int roce_transmit(struct hca_qp *engine, const struct wire_path *path,
 
     if (port_is_congested(qp->card))
         return -EAGAIN;
+    if (unlikely(qp->card->tap) && !qp->card->tap->is_emitting)
+        return card_tap_transmit(qp->card->tap, qp->number, path, packet, pieces, piece_count);
     port_send(qp, frame, wire_frame_encode(path, source_port, packet, pieces, piece_count, frame),
               true);
     return 0;

@@ -35,3 +35,9 @@ executable(
   dependencies: ibverbs,
   link_args: '-fsanitize=address',
 )
+
+executable(
+  'reconnect',
+  meson.project_source_root() / 'examples/reconnect.c',
+  dependencies: [ibverbs, rdmacm, threads],
+)

@@ -1,0 +1,100 @@
+#include "connectx/tap.h"
+
+#include "connectx/qp.h"
+#include "connectx/roce.h"
+#include "link/capture.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+static int emit(struct fault_line *line, const struct outbound *outbound)
+{
+    struct card_tap *tap = container_of(line, struct card_tap, line);
+    struct qp *qp = tap->card->port.open ? qp_find(tap->card, outbound->qpn) : NULL;
+
+    if (!qp)
+        return 0;
+    tap->is_emitting = true;
+
+    int error = roce_transmit(&qp->engine, outbound->path, outbound->packet, outbound->pieces,
+                              outbound->piece_count);
+
+    tap->is_emitting = false;
+    return error;
+}
+
+int card_tap_transmit(struct card_tap *tap, uint32_t qpn, const struct wire_path *path,
+                      const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+{
+    struct hca_counters *counters = &tap->card->statistics.engine;
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return fault_line_send(&tap->line,
+                           &(struct outbound){qpn, 0, path, packet, pieces, count,
+                                              &counters->injected_faults, &counters->icrc_errors},
+                           now.tv_sec * SECOND + now.tv_nsec);
+}
+
+uint64_t card_tap_advance(struct card *card, uint64_t now)
+{
+    return card->tap ? fault_line_advance(&card->tap->line, now) : TIME_NEVER;
+}
+
+void card_tap_record(const struct card *card, const uint8_t *frame, size_t size)
+{
+    if (card->tap && card->tap->capture >= 0)
+        capture_frame(card->tap->capture, frame, size);
+}
+
+static int read_rules(struct fault_rules *rules, const char *text)
+{
+    char problem[FAULT_PROBLEM_SIZE];
+
+    if (!fault_rules_parse(rules, text, problem)) {
+        log_line("%s", problem);
+        return -EINVAL;
+    }
+    for (const struct fault_rule *rule = rules->rules; rule < rules->rules + rules->count; rule++) {
+        if (rule->kind > FAULT_DELAY || rule->process || rule->operation == FAULT_ON_CM) {
+            log_line("a card takes only the fault rules drop, duplicate, reorder, corrupt and "
+                     "delay, without pid or op=cm");
+            return -EINVAL;
+        }
+    }
+    return 0;
+}
+
+int card_tap_open(struct card *card, const struct settings *settings)
+{
+    card->hca.time_scale = settings->time_scale;
+    if (!*settings->faults && !*settings->pcap)
+        return 0;
+
+    struct card_tap *tap = card->tap = malloc(sizeof(*tap));
+
+    if (!tap) {
+        log_line("out of memory");
+        return -ENOMEM;
+    }
+    *tap = (struct card_tap){
+        .card = card,
+        .line = {.rules.seed = settings->seed, .capture = -1, .emit = emit},
+        .capture = -1,
+    };
+    list_init(&tap->line.held);
+    if (*settings->pcap && (tap->capture = capture_open_afresh(settings->pcap)) < 0)
+        return tap->capture;
+    return *settings->faults ? read_rules(&tap->line.rules, settings->faults) : 0;
+}
+
+/* The port is closed by now, so what is held is only freed. */
+void card_tap_close(struct card *card)
+{
+    card_tap_advance(card, TIME_NEVER - SECOND);
+    if (card->tap && card->tap->capture >= 0)
+        close(card->tap->capture);
+    free(card->tap);
+}
