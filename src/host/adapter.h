@@ -134,7 +134,8 @@ struct adapter {
     struct tap *tap; /* NULL without faults, capture and strict mode */
 
     struct host_watch listener;
-    bool listener_rests; /* it ran out of descriptors */
+    int spare_descriptor; /* given up to turn a caller away, when there is no other */
+    bool listener_rests;  /* it ran out of descriptors */
     struct list peers;
     struct list strangers; /* connected, and yet to say hello */
     struct list touched;   /* peers that may need a flush or a doorbell */

@@ -74,6 +74,7 @@ static void prepare(struct adapter *adapter, const struct host_face *face)
     host->hca.link = &host_link;
     hca_init(&host->hca);
 
+    adapter->spare_descriptor = -1;
     adapter->tables_fd = adapter->listener.fd = adapter->pages.fd = -1;
     list_init(&adapter->shared_regions);
     adapter->progress.epoll = adapter->progress.doorbell = -1;
@@ -107,6 +108,7 @@ static void abandon(struct adapter *adapter)
     tap_destroy(adapter);
     numbers_destroy(adapter);
     descriptor_close(adapter->listener.fd);
+    descriptor_close(adapter->spare_descriptor);
     descriptor_close(adapter->progress.doorbell);
     descriptor_close(adapter->progress.epoll);
     if (adapter->tables)

@@ -31,6 +31,7 @@ struct host_qp {
     uint32_t last_sent;                  /* its place in the ring to that peer */
     uint32_t excused_for, excused_until; /* how long unread packets may excuse a timeout */
     pid_t ended_peer;                    /* the process that its peer was in, once that has ended */
+    bool has_lost_peer;                  /* so a greeting may never come */
     uint32_t groups;                     /* how many multicast groups it is attached to */
     struct list node;                    /* among the QPs of its peer */
     struct xrc_relay *relay;             /* see xrc.c */

@@ -5,6 +5,7 @@
 #include "link/rendezvous.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/futex.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -91,6 +92,7 @@ static void forget(struct peer *peer)
 
         qp->ended_peer = peer->process;
         hca_qp_salvage_acks(&qp->hca);
+        qp->has_lost_peer = true;
         route_forget(qp);
     }
     xrc_forget_peer(peer);
@@ -340,6 +342,28 @@ struct peer *peer_of_number(struct adapter *adapter, uint32_t number)
     return *known;
 }
 
+static void keep_spare(struct adapter *adapter)
+{
+    if (adapter->spare_descriptor < 0)
+        adapter->spare_descriptor =
+            descriptor_keep(fcntl(adapter->listener.fd, F_DUPFD_CLOEXEC, 0));
+}
+
+/* Left in the backlog, a caller would wait for us without end. Hung up on, it retries and fails. */
+static bool turn_away(struct adapter *adapter)
+{
+    pid_t process;
+
+    descriptor_close(adapter->spare_descriptor);
+    adapter->spare_descriptor = -1;
+
+    int socket = rendezvous_accept(adapter->listener.fd, &process);
+
+    descriptor_close(socket);
+    keep_spare(adapter);
+    return socket >= 0;
+}
+
 static void accept_peers(struct host *host, struct host_watch *listener)
 {
     struct adapter *adapter = adapter_of(host);
@@ -349,8 +373,10 @@ static void accept_peers(struct host *host, struct host_watch *listener)
     if (socket >= 0) {
         new_peer(adapter, socket, process);
     } else if (socket == -EMFILE || socket == -ENFILE || socket == -ENOMEM) {
-        /* The caller stays in the backlog, and would wake us without end. */
         log_error("cannot accept a peer: %s", strerror(-socket));
+        if (turn_away(adapter))
+            return;
+        /* The caller stays in the backlog, and would wake us again at once. */
         host_unwatch(host, listener);
         adapter->listener_rests = true;
         progress_retry_at(adapter, host_now() + LISTENER_REST);
@@ -359,6 +385,7 @@ static void accept_peers(struct host *host, struct host_watch *listener)
 
 void peers_resume_listening(struct adapter *adapter)
 {
+    keep_spare(adapter);
     if (adapter->listener_rests)
         adapter->listener_rests = host_watch(&adapter->host, &adapter->listener);
 }
@@ -377,5 +404,6 @@ int peers_listen(struct adapter *adapter)
         return fd;
     }
     adapter->listener = (struct host_watch){fd, accept_peers};
-    return host_watch(&adapter->host, &adapter->listener);
+    keep_spare(adapter);
+    return adapter->spare_descriptor < 0 ? -errno : host_watch(&adapter->host, &adapter->listener);
 }

@@ -102,7 +102,8 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
                             : unreachable(engine_qp, path);
 
     /* Bulk data waits to learn whether it can be lent, rather than fill the ring's pages. */
-    if (unlikely(!qp->peer->has_said_if_it_copies) && engine_qp->type == HCA_RC &&
+    if (unlikely(!qp->peer->has_said_if_it_copies) && !qp->has_lost_peer &&
+        engine_qp->type == HCA_RC &&
         !(wire_traits[packet->opcode] & (WIRE_IS_RESPONSE | WIRE_IS_LAST)))
         return -EAGAIN;
 

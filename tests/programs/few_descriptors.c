@@ -48,6 +48,8 @@ int main(int argc, char **argv)
 {
     int taken[LIMIT], count = 0;
 
+    alarm(120); /* a hang must not outlive the test */
+
     REQUIRE(argc == 2 && setrlimit(RLIMIT_NOFILE, &(struct rlimit){LIMIT, LIMIT}) == 0);
     while ((taken[count] = dup(STDERR_FILENO)) >= 0)
         count++;
