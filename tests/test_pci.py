@@ -359,7 +359,9 @@ def test_a_stalled_cable_holds_senders_back_and_loses_nothing(bench, driver):
     qp.post(WRITE, remote(0) + pointer(0, data))
     raw = Qp(driver, MLX).connect()
     send_frame(raw, Ether(src=OURS, dst=THEIRS, type=0x88b5), flags=RAW)
-    assert not qp.cq.peek()
+    local, _ = driver.connected_pair()
+    local.post(WRITE, remote(driver.allocate(1 << 20)) + pointer(0, 1 << 20))
+    assert local.cq.syndrome() == 0 and not qp.cq.peek()
     frames = [bench.cable.receive() for _ in range(data // 1024 + 1)]
     psns = [int.from_bytes(frame[51:54], "big") for frame in frames if frame[12] == 0x08]
     assert psns == list(range(data // 1024))

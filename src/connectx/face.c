@@ -63,7 +63,7 @@ static bool take_send(struct qp *qp)
 
     /* A frame cannot wait once its WQE is being carried out, so it waits here. */
     if (qp->service == SERVICE_MLX && qp->sends.credit && hca_qp_state(&qp->engine) == HCA_RTS &&
-        port_is_congested(card)) {
+        port_is_congested(card, NULL)) {
         if (!list_is_linked(&qp->paused_node))
             list_append(&card->paused_qps, &qp->paused_node);
         return false;

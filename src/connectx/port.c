@@ -15,10 +15,11 @@ void port_follow_carrier(struct card *card)
     }
 }
 
-bool port_is_congested(const struct card *card)
+bool port_is_congested(const struct card *card, const uint8_t *destination)
 {
-    return ether_queue_is_congested(&card->ether.out) ||
-           ether_queue_is_congested(&card->port.loopback);
+    return ether_queue_is_congested(&card->port.loopback) ||
+           (ether_queue_is_congested(&card->ether.out) &&
+            !(destination && port_has_mac(&card->port, destination)));
 }
 
 static bool loop_back(struct qp *qp, const uint8_t *frame, size_t size)

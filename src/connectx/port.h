@@ -58,8 +58,8 @@ const char *port_fill_source(const struct port *port, unsigned gid_index, unsign
 /* Raises the event if the link has come up or gone down. */
 void port_follow_carrier(struct card *card);
 
-/* Whether senders that can wait should. */
-bool port_is_congested(const struct card *card);
+/* Whether a sender that can wait should. `destination` is a MAC, or NULL if it is not known. */
+bool port_is_congested(const struct card *card, const uint8_t *destination);
 
 struct qp;
 

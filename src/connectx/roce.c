@@ -15,7 +15,7 @@ int roce_transmit(struct hca_qp *engine, const struct wire_path *path,
     uint16_t source_port = FIRST_SOURCE_PORT | (qp->entropy ? qp->entropy : qp->number);
     uint8_t frame[WIRE_MAX_ROCE_FRAME_SIZE];
 
-    if (port_is_congested(qp->card))
+    if (port_is_congested(qp->card, path->remote_mac))
         return -EAGAIN;
     if (unlikely(qp->card->tap) && !qp->card->tap->is_emitting)
         return card_tap_transmit(qp->card->tap, qp->number, path, packet, pieces, piece_count);
