@@ -97,13 +97,15 @@ def test_with_zero_copy(make_fabric):
 
 @pytest.mark.slow
 def test_udp_link(fabric):
-    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    set_up = ("ip link set lo up && ip link add name one type veth && "
+              'ip address add 192.0.2.1/24 dev one && ip link set one up && "$@"')
+    alone = ["unshare", "--map-root-user", "--net", "sh", "-c", set_up, "sh"]
     if fabric.spawn(*alone, "true").wait(check=False).returncode:
         pytest.skip("needs an unprivileged network namespace")
     run = ["softhca", "run", "--link", "udp", "--net", "lo"]
-    # A stopped peer looks like a dead link, and the namespace has no address but loopback.
-    excluded = ["-x", "peer/stopped-and-continued", "-x", "cm/every-local-address"]
-    assert_all_pass(results(fabric.spawn(*alone, *run, *CONFORM, *excluded)))
+    assert_all_pass(results(fabric.spawn(*alone, *run, *CONFORM)))
+    counters = fabric.counters()
+    assert counters["port_rcv_packets"] > 10_000 and not counters["direct_bytes"]
 
 
 @pytest.mark.slow

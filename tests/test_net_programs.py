@@ -127,15 +127,6 @@ def test_mpi_job_with_two_ranks_on_each_host(cluster):
         assert machine.received_from_network() > 100
 
 
-@pytest.mark.slow
-def test_conformance_over_udp(cluster):
-    # Over a network, a stopped process cannot be told from a dead link.
-    report = cluster.a.run("softhca", "conform", "--exclude", "peer/stopped-and-continued.*",
-                           options=["--link", "udp"], timeout=900)
-    assert " 0 failed" in report.stdout
-    assert cluster.a.received_from_network() > 10_000 and not cluster.a.counters()["direct_bytes"]
-
-
 def test_port_follows_the_interface(cluster):
     a, interface = cluster.a, cluster.a.host.interface
 

@@ -63,6 +63,13 @@ def test_pingpong(each_fabric, kind, option):
     assert counters["received_bytes"] >= 2 * rounds * size
 
 
+@pytest.mark.parametrize("events", [[], ["-e"]], ids=["polling", "events"])
+def test_xsrq_pingpong(each_fabric, events):
+    rounds = 200
+    each_fabric.pair(["ibv_xsrq_pingpong", "-g", 0, "-n", rounds, *events, "-p", "{port}"])
+    assert clean_counters(each_fabric)["received_messages"] == 2 * rounds
+
+
 @pytest.mark.parametrize("index", range(4))
 def test_every_gid_index_works(fabric, index):
     fabric.pair(["ibv_rc_pingpong", "-g", index, "-n", 10, "-p", "{port}"])

@@ -116,11 +116,27 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
     return error;
 }
 
+/* With --link udp, packets wait in the socket of a process that we can look at. */
+static bool is_stopped_on_this_host(struct host_qp *qp)
+{
+    const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
+    struct adapter *adapter = adapter_of_qp(qp);
+
+    if (!adapter->pid_namespace || !device_with_gid(&attributes->path.remote))
+        return false;
+
+    const struct peer *peer = peer_of_number(adapter, attributes->peer_qpn);
+
+    return peer && gate_process_is_stopped(peer->process);
+}
+
 static bool is_in_transit(struct hca_qp *engine_qp)
 {
     struct host_qp *qp = host_qp_of(engine_qp);
     struct peer *peer = qp->peer;
 
+    if (qp->net_peer)
+        return is_stopped_on_this_host(qp);
     if (!peer || peer_has_died(peer))
         return false;
     if (!peer->tables || !ring_has_passed(&peer->out, qp->last_sent) || peer_may_be_knocking(peer))

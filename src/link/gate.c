@@ -123,8 +123,8 @@ int gate_copy(struct gate *gate, const struct gate_copy *copy)
     return copied < 0 ? (int)copied : -EFAULT;
 }
 
-/* Whether a thread may be inside a copy: that runs, or waits uninterruptibly for a page. */
-static bool may_be_copying(pid_t process, pid_t thread)
+/* Its letter in /proc; 0 if it is gone, and '?' if we lack the means to look. */
+static int thread_state(pid_t process, pid_t thread)
 {
     char text[128];
 
@@ -133,7 +133,7 @@ static bool may_be_copying(pid_t process, pid_t thread)
     long fd = syscall(SYS_openat, AT_FDCWD, text, O_RDONLY | O_CLOEXEC);
 
     if (fd < 0)
-        return errno == EMFILE || errno == ENFILE || errno == ENOMEM;
+        return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? '?' : 0;
 
     long length = syscall(SYS_read, fd, text, sizeof(text) - 1);
 
@@ -142,7 +142,22 @@ static bool may_be_copying(pid_t process, pid_t thread)
 
     const char *name_end = strrchr(text, ')');
 
-    return name_end && name_end[1] && (name_end[2] == 'R' || name_end[2] == 'D');
+    return name_end && name_end[1] ? name_end[2] : 0;
+}
+
+/* Whether a thread may be inside a copy: that runs, or waits uninterruptibly for a page. */
+static bool may_be_copying(pid_t process, pid_t thread)
+{
+    int state = thread_state(process, thread);
+
+    return state == 'R' || state == 'D' || state == '?';
+}
+
+bool gate_process_is_stopped(pid_t process)
+{
+    int state = thread_state(process, process);
+
+    return state == 'T' || state == 't';
 }
 
 static bool is_copying(const struct gate *gate)

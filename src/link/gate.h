@@ -57,6 +57,9 @@ bool gate_is_cut(const struct gate *gate);
 /* Whether the kernel lets us copy, and `process` is the one that has this cookie at `address`. */
 bool gate_probe(pid_t process, uint64_t address, uint64_t cookie);
 
+/* By a signal or a debugger. */
+bool gate_process_is_stopped(pid_t process);
+
 /* Names our pid namespace; 0 if /proc does not show it, so that we could not revoke. */
 uint64_t gate_pid_namespace(void);
 
