@@ -37,11 +37,7 @@ verbs_sources = files(
   'view_counters.c',
   'xrcd.c',
 )
-verbs_arguments = [
-  '-DSOFTHCA_VERSION="@0@"'.format(meson.project_version()),
-  # libc declares paths non-null, yet programs pass NULL to probe for a system call.
-  '-fno-delete-null-pointer-checks',
-]
+verbs_arguments = ['-DSOFTHCA_VERSION="@0@"'.format(meson.project_version())]
 verbs_exports = meson.current_source_dir() / 'exports.map'
 
 # It must end in a tail call, which any instrumentation would prevent.

@@ -47,9 +47,18 @@ static const char *match(const char *path, const char *pattern)
     return path;
 }
 
+/*
+ * libc declares paths non-null, so the compiler would drop a plain test from our stand-ins. Yet
+ * programs pass NULL, to probe for a system call.
+ */
+static bool is_null(const char *volatile path)
+{
+    return !path;
+}
+
 bool view_covers(const char *path)
 {
-    if (!path || !(match(path, "/sys/") || match(path, "/dev/")))
+    if (is_null(path) || !(match(path, "/sys/") || match(path, "/dev/")))
         return false;
     for (size_t i = 0; i < ARRAY_SIZE(covered); i++) {
         if (match(path, covered[i]))
@@ -60,7 +69,7 @@ bool view_covers(const char *path)
 
 bool view_is_rdma_cm(const char *path)
 {
-    const char *rest = path ? match(path, "/dev/infiniband/rdma_cm") : NULL;
+    const char *rest = is_null(path) ? NULL : match(path, "/dev/infiniband/rdma_cm");
 
     return rest && !*rest;
 }
