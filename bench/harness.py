@@ -9,7 +9,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from programs import MIB, Failure, Machine, Program, Unit, baseline, default_cpus, perftest, ucx
+from options import parse_with_common_options
+from programs import MIB, Failure, Machine, Program, Unit, baseline, perftest, ucx
 
 
 @dataclass(frozen=True)
@@ -84,20 +85,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, epilog="rows: " + " ".join(names))
     parser.add_argument("patterns", nargs="*", default=[row.name for row in ROWS], metavar="ROW",
                         help="a name or shell pattern (default: all but rxe-*)")
-    parser.add_argument("--rounds", type=int, default=9, help="for each row (default: 9)")
-    parser.add_argument("--cpus", type=int, nargs=2, default=default_cpus(), metavar="CPU",
-                        help="the server's and the client's (default: the first two)")
-    parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build",
-                        help="the build directory")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample there")
-    arguments = parser.parse_args()
+    arguments = parse_with_common_options(parser)
     for pattern in arguments.patterns:
         if not fnmatch.filter(names, pattern):
             parser.error(f"no row matches '{pattern}'")
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if len(arguments.cpus) < 2:
-        parser.error("two CPUs are needed")
     return arguments
 
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from network import Host, Network, Unavailable
-from programs import MIB, TIMEOUT, Failure, default_cpus, output_of, started
+from options import parse_with_common_options
+from programs import MIB, TIMEOUT, Failure, output_of, started
 
 PERFTEST_PORT = 18515
 IPV4_GID_INDEX = 3
@@ -107,16 +108,7 @@ def report(samples: dict[str, list[float]]) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, help="of each program (default: 9)")
-    parser.add_argument("--cpus", type=int, nargs=2, default=default_cpus(), metavar="CPU",
-                        help="the server's and the client's (default: the first two)")
-    parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build",
-                        help="the build directory")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample there")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1 or len(arguments.cpus) < 2:
-        parser.error("at least one round and two CPUs are needed")
+    arguments = parse_with_common_options(argparse.ArgumentParser(description=__doc__))
     try:
         samples = measure(arguments.build.resolve(), arguments.cpus, arguments.rounds)
     except (Failure, Unavailable) as failure:

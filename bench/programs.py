@@ -1,6 +1,5 @@
 """Running the programs that are measured, each side pinned to a CPU, and reading their figures."""
 import contextlib
-import os
 import shlex
 import socket
 import subprocess
@@ -122,7 +121,3 @@ def baseline(mechanism: str, count: int) -> Program:
         return microseconds if unit is Unit.LATENCY else MIB / microseconds / 1e3
 
     return Program(mechanism if mechanism == "memcpy" else f"{mechanism} ping-pong", measure)
-
-
-def default_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0))[:2]

@@ -1,5 +1,6 @@
 /* device_cases CASE: what softhca promises of contexts and regions, beyond the conformance suite.
  */
+#include "cases.h"
 #include "loopback.h"
 
 #include <dlfcn.h>
@@ -158,10 +159,7 @@ static void refusals(void)
 
 int main(int argc, char **argv)
 {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
+    static const struct named_case cases[] = {
         {"registration", registration},
         {"registration-on-old-kernel", registration_on_old_kernel},
         {"close-with-live-region", close_with_live_region},
@@ -169,15 +167,10 @@ int main(int argc, char **argv)
         {"verb-left-to-stock-library", verb_left_to_stock_library},
         {"newer-verbs", newer_verbs},
         {"refusals", refusals},
+        {0},
     };
 
     pd = open_pd();
-    for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {
-        if (strcmp(argv[1], cases[i].name) == 0) {
-            cases[i].run();
-            return 0;
-        }
-    }
-    fprintf(stderr, "no such case\n");
-    return 2;
+    run_named_case(argc, argv, cases);
+    return 0;
 }

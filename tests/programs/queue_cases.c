@@ -1,5 +1,6 @@
 /* What softhca promises of its queues, beyond the rules that `softhca conform` asks of any device.
  */
+#include "cases.h"
 #include "loopback.h"
 
 #include <poll.h>
@@ -207,10 +208,7 @@ static void mistakes(void)
 
 int main(int argc, char **argv)
 {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
+    static const struct named_case cases[] = {
         {"large-queues-are-untouched", large_queues_are_untouched},
         {"close-with-live-qp", close_with_live_qp},
         {"inherited-objects", inherited_objects},
@@ -218,15 +216,10 @@ int main(int argc, char **argv)
         {"purge-frees-srq-slots", purge_frees_srq_slots},
         {"overrun-fails-idle-qps", overrun_fails_idle_qps},
         {"mistakes", mistakes},
+        {0},
     };
 
     pd = open_pd();
-    for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {
-        if (strcmp(argv[1], cases[i].name) == 0) {
-            cases[i].run();
-            return 0;
-        }
-    }
-    fprintf(stderr, "no such case\n");
-    return 2;
+    run_named_case(argc, argv, cases);
+    return 0;
 }

@@ -2,6 +2,8 @@
  * The event channel as a descriptor in somebody's process: signals, epoll, fork, numbers that are
  * reused, and listeners that come late. Runs the case that it is given, and says which line failed.
  */
+#include "cases.h"
+
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -282,10 +284,7 @@ static void bad_commands(void)
 
 int main(int argc, char **argv)
 {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
+    static const struct named_case cases[] = {
         {"interrupted", interrupted},
         {"restarted", restarted},
         {"cancelled", cancelled},
@@ -297,15 +296,11 @@ int main(int argc, char **argv)
         {"late_bind", late_bind},
         {"late_listen", late_listen},
         {"bad_commands", bad_commands},
+        {0},
     };
 
     channel = rdma_create_event_channel();
-    EXPECT(argc == 2 && channel);
-    for (size_t i = 0; i < sizeof(cases) / sizeof(cases[0]); i++) {
-        if (strcmp(argv[1], cases[i].name) == 0) {
-            cases[i].run();
-            return 0;
-        }
-    }
-    fail(__LINE__, "no such case");
+    EXPECT(channel);
+    run_named_case(argc, argv, cases);
+    return 0;
 }

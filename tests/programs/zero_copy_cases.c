@@ -1,4 +1,5 @@
 /* zero_copy_cases CASE: registers one kind of memory, and checks what WRITEs do to it. */
+#include "cases.h"
 #include "loopback.h"
 
 #include <pthread.h>
@@ -295,10 +296,7 @@ static void stopped_peer(void)
 
 int main(int argc, char **argv)
 {
-    static const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
+    static const struct named_case cases[] = {
         {"heap", heap},
         {"partial-pages", partial_pages},
         {"stack", stack},
@@ -309,17 +307,12 @@ int main(int argc, char **argv)
         {"fork", forking},
         {"moved-and-unmapped", moved_and_unmapped},
         {"stopped-peer", stopped_peer},
+        {0},
     };
 
-    for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(cases[0]); i++) {
-        if (strcmp(argv[1], cases[i].name) != 0)
-            continue;
-        start_writer();
-        cases[i].run();
-        close(line);
-        await_success(writer);
-        return 0;
-    }
-    fprintf(stderr, "usage: zero_copy_cases CASE\n");
-    return 2;
+    start_writer();
+    run_named_case(argc, argv, cases);
+    close(line);
+    await_success(writer);
+    return 0;
 }
