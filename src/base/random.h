@@ -30,3 +30,13 @@ static inline uint64_t hash_bytes(const void *data, size_t length)
         hash.state = (hash.state ^ ((const uint8_t *)data)[i]) * 0x100000001b3;
     return random_next(&hash); /* spreads the last bytes over every bit */
 }
+
+/* Unlike the hash of their bytes, it is the same on every machine. */
+static inline uint64_t hash_numbers(const uint64_t *numbers, size_t count)
+{
+    uint64_t hash = 0;
+
+    for (size_t i = 0; i < count; i++)
+        hash = random_next(&(struct random){hash ^ numbers[i]});
+    return hash;
+}

@@ -86,7 +86,7 @@ uint64_t capture_identity(int capture)
     struct stat status = {0};
 
     fstat(capture, &status);
-    return hash_bytes((uint64_t[]){status.st_dev, status.st_ino}, 2 * sizeof(uint64_t)) | 1;
+    return hash_numbers((uint64_t[]){status.st_dev, status.st_ino}, 2) | 1;
 }
 
 void capture_frame(int capture, const uint8_t *frame, size_t size)

@@ -281,7 +281,7 @@ bool fault_strikes(const struct fault_rules *rules, struct fault_rule *rule)
 
     if (number < first || (number - first) % (rule->every ?: 1) ||
         (rule->count && rule->strikes == rule->count) ||
-        (double)(hash_bytes(draw, sizeof(draw)) >> 11) * 0x1p-53 >= rule->chance)
+        (double)(hash_numbers(draw, ARRAY_SIZE(draw)) >> 11) * 0x1p-53 >= rule->chance)
         return false;
     rule->strikes++;
     return true;

@@ -11,7 +11,7 @@ int main(void)
 {
     struct end end = {.buffer = (uint8_t[8]){0}};
     struct ibv_ah_attr address = {.grh.sgid_index = GID_INDEX, .is_global = 1, .port_num = 1};
-    struct ibv_srq_init_attr shared = {.attr = {1, 1}};
+    struct ibv_srq_init_attr shared = {.attr = {.max_wr = 1, .max_sge = 1}};
     struct ibv_wc wc;
 
     CALL(open_device, (end.context = open_device()));

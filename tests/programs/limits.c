@@ -39,8 +39,8 @@ static bool makes_cq(int entries)
 
 static bool makes_srq(uint32_t depth, uint32_t sges)
 {
-    struct ibv_srq *srq =
-        ibv_create_srq(end.pd, &(struct ibv_srq_init_attr){.attr = {depth, sges}});
+    struct ibv_srq *srq = ibv_create_srq(
+        end.pd, &(struct ibv_srq_init_attr){.attr = {.max_wr = depth, .max_sge = sges}});
 
     return srq && !ibv_destroy_srq(srq);
 }

@@ -28,7 +28,7 @@ static void meet(void)
     char ready = 0;
 
     open_end(&end, IBV_QPT_RC, true);
-    end.attr.timeout = getenv("TIMEOUT") ? strtol(getenv("TIMEOUT"), NULL, 10) : 12;
+    end.attr.timeout = strtol(getenv("TIMEOUT") ?: "12", NULL, 10);
     tell(&end.card, sizeof(end.card));
     REQUIRE(hear(&peer, sizeof(peer)) && !join(&end, peer));
     tell(&ready, 1);

@@ -94,7 +94,8 @@ static inline void open_end(struct end *end, enum ibv_qp_type type, bool has_srq
     REQUIRE((end->channel = ibv_create_comp_channel(end->context)));
     REQUIRE((end->cq = ibv_create_cq(end->context, 2 * QUEUE_DEPTH, NULL, end->channel, 0)));
     if (has_srq)
-        end->srq = ibv_create_srq(end->pd, &(struct ibv_srq_init_attr){.attr = {QUEUE_DEPTH, 1}});
+        end->srq = ibv_create_srq(
+            end->pd, &(struct ibv_srq_init_attr){.attr = {.max_wr = QUEUE_DEPTH, .max_sge = 1}});
 
     struct ibv_qp_init_attr request = qp_request(end, type);
 
