@@ -1,15 +1,46 @@
 #include "base/descriptor.h"
 
+#include "base/lock.h"
+#include "base/random.h"
+
 #include <errno.h>
 #include <fcntl.h>
-#include <stdbool.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static bool *is_kept;
-static size_t capacity;
+/* A higher number would make the kernel's table, and so each fork, needlessly large. */
+enum { HIGHEST_FLOOR = 3072, LOWEST_FLOOR = STDERR_FILENO + 1 };
+
+static struct entry {
+    const void *holder; /* a lender, KEPT or NULL */
+    uint64_t identity;  /* shows most closings that passed the stand-ins by */
+} * entries;
+
+#define KEPT ((const void *)&entries)
+
+static atomic_uint capacity;
+static _Atomic pid_t process;
+static struct lock lock;
+static __thread volatile unsigned lock_depth __attribute__((tls_model("initial-exec")));
+
+/* In this order, a signal handler that calls close() never waits for its own thread. */
+void descriptors_lock(void)
+{
+    if (lock_depth++ == 0)
+        lock_acquire(&lock);
+}
+
+void descriptors_unlock(void)
+{
+    if (lock_depth == 1)
+        lock_release(&lock);
+    lock_depth--;
+}
 
 /* Not close(), which the verbs face overrides and which a cancelled thread may not return from. */
 static void close_keeping_errno(int fd)
@@ -20,43 +51,165 @@ static void close_keeping_errno(int fd)
     errno = saved_errno;
 }
 
-int descriptor_keep(int fd)
+uint64_t descriptor_identity(int fd)
 {
-    if (fd >= 0 && fd <= STDERR_FILENO) {
-        /* The program closed a standard stream, and may yet write to its number. */
-        int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    int saved_errno = errno;
+    struct stat status;
+    bool is_open = fstat(fd, &status) == 0;
 
-        close_keeping_errno(fd);
-        fd = moved;
+    errno = saved_errno;
+    return is_open ? hash_numbers((uint64_t[]){status.st_dev, status.st_ino}, 2) | 1 : 0;
+}
+
+/* Moves a descriptor to `floor` or, if all is taken there, as near below it as halving gets. */
+static int move_up(int fd, int floor)
+{
+    int saved_errno = errno;
+
+    for (; fd >= 0 && fd<floor; floor = floor> LOWEST_FLOOR ? MAX(floor / 2, LOWEST_FLOOR) : 0) {
+        int moved = fcntl(fd, F_DUPFD_CLOEXEC, floor);
+
+        if (moved >= 0) {
+            close_keeping_errno(fd);
+            fd = moved;
+            break;
+        }
     }
+    errno = saved_errno;
+    if (fd < 0 || fd >= LOWEST_FLOOR)
+        return fd;
+    /* The program closed a standard stream, and may yet write to its number. */
+    close_keeping_errno(fd);
+    errno = EMFILE;
+    return -1;
+}
+
+/* The table is whole at every moment, for a signal handler and for a forked child. */
+static bool make_room(int fd)
+{
+    if ((unsigned)fd < capacity)
+        return true;
+
+    unsigned larger = fd + fd / 4 + 64;
+    struct entry *old = entries, *grown = calloc(larger, sizeof(*grown));
+
+    if (!grown)
+        return false;
+    if (old)
+        memcpy(grown, old, capacity * sizeof(*old));
+    atomic_signal_fence(memory_order_seq_cst);
+    entries = grown;
+    capacity = larger;
+    free(old);
+    return true;
+}
+
+static int record(int fd, const void *holder)
+{
     if (fd < 0)
         return -1;
-    if ((size_t)fd >= capacity) {
-        size_t larger = 2 * (size_t)fd + 64;
-        bool *grown = realloc(is_kept, larger);
-
-        if (!grown) {
-            close_keeping_errno(fd);
-            return -1;
-        }
-        memset(grown + capacity, 0, larger - capacity);
-        is_kept = grown;
-        capacity = larger;
+    if (!make_room(fd)) {
+        close_keeping_errno(fd);
+        return -1;
     }
-    is_kept[fd] = true;
+    entries[fd] = (struct entry){holder, descriptor_identity(fd)};
     return fd;
+}
+
+/* Far from the numbers that programs choose for dup2(), and that the kernel hands out first. */
+static int floor_of_kept(void)
+{
+    struct rlimit limit = {0};
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return MAX(MIN(limit.rlim_cur / 4 * 3, HIGHEST_FLOOR), LOWEST_FLOOR);
+}
+
+int descriptor_keep_and_unlock(int fd)
+{
+    if (fd >= 0)
+        fd = record(move_up(fd, floor_of_kept()), KEPT);
+    descriptors_unlock();
+    return fd;
+}
+
+int descriptor_lend(int fd, const void *lender)
+{
+    descriptors_lock();
+    fd = record(move_up(fd, LOWEST_FLOOR), lender);
+    descriptors_unlock();
+    return fd;
+}
+
+static bool is_held(int fd, const void *holder)
+{
+    return (unsigned)fd < capacity && entries[fd].holder == holder &&
+           entries[fd].identity == descriptor_identity(fd);
+}
+
+bool descriptor_is_lent(int fd, const void *lender)
+{
+    descriptors_lock();
+
+    bool is_lent = is_held(fd, lender);
+
+    descriptors_unlock();
+    return is_lent;
+}
+
+void descriptor_close_lent(int fd, const void *lender)
+{
+    descriptors_lock();
+    if (is_held(fd, lender)) {
+        entries[fd].holder = NULL;
+        close_keeping_errno(fd);
+    }
+    descriptors_unlock();
 }
 
 void descriptor_close(int fd)
 {
-    if (fd < 0 || (size_t)fd >= capacity || !is_kept[fd])
-        return;
-    is_kept[fd] = false;
-    close_keeping_errno(fd);
+    if (fd >= 0)
+        descriptor_close_lent(fd, KEPT);
 }
 
-void descriptors_close_all(void)
+bool descriptors_are_of_this_process(void)
 {
-    for (size_t fd = 0; fd < capacity; fd++)
-        descriptor_close((int)fd);
+    return !process || process == getpid();
+}
+
+bool descriptors_are_in_use(void)
+{
+    return capacity;
+}
+
+int descriptor_first_kept(unsigned first, unsigned last)
+{
+    for (unsigned fd = first; fd <= last && fd < capacity; fd++)
+        if (is_held((int)fd, KEPT))
+            return (int)fd;
+    return -1;
+}
+
+void descriptors_end_loans(unsigned first, unsigned last)
+{
+    for (unsigned fd = first; fd <= last && fd < capacity; fd++)
+        if (entries[fd].holder != KEPT)
+            entries[fd].holder = NULL;
+}
+
+static void close_kept_in_child(void)
+{
+    process = getpid();
+    lock = (struct lock){.state = lock_depth > 0};
+    for (unsigned fd = 0; fd < capacity; fd++)
+        if (entries[fd].holder == KEPT)
+            descriptor_close((int)fd);
+}
+
+/* Early, so that what the library's other handlers open in a child stays open. */
+__attribute__((constructor(101))) static void watch_forks(void)
+{
+    process = getpid();
+    pthread_atfork(NULL, NULL, close_kept_in_child);
 }

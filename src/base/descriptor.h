@@ -1,14 +1,46 @@
 /*
- * The library's own descriptors in somebody else's process. A forked child must close them, or it
- * would hide its parent's death. Callers hold the host's lock.
+ * The library's descriptors in somebody else's process, which may close or replace any number.
+ *
+ * A *kept* descriptor is ours alone. The stand-ins for close() and its kin spare it, and a forked
+ * child closes it, or it would hide its parent's death. A *lent* one is the program's too, so we
+ * use it only while it is still what we lent.
  */
 #pragma once
 
-/* Records a new close-on-exec descriptor and moves it clear of 0 to 2. Passes -1 through. */
-int descriptor_keep(int fd);
+#include "base/util.h"
 
-/* Closes a kept descriptor. Ignores -1. */
+/*
+ * Held from the opening of a descriptor until it is kept or closed, so that no other thread closes
+ * it meanwhile. It nests, keeps errno, and is the innermost of all locks.
+ */
+void descriptors_lock(void);
+void descriptors_unlock(void);
+
+/* Takes a call that opens a close-on-exec descriptor. Yields its new number, or -1 with errno. */
+#define descriptor_keep(opening) (descriptors_lock(), descriptor_keep_and_unlock(opening))
+int descriptor_keep_and_unlock(int fd);
+
+/* Closes a kept descriptor. Ignores -1, and keeps errno. */
 void descriptor_close(int fd);
 
-/* In a forked child: closes every kept descriptor. */
-void descriptors_close_all(void);
+/* Like descriptor_keep(), but the number stays low. `lender` is any address that tells who. */
+int descriptor_lend(int fd, const void *lender);
+bool descriptor_is_lent(int fd, const void *lender);
+void descriptor_close_lent(int fd, const void *lender);
+
+/* The rest is for the stand-ins. */
+
+/* False in a child that ran no fork handlers: after a vfork, the memory here is its parent's. */
+bool descriptors_are_of_this_process(void);
+
+/* Whether any was ever kept or lent. Takes no lock and makes no system call. */
+bool descriptors_are_in_use(void);
+
+/* With the lock. The lowest kept descriptor in a range, or -1. */
+int descriptor_first_kept(unsigned first, unsigned last);
+
+/* With the lock, when the program closes or replaces a range. */
+void descriptors_end_loans(unsigned first, unsigned last);
+
+/* Stands for the file behind a descriptor; 0 if it is closed. Keeps errno. */
+uint64_t descriptor_identity(int fd);

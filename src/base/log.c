@@ -1,5 +1,7 @@
 #include "base/log.h"
 
+#include "base/descriptor.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -14,8 +16,21 @@ enum { LINE_SIZE = 1024, BURST_LINES = 20, BURST_SECONDS = 5 };
 
 enum log_level log_level = LOG_ERRORS;
 
+/* A program that closed standard error may have a file of its own at that number by now. */
+static _Atomic uint64_t stderr_identity;
+static atomic_bool knows_stderr;
+
+__attribute__((constructor)) void log_follow_stderr(void)
+{
+    stderr_identity = descriptor_identity(STDERR_FILENO);
+    knows_stderr = true;
+}
+
 static void write_line(const char *format, va_list arguments)
 {
+    if (knows_stderr && stderr_identity != descriptor_identity(STDERR_FILENO))
+        return;
+
     int saved_errno = errno;
     char line[LINE_SIZE] = PREFIX;
 

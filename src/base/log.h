@@ -13,6 +13,9 @@ void log_line(const char *format, ...) PRINTF_LIKE(1, 2);
 /* The same, but a burst is cut short, so that a failing loop cannot flood the terminal. */
 void log_limited(const char *format, ...) PRINTF_LIKE(1, 2);
 
+/* Lines go only to the file that was standard error at the start, or at the last call of this. */
+void log_follow_stderr(void);
+
 #define log_enabled(level) unlikely(log_level >= (level))
 
 /* The arguments are evaluated only if the line is wanted. */

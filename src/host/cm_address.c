@@ -1,5 +1,7 @@
 #include "host/cm_address.h"
 
+#include "base/descriptor.h"
+
 #include <arpa/inet.h>
 #include <errno.h>
 #include <ifaddrs.h>
@@ -68,7 +70,12 @@ static bool is_on_an_interface(const struct wire_gid *ip)
     struct ifaddrs *all;
     bool found = false;
 
-    if (getifaddrs(&all) < 0)
+    descriptors_lock(); /* libc asks the kernel through a socket */
+
+    int failed = getifaddrs(&all);
+
+    descriptors_unlock();
+    if (failed)
         return false;
     for (const struct ifaddrs *one = all; one && !found; one = one->ifa_next) {
         struct cm_address address;

@@ -133,7 +133,8 @@ int cm_channel_renew(struct cm_channel *channel)
     if (fd < 0)
         return fd;
 
-    int error = dup3(fd, channel->fd, O_CLOEXEC) < 0 ? -errno : 0;
+    /* The stand-in for dup3() would take this for the channel's end. */
+    int error = syscall(SYS_dup3, fd, channel->fd, O_CLOEXEC) < 0 ? -errno : 0;
 
     close(fd);
     if (error)

@@ -1,6 +1,7 @@
 #include "host/devices.h"
 
 #include "base/bytes.h"
+#include "base/descriptor.h"
 #include "base/random.h"
 #include "wire/packet.h"
 
@@ -194,12 +195,13 @@ bool device_follow_interface(void)
 {
     struct ifaddrs *list;
 
-    if (getifaddrs(&list))
-        return false;
+    descriptors_lock(); /* libc asks the kernel through sockets */
 
-    bool has_changed = follow(&devices[0], list);
+    bool has_list = getifaddrs(&list) == 0, has_changed = has_list && follow(&devices[0], list);
 
-    freeifaddrs(list);
+    descriptors_unlock();
+    if (has_list)
+        freeifaddrs(list);
     return has_changed;
 }
 

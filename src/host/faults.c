@@ -188,15 +188,15 @@ static int adopt_text(struct tap *tap, const char *text, enum origin origin)
 
 int faults_open_file(const struct fabric *fabric, bool may_create)
 {
-    int fd = openat(fabric->directory, RULE_FILE,
-                    O_RDWR | O_APPEND | O_CLOEXEC | O_NOFOLLOW | (may_create ? O_CREAT : 0), 0600);
+    int flags = O_RDWR | O_APPEND | O_CLOEXEC | O_NOFOLLOW | (may_create ? O_CREAT : 0);
+    int fd = descriptor_keep(openat(fabric->directory, RULE_FILE, flags, 0600));
 
     if (fd < 0)
         return -errno;
     if ((flock(fd, LOCK_EX | LOCK_NB) == 0 && ftruncate(fd, 0)) || flock(fd, LOCK_SH)) {
         int error = -errno;
 
-        close(fd);
+        descriptor_close(fd);
         return error;
     }
     return fd;
@@ -221,10 +221,10 @@ static void read_rule_file(struct adapter *adapter, enum origin origin)
         if (fd < 0)
             return;
         if (!has_content(fd, "") || !(tap = tap_start(adapter))) {
-            close(fd);
+            descriptor_close(fd);
             return;
         }
-        tap->rule_file = descriptor_keep(fd);
+        tap->rule_file = fd;
     }
     while ((size = pread(tap->rule_file, line, sizeof(line), tap->rules_read)) > 0 &&
            (end = memchr(line, '\n', size))) {

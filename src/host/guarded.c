@@ -12,11 +12,12 @@
 /* For where a sandbox refuses process_vm_readv. */
 static bool copy_through_pipe(uint8_t *to, const uint8_t *from, size_t length)
 {
-    int ends[2];
+    int ends[2] = {-1, -1};
+
+    descriptors_lock();
+
     bool is_whole = pipe2(ends, O_CLOEXEC | O_NONBLOCK) == 0;
 
-    if (!is_whole)
-        return false;
     for (size_t done = 0; is_whole && done < length; done += PIPE_BUF) {
         long part = (long)MIN(length - done, PIPE_BUF);
 
@@ -25,6 +26,7 @@ static bool copy_through_pipe(uint8_t *to, const uint8_t *from, size_t length)
     }
     syscall(SYS_close, ends[0]);
     syscall(SYS_close, ends[1]);
+    descriptors_unlock();
     return is_whole;
 }
 

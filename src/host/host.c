@@ -140,7 +140,6 @@ static void after_fork_in_child(void)
 
     if (running)
         page_file_after_fork(&running->pages, true);
-    descriptors_close_all();
     gate_forget_thread();
     if (running) {
         running->host.is_inherited = true;

@@ -202,7 +202,7 @@ int tap_init(struct adapter *adapter)
             return capture;
         if ((adapter->tap->line.capture = descriptor_keep(capture)) < 0)
             return -errno;
-        adapter->tap->capture_identity = capture_identity(adapter->tap->line.capture);
+        adapter->tap->capture_identity = descriptor_identity(adapter->tap->line.capture);
     }
     return faults_init(adapter);
 }

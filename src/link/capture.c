@@ -1,12 +1,11 @@
 #include "link/capture.h"
 
 #include "base/log.h"
-#include "base/random.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -79,14 +78,6 @@ int capture_open(const char *path)
 int capture_open_afresh(const char *path)
 {
     return open_file(path, true);
-}
-
-uint64_t capture_identity(int capture)
-{
-    struct stat status = {0};
-
-    fstat(capture, &status);
-    return hash_numbers((uint64_t[]){status.st_dev, status.st_ino}, 2) | 1;
 }
 
 void capture_frame(int capture, const uint8_t *frame, size_t size)

@@ -9,9 +9,6 @@ int capture_open(const char *path);
 /* The same, but a capture that no process has open is emptied: it is from an earlier run. */
 int capture_open_afresh(const char *path);
 
-/* The same in every process that has this file open, and never 0. */
-uint64_t capture_identity(int capture);
-
 /* These keep errno. A write that fails is logged once. */
 void capture_frame(int capture, const uint8_t *frame, size_t size);
 

@@ -1,5 +1,6 @@
 #include "link/gate.h"
 
+#include "base/descriptor.h"
 #include "base/last_word.h"
 
 #include <errno.h>
@@ -130,14 +131,14 @@ static int thread_state(pid_t process, pid_t thread)
 
     snprintf(text, sizeof(text), "/proc/%d/task/%d/stat", process, thread);
 
-    long fd = syscall(SYS_openat, AT_FDCWD, text, O_RDONLY | O_CLOEXEC);
+    int fd = descriptor_keep((int)syscall(SYS_openat, AT_FDCWD, text, O_RDONLY | O_CLOEXEC));
 
     if (fd < 0)
         return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? '?' : 0;
 
     long length = syscall(SYS_read, fd, text, sizeof(text) - 1);
 
-    syscall(SYS_close, fd);
+    descriptor_close(fd);
     text[MAX(length, 0)] = '\0';
 
     const char *name_end = strrchr(text, ')');

@@ -1,5 +1,7 @@
 #include "link/mappings.h"
 
+#include "base/descriptor.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,6 +51,8 @@ static bool parse(char *line, struct mapping *mapping, const struct mapping *bel
 
 bool mappings_read(struct mappings *mappings)
 {
+    descriptors_lock();
+
     FILE *file = fopen("/proc/self/maps", "rce");
     size_t capacity = 0, line_size = 0;
     char *line = NULL;
@@ -75,6 +79,7 @@ bool mappings_read(struct mappings *mappings)
         is_whole = is_whole && feof(file);
         fclose(file);
     }
+    descriptors_unlock();
     free(line);
     return is_whole;
 }

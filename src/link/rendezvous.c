@@ -93,7 +93,7 @@ int rendezvous_send(int connection, const void *message, size_t size, const int 
     return sendmsg(connection, &header, MSG_NOSIGNAL) < 0 ? -errno : 0;
 }
 
-int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDEZVOUS_MAX_FDS])
+static int receive(int connection, void *message, size_t size, int fds[RENDEZVOUS_MAX_FDS])
 {
     union control control;
     struct iovec piece = {message, size};
@@ -119,6 +119,16 @@ int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDE
     for (int i = 0; i < RENDEZVOUS_MAX_FDS; i++)
         fds[i] = descriptor_keep(fds[i]);
     return (size_t)received == size ? 0 : -EPIPE;
+}
+
+int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDEZVOUS_MAX_FDS])
+{
+    descriptors_lock();
+
+    int error = receive(connection, message, size, fds);
+
+    descriptors_unlock();
+    return error;
 }
 
 int segment_create(const char *name, size_t size)

@@ -3,6 +3,7 @@
  * byte waits as a read of the kernel's descriptor would: it obeys O_NONBLOCK, signals, SA_RESTART
  * and cancellation. And unlike a count, the byte can be taken back when an object is destroyed.
  */
+#include "base/descriptor.h"
 #include "verbs/advice.h"
 #include "verbs/context.h"
 #include "verbs/limits.h"
@@ -10,6 +11,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 struct event {
@@ -106,12 +108,18 @@ static void enqueue(struct async_queue *queue, const struct ibv_async_event *wha
     list_append(&queue->queued, &event->node);
 }
 
+/* False once the program has closed it, and so may have another socket at its number. */
+static bool has_descriptor(struct context *context)
+{
+    return descriptor_is_lent(context->verbs.context.async_fd, &context->async);
+}
+
 static void dequeue(struct context *context, struct event *event)
 {
     char byte;
 
     list_remove(&event->node);
-    if (list_is_empty(&context->async.queued))
+    if (list_is_empty(&context->async.queued) && has_descriptor(context))
         recv(context->verbs.context.async_fd, &byte, 1, MSG_DONTWAIT);
 }
 
@@ -191,6 +199,9 @@ static bool take_event(struct context *context, struct ibv_async_event *taken)
 EXPORT int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
     while (!take_event(context_of(context), event)) {
+        if (!has_descriptor(context_of(context)))
+            return fail_minus_one(EBADF);
+
         char byte;
         ssize_t received = recv(context->async_fd, &byte, 1, MSG_PEEK);
 
@@ -218,15 +229,29 @@ EXPORT void ibv_ack_async_event(struct ibv_async_event *event)
     leave();
 }
 
+/* Opens the bell, and returns its other end; or -1 with errno. */
+static int open_sockets(struct async_queue *queue)
+{
+    int ends[2] = {-1, -1};
+
+    queue->bell =
+        descriptor_keep(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) ? -1 : ends[1]);
+
+    int fd = descriptor_lend(ends[0], queue);
+
+    if (fd >= 0 && queue->bell >= 0)
+        return fd;
+    descriptor_close_lent(fd, queue);
+    descriptor_close(queue->bell);
+    return queue->bell = -1;
+}
+
 int async_open(struct context *context)
 {
     struct async_queue *queue = &context->async;
-    int ends[2];
 
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
+    if ((context->verbs.context.async_fd = open_sockets(queue)) < 0)
         return -errno;
-    context->verbs.context.async_fd = ends[0];
-    queue->bell = ends[1];
     list_init(&queue->queued);
     list_init(&queue->taken);
     enter();
@@ -245,32 +270,32 @@ void async_close(struct context *context)
     free_events(&queue->taken);
     pthread_cond_broadcast(&acknowledged);
     leave();
-    close(context->verbs.context.async_fd);
-    close(queue->bell);
+    descriptor_close_lent(context->verbs.context.async_fd, queue);
+    descriptor_close(queue->bell);
 }
 
 /* Gives a child's context sockets of its own, so that it can't take or fake its parent's byte. */
 static void part_from_parent(struct context *context)
 {
+    struct async_queue *queue = &context->async;
     int *fd = &context->verbs.context.async_fd;
-    int flags = fcntl(*fd, F_GETFL);
-    int ends[2];
 
-    free_events(&context->async.queued);
-    free_events(&context->async.taken);
-    close(context->async.bell);
-    context->async.bell = -1;
-    if (flags < 0)
+    free_events(&queue->queued);
+    free_events(&queue->taken);
+    queue->bell = -1; /* closed already, like all that is kept */
+    if (!has_descriptor(context))
         return;
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) {
-        close(*fd);
+
+    int flags = fcntl(*fd, F_GETFL), fresh = open_sockets(queue);
+
+    if (fresh < 0) {
+        descriptor_close_lent(*fd, queue);
         *fd = -1;
         return;
     }
-    dup3(ends[0], *fd, O_CLOEXEC);
-    fcntl(*fd, F_SETFL, flags);
-    close(ends[0]);
-    context->async.bell = ends[1];
+    fcntl(fresh, F_SETFL, flags);
+    *fd = descriptor_lend((int)syscall(SYS_dup3, fresh, *fd, O_CLOEXEC), queue);
+    descriptor_close_lent(fresh, queue);
 }
 
 static void leave_in_child(void)

@@ -4,6 +4,9 @@
  */
 #include "verbs/channel.h"
 
+#include "base/descriptor.h"
+
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
@@ -12,7 +15,7 @@
 /* These two run under the host's lock, so they avoid libc's wrappers, which may cancel a thread. */
 static void make_readable(struct channel *channel)
 {
-    syscall(SYS_write, channel->ibv.fd, &(eventfd_t){1}, sizeof(eventfd_t));
+    syscall(SYS_write, channel->own_fd, &(eventfd_t){1}, sizeof(eventfd_t));
 }
 
 /* A reader may get there first, so this must not block, whatever the descriptor's mode. */
@@ -20,7 +23,7 @@ static void make_unreadable(struct channel *channel)
 {
     struct iovec count = {&(eventfd_t){0}, sizeof(eventfd_t)};
 
-    syscall(SYS_preadv2, channel->ibv.fd, &count, 1, -1L, -1L, RWF_NOWAIT);
+    syscall(SYS_preadv2, channel->own_fd, &count, 1, -1L, -1L, RWF_NOWAIT);
 }
 
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
@@ -30,8 +33,12 @@ EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *cont
 
     if (!channel)
         return NULL;
-    *channel = (struct channel){.ibv = {context, eventfd(0, EFD_CLOEXEC), 0}, .host = host};
+    *channel = (struct channel){.ibv = {context, -1, 0}, .host = host};
+    channel->own_fd = descriptor_keep(eventfd(0, EFD_CLOEXEC));
+    if (channel->own_fd >= 0)
+        channel->ibv.fd = descriptor_lend(fcntl(channel->own_fd, F_DUPFD_CLOEXEC, 0), channel);
     if (channel->ibv.fd < 0) {
+        descriptor_close(channel->own_fd);
         free(channel);
         return NULL;
     }
@@ -46,7 +53,9 @@ EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
         return verb_result(refuse(EBUSY, "a CQ still uses the completion channel"));
     strict_gone(channel);
     log_call("ibv_destroy_comp_channel: descriptor %d", channel->fd);
-    close(channel->fd);
+    descriptor_close_lent(channel->fd, channel_of(channel));
+    if (!channel_of(channel)->host->is_inherited)
+        descriptor_close(channel_of(channel)->own_fd);
     free(channel_of(channel));
     return 0;
 }
@@ -123,7 +132,7 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq 
     while (!cq) {
         eventfd_t count;
 
-        if (eventfd_read(ibv_channel->fd, &count))
+        if (eventfd_read(channel->own_fd, &count))
             return -1;
         host_enter(channel->host);
         cq = take_event(channel);

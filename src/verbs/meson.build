@@ -4,6 +4,7 @@ verbs_sources = files(
   'async.c',
   'buffer.c',
   'channel.c',
+  'closing.c',
   'cq.c',
   'cq_extended.c',
   'device.c',

@@ -1,5 +1,5 @@
 /*
- * The device's descriptors, and the calls of libc that must know them: write, close and fstat.
+ * The device's descriptors, and the calls of libc that must know them: write and fstat.
  * Any other descriptor costs those calls two loads, and no lock or system call.
  */
 
@@ -205,6 +205,16 @@ static void close_channel(int fd)
     end_visit(&visit);
 }
 
+void rdma_cm_close_range(unsigned first, unsigned last)
+{
+    for (unsigned fd = first; fd <= last && fd < PAGES * PAGE_SLOTS; fd++) {
+        if (!pages[fd / PAGE_SLOTS])
+            fd |= PAGE_SLOTS - 1;
+        else if (is_channel((int)fd))
+            close_channel((int)fd);
+    }
+}
+
 /* Where the kernel has the device too, librdmacm learns its number by netlink, and compares. */
 static dev_t device_number(void)
 {
@@ -222,20 +232,12 @@ static dev_t device_number(void)
 }
 
 NEXT(write)
-NEXT(close)
 NEXT(fstat)
 NEXT(fstat64)
 
 EXPORT ssize_t write(int fd, const void *bytes, size_t size)
 {
     return is_channel(fd) ? write_command(fd, bytes, size) : next_write()(fd, bytes, size);
-}
-
-EXPORT int close(int fd)
-{
-    if (is_channel(fd))
-        close_channel(fd);
-    return next_close()(fd);
 }
 
 /* librdmacm insists on a character device. */

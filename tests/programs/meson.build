@@ -4,6 +4,7 @@ test_programs = {
   'mistakes': [ibverbs],
   'puppet': [ibverbs],
   'call_verbs': [ibverbs],
+  'close_everything': [ibverbs],
   'crash_rounds': [ibverbs],
   'few_descriptors': [ibverbs],
   'device_cases': [ibverbs],

@@ -17,6 +17,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -192,12 +193,20 @@ static void forked(void)
 
 static void closing_frees_ports(void)
 {
-    struct rdma_cm_id *id = new_id(channel), *other = new_id(rdma_create_event_channel());
+    for (int way = 0; way < 3; way++) {
+        struct rdma_event_channel *doomed = rdma_create_event_channel();
+        struct rdma_cm_id *id = new_id(doomed), *other = new_id(channel);
 
-    EXPECT(rdma_bind_addr(id, loopback(0)) == 0);
-    EXPECT(rdma_bind_addr(other, loopback(rdma_get_src_port(id))) == -1);
-    rdma_destroy_event_channel(channel);
-    EXPECT(rdma_bind_addr(other, loopback(rdma_get_src_port(id))) == 0);
+        EXPECT(rdma_bind_addr(id, loopback(0)) == 0);
+        EXPECT(rdma_bind_addr(other, loopback(rdma_get_src_port(id))) == -1);
+        if (way == 0)
+            rdma_destroy_event_channel(doomed);
+        else if (way == 1)
+            EXPECT(close_range(doomed->fd, doomed->fd, 0) == 0);
+        else
+            EXPECT(dup2(STDERR_FILENO, doomed->fd) >= 0);
+        EXPECT(rdma_bind_addr(other, loopback(rdma_get_src_port(id))) == 0);
+    }
 }
 
 /* The listener lives on, and gets a request while a socket of the program's has its number. */
@@ -210,7 +219,8 @@ static void number_reused(void)
 
     EXPECT(fstat(channel->fd, &status) == 0 && S_ISCHR(status.st_mode));
     EXPECT(rdma_bind_addr(listener, loopback(0)) == 0 && rdma_listen(listener, 1) == 0);
-    EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0 && dup2(pair[0], channel->fd) >= 0);
+    EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0);
+    EXPECT(syscall(SYS_dup3, pair[0], channel->fd, 0) >= 0); /* which the library does not see */
 
     client = new_id(rdma_create_event_channel());
     EXPECT(rdma_migrate_id(client, NULL) == 0);
