@@ -130,7 +130,7 @@ static bool is_command_register(uint32_t offset)
 static uint32_t read_register(struct card *card, uint32_t offset)
 {
     if (is_command_register(offset))
-        return load_be32(card->command_register.bytes + offset - REGISTER_COMMAND);
+        return load_be32(card->command_register.bytes + (offset - REGISTER_COMMAND));
     if (offset == REGISTER_OWNER)
         return take(&card->pci.owned, "ownership");
     if (offset == REGISTER_SEMAPHORE)
