@@ -5,7 +5,7 @@ import signal
 from scapy.layers.l2 import Ether
 from scapy.utils import rdpcap
 
-from pci_driver import GID, MAC, UC, WRITE, Cable, Driver, Qp, pointer, remote
+from pci_driver import BAR0, GID, MAC, RESET, UC, WRITE, Cable, Driver, Qp, pointer, remote
 
 
 def test_rules_strike_and_the_capture_is_the_wire(fabric):
@@ -24,6 +24,16 @@ def test_rules_strike_and_the_capture_is_the_wire(fabric):
     captured = rdpcap(str(fabric.directory / "port.pcap"))
     assert all(isinstance(frame, Ether) for frame in captured)
     assert sorted(frame.original for frame in captured) == sorted(frames)
+
+
+def test_a_time_scale_outlasts_the_drivers_reset(fabric):
+    fabric.spawn("softhca", "pci", "--socket", "card", "--time-scale", "0.000001")
+    with contextlib.closing(Driver(fabric.directory / "card")) as driver:
+        driver.write(BAR0, RESET, b"\0\0\0\1")
+        hours = (32, "B", 31 << 3)
+        qp = Qp(driver.start(), fields=[hours]).connect(0x77, GID[:15] + b"\2", MAC[:5] + b"\2")
+        qp.post(WRITE, remote(0) + pointer(0, 8))
+        assert qp.cq.syndrome() == 0x15
 
 
 def test_a_rule_that_needs_a_process_is_refused(fabric):

@@ -58,7 +58,7 @@ void mpts_close(struct card *card)
     free(card->mpts.entries);
     free(card->hca.keys.entries);
     memset(&card->mpts, 0, sizeof(card->mpts));
-    memset(&card->hca, 0, sizeof(card->hca));
+    card->hca.keys = (struct hca_key_table){0};
 }
 
 /* Contexts and segments give the same four rights in the same order. */
