@@ -1,5 +1,7 @@
 """`softhca pci` under a small driver, which also makes the mistakes that Linux's does not."""
 import contextlib
+import errno
+import os
 import random
 import signal
 import struct
@@ -92,6 +94,19 @@ def test_a_new_machine_finds_a_new_card(bench, driver):
 def test_unshared_memory_is_explained(bench):
     assert bench.attach(share=False).attempt("QUERY_FW") == 0x03
     bench.says("memory is not shared")
+
+
+@pytest.mark.parametrize("kind", [INTX, MSIX])
+def test_an_interrupt_must_be_an_eventfd(bench, kind):
+    """Writing to a pipe could block the card, or kill it."""
+    driver = bench.attach().start(msix=kind == MSIX)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb"), pytest.raises(OSError) as refusal:
+        driver.request(8, struct.pack("<5I", 20, 0x24, kind, 0, 1), [writer])
+    assert refusal.value.errno == errno.EINVAL
+    driver.command("NOP", event=True)
+    wait_until(lambda: driver.interrupts(kind), "the interrupt that was connected before")
 
 
 def test_commands_out_of_order(bench):

@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <linux/vfio.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 /* Every message starts with a header. All numbers are little-endian. */
@@ -138,13 +139,26 @@ static void connect_interrupts(struct vfio_user *client, uint32_t kind, uint32_t
     }
 }
 
+/* Signalling one in place of an eventfd could block the card, or raise SIGPIPE. */
+static bool brings_a_stream(const struct vfio_user *client)
+{
+    struct stat status;
+
+    for (unsigned i = 0; i < client->fd_count; i++) {
+        if (fstat(client->fds[i], &status) < 0 || S_ISFIFO(status.st_mode) ||
+            S_ISSOCK(status.st_mode) || S_ISCHR(status.st_mode))
+            return true;
+    }
+    return false;
+}
+
 static int set_interrupts(struct vfio_user *client, uint8_t *body)
 {
     uint32_t flags = load_le32(body + 4), kind = load_le32(body + 8);
     uint32_t first = load_le32(body + 12), count = load_le32(body + 16);
     bool is_line = kind == VFIO_PCI_INTX_IRQ_INDEX;
 
-    if (!range_fits(first, count, count_interrupts(kind)))
+    if (!range_fits(first, count, count_interrupts(kind)) || brings_a_stream(client))
         return -EINVAL;
     if (flags == (VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_TRIGGER))
         connect_interrupts(client, kind, first, count);
