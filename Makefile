@@ -9,6 +9,8 @@
 #   make test-slow      long runs, packaging, other releases of rdma-core
 #   make test-guest     QEMU guests: Soft-RoCE as a peer, Linux's drivers on the PCI face
 #   make test-sanitize  make test under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-fuzz      a short pass of each fuzz target, and the inputs that once failed
+#   make fuzz           each fuzz target for FUZZ_SECONDS (600); ARGS name targets
 #   make lint           -Werror, clang-format, clang-tidy, flake8 and mypy
 #   make bench          perftest beside its peers; ARGS go to bench/harness.py
 #   make bench-net      perftest under --net beside plain UDP; ARGS go to bench/net.py
@@ -18,6 +20,7 @@
 
 BUILD ?= build
 PREFIX ?= /usr/local
+FUZZ_SECONDS ?= 600
 export BUILD
 
 # Debian's own Python: another one on PATH would not see the packages.
@@ -26,7 +29,7 @@ PYTEST = $(PYTHON) -m pytest -q --durations=5
 NEED = @scripts/install-packages
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
-    bench-guest bench-net bench-plot clean
+    bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz
 MAKEFLAGS += --no-print-directory
 
 all:
@@ -76,6 +79,18 @@ test-sanitize:
 	@UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(MAKE) test BUILD=build-sanitize \
 	    MESON_OPTIONS='-Db_sanitize=address,undefined -Doptimization=1 -Db_lto=false'
 
+fuzzers:
+	$(NEED) build fuzz
+	@test -e build-fuzz/build.ninja || CC=clang meson setup build-fuzz -Dfuzz=true \
+	    -Db_sanitize=address,undefined -Db_lundef=false -Doptimization=1 -Db_lto=false
+	ninja -C build-fuzz fuzzers
+
+test-fuzz: fuzzers
+	@tests/fuzz/run build-fuzz $(ARGS)
+
+fuzz: fuzzers
+	@tests/fuzz/run build-fuzz --seconds $(FUZZ_SECONDS) $(ARGS)
+
 lint:
 	$(NEED) build lint
 	@$(MAKE) all BUILD=build-werror MESON_OPTIONS=-Dwerror=true
@@ -105,4 +120,4 @@ bench-plot: all
 	$(BUILD)/softhca bench --json | $(PYTHON) bench/plot.py docs/performance.svg
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-install build-sanitize build-werror
+	rm -rf $(BUILD) $(BUILD)-install build-fuzz build-sanitize build-werror

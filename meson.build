@@ -14,6 +14,15 @@ if get_option('b_lto')
   add_project_arguments(meson.get_compiler('c').get_supported_arguments(inlining), language: 'c')
 endif
 
+if get_option('fuzz')
+  add_project_arguments(
+    '-fsanitize=fuzzer-no-link',
+    '-fno-sanitize-recover=all',
+    '-fno-sanitize-coverage=stack-depth', # it varies from run to run
+    language: 'c',
+  )
+endif
+
 src = include_directories('src')
 
 # Each layer is a static library that links only the layers that it may use.
@@ -88,6 +97,7 @@ install_man('docs/softhca.1')
 if get_option('tests')
   subdir('tests/unit')
   subdir('tests/sim')
+  subdir('tests/fuzz')
   subdir('tests/programs')
   subdir('bench')
 endif

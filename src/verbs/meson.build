@@ -1,4 +1,5 @@
-verbs_sources = files(
+verbs_rdma_cm_sources = files('rdma_cm_answers.c', 'rdma_cm_commands.c')
+verbs_sources = verbs_rdma_cm_sources + files(
   'advice.c',
   'ah.c',
   'async.c',
@@ -24,8 +25,6 @@ verbs_sources = files(
   'qp_request.c',
   'query.c',
   'rdma_cm.c',
-  'rdma_cm_answers.c',
-  'rdma_cm_commands.c',
   'receive.c',
   'refusals.c',
   'send.c',

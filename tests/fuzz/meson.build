@@ -1,0 +1,33 @@
+fuzz_shared = files('driver.c', 'fuzz.c', 'guest.c', 'mutator.c')
+fuzz_targets = ['cm', 'fault_rules', 'firmware', 'packets', 'rdma_cm', 'vfio_user', 'wqes']
+
+# Without libFuzzer the targets are only compiled, so that the compiler and clang-tidy see them.
+if not get_option('fuzz')
+  foreach name : fuzz_targets
+    fuzz_shared += files(name + '.c')
+  endforeach
+  static_library('fuzz', fuzz_shared, include_directories: src, override_options: 'optimization=0')
+  subdir_done()
+endif
+
+# Only the product's branches guide the search.
+harness = {'c_args': '-fno-sanitize=fuzzer-no-link', 'include_directories': src}
+fuzz_library = static_library('fuzz', fuzz_shared, kwargs: harness)
+rdma_cm_commands = static_library('rdma_cm_commands', verbs_rdma_cm_sources, kwargs: layer)
+
+fuzzers = []
+foreach name : fuzz_targets
+  fuzzers += executable(
+    name,
+    name + '.c',
+    link_args: [
+      '-fsanitize=fuzzer',
+      '-no-pie', # Clang 14's AddressSanitizer cannot cope with every address that a PIE may get
+      '-Wl,--undefined=LLVMFuzzerCustomMutator',
+      '-Wl,--wrap=host_now',
+    ],
+    link_with: [fuzz_library, rdma_cm_commands, connectx, host],
+    kwargs: harness,
+  )
+endforeach
+alias_target('fuzzers', fuzzers)
