@@ -8,6 +8,8 @@ project(
 )
 
 add_project_arguments('-D_GNU_SOURCE', '-Wshadow', '-Wstrict-prototypes', language: 'c')
+# Neighbouring fields are stored singly; loading them as one vector would wait for those stores.
+add_project_arguments('-fno-tree-slp-vectorize', language: 'c')
 # A small message passes through every layer, in many short functions: let them be inlined.
 if get_option('b_lto')
   inlining = ['--param=max-inline-insns-auto=100', '--param=inline-unit-growth=200']

@@ -24,7 +24,7 @@ struct favoured_lock {
 /* Takes milliseconds in a process that has several threads. */
 void favoured_lock_enable(struct favoured_lock *lock);
 
-void favoured_lock_acquire_plain(struct favoured_lock *lock);
+OUT_OF_LINE void favoured_lock_acquire_plain(struct favoured_lock *lock);
 
 /* Gives up at the deadline, which is on CLOCK_MONOTONIC. */
 bool favoured_lock_try_until(struct favoured_lock *lock, uint64_t deadline);

@@ -28,3 +28,12 @@ static inline void last_word_store(uint8_t *to, const uint8_t *from, size_t size
     for (size_t i = 0; i < size; i++)
         __atomic_store_n(to + i, from[i], __ATOMIC_RELEASE);
 }
+
+static inline void copy_last_word_last(uint8_t *to, const uint8_t *from, size_t length)
+{
+    size_t body = length - last_word_size((uintptr_t)to, length);
+
+    if (body)
+        memcpy(to, from, body);
+    last_word_store(to + body, from + body, length - body);
+}

@@ -8,10 +8,10 @@ enum log_level { LOG_QUIET, LOG_ERRORS, LOG_CALLS, LOG_PACKETS };
 extern enum log_level log_level;
 
 /* Writes "softhca: ", the text and a newline in one write, whatever the level. */
-void log_line(const char *format, ...) PRINTF_LIKE(1, 2);
+RARE void log_line(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* The same, but a burst is cut short, so that a failing loop cannot flood the terminal. */
-void log_limited(const char *format, ...) PRINTF_LIKE(1, 2);
+RARE void log_limited(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* Lines go only to the file that was standard error at the start, or at the last call of this. */
 void log_follow_stderr(void);

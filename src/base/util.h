@@ -12,6 +12,11 @@
 #define likely(condition)   __builtin_expect(!!(condition), 1)
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 
+/* To keep the path of a small message short: what is off it must not use up its registers. */
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define OUT_OF_LINE   __attribute__((noinline))
+#define RARE          __attribute__((cold, noinline))
+
 /* These evaluate an argument twice. */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))

@@ -10,7 +10,8 @@ static const struct hca_send *oldest_send(struct hca_qp *qp)
     return qp->hca->face->send_at(qp, qp->requester.oldest);
 }
 
-static void complete_oldest(struct hca_qp *qp, const struct hca_send *send, enum hca_status status)
+void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
+                               enum hca_status status)
 {
     uint32_t index = qp->requester.oldest++;
 
@@ -51,7 +52,7 @@ void completer_finish_oldest(struct hca_qp *qp, const struct hca_send *send)
     requester->oldest_psn = requester->unacked_psn;
     requester->copied = 0;
     requester->plain_packets = false;
-    complete_oldest(qp, send, HCA_SUCCESS);
+    completer_complete_oldest(qp, send, HCA_SUCCESS);
     completer_check_drained(qp);
 }
 
@@ -60,7 +61,7 @@ void completer_flush(struct hca_qp *qp)
     struct hca_requester *requester = &qp->requester;
 
     for (const struct hca_send *send; (send = oldest_send(qp));)
-        complete_oldest(qp, send, HCA_FLUSHED);
+        completer_complete_oldest(qp, send, HCA_FLUSHED);
 
     share_leave(qp);
 
@@ -79,7 +80,7 @@ void completer_fail(struct hca_qp *qp, enum hca_status status)
     const struct hca_send *send = oldest_send(qp);
 
     if (send)
-        complete_oldest(qp, send, status);
+        completer_complete_oldest(qp, send, status);
     if (hca_qp_is_reliable(qp)) {
         qp_enter_error(qp);
         return;
@@ -154,7 +155,7 @@ static void acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uin
         go_back(qp); /* which is forward here: a retry had gone further back than it needed to */
 }
 
-static void after_progress(struct hca_qp *qp)
+void completer_after_progress(struct hca_qp *qp)
 {
     struct hca_requester *requester = &qp->requester;
 
@@ -189,7 +190,7 @@ void completer_acknowledge(struct hca_qp *qp, uint32_t next_psn)
         acknowledge_part(qp, send, MIN(to_end, to_next));
     }
     if (requester->unacked_psn != before)
-        after_progress(qp);
+        completer_after_progress(qp);
 }
 
 static bool is_outstanding(const struct hca_requester *requester, uint32_t psn)
@@ -284,10 +285,10 @@ static void take_response(struct hca_qp *qp, const struct wire_packet *packet)
     if ((wire_traits[packet->opcode] & WIRE_IS_LAST) && requester->reads_in_flight)
         requester->reads_in_flight--;
     acknowledge_part(qp, send, packet_psn_count(packet));
-    after_progress(qp);
+    completer_after_progress(qp);
 }
 
-void completer_receive(struct hca_qp *qp, const struct wire_packet *packet)
+OUT_OF_LINE void completer_receive(struct hca_qp *qp, const struct wire_packet *packet)
 {
     struct hca_requester *requester = &qp->requester;
     bool has_data = (packet->opcode & WIRE_OPERATION_MASK) != WIRE_ACK;

@@ -10,6 +10,9 @@
 /* What any packet costs of that, so that small ones end a turn too. */
 #define TURN_PACKET_COST 1024
 
+/* Keeps all that is outstanding, a whole READ included, within half the sequence space. */
+#define MAX_PSNS_OUTSTANDING (1U << 21)
+
 enum turn { TURN_DONE, TURN_MORE, TURN_BLOCKED };
 
 /* hca.c */
@@ -26,6 +29,9 @@ enum turn requester_run(struct hca_qp *qp);
 void requester_start(struct hca_qp *qp, uint32_t psn);
 void completer_receive(struct hca_qp *qp, const struct wire_packet *packet);
 void completer_acknowledge(struct hca_qp *qp, uint32_t next_psn);
+void completer_after_progress(struct hca_qp *qp);
+void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
+                               enum hca_status status);
 void completer_finish_oldest(struct hca_qp *qp, const struct hca_send *send);
 void completer_fail(struct hca_qp *qp, enum hca_status status);
 void completer_flush(struct hca_qp *qp);
@@ -108,6 +114,31 @@ static inline bool packet_fits_mtu(const struct wire_packet *packet, uint32_t mt
         return false;
     return (wire_traits[packet->opcode] & WIRE_IS_LAST) ||
            (packet->length && (packet->length & (mtu - 1)) == 0);
+}
+
+static inline bool qp_owes_reply(const struct hca_qp *qp)
+{
+    return qp->responder.ack_owed || qp->responder.nak_owed || qp->responder.unanswered;
+}
+
+static inline void responder_hold_receive(struct hca_responder *responder,
+                                          const struct hca_receive *receive, uint32_t srq_number)
+{
+    responder->has_receive = true;
+    responder->receive_index = receive->index;
+    responder->srq_number = srq_number;
+}
+
+static inline void qp_note_service(const struct hca_qp *qp)
+{
+    struct hca *hca = qp->hca;
+
+    if (likely(hca->last_served == qp)) {
+        hca->lone_turns++;
+    } else {
+        hca->last_served = qp;
+        hca->lone_turns = 0;
+    }
 }
 
 static inline uint32_t bulk_step(const struct hca_qp *qp)

@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "hca/engine.h"
 #include "hca/pacing.h"
+#include "hca/predicted.h"
 #include "hca/share.h"
 
 void hca_init(struct hca *hca)
@@ -11,6 +12,8 @@ void hca_init(struct hca *hca)
     list_init(&hca->owing_acks);
     list_init(&hca->starting_timers);
     hca->timers = (struct timers){0};
+    hca->last_served = NULL;
+    hca->lone_turns = 0;
 }
 
 void hca_destroy(struct hca *hca)
@@ -24,19 +27,11 @@ void qp_schedule(struct hca_qp *qp)
         list_append(&qp->hca->runnable, &qp->run_node);
 }
 
-static void note_service(const struct hca_qp *qp)
-{
-    struct hca *hca = qp->hca;
-
-    hca->lone_turns = hca->last_served == qp ? hca->lone_turns + 1 : 0;
-    hca->last_served = qp;
-}
-
-static void take_turn(struct hca_qp *qp)
+static OUT_OF_LINE void take_turn(struct hca_qp *qp)
 {
     enum turn replies = TURN_DONE, requests = TURN_DONE;
 
-    note_service(qp);
+    qp_note_service(qp);
 
     if (unlikely(qp->failing)) {
         qp->failing = false;
@@ -45,7 +40,7 @@ static void take_turn(struct hca_qp *qp)
             qp_enter_error(qp);
         }
     }
-    if (qp->responder.ack_owed || qp->responder.nak_owed || qp->responder.unanswered)
+    if (qp_owes_reply(qp))
         replies = replies_run(qp);
 
     enum hca_qp_state state = hca_qp_state(qp);
@@ -76,7 +71,13 @@ void hca_qp_doorbell(struct hca_qp *qp)
     take_turn(qp);
 }
 
-bool hca_run(struct hca *hca)
+void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
+{
+    if (unlikely(qp->hca->never_predicts || !predicted_turn(qp, index, send)))
+        hca_qp_doorbell(qp);
+}
+
+OUT_OF_LINE bool hca_run(struct hca *hca)
 {
     struct list round, *node;
 
@@ -87,7 +88,7 @@ bool hca_run(struct hca *hca)
     return !list_is_empty(&hca->runnable);
 }
 
-void hca_send_acks(struct hca *hca)
+OUT_OF_LINE void hca_send_owed_acks(struct hca *hca)
 {
     for (struct list *node; (node = list_pop(&hca->owing_acks));) {
         struct hca_qp *qp = container_of(node, struct hca_qp, ack_node);
@@ -146,7 +147,8 @@ uint64_t hca_advance(struct hca *hca, uint64_t now)
     return timers_next_deadline(&hca->timers);
 }
 
-static void log_traffic(const struct hca_qp *qp, const char *verb, const struct wire_packet *packet)
+static RARE void log_traffic(const struct hca_qp *qp, const char *verb,
+                             const struct wire_packet *packet)
 {
     char text[200];
 
@@ -194,15 +196,20 @@ static bool is_acceptable(struct hca_qp *qp, const struct wire_packet *packet,
 void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
                  struct hca_way *way)
 {
+    bool is_response = wire_traits[packet->opcode] & WIRE_IS_RESPONSE;
+
     if (log_enabled(LOG_PACKETS))
         log_traffic(qp, "received", packet);
     if (unlikely(qp->failing) || !is_acceptable(qp, packet, path))
         return;
 
-    note_service(qp);
+    qp_note_service(qp);
     qp->counters->port_rcv_packets += packet_psn_count(packet);
     qp->counters->port_rcv_bytes += packet->length;
-    if (wire_traits[packet->opcode] & WIRE_IS_RESPONSE)
+    if (likely(!qp->hca->never_predicts &&
+               (is_response ? predicted_answer(qp, packet) : predicted_request(qp, packet))))
+        return;
+    if (is_response)
         completer_receive(qp, packet);
     else if (qp->type == HCA_UD)
         responder_receive_datagram(qp, packet, path);

@@ -123,6 +123,7 @@ struct hca {
     struct hca_key_table keys;
     struct hca_counters *counters; /* one for each port */
     double time_scale;             /* multiplies retry timers, unless it is 0 */
+    bool never_predicts;           /* for tests: see predicted.h */
 
     struct list runnable;        /* QPs with something to send */
     struct list blocked;         /* QPs that a link held back */
@@ -149,7 +150,13 @@ void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const stru
 bool hca_run(struct hca *hca);
 
 /* ACKs wait for this call, so that one covers many packets and can travel with a reply. */
-void hca_send_acks(struct hca *hca);
+void hca_send_owed_acks(struct hca *hca);
+
+static inline void hca_send_acks(struct hca *hca)
+{
+    if (!list_is_empty(&hca->owing_acks))
+        hca_send_owed_acks(hca);
+}
 
 /* Starts and fires timers. Returns when it is next needed, or TIME_NEVER. Run after it. */
 uint64_t hca_advance(struct hca *hca, uint64_t now);

@@ -47,10 +47,15 @@ static bool is_window(const struct hca_key *entry)
     return entry->kind >= HCA_KEY_WINDOW_1;
 }
 
-static bool refuse_key(const struct hca_key *entry, const struct hca_key_use *use,
-                       struct hca_finding *why)
+static uint32_t local_key(const struct hca_key *entry)
 {
-    if (!entry || (entry->key != use->key && (entry->key ^ entry->local_flip) != use->key))
+    return entry->key ^ entry->local_flip;
+}
+
+static ALWAYS_INLINE bool refuse_key(const struct hca_key *entry, const struct hca_key_use *use,
+                                     struct hca_finding *why)
+{
+    if (!entry || (entry->key != use->key && local_key(entry) != use->key))
         return hca_find(why, HCA_CAUSE_UNKNOWN_KEY, use->key, 0, 0);
     if (entry->kind == HCA_KEY_FREE && entry->length)
         return hca_find(why, HCA_CAUSE_DEREGISTERED, use->key, 0, 0);
@@ -58,14 +63,13 @@ static bool refuse_key(const struct hca_key *entry, const struct hca_key_use *us
                     use->right & HCA_REMOTE_ACCESS, 0);
 }
 
-static bool permits(const struct hca_key *entry, const struct hca_key_use *use,
-                    struct hca_finding *why)
+static ALWAYS_INLINE bool permits(const struct hca_key *entry, const struct hca_key_use *use,
+                                  struct hca_finding *why)
 {
     /* A window has no local key. */
     if (!entry || !is_valid(entry) ||
-        (use->right & HCA_REMOTE_ACCESS
-             ? entry->key != use->key
-             : (entry->key ^ entry->local_flip) != use->key || is_window(entry)))
+        (use->right & HCA_REMOTE_ACCESS ? entry->key != use->key
+                                        : local_key(entry) != use->key || is_window(entry)))
         return refuse_key(entry, use, why);
     if (entry->pd != use->pd)
         return hca_find(why, HCA_CAUSE_WRONG_PD, use->key, 0, 0);
@@ -82,12 +86,31 @@ static bool permits(const struct hca_key *entry, const struct hca_key_use *use,
     return true;
 }
 
-const struct hca_key *hca_key_check(const struct hca_key_table *table,
-                                    const struct hca_key_use *use, struct hca_finding *why)
+OUT_OF_LINE const struct hca_key *hca_key_check(const struct hca_key_table *table,
+                                                const struct hca_key_use *use,
+                                                struct hca_finding *why)
 {
     const struct hca_key *entry = entry_of(table, use->key);
 
     return permits(entry, use, why) ? entry : NULL;
+}
+
+ALWAYS_INLINE const struct hca_key *hca_key_check_local(const struct hca_key_table *table,
+                                                        const struct hca_key_use *use,
+                                                        uint32_t *slot_hint)
+{
+    struct hca_finding unwanted;
+
+    if (unlikely(*slot_hint >= table->count ||
+                 local_key(&table->entries[*slot_hint]) != use->key)) {
+        if (!table->count)
+            return NULL;
+        *slot_hint = hca_key_slot(table, use->key);
+    }
+
+    const struct hca_key *entry = &table->entries[*slot_hint];
+
+    return likely(permits(entry, use, &unwanted)) ? entry : NULL;
 }
 
 void hca_key_withdraw(struct hca *hca, struct hca_key *entry)

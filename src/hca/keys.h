@@ -81,6 +81,10 @@ struct hca_key_use {
 const struct hca_key *hca_key_check(const struct hca_key_table *table,
                                     const struct hca_key_use *use, struct hca_finding *why);
 
+/* The same for a local key, with no reason. It looks at `*slot_hint` first, and updates that. */
+const struct hca_key *hca_key_check_local(const struct hca_key_table *table,
+                                          const struct hca_key_use *use, uint32_t *slot_hint);
+
 /* Makes a filled entry valid. */
 static inline void hca_key_publish(struct hca_key *entry)
 {

@@ -139,12 +139,11 @@ bool span_fill(struct hca_qp *qp, const struct span *span, const uint8_t *from, 
             if (!copy_guarded(qp, to, from, body) ||
                 !copy_guarded(qp, to + body, from + body, length - body))
                 return false;
-            continue;
+        } else if (is_last) {
+            copy_last_word_last(to, from, length);
+        } else {
+            memcpy(to, from, length);
         }
-        if (body)
-            memcpy(to, from, body);
-        if (is_last)
-            last_word_store(to + body, from + body, length - body);
     }
     return true;
 }

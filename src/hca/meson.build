@@ -8,6 +8,7 @@ hca = static_library(
     'keys.c',
     'memory.c',
     'pacing.c',
+    'predicted.c',
     'qp.c',
     'replies.c',
     'requester.c',

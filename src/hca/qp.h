@@ -156,6 +156,7 @@ struct hca_qp {
     uint32_t window_slots;   /* every type 2 window that it bound has a slot below this */
     bool is_first_in_share;  /* during this turn */
     uint32_t share_held;     /* packets */
+    uint32_t send_key_slot, receive_key_slot; /* of the keys last used; only hints */
     struct list run_node, ack_node, timer_node, share_node;
     struct timer timer;
     struct hca_requester requester;
@@ -203,6 +204,9 @@ void hca_qp_set_way(struct hca_qp *qp, struct hca_way *way);
 
 /* Gives the QP a turn now. In ERR and SQE that flushes what was posted since, receives too. */
 void hca_qp_doorbell(struct hca_qp *qp);
+
+/* The same, and faster, when request `index` is the only one posted since the last doorbell. */
+void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send);
 
 /* Moves to ERR with a fatal event, at the next hca_run(). For a face whose CQ overran. */
 void hca_qp_fail_soon(struct hca_qp *qp, enum hca_cause cause);

@@ -125,7 +125,7 @@ static int abandon_read(struct hca_qp *qp, unsigned slot, uint32_t psn)
     return 0;
 }
 
-static int send_response(struct hca_qp *qp, unsigned slot, uint32_t *budget)
+static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t *budget)
 {
     static const uint8_t read_operations[2][2] = {
         {WIRE_READ_RESPONSE_MIDDLE, WIRE_READ_RESPONSE_LAST},

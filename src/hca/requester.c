@@ -5,8 +5,6 @@
 #include "hca/sequence.h"
 #include "hca/share.h"
 
-/* Keeps all that is outstanding, a whole READ included, within half the sequence space. */
-#define MAX_PSNS_OUTSTANDING (1U << 21)
 /* From this size, one copy with a system call beats two copies through a ring. */
 #define BULK_BYTES (16U << 10)
 /* A loan takes one slot of a ring, but other QPs' packets wait for all its bytes. */

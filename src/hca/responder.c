@@ -44,11 +44,8 @@ static const struct hca_receive *claim_receive(struct hca_qp *qp, uint32_t srq_n
 
     const struct hca_receive *receive = face->claim_receive(qp, srq_number);
 
-    if (receive) {
-        responder->has_receive = true;
-        responder->receive_index = receive->index;
-        responder->srq_number = srq_number;
-    }
+    if (receive)
+        responder_hold_receive(responder, receive, srq_number);
     return receive;
 }
 
@@ -361,7 +358,8 @@ static void reject(struct hca_qp *qp, enum verdict verdict)
         fail(qp, verdict);
 }
 
-void responder_receive(struct hca_qp *qp, const struct wire_packet *packet, struct hca_way *way)
+OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *packet,
+                                   struct hca_way *way)
 {
     struct hca_responder *responder = &qp->responder;
     unsigned traits = wire_traits[packet->opcode], kind = traits & (WIRE_IS_SEND | WIRE_IS_WRITE);
@@ -422,8 +420,8 @@ static enum verdict execute_datagram(struct hca_qp *qp, const struct wire_packet
     return place(qp, packet, NULL, &span, RECEIVE_UNUSABLE);
 }
 
-void responder_receive_datagram(struct hca_qp *qp, const struct wire_packet *packet,
-                                const struct wire_path *path)
+OUT_OF_LINE void responder_receive_datagram(struct hca_qp *qp, const struct wire_packet *packet,
+                                            const struct wire_path *path)
 {
     if (packet->qkey != qp_attributes(qp)->qkey) {
         qp->counters->qkey_violations++;

@@ -192,6 +192,7 @@ struct hca_qp_shared *peer_find_qp(const struct peer *peer, uint32_t qpn);
 /* traffic.c */
 int peer_send(struct peer *peer, const struct wire_packet *packet,
               const struct ring_envelope *envelope, const struct iovec *pieces, unsigned count);
+void peer_note_sent(struct peer *peer, const struct wire_packet *packet); /* as that does */
 bool peer_is_worth_waiting_for(struct peer *peer);
 unsigned peer_receive(struct peer *peer, unsigned budget);
 bool peers_receive(struct adapter *adapter, unsigned budget);

@@ -97,6 +97,10 @@ void host_leave(struct host *host);
 /* After posting sends, or receives to a QP in ERR. */
 void host_post(struct host *host, struct host_qp *qp);
 
+/* The same, after posting just one send: see hca_qp_post(). */
+void host_post_one(struct host *host, struct host_qp *qp, uint32_t index,
+                   const struct hca_send *send);
+
 /* For a poll that wants `missing` more completions than it has, which may be 0. */
 void host_poll(struct host *host, unsigned missing);
 

@@ -123,30 +123,52 @@ static void hand_over_to_thread(struct adapter *adapter)
         kick(progress);
 }
 
+static bool holds_lease(const struct adapter *adapter)
+{
+    return atomic_load_explicit(&adapter->progress.is_leased, memory_order_relaxed);
+}
+
+static OUT_OF_LINE void send_what_is_queued(struct adapter *adapter)
+{
+    if (adapter->host.is_inherited)
+        return;
+    if (!holds_lease(adapter)) {
+        int saved_errno = errno;
+
+        hand_over_to_thread(adapter);
+        errno = saved_errno;
+    } else if (adapter->net) {
+        net_flush(adapter);
+    }
+    peers_flush(adapter);
+}
+
 void host_leave(struct host *host)
 {
     struct adapter *adapter = adapter_of(host);
 
-    if (likely(!host->is_inherited)) {
-        if (!atomic_load_explicit(&adapter->progress.is_leased, memory_order_relaxed)) {
-            int saved_errno = errno;
-
-            hand_over_to_thread(adapter);
-            errno = saved_errno;
-        } else if (adapter->net) {
-            net_flush(adapter);
-        }
-        peers_flush(adapter);
-    }
+    if (unlikely(!holds_lease(adapter) || adapter->net || !list_is_empty(&adapter->touched)))
+        send_what_is_queued(adapter);
     favoured_lock_release(&host_lock);
 }
 
-void host_post(struct host *host, struct host_qp *qp)
+OUT_OF_LINE void host_post(struct host *host, struct host_qp *qp)
 {
     if (unlikely(host->face->posted))
         host->face->posted(qp);
     hca_send_acks(&host->hca); /* first, so that an ACK shares its slot with a reply */
     hca_qp_doorbell(&qp->hca);
+}
+
+void host_post_one(struct host *host, struct host_qp *qp, uint32_t index,
+                   const struct hca_send *send)
+{
+    if (unlikely(host->face->posted)) {
+        host_post(host, qp);
+        return;
+    }
+    hca_send_acks(&host->hca);
+    hca_qp_post(&qp->hca, index, send);
 }
 
 unsigned host_poll_count(struct host *host)
@@ -168,7 +190,7 @@ static bool has_earned_lease(const struct adapter *adapter)
 }
 
 /* What a poller does now and then: timers, and the peers that it may be waiting for. */
-static void look_up(struct adapter *adapter)
+static OUT_OF_LINE void look_up(struct adapter *adapter)
 {
     struct progress *progress = &adapter->progress;
     uint64_t now = host_now();

@@ -88,8 +88,15 @@ static int send_datagram(struct host_qp *qp, const struct wire_path *path,
     return peer_is_worth_waiting_for(peer) ? -EAGAIN : discard(qp->hca.counters);
 }
 
-static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
-                    const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+static void note_place_in_ring(struct host_qp *qp, const struct wire_packet *packet)
+{
+    if (!(wire_traits[packet->opcode] & WIRE_IS_RESPONSE))
+        qp->last_sent = qp->peer->out.produced;
+}
+
+static OUT_OF_LINE int transmit_any(struct hca_qp *engine_qp, const struct wire_path *path,
+                                    const struct wire_packet *packet, const struct iovec *pieces,
+                                    unsigned count)
 {
     struct host_qp *qp = host_qp_of(engine_qp);
 
@@ -110,10 +117,21 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
     int error = peer_send(qp->peer, packet, &(struct ring_envelope){.target = qp->remote_hash},
                           pieces, count);
 
-    /* A request that waits for room waits for all that is in the ring. */
-    if (!(wire_traits[packet->opcode] & WIRE_IS_RESPONSE))
-        qp->last_sent = qp->peer->out.produced;
+    note_place_in_ring(qp, packet); /* one that waits for room waits for all that is in the ring */
     return error;
+}
+
+static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
+                    const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+{
+    struct host_qp *qp = host_qp_of(engine_qp);
+    struct peer *peer = qp->peer;
+
+    if (!peer || !ring_send_small(&peer->out, packet, qp->remote_hash, pieces, count))
+        return transmit_any(engine_qp, path, packet, pieces, count);
+    peer_note_sent(peer, packet);
+    note_place_in_ring(qp, packet);
+    return 0;
 }
 
 /* With --link udp, packets wait in the socket of a process that we can look at. */
@@ -298,11 +316,8 @@ void route_inbound(struct adapter *adapter, const struct wire_packet *packet,
         adapter->host.hca.counters[arrival.port].no_receiver++;
 }
 
-static bool is_addressed_to(const struct host_qp *qp, uint16_t target)
+static OUT_OF_LINE bool is_another_gid_of(const struct host_qp *qp, uint16_t target)
 {
-    if (likely(target == qp->local_hash))
-        return true;
-
     const struct device *device = &host_devices(NULL)[qp->hca.shared->attributes.port];
 
     for (int index = 0; index < DEVICE_GIDS; index++)
@@ -319,26 +334,42 @@ static bool may_come_from(const struct host_qp *qp, const struct peer *peer)
     return !qp->net_peer || device_with_gid(&qp->hca.shared->attributes.path.remote);
 }
 
-void route_from_peer(void *context, const struct wire_packet *packet,
-                     const struct ring_envelope *envelope)
+static ALWAYS_INLINE void route_connected(struct peer *peer, const struct wire_packet *packet,
+                                          uint16_t target)
 {
-    struct peer *peer = context;
     struct host *host = &peer->adapter->host;
-    struct host_qp *qp;
+    struct host_qp *qp = host_qp_find(host, packet->dest_qpn);
 
-    if (unlikely(!packet))
-        host->hca.counters->port_rcv_errors++;
-    else if (unlikely(envelope->is_relayed))
-        xrc_receive_relayed(peer, packet);
-    else if (unlikely(peer->adapter->tap) &&
-             !tap_admits(peer->adapter->tap, peer, envelope->path, packet))
-        return;
-    else if (envelope->path)
-        route_inbound(peer->adapter, packet, envelope->path, peer->member);
-    else if (!(qp = host_qp_find(host, packet->dest_qpn)) || !is_addressed_to(qp, envelope->target))
+    if (unlikely(!qp || (target != qp->local_hash && !is_another_gid_of(qp, target))))
         host->hca.counters->no_receiver++;
     else if (unlikely(!may_come_from(qp, peer)))
         qp->hca.counters->wrong_source++;
     else
         deliver(qp, packet, NULL, &peer->way);
+}
+
+static OUT_OF_LINE void route_any(struct peer *peer, const struct wire_packet *packet,
+                                  const struct ring_envelope *envelope)
+{
+    if (!packet)
+        peer->adapter->host.hca.counters->port_rcv_errors++;
+    else if (envelope->is_relayed)
+        xrc_receive_relayed(peer, packet);
+    else if (peer->adapter->tap && !tap_admits(peer->adapter->tap, peer, envelope->path, packet))
+        return;
+    else if (envelope->path)
+        route_inbound(peer->adapter, packet, envelope->path, peer->member);
+    else
+        route_connected(peer, packet, envelope->target);
+}
+
+void route_from_peer(void *context, const struct wire_packet *packet,
+                     const struct ring_envelope *envelope)
+{
+    struct peer *peer = context;
+
+    if (likely(packet && !envelope->is_relayed && !envelope->path && !peer->adapter->tap))
+        route_connected(peer, packet, envelope->target);
+    else
+        route_any(peer, packet, envelope);
 }

@@ -14,21 +14,19 @@ static bool holds_lease(const struct peer *peer)
 static void touch(struct peer *peer)
 {
     atomic_signal_fence(memory_order_seq_cst);
-    if (list_is_linked(&peer->touched_node))
-        return;
-    if (likely(holds_lease(peer) && !peer->out.holds_ack))
+    bool is_listed = list_is_linked(&peer->touched_node);
+
+    if (likely(holds_lease(peer) && !peer->out.holds_ack)) {
         peer->has_news = false;
-    else
+        if (is_listed)
+            list_remove(&peer->touched_node);
+    } else if (!is_listed) {
         list_append(&peer->adapter->touched, &peer->touched_node);
+    }
 }
 
-int peer_send(struct peer *peer, const struct wire_packet *packet,
-              const struct ring_envelope *envelope, const struct iovec *pieces, unsigned count)
+void peer_note_sent(struct peer *peer, const struct wire_packet *packet)
 {
-    int error = ring_send(&peer->out, packet, envelope, pieces, count);
-
-    if (error)
-        return error;
     peer->has_news = true;
     if ((packet->opcode & WIRE_OPERATION_MASK) != WIRE_ACK) {
         peer->may_be_waited = true;
@@ -36,7 +34,16 @@ int peer_send(struct peer *peer, const struct wire_packet *packet,
             (packet->opcode & WIRE_TRANSPORT_MASK) == WIRE_RC && packet->ack_request;
     }
     touch(peer);
-    return 0;
+}
+
+int peer_send(struct peer *peer, const struct wire_packet *packet,
+              const struct ring_envelope *envelope, const struct iovec *pieces, unsigned count)
+{
+    int error = ring_send(&peer->out, packet, envelope, pieces, count);
+
+    if (!error)
+        peer_note_sent(peer, packet);
+    return error;
 }
 
 bool peer_is_worth_waiting_for(struct peer *peer)

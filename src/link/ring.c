@@ -65,9 +65,19 @@ static uint32_t next_data_position(const struct ring_producer *producer, uint32_
                                                              : position;
 }
 
+static bool is_ack(const struct wire_packet *packet)
+{
+    return (packet->opcode & WIRE_OPERATION_MASK) == WIRE_ACK;
+}
+
+static uint32_t slots_wanted(const struct ring_producer *producer)
+{
+    return producer->produced + producer->holds_ack + 1 - producer->consumed;
+}
+
 static bool fits(const struct ring_producer *producer, uint32_t length, bool is_urgent)
 {
-    uint32_t slots = producer->produced + producer->holds_ack + 1 - producer->consumed;
+    uint32_t slots = slots_wanted(producer);
     uint32_t size = PATH_ROOM + length;
     uint32_t data = next_data_position(producer, size) + size - producer->data_consumed;
 
@@ -159,21 +169,71 @@ static void write_tail(uint8_t *to, const struct wire_packet *packet, const stru
         memcpy(to, pieces[i].iov_base, pieces[i].iov_len);
 }
 
+static void hold_ack(struct ring_producer *producer, const struct wire_packet *packet,
+                     uint16_t target)
+{
+    wire_encode(packet, producer->ack);
+    producer->ack_target = target;
+    producer->holds_ack = true;
+    atomic_store_explicit(&producer->ring->ack_is_coming, true, memory_order_release);
+}
+
+/* For what fits a slot, a call of memcpy() would cost more than the copy. */
+static void copy_small(uint8_t *to, const uint8_t *from, size_t length)
+{
+    const size_t word = sizeof(uint64_t);
+
+    if (length < word) {
+        for (size_t i = 0; i < length; i++)
+            ((volatile uint8_t *)to)[i] = from[i];
+        return;
+    }
+    for (size_t i = 0; i + word < length; i += word) {
+        memcpy(to + i, from + i, word);
+        atomic_signal_fence(
+            memory_order_seq_cst); /* or the compiler makes that call of this loop */
+    }
+    memcpy(to + length - word, from + length - word, word);
+}
+
+bool ring_send_small(struct ring_producer *producer, const struct wire_packet *packet,
+                     uint16_t target, const struct iovec *pieces, unsigned piece_count)
+{
+    size_t length = packet->length, start = producer->holds_ack ? RING_ACK_SIZE : 0;
+    size_t size = start + wire_headers_size(packet->opcode) + length;
+
+    if (unlikely(piece_count > 1 || size > BODY_SIZE ||
+                 slots_wanted(producer) > RING_SLOTS - URGENT_SLOTS))
+        return false;
+    if (is_ack(packet)) {
+        if (!start)
+            hold_ack(producer, packet, target);
+        return !start;
+    }
+
+    struct ring_slot *slot;
+
+    start_slot(producer, &slot);
+    slot->packet_target = target;
+    wire_encode(packet, slot->body + start);
+    if (length)
+        copy_small(slot->body + size - length, pieces->iov_base, length);
+    publish(producer, slot, start ? HAS_ACK : 0, size);
+    return true;
+}
+
 int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
               const struct ring_envelope *envelope, const struct iovec *pieces,
               unsigned piece_count)
 {
-    bool is_ack = (packet->opcode & WIRE_OPERATION_MASK) == WIRE_ACK && !envelope->path;
+    bool is_held = is_ack(packet) && !envelope->path;
     size_t headers_size = wire_headers_size(packet->opcode);
 
-    if (!ring_has_room(producer, packet->loan ? 0 : packet->length, is_ack || envelope->is_urgent))
+    if (!ring_has_room(producer, packet->loan ? 0 : packet->length, is_held || envelope->is_urgent))
         return -EAGAIN;
-    if (is_ack) {
+    if (is_held) {
         ring_flush(producer);
-        wire_encode(packet, producer->ack);
-        producer->ack_target = envelope->target;
-        producer->holds_ack = true;
-        atomic_store_explicit(&producer->ring->ack_is_coming, true, memory_order_release);
+        hold_ack(producer, packet, envelope->target);
         return 0;
     }
 
@@ -219,8 +279,8 @@ struct unpacked {
     struct loan_record record;
 };
 
-static bool unpack(const struct ring *ring, const uint8_t *bytes, size_t size, uint8_t flags,
-                   struct unpacked *out)
+static ALWAYS_INLINE bool unpack(const struct ring *ring, const uint8_t *bytes, size_t size,
+                                 uint8_t flags, struct unpacked *out)
 {
     int headers_size = wire_decode_headers(&out->packet, bytes, size);
 
@@ -264,29 +324,46 @@ static bool unpack(const struct ring *ring, const uint8_t *bytes, size_t size, u
 }
 
 /* Returns the bytes of payload. */
+static ALWAYS_INLINE uint32_t deliver_packet(const struct ring *ring, const uint8_t *bytes,
+                                             size_t size, uint8_t flags, uint16_t target,
+                                             ring_deliver *deliver, void *context)
+{
+    struct unpacked out;
+
+    out.envelope = (struct ring_envelope){.target = target, .is_relayed = flags & IS_RELAYED};
+    if (unlikely(!unpack(ring, bytes, size, flags, &out))) {
+        deliver(context, NULL, &out.envelope);
+        return 0;
+    }
+    deliver(context, &out.packet, &out.envelope);
+    return out.packet.length;
+}
+
+static OUT_OF_LINE uint32_t deliver_with_flags(const struct ring *ring,
+                                               const struct ring_slot *slot, size_t start,
+                                               size_t size, ring_deliver *deliver, void *context)
+{
+    return deliver_packet(ring, slot->body + start, size, slot->flags, slot->packet_target, deliver,
+                          context);
+}
+
 static uint32_t deliver_slot(const struct ring *ring, const struct ring_slot *slot,
                              ring_deliver *deliver, void *context)
 {
-    size_t start = slot->flags & HAS_ACK ? RING_ACK_SIZE : 0;
-    struct unpacked out;
+    size_t start = 0;
 
-    if (start) {
-        out.envelope = (struct ring_envelope){.target = slot->ack_target};
-        deliver(context, unpack(ring, slot->body, start, 0, &out) ? &out.packet : NULL,
-                &out.envelope);
+    if (slot->flags & HAS_ACK) {
+        start = RING_ACK_SIZE;
+        deliver_packet(ring, slot->body, start, 0, slot->ack_target, deliver, context);
         if (slot->size == start)
             return 0;
     }
-    out.envelope = (struct ring_envelope){
-        .target = slot->packet_target,
-        .is_relayed = slot->flags & IS_RELAYED,
-    };
 
-    bool is_sound = slot->size > start && slot->size <= BODY_SIZE &&
-                    unpack(ring, slot->body + start, slot->size - start, slot->flags, &out);
+    size_t size = slot->size >= start && slot->size <= BODY_SIZE ? slot->size - start : 0;
 
-    deliver(context, is_sound ? &out.packet : NULL, &out.envelope);
-    return is_sound ? out.packet.length : 0;
+    if (slot->flags & ~HAS_ACK)
+        return deliver_with_flags(ring, slot, start, size, deliver, context);
+    return deliver_packet(ring, slot->body + start, size, 0, slot->packet_target, deliver, context);
 }
 
 unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, ring_deliver *deliver,

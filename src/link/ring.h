@@ -67,6 +67,10 @@ int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
               unsigned piece_count);
 void ring_flush(struct ring_producer *producer);
 
+/* The same, faster, for a connected QP's packet that fits a slot. Otherwise it does nothing. */
+bool ring_send_small(struct ring_producer *producer, const struct wire_packet *packet,
+                     uint16_t target, const struct iovec *pieces, unsigned piece_count);
+
 /* Whether the consumer is done with all that was sent when `produced` had this value. */
 bool ring_has_passed(struct ring_producer *producer, uint32_t produced);
 

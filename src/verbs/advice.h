@@ -1,13 +1,14 @@
 /* Lines for mistakes that bring no completion and no event. */
 #pragma once
 
+#include "base/util.h"
+
 #include <pthread.h>
-#include <stdbool.h>
 
 struct qp;
 
 /* Refuses a send for want of a slot, and says so aloud if none can ever come free. */
-int refuse_full_send_queue(struct qp *qp);
+RARE int refuse_full_send_queue(struct qp *qp);
 
 /* Like pthread_cond_wait(), but says once, after a second, which call the destroy waits for. */
 void wait_for_ack(pthread_cond_t *condition, pthread_mutex_t *mutex, const char *missing_call,

@@ -72,7 +72,7 @@ static inline void *fail_null(int error)
     return NULL;
 }
 
-static inline int fail_with(int error)
+static inline __attribute__((cold)) int fail_with(int error)
 {
     errno = error;
     return error;

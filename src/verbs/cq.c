@@ -138,7 +138,7 @@ int cq_check_usable(struct ibv_cq *cq, const struct host *host, struct ibv_conte
     return 0;
 }
 
-bool cq_overrun(struct cq *cq)
+RARE bool cq_overrun(struct cq *cq)
 {
     if (cq->ignores_overrun) {
         cq_take(cq);

@@ -163,7 +163,8 @@ static void describe(struct ibv_wc *wc, const struct hca_qp *engine, uint64_t id
         describe_datagram(wc, completion);
 }
 
-static void log_failure(struct hca_qp *engine, uint64_t id, const struct hca_completion *completion)
+static RARE void log_failure(struct hca_qp *engine, uint64_t id,
+                             const struct hca_completion *completion)
 {
     char text[EXPLANATION_SIZE];
 

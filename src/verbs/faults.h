@@ -11,7 +11,7 @@
          : 0)
 
 /* These also set errno. */
-int count_call(enum fault_verb verb, const struct device *device, uint32_t qpn);
+RARE int count_call(enum fault_verb verb, const struct device *device, uint32_t qpn);
 
 /* Joins the fabric if there may be rules, since they hold from the first call. */
 int faults_on_open(const struct device *device);

@@ -46,7 +46,8 @@ static int set_payload(const struct qp *qp, struct send_slot *slot, const struct
     return error;
 }
 
-static int fill_slot(struct qp *qp, const struct ibv_send_wr *wr, enum ibv_mw_type window_type)
+static ALWAYS_INLINE int fill_slot(struct qp *qp, const struct ibv_send_wr *wr,
+                                   enum ibv_mw_type window_type)
 {
     struct send_slot *slot = send_slot_at(&qp->sends, qp->sends.posted);
     struct hca_send *send = &slot->send;
@@ -89,7 +90,8 @@ static int fill_slot(struct qp *qp, const struct ibv_send_wr *wr, enum ibv_mw_ty
 }
 
 /* Leaves `*wr` at the first request that was not posted. */
-static int post_list(struct qp *qp, struct ibv_send_wr **wr, enum ibv_mw_type window_type)
+static ALWAYS_INLINE int post_list(struct qp *qp, struct ibv_send_wr **wr,
+                                   enum ibv_mw_type window_type)
 {
     if (unlikely(qp->host->is_inherited))
         return -EIO;
@@ -97,18 +99,14 @@ static int post_list(struct qp *qp, struct ibv_send_wr **wr, enum ibv_mw_type wi
         lock_acquire(&qp->batch.lock);
     host_enter(qp->host);
 
-    uint32_t before = qp->sends.posted;
+    uint32_t first = qp->sends.posted;
     int error = send_check_state(qp);
 
-    while (*wr && !error) {
-        error = fill_slot(qp, *wr, window_type);
-        if (!error) {
-            qp->sends.posted++;
-            *wr = (*wr)->next;
-        }
+    while (*wr && !error && !(error = fill_slot(qp, *wr, window_type))) {
+        qp->sends.posted++;
+        *wr = (*wr)->next;
     }
-    if (qp->sends.posted != before)
-        host_post(qp->host, &qp->engine);
+    send_ring_doorbell(qp, first);
     host_leave(qp->host);
     if (qp->is_extended)
         lock_release(&qp->batch.lock);

@@ -206,7 +206,7 @@ static int publish(struct qp *qp)
     if (unlikely(qp->sends.posted != qp->batch.first))
         return qp_refuse(qp, EINVAL, "it was reset during a batch");
     qp->sends.posted += qp->batch.count;
-    host_post(qp->host, &qp->engine);
+    send_ring_doorbell(qp, qp->batch.first);
     return 0;
 }
 

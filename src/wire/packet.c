@@ -14,6 +14,7 @@ enum {
     AETH_SIZE = 4,
     ATOMIC_ACK_ETH_SIZE = 8,
     IMMEDIATE_SIZE = 4,
+    INVALIDATE_SIZE = 4,
 };
 
 /* Bits of the BTH's first and third words. */
@@ -35,76 +36,67 @@ enum {
 };
 
 /* clang-format off */
-#define SENDS_AND_WRITES(transport, more) \
-    [(transport) | WIRE_SEND_FIRST]           = (more) | SEND | FIRST, \
-    [(transport) | WIRE_SEND_MIDDLE]          = (more) | SEND, \
-    [(transport) | WIRE_SEND_LAST]            = (more) | SEND | LAST, \
-    [(transport) | WIRE_SEND_LAST_IMMEDIATE]  = (more) | SEND | LAST | WIRE_HAS_IMMEDIATE, \
-    [(transport) | WIRE_SEND_ONLY]            = (more) | SEND | ONLY, \
-    [(transport) | WIRE_SEND_ONLY_IMMEDIATE]  = (more) | SEND | ONLY | WIRE_HAS_IMMEDIATE, \
-    [(transport) | WIRE_WRITE_FIRST]          = (more) | WRITE | FIRST | WIRE_HAS_RETH, \
-    [(transport) | WIRE_WRITE_MIDDLE]         = (more) | WRITE, \
-    [(transport) | WIRE_WRITE_LAST]           = (more) | WRITE | LAST, \
-    [(transport) | WIRE_WRITE_LAST_IMMEDIATE] = (more) | WRITE | LAST | WIRE_HAS_IMMEDIATE, \
-    [(transport) | WIRE_WRITE_ONLY]           = (more) | WRITE | ONLY | WIRE_HAS_RETH, \
-    [(transport) | WIRE_WRITE_ONLY_IMMEDIATE] = (more) | WRITE | ONLY | WIRE_HAS_RETH | \
-                                                WIRE_HAS_IMMEDIATE
+#define SENDS_AND_WRITES(X, transport, more) \
+    X(transport, SEND_FIRST,           (more) | SEND | FIRST) \
+    X(transport, SEND_MIDDLE,          (more) | SEND) \
+    X(transport, SEND_LAST,            (more) | SEND | LAST) \
+    X(transport, SEND_LAST_IMMEDIATE,  (more) | SEND | LAST | WIRE_HAS_IMMEDIATE) \
+    X(transport, SEND_ONLY,            (more) | SEND | ONLY) \
+    X(transport, SEND_ONLY_IMMEDIATE,  (more) | SEND | ONLY | WIRE_HAS_IMMEDIATE) \
+    X(transport, WRITE_FIRST,          (more) | WRITE | FIRST | WIRE_HAS_RETH) \
+    X(transport, WRITE_MIDDLE,         (more) | WRITE) \
+    X(transport, WRITE_LAST,           (more) | WRITE | LAST) \
+    X(transport, WRITE_LAST_IMMEDIATE, (more) | WRITE | LAST | WIRE_HAS_IMMEDIATE) \
+    X(transport, WRITE_ONLY,           (more) | WRITE | ONLY | WIRE_HAS_RETH) \
+    X(transport, WRITE_ONLY_IMMEDIATE, (more) | WRITE | ONLY | WIRE_HAS_RETH | WIRE_HAS_IMMEDIATE)
 
-#define RELIABLE_ONLY(transport, more) \
-    [(transport) | WIRE_SEND_LAST_INVALIDATE] = (more) | SEND | LAST | WIRE_HAS_INVALIDATE, \
-    [(transport) | WIRE_SEND_ONLY_INVALIDATE] = (more) | SEND | ONLY | WIRE_HAS_INVALIDATE, \
-    [(transport) | WIRE_READ_REQUEST]         = (more) | ONLY | WIRE_HAS_RETH, \
-    [(transport) | WIRE_COMPARE_SWAP]         = (more) | ONLY | WIRE_HAS_ATOMIC_ETH, \
-    [(transport) | WIRE_FETCH_ADD]            = (more) | ONLY | WIRE_HAS_ATOMIC_ETH, \
-    [(transport) | WIRE_ATOMIC_WRITE]         = (more) | ONLY | WIRE_HAS_RETH | WIRE_HAS_PAYLOAD, \
-    [(transport) | WIRE_READ_RESPONSE_FIRST]  = READ_RESPONSE | FIRST | WIRE_HAS_AETH, \
-    [(transport) | WIRE_READ_RESPONSE_MIDDLE] = READ_RESPONSE, \
-    [(transport) | WIRE_READ_RESPONSE_LAST]   = READ_RESPONSE | LAST | WIRE_HAS_AETH, \
-    [(transport) | WIRE_READ_RESPONSE_ONLY]   = READ_RESPONSE | ONLY | WIRE_HAS_AETH, \
-    [(transport) | WIRE_ACK]                  = ACK, \
-    [(transport) | WIRE_ATOMIC_ACK]           = ACK | WIRE_HAS_ATOMIC_ACK_ETH
+#define RELIABLE_ONLY(X, transport, more) \
+    X(transport, SEND_LAST_INVALIDATE, (more) | SEND | LAST | WIRE_HAS_INVALIDATE) \
+    X(transport, SEND_ONLY_INVALIDATE, (more) | SEND | ONLY | WIRE_HAS_INVALIDATE) \
+    X(transport, READ_REQUEST,         (more) | ONLY | WIRE_HAS_RETH) \
+    X(transport, COMPARE_SWAP,         (more) | ONLY | WIRE_HAS_ATOMIC_ETH) \
+    X(transport, FETCH_ADD,            (more) | ONLY | WIRE_HAS_ATOMIC_ETH) \
+    X(transport, ATOMIC_WRITE,         (more) | ONLY | WIRE_HAS_RETH | WIRE_HAS_PAYLOAD) \
+    X(transport, READ_RESPONSE_FIRST,  READ_RESPONSE | FIRST | WIRE_HAS_AETH) \
+    X(transport, READ_RESPONSE_MIDDLE, READ_RESPONSE) \
+    X(transport, READ_RESPONSE_LAST,   READ_RESPONSE | LAST | WIRE_HAS_AETH) \
+    X(transport, READ_RESPONSE_ONLY,   READ_RESPONSE | ONLY | WIRE_HAS_AETH) \
+    X(transport, ACK,                  ACK) \
+    X(transport, ATOMIC_ACK,           ACK | WIRE_HAS_ATOMIC_ACK_ETH)
 
-const uint16_t wire_traits[256] = {
-    SENDS_AND_WRITES(WIRE_RC, 0),
-    RELIABLE_ONLY(WIRE_RC, 0),
-    SENDS_AND_WRITES(WIRE_UC, 0),
-    SENDS_AND_WRITES(WIRE_XRC, WIRE_HAS_XRCETH),
-    RELIABLE_ONLY(WIRE_XRC, WIRE_HAS_XRCETH),
-    [WIRE_UD | WIRE_SEND_ONLY]           = WIRE_HAS_DETH | SEND | ONLY,
-    [WIRE_UD | WIRE_SEND_ONLY_IMMEDIATE] = WIRE_HAS_DETH | SEND | ONLY | WIRE_HAS_IMMEDIATE,
-};
+#define OPCODES(X) \
+    SENDS_AND_WRITES(X, WIRE_RC, 0) \
+    RELIABLE_ONLY(X, WIRE_RC, 0) \
+    SENDS_AND_WRITES(X, WIRE_UC, 0) \
+    SENDS_AND_WRITES(X, WIRE_XRC, WIRE_HAS_XRCETH) \
+    RELIABLE_ONLY(X, WIRE_XRC, WIRE_HAS_XRCETH) \
+    X(WIRE_UD, SEND_ONLY,           WIRE_HAS_DETH | SEND | ONLY) \
+    X(WIRE_UD, SEND_ONLY_IMMEDIATE, WIRE_HAS_DETH | SEND | ONLY | WIRE_HAS_IMMEDIATE)
+
+#define SIZE_IF(traits, header) ((traits) & WIRE_HAS_##header ? header##_SIZE : 0)
+#define TRAITS(transport, operation, traits) [(transport) | WIRE_##operation] = (traits),
+#define SIZE(transport, operation, traits) [(transport) | WIRE_##operation] = WIRE_BTH_SIZE + \
+    SIZE_IF(traits, DETH) + SIZE_IF(traits, XRCETH) + SIZE_IF(traits, RETH) + \
+    SIZE_IF(traits, ATOMIC_ETH) + SIZE_IF(traits, AETH) + SIZE_IF(traits, ATOMIC_ACK_ETH) + \
+    SIZE_IF(traits, IMMEDIATE) + SIZE_IF(traits, INVALIDATE),
 /* clang-format on */
+
+const uint16_t wire_traits[256] = {OPCODES(TRAITS)};
+static const uint8_t headers_sizes[256] = {OPCODES(SIZE)};
 
 size_t wire_headers_size(uint8_t opcode)
 {
-    /* For each combination of the four low, and of the four high, header traits. */
-#define SUMS(a, b, c, d)                                                                           \
-    {                                                                                              \
-        0, a, b, (a) + (b), c, (a) + (c), (b) + (c), (a) + (b) + (c), d, (a) + (d), (b) + (d),     \
-            (a) + (b) + (d), (c) + (d), (a) + (c) + (d), (b) + (c) + (d), (a) + (b) + (c) + (d)    \
-    }
-    static const uint8_t low[] = SUMS(DETH_SIZE, XRCETH_SIZE, RETH_SIZE, ATOMIC_ETH_SIZE);
-    static const uint8_t high[] =
-        SUMS(AETH_SIZE, ATOMIC_ACK_ETH_SIZE, IMMEDIATE_SIZE, IMMEDIATE_SIZE);
-#undef SUMS
-    unsigned traits = wire_traits[opcode];
-
-    return WIRE_BTH_SIZE + low[traits & 0xf] + high[traits >> 4 & 0xf];
+    return headers_sizes[opcode];
 }
 
-size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
+static void encode_aeth(const struct wire_packet *packet, uint8_t *at)
 {
-    unsigned traits = wire_traits[packet->opcode];
-    uint8_t *at = headers + WIRE_BTH_SIZE;
+    store_be32(at, (uint32_t)packet->syndrome << 24 | packet->msn);
+}
 
-    store_be32(headers, (uint32_t)packet->opcode << 24 | (packet->solicited ? BTH_SOLICITED : 0) |
-                            BTH_MIGRATED | wire_padding(packet->length) << BTH_PAD_SHIFT |
-                            packet->pkey);
-    store_be32(headers + 4, packet->dest_qpn & WIRE_24_BITS);
-    store_be32(headers + 8, (packet->ack_request ? BTH_ACK_REQUEST : 0) | packet->psn);
-    if (likely(!(traits & EXTENDED_HEADERS)))
-        return WIRE_BTH_SIZE;
-
+static OUT_OF_LINE void encode_extended(const struct wire_packet *packet, unsigned traits,
+                                        uint8_t *at)
+{
     if (traits & WIRE_HAS_DETH) {
         store_be32(at, packet->qkey);
         store_be32(at + 4, packet->source_qpn);
@@ -128,47 +120,45 @@ size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
         at += ATOMIC_ETH_SIZE;
     }
     if (traits & WIRE_HAS_AETH) {
-        store_be32(at, (uint32_t)packet->syndrome << 24 | packet->msn);
+        encode_aeth(packet, at);
         at += AETH_SIZE;
     }
     if (traits & WIRE_HAS_ATOMIC_ACK_ETH) {
         store_be64(at, packet->original);
         at += ATOMIC_ACK_ETH_SIZE;
     }
-    if (traits & (WIRE_HAS_IMMEDIATE | WIRE_HAS_INVALIDATE)) {
+    if (traits & (WIRE_HAS_IMMEDIATE | WIRE_HAS_INVALIDATE))
         store_be32(at, packet->immediate);
-        at += IMMEDIATE_SIZE;
-    }
-    return at - headers;
 }
 
-int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t size)
+size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
 {
-    if (size < WIRE_BTH_SIZE)
-        return -EBADMSG;
+    unsigned traits = wire_traits[packet->opcode] & EXTENDED_HEADERS;
+    size_t size = wire_headers_size(packet->opcode);
 
-    uint32_t first_word = load_be32(bytes), third_word = load_be32(bytes + 8);
-    uint8_t opcode = first_word >> 24;
-    unsigned traits = wire_traits[opcode];
-    const uint8_t *at = bytes + WIRE_BTH_SIZE;
+    store_be32(headers, (uint32_t)packet->opcode << 24 | (packet->solicited ? BTH_SOLICITED : 0) |
+                            BTH_MIGRATED | wire_padding(packet->length) << BTH_PAD_SHIFT |
+                            packet->pkey);
+    store_be32(headers + 4, packet->dest_qpn & WIRE_24_BITS);
+    store_be32(headers + 8, (packet->ack_request ? BTH_ACK_REQUEST : 0) | packet->psn);
+    if (traits == WIRE_HAS_AETH)
+        encode_aeth(packet, headers + WIRE_BTH_SIZE);
+    else if (traits)
+        encode_extended(packet, traits, headers + WIRE_BTH_SIZE);
+    return size;
+}
 
-    if (!traits || (first_word & BTH_VERSION) || size < wire_headers_size(opcode))
-        return -EBADMSG;
+static void decode_aeth(struct wire_packet *packet, const uint8_t *at)
+{
+    uint32_t word = load_be32(at);
 
-    packet->opcode = opcode;
-    packet->solicited = first_word & BTH_SOLICITED;
-    packet->pkey = first_word;
-    packet->dest_qpn = load_be32(bytes + 4) & WIRE_24_BITS;
-    packet->ack_request = third_word & BTH_ACK_REQUEST;
-    packet->psn = third_word & WIRE_24_BITS;
-    packet->srq_number = 0;
-    packet->payload = NULL;
-    packet->length = 0;
-    packet->run_mtu = 0;
-    packet->loan = NULL;
-    if (likely(!(traits & EXTENDED_HEADERS)))
-        return WIRE_BTH_SIZE;
+    packet->syndrome = word >> 24;
+    packet->msn = word & WIRE_24_BITS;
+}
 
+static OUT_OF_LINE void decode_extended(struct wire_packet *packet, unsigned traits,
+                                        const uint8_t *at)
+{
     if (traits & WIRE_HAS_DETH) {
         packet->qkey = load_be32(at);
         packet->source_qpn = load_be32(at + 4) & WIRE_24_BITS;
@@ -192,21 +182,45 @@ int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t
         at += ATOMIC_ETH_SIZE;
     }
     if (traits & WIRE_HAS_AETH) {
-        uint32_t word = load_be32(at);
-
-        packet->syndrome = word >> 24;
-        packet->msn = word & WIRE_24_BITS;
+        decode_aeth(packet, at);
         at += AETH_SIZE;
     }
     if (traits & WIRE_HAS_ATOMIC_ACK_ETH) {
         packet->original = load_be64(at);
         at += ATOMIC_ACK_ETH_SIZE;
     }
-    if (traits & (WIRE_HAS_IMMEDIATE | WIRE_HAS_INVALIDATE)) {
+    if (traits & (WIRE_HAS_IMMEDIATE | WIRE_HAS_INVALIDATE))
         packet->immediate = load_be32(at);
-        at += IMMEDIATE_SIZE;
-    }
-    return at - bytes;
+}
+
+int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t size)
+{
+    if (size < WIRE_BTH_SIZE)
+        return -EBADMSG;
+
+    uint32_t first_word = load_be32(bytes), third_word = load_be32(bytes + 8);
+    uint8_t opcode = first_word >> 24;
+    unsigned traits = wire_traits[opcode];
+
+    if (!traits || (first_word & BTH_VERSION) || size < wire_headers_size(opcode))
+        return -EBADMSG;
+
+    packet->opcode = opcode;
+    packet->solicited = first_word & BTH_SOLICITED;
+    packet->pkey = first_word;
+    packet->dest_qpn = load_be32(bytes + 4) & WIRE_24_BITS;
+    packet->ack_request = third_word & BTH_ACK_REQUEST;
+    packet->psn = third_word & WIRE_24_BITS;
+    packet->srq_number = 0;
+    packet->payload = NULL;
+    packet->length = 0;
+    packet->run_mtu = 0;
+    packet->loan = NULL;
+    if ((traits & EXTENDED_HEADERS) == WIRE_HAS_AETH)
+        decode_aeth(packet, bytes + WIRE_BTH_SIZE);
+    else if (traits & EXTENDED_HEADERS)
+        decode_extended(packet, traits, bytes + WIRE_BTH_SIZE);
+    return (int)wire_headers_size(opcode);
 }
 
 int wire_decode(struct wire_packet *packet, const uint8_t *bytes, size_t size)

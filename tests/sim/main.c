@@ -46,8 +46,10 @@ static void report_crash(int number)
     fail("signal %d", number);
 }
 
-static void run_schedule(uint64_t seed)
+static uint64_t play(uint64_t seed, bool never_predicts)
 {
+    sim.never_predicts = never_predicts;
+    sim.digest = 0;
     sim.seed = seed;
     sim.random = (struct random){random_next(&(struct random){seed})};
     sim.now = 0;
@@ -56,6 +58,17 @@ static void run_schedule(uint64_t seed)
         run_handshakes();
     else
         run_transfers();
+    return sim.digest;
+}
+
+static void run_schedule(uint64_t seed)
+{
+    uint64_t digest = play(seed, false);
+    struct tally tally = sim.tally;
+
+    trace("once more, without header prediction");
+    REQUIRE(play(seed, true) == digest, "header prediction changed what happened");
+    sim.tally = tally;
 }
 
 static bool parse(const char *text, uint64_t *number)

@@ -161,6 +161,8 @@ void model_complete(struct hca_qp *qp, const struct hca_completion *completion)
           completion->index, hca_status_name(completion->status));
     REQUIRE(!end->is_gone, "a QP that is gone completes something");
     sim.tally.completions++;
+    DIGEST(sim.now, completion->index, completion->status, completion->operation, completion->flags,
+           completion->length, completion->immediate);
     if (hca_is_receive(completion))
         complete_receive(end, completion);
     else

@@ -178,6 +178,8 @@ int network_transmit(struct hca_qp *qp, const struct wire_path *path,
 {
     uint8_t bytes[WIRE_MAX_HEADERS_SIZE + WIRE_MAX_MTU + 8];
 
+    DIGEST(sim.now, packet->opcode, packet->dest_qpn, packet->psn, packet->length,
+           packet->solicited, packet->ack_request);
     if (sim.is_local)
         return send_locally(end_of(qp)->node, destination(path), packet, pieces, count);
     REQUIRE(packet->length <= WIRE_MAX_MTU && !packet->loan, "a run on a lossy way");

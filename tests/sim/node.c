@@ -134,6 +134,7 @@ void node_start(struct node *node)
     node->hca.link = &link;
     node->hca.keys = (struct hca_key_table){.entries = node->keys, .count = KEY_SLOTS};
     node->hca.counters = &node->counters;
+    node->hca.never_predicts = sim.never_predicts;
     hca_init(&node->hca);
     node->wakes_at = TIME_NEVER;
     node->way = (struct hca_way){.lossy = !sim.is_local};
@@ -154,6 +155,7 @@ void node_stop(struct node *node)
 {
     sim.tally.retransmissions += node->counters.retransmissions;
     sim.tally.direct_bytes += node->counters.direct_bytes;
+    DIGEST(hash_bytes(&node->counters, sizeof(node->counters)));
     hca_destroy(&node->hca);
     memset(node->keys, 0, node->key_count * sizeof(node->keys[0]));
     node->key_count = 0;

@@ -84,6 +84,8 @@ struct sim {
     bool is_verbose;
     bool is_local; /* ways with runs, which lose nothing but fill up */
     bool is_harsh; /* faults may outlast the retries */
+    bool never_predicts;
+    uint64_t digest; /* of all that was sent, completed and counted */
     uint32_t max_length;
     uint8_t timeout;
     struct node nodes[NODES];
@@ -99,6 +101,10 @@ _Noreturn void fail(const char *format, ...) PRINTF_LIKE(1, 2);
 void trace(const char *format, ...) PRINTF_LIKE(1, 2);
 
 #define REQUIRE(condition, ...) ((condition) ? (void)0 : fail(__VA_ARGS__))
+
+#define DIGEST(...)                                                                                \
+    (sim.digest = hash_numbers((uint64_t[]){sim.digest, __VA_ARGS__},                              \
+                               1 + sizeof((uint64_t[]){__VA_ARGS__}) / sizeof(uint64_t)))
 
 /* network.c */
 void network_start(uint64_t storm, uint64_t longest_delay);

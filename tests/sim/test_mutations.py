@@ -1,4 +1,4 @@
-"""The simulator can fail: it catches each of ten transport bugs, put into a copy of the sources."""
+"""The simulator can fail: it catches each of twelve transport bugs, put into a copy of the sources."""
 import re
 import subprocess
 
@@ -32,6 +32,10 @@ BUGS = {
         "keys.c", "use->length, entry->length))", "use->length - !!use->length, entry->length))"),
     "a loan is fetched after its request was flushed": (
         "direct.c", "!state_sends(atomic_load(&lender->state))", "false"),
+    "a predicted SEND is posted past SQD": (
+        "predicted.c", "hca_qp_state(qp) == HCA_RTS", "state_sends(hca_qp_state(qp))"),
+    "a predicted ACK leaves the retry timer running": (
+        "predicted.c", "completer_after_progress(qp);", ""),
 }
 SCHEDULES = "100000"
 

@@ -259,7 +259,7 @@ static void post_send(struct end *end, bool is_last)
     end->posted++;
     if (!one_in(5))
         post_receive(end->peer);
-    hca_qp_doorbell(&end->qp);
+    hca_qp_post(&end->qp, end->posted - 1, send);
     node_wake(end->node);
 }
 

@@ -33,6 +33,9 @@ static int send_packet(uint8_t opcode, uint32_t psn, uint32_t length)
     struct iovec halves[] = {{pattern + psn % 256, length / 2},
                              {pattern + psn % 256 + length / 2, length - length / 2}};
 
+    if (psn % 3 &&
+        ring_send_small(&producer, &packet, psn, &(struct iovec){pattern + psn % 256, length}, 1))
+        return 0;
     return ring_send(&producer, &packet, &(struct ring_envelope){.target = psn}, halves, 2);
 }
 
@@ -59,8 +62,9 @@ static void packets_of_any_size_arrive_whole_and_in_order(void **state)
     while (psn < 100000) {
         bool is_ack = random_below(&random, 4) == 0;
         uint32_t length = random_below(&random, random_below(&random, 4) ? 64 : RING_MAX_RUN + 1);
+        uint8_t opcode = random_below(&random, 2) ? WIRE_WRITE_ONLY : WIRE_SEND_ONLY;
 
-        if (send_packet(is_ack ? WIRE_ACK : WIRE_WRITE_ONLY, psn, is_ack ? 0 : length) == 0)
+        if (send_packet(is_ack ? WIRE_ACK : opcode, psn, is_ack ? 0 : length) == 0)
             psn++;
         if (random_below(&random, 50) == 0)
             ring_receive(&consumer, random_below(&random, 120), check, NULL);
