@@ -96,6 +96,8 @@ class Process:
     def send_signal(self, number):
         if self.popen.returncode is None:
             os.kill(self.pid, number)
+            if number == signal.SIGSTOP:  # its other threads run until one has taken the signal
+                os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def close(self):
         """Kills what is left of the group."""

@@ -1,4 +1,4 @@
-"""Deaths, stops and shortages harm nobody else; strangers are kept out of a fabric."""
+"""Deaths and stops harm nobody else; strangers are kept out of a fabric."""
 import fcntl
 import os
 
@@ -21,14 +21,6 @@ def test_survivors_of_kills_and_stops_are_unharmed(make_fabric, mode):
     assert sum(file.lstat().st_blocks for file in fabric.path.iterdir()) * 512 < 2 << 20
 
 
-@pytest.mark.unsanitized
-def test_a_lack_of_descriptors_is_reported_and_passes(fabric):
-    processes = [fabric.start("few_descriptors", spare) for spare in range(24)]
-    failures = [process.wait().stdout.strip() for process in processes]
-    assert failures[0].startswith("ibv_")
-    assert failures[-1] == "nothing"
-
-
 def assert_refused(process, message):
     assert process.returncode == 1, process
     assert message in process.stderr
@@ -37,25 +29,25 @@ def assert_refused(process, message):
 @pytest.mark.skipif(not IS_ROOT, reason="needs two users")
 def test_another_users_fabric_is_refused(fabric):
     fabric.path.mkdir(mode=0o700)
-    assert_refused(fabric.spawn("few_descriptors", 99, env=preloaded(fabric)).wait(False),
+    assert_refused(fabric.spawn("shortage", env=preloaded(fabric)).wait(False),
                    "must be a directory of user")
     assert not list(fabric.path.iterdir())
 
 
 def test_a_fabric_that_others_could_enter_is_refused(fabric):
-    fabric.run("few_descriptors", 99)
+    fabric.run("shortage")
     fabric.path.chmod(0o750)
-    assert_refused(fabric.spawn("few_descriptors", 99, env=preloaded(fabric)).wait(False),
+    assert_refused(fabric.spawn("shortage", env=preloaded(fabric)).wait(False),
                    "with mode 0700")
 
 
 def test_another_layout_is_refused_while_it_runs(fabric):
-    fabric.run("few_descriptors", 99)
+    fabric.run("shortage")
     with open(fabric.path / "claims", "rb") as claims:
         # What a member of layout 1000 holds: see src/host/fabric.c.
         fcntl.lockf(claims, fcntl.LOCK_SH, 1, 1000 << 16)
-        assert_refused(fabric.run("few_descriptors", 99, check=False), "another version of softhca")
-    fabric.run("few_descriptors", 99)
+        assert_refused(fabric.run("shortage", check=False), "another version of softhca")
+    fabric.run("shortage")
 
 
 def preloaded(fabric):

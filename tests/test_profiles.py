@@ -11,7 +11,8 @@ CARDS = {
     "e810": dict(max_qp_wr=8127, max_sge=6, inline=101, max_cq=8189, max_cqe=1048574,
                  max_qp_rd_atom=8, max_srq_wr=0, max_mcast_qp_attach=8,
                  uc="EOPNOTSUPP", atomic="EINVAL", on_demand="EOPNOTSUPP"),
-    None: dict(uc="ok", atomic="ok", on_demand="ok", third_region="ok"),
+    None: dict(uc="ok", atomic="ok", on_demand="ok", third_region="ok",
+               largest_region="ok", larger_region="EINVAL"),
 }
 
 
@@ -20,18 +21,40 @@ def try_limits(fabric, *command, options):
     return dict(line.split() for line in process.stdout.splitlines()), process.stderr
 
 
+def advertised_limits(fabric, options):
+    listing = fabric.run("ibv_devinfo", "-v", options=options).stdout
+    return dict(re.findall(r"(max_\w+):\s+(\d+)", listing)), listing
+
+
 @pytest.mark.parametrize("card", CARDS)
 def test_a_profile_enforces_what_it_advertises(fabric, card):
     options = ["--profile", card] if card else []
     enforced, _ = try_limits(fabric, options=options)
-    listing = fabric.run("ibv_devinfo", "-v", options=options).stdout
-    advertised = dict(re.findall(r"(max_\w+):\s+(\d+)", listing))
+    advertised, listing = advertised_limits(fabric, options)
     assert {name: enforced[name] for name in CARDS[card]} == \
         {name: str(value) for name, value in CARDS[card].items()}
     for name in enforced:
-        if name.startswith("max_"):
+        if name.startswith("max_") and (card, name) != ("connectx-3", "max_sge_rd"):  # advice
             assert enforced[name] == advertised.get(name, "0"), name
     assert ("ATOMIC_NONE" in listing) == (enforced["atomic"] != "ok")
+
+
+def check_counts(fabric, options):
+    lines = fabric.run("limits", "counts", options=options).stdout.splitlines()
+    advertised, _ = advertised_limits(fabric, options)
+    assert len(lines) >= 8
+    assert lines == [f"{name} {advertised[name]}" for name, _ in map(str.split, lines)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--profile=e810"]], ids=["softhca", "e810"])
+def test_all_counts_are_reached_at_once_and_one_more_is_refused(fabric, options):
+    check_counts(fabric, options)
+
+
+@pytest.mark.slow
+def test_the_counts_hold_on_the_network(cluster):
+    check_counts(cluster.a, ["--profile=e810"])
 
 
 def test_will_it_start_on_that_card(fabric):

@@ -1,6 +1,7 @@
 #include "base/log.h"
 
 #include "base/descriptor.h"
+#include "base/file_growth.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -37,10 +38,12 @@ static void write_line(const char *format, va_list arguments)
     vsnprintf(line + strlen(PREFIX), sizeof(line) - strlen(PREFIX), format, arguments);
 
     size_t length = strlen(line);
+    bool growth = file_growth_begin();
 
     line[length++] = '\n';
     while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR)
         continue;
+    file_growth_end(growth);
     errno = saved_errno;
 }
 

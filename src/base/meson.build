@@ -1,5 +1,13 @@
 base = static_library(
   'base',
-  files('descriptor.c', 'favoured_lock.c', 'lock.c', 'log.c', 'settings.c', 'timers.c'),
+  files(
+    'descriptor.c',
+    'favoured_lock.c',
+    'file_growth.c',
+    'lock.c',
+    'log.c',
+    'settings.c',
+    'timers.c',
+  ),
   kwargs: layer,
 )

@@ -1,6 +1,7 @@
 /* Macros that every layer uses. */
 #pragma once
 
+#include <errno.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -36,6 +37,13 @@
 static inline uint32_t round_up_to_power_of_two(uint32_t value)
 {
     return value <= 1 ? 1 : 1U << (32 - __builtin_clz(value - 1));
+}
+
+/* Whether a positive errno tells of a lack that may pass. */
+static inline bool is_shortage(int error)
+{
+    return error == ENOMEM || error == ENOBUFS || error == EMFILE || error == ENFILE ||
+           error == ENOSPC || error == EDQUOT || error == EFBIG;
 }
 
 /* Whether [start, start + length) lies within [0, limit), without overflow. */

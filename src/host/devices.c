@@ -10,6 +10,7 @@
 #include <netinet/in.h>
 #include <netpacket/packet.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
@@ -217,13 +218,17 @@ static void put_on_network(struct device *device, const struct ifaddrs *list)
         set_gids(device, LINK_LOCAL_GIDS, device->gids[IPV4_GIDS].gid);
 }
 
-static void find_devices(void)
+/* Returns false, with errno, where it is worth trying again. */
+static bool find_devices(void)
 {
     int saved_errno = errno;
     struct ifaddrs *list = NULL;
 
-    if (getifaddrs(&list))
+    if (getifaddrs(&list)) {
+        if (is_shortage(errno))
+            return false;
         list = NULL; /* a sandbox may refuse netlink; lo will do */
+    }
 
     const char *interface = *settings.net ? settings.net : choose_interface(list);
     unsigned interface_index = if_nametoindex(interface);
@@ -245,15 +250,28 @@ static void find_devices(void)
         put_on_network(&devices[0], list);
     freeifaddrs(list);
     errno = saved_errno;
+    return true;
+}
+
+static bool has_devices(void)
+{
+    static atomic_bool are_found;
+    int cancel_state;
+
+    if (likely(are_found))
+        return true;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    descriptors_lock(); /* for libc's sockets; and no fork leaves this lock held */
+    are_found = are_found || find_devices();
+    descriptors_unlock();
+    pthread_setcancelstate(cancel_state, NULL);
+    return are_found;
 }
 
 struct device *host_devices(unsigned *count)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-    if (!host_settings())
+    if (!host_settings() || !has_devices())
         return NULL;
-    pthread_once(&once, find_devices);
     if (is_on_network(&devices[0]) && !devices[0].interface_index) {
         errno = ENODEV;
         return NULL;

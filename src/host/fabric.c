@@ -1,6 +1,7 @@
 #include "host/fabric.h"
 
 #include "base/descriptor.h"
+#include "base/file_growth.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -161,12 +162,11 @@ static int open_file(const struct fabric *fabric, const char *name)
         openat(fabric->directory, name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
 }
 
-/* The space is taken first, so that a full disk gives an error here and no SIGBUS later. */
 static void *map_record(const struct fabric *fabric, int index, size_t size)
 {
     off_t offset = (off_t)index * RECORD_SIZE;
 
-    if ((errno = posix_fallocate(fabric->records, offset, (off_t)size)))
+    if ((errno = -file_reserve(fabric->records, offset, (off_t)size)))
         return NULL;
 
     void *record = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fabric->records, offset);

@@ -148,7 +148,7 @@ struct hca_key *host_key_create(struct host *host, enum hca_key_kind kind);
 void host_key_publish(struct host *host, struct hca_key *key); /* a filled region */
 void host_key_destroy(struct host *host, struct hca_key *key); /* withdraws it first */
 
-/* Multicast. Attaching twice is harmless. Return 0, -ENOMEM, or -EINVAL if not attached. */
+/* Multicast. Attaching twice is harmless. Return 0 or -errno: -EINVAL if not attached. */
 #define HOST_MAX_GROUPS    8192
 #define HOST_MAX_GROUP_QPS 248
 int host_attach(struct host *host, struct host_qp *qp, const struct wire_gid *group);

@@ -49,29 +49,31 @@ void multicast_init(struct adapter *adapter)
         list_init(&adapter->groups[i]);
 }
 
-static struct group *create_group(struct adapter *adapter, const struct wire_gid *gid)
+static int create_group(struct adapter *adapter, const struct wire_gid *gid, struct group **made)
 {
     struct fabric *fabric = &adapter->host.fabric;
     struct group *group =
         adapter->group_count < adapter->host.max_groups ? calloc(1, sizeof(*group)) : NULL;
     uint64_t cell = first_cell_of(gid) + fabric->member;
 
-    if (!group || (adapter->net && net_join(adapter, gid))) {
+    if (!group)
+        return -ENOMEM;
+
+    int error = adapter->net ? net_join(adapter, gid) : 0;
+
+    if (!error && (error = fabric_claim(fabric, CLAIM_MULTICAST, cell, cell)) && adapter->net)
+        net_leave(adapter, gid);
+    if (error) {
         free(group);
-        return NULL;
-    }
-    if (fabric_claim(fabric, CLAIM_MULTICAST, cell, cell)) {
-        if (adapter->net)
-            net_leave(adapter, gid);
-        free(group);
-        return NULL;
+        return error;
     }
     group->gid = *gid;
     group->first_cell = first_cell_of(gid);
     list_append(bucket_of(adapter, group->first_cell), &group->node);
     adapter->group_count++;
     atomic_fetch_add(fabric->multicast_changes, 1);
-    return group;
+    *made = group;
+    return 0;
 }
 
 static void destroy_group(struct adapter *adapter, struct group *group)
@@ -104,9 +106,12 @@ int host_attach(struct host *host, struct host_qp *qp, const struct wire_gid *gi
 
     if (place_in_group(group, qp) >= 0)
         return 0;
-    if (!group)
-        group = create_group(adapter, gid);
-    if (!group || group->qp_count == host->max_group_qps)
+
+    int error = group ? 0 : create_group(adapter, gid, &group);
+
+    if (error)
+        return error;
+    if (group->qp_count == host->max_group_qps)
         return -ENOMEM;
     group->qps[group->qp_count++] = qp;
     qp->groups++;

@@ -476,5 +476,5 @@ int progress_start(struct adapter *adapter)
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
     if (!error)
         pthread_detach(thread);
-    return -error;
+    return error == EAGAIN ? -ENOMEM : -error; /* callers of verbs take EAGAIN as "at once" */
 }

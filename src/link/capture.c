@@ -1,5 +1,6 @@
 #include "link/capture.h"
 
+#include "base/file_growth.h"
 #include "base/log.h"
 
 #include <errno.h>
@@ -56,9 +57,12 @@ static int open_file(const char *path, bool is_afresh)
     int error = fd < 0 ? -errno : 0;
 
     if (!error) {
+        bool growth = file_growth_begin();
+
         flock(fd, LOCK_EX);
         error = start_file(fd) ?: join_writers(fd, is_afresh);
         flock(fd, LOCK_UN);
+        file_growth_end(growth);
     }
     if (!error)
         return fd;
@@ -90,12 +94,14 @@ void capture_frame(int capture, const uint8_t *frame, size_t size)
 
     struct record_header header = {now.tv_sec, now.tv_nsec, size, size};
     struct iovec parts[] = {{&header, sizeof(header)}, {(void *)frame, size}};
+    bool growth = file_growth_begin();
 
     /* Not through libc, whose wrapper could cancel a thread that holds a lock. */
     if (!has_failed && syscall(SYS_writev, capture, parts, 2) != (long)(sizeof(header) + size)) {
         has_failed = true;
         log_error("the capture ends here: its file cannot grow");
     }
+    file_growth_end(growth);
     errno = saved_errno;
 }
 

@@ -1,5 +1,6 @@
 #include "link/page_file.h"
 
+#include "base/file_growth.h"
 #include "link/rendezvous.h"
 
 #include <errno.h>
@@ -158,6 +159,7 @@ const char *page_file_take(struct page_file *file, uintptr_t start, uintptr_t en
     struct mappings mappings;
     const char *obstacle = mappings_read(&mappings) ? find_obstacle(file, &mappings, start, end)
                                                     : "/proc/self/maps cannot be read";
+    bool growth = file_growth_begin(); /* the limit may have been lowered since the start */
 
     for (size_t i = 0; !obstacle && i < mappings.count; i++) {
         const struct mapping *mapping = &mappings.list[i];
@@ -166,6 +168,7 @@ const char *page_file_take(struct page_file *file, uintptr_t start, uintptr_t en
             !move_in(file, MAX(start, mapping->start), MIN(end, mapping->end)))
             obstacle = "there is no memory for the move";
     }
+    file_growth_end(growth);
     free(mappings.list);
     return obstacle;
 }

@@ -2,6 +2,7 @@
 
 #include "base/bytes.h"
 #include "base/descriptor.h"
+#include "base/file_growth.h"
 #include "base/log.h"
 #include "link/udp_filter.h"
 
@@ -40,7 +41,7 @@ struct udp_seat {
     atomic_uint keys[KEYS_PER_SEAT];
 };
 
-/* All zeroes at first. */
+/* All zeroes at first. Its file ends with the last seat that has been used. */
 struct udp_table {
     _Atomic uint64_t secret;      /* tells our probes from datagrams off the network */
     _Atomic uint64_t surveyed_at; /* when the latest finished survey began */
@@ -134,9 +135,13 @@ static int open_table(struct udp_steering *steering, const char *path)
 
     steering->table_fd =
         descriptor_keep(open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
-    if (steering->table_fd < 0 || ftruncate(steering->table_fd, sizeof(struct udp_table)) ||
-        getrandom(&secret, sizeof(secret), 0) < 0)
+    if (steering->table_fd < 0 || getrandom(&secret, sizeof(secret), 0) < 0)
         return -errno;
+
+    int error = file_reserve(steering->table_fd, 0, offsetof(struct udp_table, seats));
+
+    if (error)
+        return error;
 
     void *table = mmap(NULL, sizeof(struct udp_table), PROT_READ | PROT_WRITE, MAP_SHARED,
                        steering->table_fd, 0);
@@ -162,6 +167,11 @@ static int take_seat(struct udp_steering *steering)
                 return -errno;
             continue;
         }
+
+        int error = file_reserve(steering->table_fd, 0, (char *)(seat + 1) - (char *)table);
+
+        if (error)
+            return error;
         seat->holds_port = false;
         seat->key_count = 0;
         seat->tenancy = (seat->tenancy + 2) | 1;

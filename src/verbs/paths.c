@@ -22,7 +22,9 @@
 #include <unistd.h>
 
 /* Other paths cost no stack either: the caller may be a signal handler, or a small thread. */
-#define LOCATED(path) (unlikely(view_covers(path)) ? view_locate(path, alloca(PATH_MAX)) : (path))
+#define LOCATE_OR_RETURN(path, failure)                                                            \
+    if (unlikely(view_covers(path)) && !((path) = view_locate(path, alloca(PATH_MAX))))            \
+    return failure
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): types and parameter lists can't be in parentheses */
 
@@ -31,7 +33,7 @@
     NEXT(name)                                                                                     \
     type name parameters                                                                           \
     {                                                                                              \
-        path = LOCATED(path);                                                                      \
+        LOCATE_OR_RETURN(path, _Generic((type)0, int : -1, ssize_t : -1, default : NULL));         \
         return next_##name()(__VA_ARGS__);                                                         \
     }
 
@@ -43,7 +45,7 @@
         read_mode;                                                                                 \
         if (unlikely(view_is_rdma_cm(path)) && !(flags & (O_PATH | O_DIRECTORY)))                  \
             return rdma_cm_open(flags);                                                            \
-        path = LOCATED(path);                                                                      \
+        LOCATE_OR_RETURN(path, -1);                                                                \
         return next_##name()(__VA_ARGS__);                                                         \
     }
 
@@ -137,21 +139,24 @@ static char *shown(char *resolved, const char *given)
 
 EXPORT char *realpath(const char *path, char *out)
 {
-    const char *located = LOCATED(path);
+    const char *located = path;
 
+    LOCATE_OR_RETURN(located, NULL);
     return shown(next_realpath()(located, out), path);
 }
 
 EXPORT char *__realpath_chk(const char *path, char *out, size_t room)
 {
-    const char *located = LOCATED(path);
+    const char *located = path;
 
+    LOCATE_OR_RETURN(located, NULL);
     return shown(next___realpath_chk()(located, out, room), path);
 }
 
 EXPORT char *canonicalize_file_name(const char *path)
 {
-    const char *located = LOCATED(path);
+    const char *located = path;
 
+    LOCATE_OR_RETURN(located, NULL);
     return shown(next_canonicalize_file_name()(located), path);
 }

@@ -31,15 +31,15 @@ void tree_enter(struct tree *tree, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(tree->directory, sizeof(tree->directory), format, arguments);
     va_end(arguments);
-    fprintf(tree->stream, "%c%s/%c%c", DIRECTORY, tree->directory, 0, 0);
+    tree->has_gaps |= fprintf(tree->stream, "%c%s/%c%c", DIRECTORY, tree->directory, 0, 0) < 0;
 }
 
 static void add(struct tree *tree, enum kind kind, const char *name, const char *format,
                 va_list arguments)
 {
-    fprintf(tree->stream, "%c%s/%s%c", kind, tree->directory, name, 0);
-    vfprintf(tree->stream, format, arguments);
-    fprintf(tree->stream, "%s%c", kind == REGULAR ? "\n" : "", 0);
+    tree->has_gaps |= fprintf(tree->stream, "%c%s/%s%c", kind, tree->directory, name, 0) < 0 ||
+                      vfprintf(tree->stream, format, arguments) < 0 ||
+                      fprintf(tree->stream, "%s%c", kind == REGULAR ? "\n" : "", 0) < 0;
 }
 
 void tree_file(struct tree *tree, const char *name, const char *format, ...)
@@ -140,10 +140,9 @@ static int create(const struct tree *tree, const char *path)
 int tree_publish(struct tree *tree, char path[PATH_MAX])
 {
     size_t length = strlen(path);
-    bool is_whole = !ferror(tree->stream);
     int error = 0;
 
-    if (fclose(tree->stream) || !is_whole) {
+    if (fclose(tree->stream) || tree->has_gaps || !tree->records) {
         error = -ENOMEM;
     } else if (length + SUFFIX_ROOM > PATH_MAX) {
         error = -ENAMETOOLONG;

@@ -7,6 +7,7 @@
 #include <stdio.h>
 
 struct tree {
+    bool has_gaps; /* a stream in memory that cannot grow does not tell ferror() */
     FILE *stream;
     char *records;
     size_t size;

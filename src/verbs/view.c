@@ -1,6 +1,7 @@
 #include "verbs/view.h"
 
 #include "base/bytes.h"
+#include "base/file_growth.h"
 #include "verbs/context.h"
 #include "verbs/identity.h"
 #include "verbs/limits.h"
@@ -206,38 +207,43 @@ static void describe(struct tree *tree, const struct device *devices, unsigned c
     }
 }
 
-/* Returns the canonical path of the view's root, or NULL. */
-static char *generate(char scratch[PATH_MAX])
+/* Sets `root`. No lock, which a fork could leave held: threads that race get the same result. */
+static int generate(char scratch[PATH_MAX])
 {
-    const struct settings *settings = host_settings();
     unsigned count = 0;
-    const struct device *devices = settings ? host_devices(&count) : NULL;
+    const struct device *devices = host_devices(&count);
     struct tree tree;
+    int error = devices ? fabric_directory(host_settings(), scratch) ?: tree_start(&tree) : -errno;
 
-    if (!devices || fabric_directory(settings, scratch) || tree_start(&tree))
-        return NULL;
+    if (!devices || error)
+        return error;
     describe(&tree, devices, count);
-
-    int error = tree_publish(&tree, scratch);
-    if (error)
+    if ((error = tree_publish(&tree, scratch))) {
         log_error("cannot write the view of /sys and /dev to %s: %s", scratch, strerror(-error));
-    return error ? NULL : realpath(scratch, NULL);
+        return error;
+    }
+
+    char *generated = realpath(scratch, NULL), *none = NULL;
+
+    if (!generated)
+        return -errno;
+    if (!atomic_compare_exchange_strong(&root, &none, generated))
+        free(generated);
+    return 0;
 }
 
 const char *view_locate(const char *path, char buffer[PATH_MAX])
 {
     int saved_errno = errno;
-
-    /* No lock, which a fork could leave held. Threads that race get the same result. */
-    if (!root) {
-        char *generated = generate(buffer), *none = NULL;
-
-        if (!atomic_compare_exchange_strong(&root, &none, generated))
-            free(generated);
-    }
+    bool growth = file_growth_begin();
+    int error = root ? 0 : generate(buffer);
     bool is_located = root && snprintf(buffer, PATH_MAX, "%s%s", root, path) < PATH_MAX;
+
     if (is_located)
-        view_refresh_counters(root, path);
+        error = view_refresh_counters(root, path);
+    file_growth_end(growth);
+    if (is_shortage(-error))
+        return fail_null(-error);
     errno = saved_errno;
     return is_located ? buffer : path;
 }

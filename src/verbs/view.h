@@ -12,7 +12,10 @@
 bool view_covers(const char *path);
 bool view_is_rdma_cm(const char *path);
 
-/* Where a covered path really is; the path itself if there can be no view. Keeps errno. */
+/*
+ * Where a covered path really is; the path itself if there can be no view. Keeps errno, unless a
+ * shortage makes it return NULL.
+ */
 const char *view_locate(const char *path, char buffer[PATH_MAX]);
 
 /* The reverse, in place, for a canonical path. Leaves one outside the view alone. */

@@ -46,8 +46,8 @@ void view_describe_counters(struct tree *tree, const char *port)
 }
 
 /* By renaming, so that a reader never sees half a number. */
-static void rewrite(const char *root, const struct device *device, const struct counter_file *file,
-                    const struct hca_counters *counters)
+static int rewrite(const char *root, const struct device *device, const struct counter_file *file,
+                   const struct hca_counters *counters)
 {
     unsigned long long value = *(const uint64_t *)((const char *)counters + file->offset);
     char draft[PATH_MAX], path[PATH_MAX];
@@ -59,20 +59,25 @@ static void rewrite(const char *root, const struct device *device, const struct 
     int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0444);
 
     if (fd < 0)
-        return;
-    if (dprintf(fd, "%llu\n", value / file->unit) < 0 || rename(draft, path))
+        return -errno;
+
+    int error = dprintf(fd, "%llu\n", value / file->unit) < 0 || rename(draft, path) ? -errno : 0;
+
+    if (error)
         unlink(draft);
     close(fd);
+    return error;
 }
 
-void view_refresh_counters(const char *root, const char *path)
+int view_refresh_counters(const char *root, const char *path)
 {
     const char *rest = strstr(path, "counters");
     struct hca_counters totals[MAX_DEVICES];
     unsigned count;
+    int error = rest ? fabric_read_counters(host_settings(), totals) : 0;
 
-    if (!rest || fabric_read_counters(host_settings(), totals))
-        return;
+    if (!rest || error)
+        return error;
 
     const struct device *devices = host_devices(&count);
 
@@ -80,5 +85,6 @@ void view_refresh_counters(const char *root, const char *path)
     rest += strspn(rest, "/");
     for (size_t i = 0; i < ARRAY_SIZE(files); i++)
         for (unsigned d = 0; d < count && (!*rest || strcmp(rest, files[i].name) == 0); d++)
-            rewrite(root, &devices[d], &files[i], &totals[d]);
+            error = error ?: rewrite(root, &devices[d], &files[i], &totals[d]);
+    return error;
 }

@@ -6,5 +6,5 @@
 /* Adds the files to a port's directory. */
 void view_describe_counters(struct tree *tree, const char *port);
 
-/* Before a path in the view is used: brings up to date the counter or counters that it names. */
-void view_refresh_counters(const char *root, const char *path);
+/* Before a path in the view is used: updates the counters that it names. Returns 0 or -errno. */
+int view_refresh_counters(const char *root, const char *path);

@@ -1,7 +1,11 @@
-/* Tries each limit that the device advertises, and each optional feature, and prints the result. */
+/*
+ * Tries each limit that the device advertises, and each optional feature, and prints the result.
+ * With an argument, it tries the numbers of objects instead, and holds all of them at once.
+ */
 #include "rig.h"
 
 #include <string.h>
+#include <time.h>
 
 static struct end end;
 
@@ -82,13 +86,146 @@ static void try_memlock(void)
            second && !ibv_dereg_mr(second) && ibv_reg_mr(end.pd, end.buffer, BUFFER_SIZE, 0));
 }
 
-int main(void)
+static bool reads_into(int sges)
 {
-    int cqs = 1;
+    struct ibv_sge list[64];
+    struct ibv_device_attr device;
+    struct end other;
 
+    if (sges > 64)
+        return false;
+    open_end(&other, IBV_QPT_RC, false);
+
+    struct ibv_qp_init_attr init = qp_request(&other, IBV_QPT_RC);
+
+    REQUIRE(!ibv_query_device(other.context, &device) && !ibv_destroy_qp(other.qp));
+    init.cap.max_send_sge = device.max_sge;
+    REQUIRE((other.qp = ibv_create_qp(other.pd, &init)));
+    other.card.qpn = other.qp->qp_num;
+    REQUIRE(!move_to(&other, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    REQUIRE(!join(&other, other.card));
+
+    struct request request = make_request(&other, IBV_WR_RDMA_READ, 8);
+    struct ibv_send_wr *bad;
+
+    for (int i = 0; i < sges; i++)
+        list[i] = request.sge;
+    request.wr.sg_list = list;
+    request.wr.num_sge = sges;
+
+    bool has_read = !ibv_post_send(other.qp, &request.wr, &bad) &&
+                    await_completion(&other).status == IBV_WC_SUCCESS;
+
+    close_end(&other);
+    return has_read;
+}
+
+/* Only a region whose pages come on demand can be that large. */
+static void try_region_size(void)
+{
+    struct ibv_device_attr device;
+
+    REQUIRE(!ibv_query_device(end.context, &device));
+    report("largest_region",
+           ibv_reg_mr(end.pd, end.buffer, device.max_mr_size, IBV_ACCESS_ON_DEMAND));
+    report("larger_region",
+           ibv_reg_mr(end.pd, end.buffer, device.max_mr_size + 1, IBV_ACCESS_ON_DEMAND));
+}
+
+static double cpu_seconds(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+/* Counts on from `existing` until a refusal, which must be quick and must end with a `destroy`. */
+#define COUNT(what, existing, make, destroy)                                                       \
+    do {                                                                                           \
+        void *last = NULL;                                                                         \
+        int count = existing;                                                                      \
+        for (void *made; (made = (make)); count++)                                                 \
+            last = made;                                                                           \
+        double start = cpu_seconds();                                                              \
+        REQUIRE(!(make) && errno == ENOMEM && cpu_seconds() - start < 0.05);                       \
+        REQUIRE(!last || (!destroy(last) && (make)));                                              \
+        printf("%s %d\n", what, count);                                                            \
+    } while (0)
+
+static void count_cqs(void)
+{
+    COUNT("max_cq", 1, ibv_create_cq(end.context, 1, NULL, NULL, 0), ibv_destroy_cq);
+}
+
+static struct ibv_qp *members[256];
+
+static union ibv_gid group_of(int number)
+{
+    return (union ibv_gid){.raw = {0xff, 0x0e, [14] = number >> 8, number}};
+}
+
+/* Fills one group after another. */
+static void count_attachments(void)
+{
+    int groups = 0, total = 0;
+
+    for (;; groups++) {
+        union ibv_gid group = group_of(groups);
+        int count = 0, error;
+
+        while (!(error = ibv_attach_mcast(members[count], &group, 0)))
+            REQUIRE(++count < 256);
+        REQUIRE(error == ENOMEM);
+        if (!count)
+            break;
+        total += count;
+    }
+    printf("max_mcast_grp %d\nmax_total_mcast_qp_attach %d\n", groups, total);
+
+    union ibv_gid first = group_of(0), another = group_of(groups);
+
+    REQUIRE(groups > 0);
+    for (int i = 0; i < total / groups; i++)
+        REQUIRE(!ibv_detach_mcast(members[i], &first, 0));
+    REQUIRE(!ibv_attach_mcast(members[0], &another, 0));
+}
+
+static void count_objects(void)
+{
+    struct ibv_qp_init_attr qp = qp_request(&end, IBV_QPT_UD);
+    struct ibv_srq_init_attr srq = {.attr = {1, 1, 0}};
+    struct ibv_device_attr device;
+
+    REQUIRE(!ibv_query_device(end.context, &device) && !join(&end, end.card));
+    qp.cap = (struct ibv_qp_cap){1, 1, 1, 1, 0};
+    for (int i = 0; i < 256; i++)
+        REQUIRE((members[i] = ibv_create_qp(end.pd, &qp)));
+    count_attachments();
+    COUNT("max_qp", 1 + 256, ibv_create_qp(end.pd, &qp), ibv_destroy_qp);
+    count_cqs();
+    if (device.max_srq)
+        COUNT("max_srq", 0, ibv_create_srq(end.pd, &srq), ibv_destroy_srq);
+    COUNT("max_mr", 1, ibv_reg_mr(end.pd, end.buffer, 8, 0), ibv_dereg_mr);
+    COUNT("max_mw", 0, ibv_alloc_mw(end.pd, IBV_MW_TYPE_1), ibv_dealloc_mw);
+    COUNT("max_pd", 1, ibv_alloc_pd(end.context), ibv_dealloc_pd);
+    COUNT("max_ah", 0, ibv_create_ah(end.pd, &end.attr.ah_attr), ibv_destroy_ah);
+    REQUIRE(!post(&end, make_request(&end, IBV_WR_RDMA_WRITE, 8)));
+    REQUIRE(await_completion(&end).status == IBV_WC_SUCCESS);
+}
+
+int main(int argc, char **argv)
+{
+    (void)argv;
     open_end(&end, IBV_QPT_RC, false);
+    if (argc > 1) {
+        count_objects();
+        return 0;
+    }
     LARGEST("max_qp_wr", makes_qp(IBV_QPT_RC, (struct ibv_qp_cap){.max_send_wr = n}));
     LARGEST("max_sge", makes_qp(IBV_QPT_RC, (struct ibv_qp_cap){.max_send_sge = n}));
+    LARGEST("max_sge_rd", reads_into(n));
+    LARGEST("max_pkeys", !ibv_query_pkey(end.context, 1, n - 1, &(__be16){0}));
     LARGEST("inline", makes_qp(IBV_QPT_RC, (struct ibv_qp_cap){.max_inline_data = n}));
     LARGEST("max_cqe", makes_cq(n));
     LARGEST("max_srq_wr", makes_srq(n, 1));
@@ -96,9 +233,8 @@ int main(void)
     LARGEST("max_qp_init_rd_atom", connects(n, 1));
     LARGEST("max_qp_rd_atom", connects(1, n));
     printf("max_mcast_qp_attach %d\n", count_group_members());
-    while (ibv_create_cq(end.context, 1, NULL, NULL, 0))
-        cqs++;
-    printf("max_cq %d\n", cqs);
+    count_cqs();
+    try_region_size();
     report("uc", makes_qp(IBV_QPT_UC, (struct ibv_qp_cap){0}));
     report("on_demand", ibv_reg_mr(end.pd, end.buffer, 8, IBV_ACCESS_ON_DEMAND));
     REQUIRE(!join(&end, end.card));

@@ -6,7 +6,6 @@ test_programs = {
   'call_verbs': [ibverbs],
   'close_everything': [ibverbs],
   'crash_rounds': [ibverbs],
-  'few_descriptors': [ibverbs],
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
   'rdma_cm_descriptor': [rdmacm, threads],
@@ -14,6 +13,7 @@ test_programs = {
   'net_peer': [ibverbs, threads],
   'read_with_events': [ibverbs],
   'refuse_direct_copy': [],
+  'shortage': [ibverbs, rdmacm],
   'zero_copy_cases': [ibverbs, threads],
 }
 
