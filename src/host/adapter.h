@@ -100,6 +100,7 @@ struct progress {
     uint64_t wakes_at;     /* the thread, at the latest; 0 once it has been kicked */
     atomic_bool is_leased; /* the program polls, and the thread only checks that it still does */
     atomic_uint lease_heartbeat;
+    atomic_bool has_served_sleeper; /* since the thread last looked */
     uint64_t lease_counted_since;
     uint64_t second_look_at; /* at the rings, after a lease; or 0 */
     unsigned fruitless_polls;

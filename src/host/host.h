@@ -94,6 +94,9 @@ struct host *host_open(const struct host_face *face);
 void host_enter(struct host *host);
 void host_leave(struct host *host);
 
+/* A hint, before posting sends. */
+void host_expect_post(struct host_qp *qp);
+
 /* After posting sends, or receives to a QP in ERR. */
 void host_post(struct host *host, struct host_qp *qp);
 

@@ -17,6 +17,8 @@
 #include <unistd.h>
 
 #define LEASE_TIME MILLISECOND
+/* Each look costs the poller a context switch, so they grow this much rarer while that is safe. */
+#define MAX_LEASE_STRETCH 8
 /* Peers send to a lease's holder without a barrier, so a packet may show just after the lease. */
 #define SECOND_LOOK (500 * MICROSECOND)
 /* A poller that finds nothing for this long looks after its peers; and then lets others run. */
@@ -26,10 +28,10 @@
 #define THREAD_SLICE (100 * MICROSECOND)
 
 enum {
-    LEASE_POLLS = 4,           /* in LEASE_TIME, to earn a lease */
-    POLLS_PER_CLOCK = 16,      /* how often a poller reads the clock */
-    THREAD_BUDGET = 64,        /* packets from one peer in one pass */
-    RENEWALS_FOR_FAVOUR = 100, /* of the lease, before the lock's favour is worth setting up */
+    LEASE_POLLS = 4,         /* in LEASE_TIME, to earn a lease */
+    POLLS_PER_CLOCK = 16,    /* how often a poller reads the clock */
+    THREAD_BUDGET = 64,      /* packets from one peer in one pass */
+    LEASES_FOR_FAVOUR = 100, /* before the lock's favour is worth setting up */
     MAX_EVENTS = 32,
 };
 
@@ -160,6 +162,12 @@ OUT_OF_LINE void host_post(struct host *host, struct host_qp *qp)
     hca_qp_doorbell(&qp->hca);
 }
 
+void host_expect_post(struct host_qp *qp)
+{
+    if (likely(qp->peer))
+        ring_expect_send(&qp->peer->out);
+}
+
 void host_post_one(struct host *host, struct host_qp *qp, uint32_t index,
                    const struct hca_send *send)
 {
@@ -184,9 +192,10 @@ static unsigned beat(struct tables *tables)
     return heartbeat;
 }
 
-static bool has_earned_lease(const struct adapter *adapter)
+static bool has_earned_lease(const struct adapter *adapter, unsigned stretch)
 {
-    return adapter->tables->heartbeat - adapter->progress.lease_heartbeat >= 2 * LEASE_POLLS;
+    return adapter->tables->heartbeat - adapter->progress.lease_heartbeat >=
+           2 * LEASE_POLLS * stretch;
 }
 
 /* What a poller does now and then: timers, and the peers that it may be waiting for. */
@@ -197,7 +206,7 @@ static OUT_OF_LINE void look_up(struct adapter *adapter)
 
     /* A packet from the network that the poller takes first wakes no thread to grant the lease. */
     if ((advance(adapter, now) < progress->wakes_at ||
-         (adapter->net && has_earned_lease(adapter))) &&
+         (adapter->net && has_earned_lease(adapter, 1))) &&
         !progress->is_leased)
         kick(progress);
     if (progress->fruitless_polls < POLLS_PER_CLOCK) {
@@ -343,7 +352,7 @@ static uint64_t take_turn(struct adapter *adapter, bool lease_expired)
     struct progress *progress = &adapter->progress;
     struct hca *hca = &adapter->host.hca;
     uint64_t now = host_now();
-    bool is_leased = !lease_expired && (progress->is_leased || has_earned_lease(adapter));
+    bool is_leased = !lease_expired && (progress->is_leased || has_earned_lease(adapter, 1));
     bool is_busy = false;
 
     if (is_leased != progress->is_leased || now - progress->lease_counted_since > LEASE_TIME) {
@@ -408,12 +417,19 @@ static void show_life(struct tables *tables)
     pthread_mutex_lock(&tables->life);
 }
 
+/* A peer that polls rings when we stop. One that sleeps, or is on another host, waits for our look.
+ */
+static bool may_stretch_lease(struct adapter *adapter)
+{
+    return !atomic_exchange(&adapter->progress.has_served_sleeper, false) && !adapter->net;
+}
+
 static void *run_thread(void *argument)
 {
     struct adapter *adapter = argument;
     struct progress *progress = &adapter->progress;
     struct epoll_event events[MAX_EVENTS];
-    unsigned unwatches = 0, renewals = 0;
+    unsigned unwatches = 0, leased_for = 0, stretch = 1;
 
     pthread_setname_np(pthread_self(), "softhca");
     ask_for_short_slices();
@@ -425,12 +441,16 @@ static void *run_thread(void *argument)
 
         if (count < 0 && errno != EINTR)
             break;
-        if (is_lease_check && has_earned_lease(adapter)) {
+        if (is_lease_check && has_earned_lease(adapter, stretch)) {
             restart_lease_count(adapter); /* without the lock, so as not to disturb the poller */
-            if (++renewals == RENEWALS_FOR_FAVOUR && !host_lock.is_enabled)
+            leased_for += stretch;
+            if (leased_for >= LEASES_FOR_FAVOUR && !host_lock.is_enabled)
                 favoured_lock_enable(&host_lock);
+            stretch = may_stretch_lease(adapter) ? MIN(stretch + 1, MAX_LEASE_STRETCH) : 1;
+            timeout = stretch * LEASE_TIME;
             continue;
         }
+        stretch = 1;
         favoured_lock_acquire(&host_lock);
         handle_events(adapter, events, count, unwatches);
         timeout = take_turn(adapter, is_lease_check);

@@ -95,6 +95,7 @@ void peers_flush(struct adapter *adapter)
         ring_flush(&peer->out);
         if (!peer->tables || holds_lease(peer))
             continue;
+        atomic_store_explicit(&adapter->progress.has_served_sleeper, true, memory_order_relaxed);
 
         /* The peer sets its flag, then looks at the ring; we fill the ring, then look at the flag.
          */

@@ -120,6 +120,11 @@ static void prefetch_for_writing(const void *line)
 #endif
 }
 
+void ring_expect_send(struct ring_producer *producer)
+{
+    prefetch_for_writing(&producer->ring->slots[producer->produced % RING_SLOTS]);
+}
+
 /* Starts the next slot, with the ACK that is held, if any. Returns how much of the body that took.
  */
 static size_t start_slot(struct ring_producer *producer, struct ring_slot **slot)

@@ -67,6 +67,9 @@ int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
               unsigned piece_count);
 void ring_flush(struct ring_producer *producer);
 
+/* Takes the next slot's line from a consumer that spins on it, while the packet is being made. */
+void ring_expect_send(struct ring_producer *producer);
+
 /* The same, faster, for a connected QP's packet that fits a slot. Otherwise it does nothing. */
 bool ring_send_small(struct ring_producer *producer, const struct wire_packet *packet,
                      uint16_t target, const struct iovec *pieces, unsigned piece_count);

@@ -98,6 +98,7 @@ static ALWAYS_INLINE int post_list(struct qp *qp, struct ibv_send_wr **wr,
     if (qp->is_extended)
         lock_acquire(&qp->batch.lock);
     host_enter(qp->host);
+    host_expect_post(&qp->engine);
 
     uint32_t first = qp->sends.posted;
     int error = send_check_state(qp);
