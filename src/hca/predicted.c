@@ -68,6 +68,7 @@ bool predicted_turn(struct hca_qp *qp, uint32_t index, const struct hca_send *se
         list_append(&qp->hca->blocked, &qp->run_node);
         return true;
     }
+    requester->unasked = 0;
     requester->current = requester->fresh = index + 1;
     requester->current_psn = requester->next_psn = requester->fresh_psn = psn_add(psn, 1);
     if (requester->timer_kind == HCA_TIMER_OFF)

@@ -102,6 +102,7 @@ struct hca_requester {
     uint32_t copied;               /* bytes of the current request copied directly */
     uint8_t reads_in_flight;       /* READs and atomics */
     uint8_t retries, rnr_retries;  /* used since the last progress */
+    uint8_t unasked;               /* packets sent since one asked for an ACK */
     uint8_t timer_kind;
     uint8_t rnr_code;
     bool draining;

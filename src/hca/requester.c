@@ -9,7 +9,8 @@
 #define BULK_BYTES (16U << 10)
 /* A loan takes one slot of a ring, but other QPs' packets wait for all its bytes. */
 #define LOANS_AHEAD 3
-#define ACK_EVERY   8
+/* An ACK is asked for so many times in a window, within these bounds on their distance. */
+enum { ACKS_PER_WINDOW = 4, LEAST_ACK_DISTANCE = 8, MOST_ACK_DISTANCE = 64 };
 /* A request whose Q_Key has this bit sends the QP's own instead. */
 #define QKEY_FROM_QP (1U << 31)
 
@@ -94,6 +95,18 @@ static uint32_t window(const struct hca_qp *qp)
     return qp->way->lossy ? qp->requester.pacing.window : MAX_PSNS_OUTSTANDING;
 }
 
+static bool is_time_for_ack(const struct hca_qp *qp)
+{
+    uint32_t room = window(qp);
+
+    if (qp->way->share)
+        room = MIN(room, qp->way->share->pacing.window);
+
+    uint32_t distance = MIN(MAX(room / ACKS_PER_WINDOW, LEAST_ACK_DISTANCE), MOST_ACK_DISTANCE);
+
+    return qp->requester.unasked + 1U >= distance || psns_outstanding(qp) + 1 >= window(qp);
+}
+
 static void begin_packet(const struct hca_qp *qp, const struct hca_send *send,
                          struct wire_packet *packet)
 {
@@ -119,6 +132,7 @@ static enum step transmit(struct hca_qp *qp, const struct wire_packet *packet,
         return STEP_BLOCKED;
     if (qp->way->share && qp->requester.next_psn == qp->requester.fresh_psn)
         share_sent(qp, psn_count);
+    qp->requester.unasked = packet->ack_request ? 0 : qp->requester.unasked + 1;
     advance(qp, psn_count, ends_request);
     if (!hca_qp_is_reliable(qp))
         completer_acknowledge(qp, qp->requester.next_psn);
@@ -201,8 +215,7 @@ static enum step send_data(struct hca_qp *qp, const struct hca_send *send, uint3
     packet.solicited = is_last && (send->flags & HCA_SOLICITED) &&
                        (send->operation == HCA_SEND || (send->flags & HCA_WITH_IMMEDIATE));
     packet.ack_request =
-        hca_qp_is_reliable(qp) && (is_last || psn_count > 1 || packet.psn % ACK_EVERY == 0 ||
-                                   psns_outstanding(qp) + 1 >= window(qp));
+        hca_qp_is_reliable(qp) && (is_last || psn_count > 1 || is_time_for_ack(qp));
     turn_spend(budget, packet.loan ? 0 : packet.length);
     return transmit(qp, &packet, &span, psn_count, is_last);
 }
@@ -300,12 +313,9 @@ static bool may_copy_directly(const struct hca_qp *qp, const struct hca_send *se
 
 /* A QP waits only after a packet that will be answered, or the room that it holds would stay held.
  */
-static bool waits_for_share(struct hca_qp *qp, const struct hca_send *send, uint32_t offset)
+static bool waits_for_share(struct hca_qp *qp)
 {
-    uint32_t psn = qp->requester.next_psn;
-
-    return psn == qp->requester.fresh_psn &&
-           (!offset || send->operation == HCA_READ || psn_add(psn, -1) % ACK_EVERY == 0) &&
+    return qp->requester.next_psn == qp->requester.fresh_psn && !qp->requester.unasked &&
            !share_admits(qp);
 }
 
@@ -343,7 +353,7 @@ static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint3
         }
     }
 
-    if (psns_outstanding(qp) >= window(qp) || (qp->way->share && waits_for_share(qp, send, offset)))
+    if (psns_outstanding(qp) >= window(qp) || (qp->way->share && waits_for_share(qp)))
         return STEP_WAIT;
     if (send_is_read_or_atomic(send))
         return send_read_or_atomic(qp, send, offset);
@@ -354,7 +364,10 @@ enum turn requester_run(struct hca_qp *qp)
 {
     struct hca_requester *requester = &qp->requester;
 
-    for (uint32_t budget = TURN_BYTES; requester->timer_kind != HCA_TIMER_RNR && !qp->failing;) {
+    /* On a network, the end of each turn leaves a batch of packets short. */
+    uint32_t budget = qp->way->lossy ? bulk_step(qp) : TURN_BYTES;
+
+    while (requester->timer_kind != HCA_TIMER_RNR && !qp->failing) {
         if (requester->current == requester->fresh && hca_qp_state(qp) != HCA_RTS)
             break; /* SQD holds what has not started */
 

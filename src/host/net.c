@@ -23,6 +23,9 @@ _Static_assert(UDP_BLOCK_SHIFT == HOST_BLOCK_BITS, "the kernel steers by the hos
 /* How long the thread watches the socket in spite of a lease, once a poller has let a peer down. */
 #define DISTRUST_TIME (200 * MILLISECOND)
 
+/* How long the thread waits awake for the rest of a message. Waking it costs the sender more. */
+#define LINGER_TIME (50 * MICROSECOND)
+
 struct net {
     struct adapter *adapter;
     struct host_service service;
@@ -38,7 +41,8 @@ struct net {
     bool is_active;     /* there was traffic lately, so every poll reads the socket */
     bool is_watched;    /* by the progress thread */
     bool was_abandoned; /* by a poller, so what is in the socket has waited */
-    uint64_t quiet_at, distrusted_until;
+    bool has_bulk; /* since the last look at the clock, a packet that was not its message's last */
+    uint64_t lingers_until, quiet_at, distrusted_until;
 };
 
 /* A process on another host, as far as its address and QP numbers tell. */
@@ -214,6 +218,7 @@ bool net_receive(struct adapter *adapter, unsigned budget)
         take(adapter, &arrival);
         if (arrival.verdict != UDP_GOOD)
             continue;
+        net->has_bulk |= !(wire_traits[arrival.packet.opcode] & WIRE_IS_LAST);
         if (unlikely(net->was_abandoned) && is_one_sided(&arrival))
             net->distrusted_until = host_now() + DISTRUST_TIME;
         if (is_leased && is_unreliable_message(&arrival) && !--budget)
@@ -223,6 +228,16 @@ bool net_receive(struct adapter *adapter, unsigned budget)
         note_traffic(net);
     errno = saved_errno;
     return found;
+}
+
+bool net_expects_more(struct adapter *adapter, uint64_t now)
+{
+    struct net *net = adapter->net;
+
+    if (net->has_bulk)
+        net->lingers_until = now + LINGER_TIME;
+    net->has_bulk = false;
+    return now < net->lingers_until;
 }
 
 void net_lease_expired(struct adapter *adapter)

@@ -25,6 +25,9 @@ void net_flush(struct adapter *adapter);
  */
 bool net_receive(struct adapter *adapter, unsigned budget);
 
+/* Whether a long message is arriving, so that the thread should not sleep yet. */
+bool net_expects_more(struct adapter *adapter, uint64_t now);
+
 /* The program has stopped polling without notice. Called before the thread takes over. */
 void net_lease_expired(struct adapter *adapter);
 

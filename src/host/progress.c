@@ -1,6 +1,6 @@
 /*
  * Who runs the engine. A program that polls runs it itself, and holds a *lease*: peers then ring no
- * doorbell, and the progress thread only looks once a millisecond whether the polling goes on.
+ * doorbell, and the progress thread only looks now and then whether the polling goes on.
  * Without a lease the thread does the work, and sleeps until a doorbell or a deadline.
  */
 #include "base/descriptor.h"
@@ -378,7 +378,7 @@ static uint64_t take_turn(struct adapter *adapter, bool lease_expired)
 
     if (is_leased)
         deadline = now + LEASE_TIME;
-    else if (is_busy || has_work(hca))
+    else if (is_busy || has_work(hca) || (adapter->net && net_expects_more(adapter, now)))
         deadline = now;
     else if (progress->second_look_at)
         deadline = MIN(deadline, progress->second_look_at);

@@ -322,10 +322,28 @@ static struct train *start_train(struct udp_sender *sender, const struct wire_pa
     return train;
 }
 
+/* Writes a packet of `size` bytes at the end of a train, and sums its payload while copying it. */
+static void load(struct train *train, size_t size, const struct wire_packet *packet,
+                 const struct iovec *pieces, unsigned piece_count)
+{
+    static const uint8_t padding[3];
+    uint8_t *start = train->bytes + train->size, *at = start + wire_encode(packet, start);
+
+    train->envelope.ipv4_id = train->packets;
+
+    uint32_t icrc = wire_icrc_begin(&train->envelope, start, size - WIRE_ICRC_SIZE);
+
+    icrc = wire_icrc_add(icrc, start + WIRE_BTH_SIZE, at - start - WIRE_BTH_SIZE, NULL);
+    for (unsigned i = 0; i < piece_count; at += pieces[i++].iov_len)
+        icrc = wire_icrc_add(icrc, pieces[i].iov_base, pieces[i].iov_len, at);
+    store_le32(start + size - WIRE_ICRC_SIZE,
+               wire_icrc_add(icrc, padding, wire_padding(packet->length), at));
+}
+
 /* Makes the `size` bytes at the end of a train its last packet. */
 static void couple(struct train *train, size_t size)
 {
-    seal(train, train->bytes + train->size, size, train->packets++);
+    train->packets++;
     train->size += size;
     train->closed = size < train->packet_size;
 }
@@ -366,15 +384,12 @@ int udp_send(struct udp_sender *sender, const struct wire_path *path,
             return -EAGAIN;
     }
 
-    uint8_t *at = train->bytes + train->size;
-
-    at += wire_encode(packet, at);
-    for (unsigned i = 0; i < piece_count; i++)
-        at = mempcpy(at, pieces[i].iov_base, pieces[i].iov_len);
-    store_le32(at, 0); /* the padding */
+    load(train, size, packet, pieces, piece_count);
     couple(train, size);
-    if (ack_follows)
+    if (ack_follows) {
+        seal(train, train->bytes + size, ACK_SIZE, 1);
         couple(train, ACK_SIZE);
+    }
     train->closed |= packet->dest_qpn == WIRE_GSI_QPN; /* the next may be for another process */
     sender->used += size;
     return 0;

@@ -1,9 +1,9 @@
 #include "wire/icrc.h"
 
 #include "base/bytes.h"
+#include "wire/crc.h"
 #include "wire/packet.h"
 
-#include <libdeflate.h>
 #include <netinet/in.h>
 
 enum {
@@ -19,10 +19,9 @@ enum {
 
 /*
  * `prefix` holds room for the LRH, and then the headers through the BTH. Sets to ones what may
- * change on the way, and sums the prefix and the rest.
+ * change on the way, and sums it.
  */
-static uint32_t mask_and_sum(uint8_t *prefix, bool is_ipv4, bool over_udp, const uint8_t *rest,
-                             size_t rest_size)
+static uint32_t mask_and_sum(uint8_t *prefix, bool is_ipv4, bool over_udp)
 {
     uint8_t *at = prefix + LRH_SIZE;
 
@@ -43,7 +42,12 @@ static uint32_t mask_and_sum(uint8_t *prefix, bool is_ipv4, bool over_udp, const
     }
     at[4] = 0xff; /* congestion bits */
     at += WIRE_BTH_SIZE;
-    return libdeflate_crc32(libdeflate_crc32(0, prefix, at - prefix), rest, rest_size);
+    return wire_icrc_add(0, prefix, at - prefix, NULL);
+}
+
+uint32_t wire_icrc_add(uint32_t icrc, const uint8_t *bytes, size_t size, uint8_t *copy)
+{
+    return wire_crc(wire_crc_best_width(), icrc, bytes, size, copy);
 }
 
 uint32_t wire_icrc(enum wire_roce_version version, const uint8_t *network, size_t size)
@@ -54,11 +58,12 @@ uint32_t wire_icrc(enum wire_roce_version version, const uint8_t *network, size_
     uint8_t prefix[MAX_PREFIX_SIZE];
 
     memcpy(prefix + LRH_SIZE, network, headers_size);
-    return mask_and_sum(prefix, is_ipv4, over_udp, network + headers_size, size - headers_size);
+    return wire_icrc_add(mask_and_sum(prefix, is_ipv4, over_udp), network + headers_size,
+                         size - headers_size, NULL);
 }
 
-uint32_t wire_icrc_in_envelope(const struct wire_envelope *envelope, const uint8_t *transport,
-                               size_t size)
+uint32_t wire_icrc_begin(const struct wire_envelope *envelope, const uint8_t *transport,
+                         size_t size)
 {
     bool is_ipv4 = wire_gid_is_ipv4(&envelope->source);
     size_t udp_size = WIRE_UDP_SIZE + size + WIRE_ICRC_SIZE;
@@ -85,7 +90,14 @@ uint32_t wire_icrc_in_envelope(const struct wire_envelope *envelope, const uint8
     store_be16(udp + 2, WIRE_ROCE_UDP_PORT);
     store_be16(udp + 4, udp_size);
     memcpy(udp + WIRE_UDP_SIZE, transport, WIRE_BTH_SIZE);
-    return mask_and_sum(prefix, is_ipv4, true, transport + WIRE_BTH_SIZE, size - WIRE_BTH_SIZE);
+    return mask_and_sum(prefix, is_ipv4, true);
+}
+
+uint32_t wire_icrc_in_envelope(const struct wire_envelope *envelope, const uint8_t *transport,
+                               size_t size)
+{
+    return wire_icrc_add(wire_icrc_begin(envelope, transport, size), transport + WIRE_BTH_SIZE,
+                         size - WIRE_BTH_SIZE, NULL);
 }
 
 static uint32_t multiply(uint32_t a, uint32_t b)

@@ -24,6 +24,11 @@ struct wire_envelope {
 uint32_t wire_icrc_in_envelope(const struct wire_envelope *envelope, const uint8_t *transport,
                                size_t size);
 
+/* The same in steps: up to the BTH's end, and then the rest, which may be copied on the way. */
+uint32_t wire_icrc_begin(const struct wire_envelope *envelope, const uint8_t *transport,
+                         size_t size);
+uint32_t wire_icrc_add(uint32_t icrc, const uint8_t *bytes, size_t size, uint8_t *copy);
+
 /*
  * Checks the ICRC that follows those `size` bytes. A socket hides the IPv4 id, so the envelope's is
  * only a guess that saves time: it becomes the one id that makes the ICRC right, if there is one.

@@ -5,6 +5,7 @@ wire = static_library(
   'wire',
   files(
     'address.c',
+    'crc.c',
     'frame.c',
     'icrc.c',
     'mad.c',

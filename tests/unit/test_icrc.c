@@ -2,6 +2,7 @@
 #include "base/bytes.h"
 #include "base/random.h"
 #include "unit.h"
+#include "wire/crc.h"
 #include "wire/icrc.h"
 #include "wire/packet.h"
 
@@ -164,6 +165,29 @@ static void version_1_covers_all_but_the_variant_fields(void **state)
     assert_int_equal(icrc, bitwise_crc(covered, sizeof(covered)));
 }
 
+static void every_width_gives_the_bitwise_crc(void **state)
+{
+    struct random random = {3};
+    uint8_t bytes[4400];
+
+    (void)state;
+    for (size_t i = 0; i < sizeof(bytes); i++)
+        bytes[i] = random_next(&random);
+    for (size_t size = 64; size <= sizeof(bytes); size++) {
+        uint32_t expected = bitwise_crc(bytes, size), split = size % 61;
+
+        for (unsigned width = 0; width <= wire_crc_best_width(); width++) {
+            uint32_t begun = wire_crc(width, 0, bytes, split, NULL);
+            uint8_t copy[sizeof(bytes) + 1] = {0};
+
+            assert_int_equal(wire_crc(width, begun, bytes + split, size - split, NULL), expected);
+            assert_int_equal(wire_crc(width, begun, bytes + split, size - split, copy), expected);
+            assert_memory_equal(copy, bytes + split, size - split);
+            assert_int_equal(copy[size - split], 0);
+        }
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -172,6 +196,7 @@ int main(void)
         cmocka_unit_test(captured_ids_are_recovered),
         cmocka_unit_test(ids_are_recovered_at_every_size),
         cmocka_unit_test(damage_is_noticed),
+        cmocka_unit_test(every_width_gives_the_bitwise_crc),
         cmocka_unit_test(version_1_covers_all_but_the_variant_fields),
     };
 
