@@ -70,6 +70,9 @@ static void identity(void)
     plain(CMD_QUERY_PORT, 0, PORT_NUMBER, 0);
     plain(CMD_MOD_STAT_CFG, 2, 0, 0);
     driver_command(CMD_MAD_IFC, 0, PORT_NUMBER, INBOX, mad, sizeof(mad));
+    mad[3] = 1;     /* Get */
+    mad[17] = 0x11; /* NodeInfo */
+    driver_command(CMD_MAD_IFC, 0, PORT_NUMBER, INBOX, mad, sizeof(mad));
     store_be16(settings + 0x16, WIRE_ROCE_UDP_PORT);
     driver_command(CMD_CONFIG_DEV, 0, 0, INBOX, settings, sizeof(settings));
     plain(CMD_DUMP_ETH_STATS, 0, PORT_NUMBER, 0);
@@ -113,8 +116,9 @@ static void states(void)
 
 static void changes(void)
 {
-    uint8_t cq[32] = {[12] = 5, [31] = (CQ_BUFFERS / PAGE + 2) * MTT_SIZE};
+    uint8_t cq[32] = {[12] = 4};
 
+    store_be32(cq + 28, RAM_SIZE / PAGE * MTT_SIZE); /* the stub, where twice as much is too much */
     play(STEP_BOOT);
     play(STEP_OPEN);
     driver_create_qp(RC_SRQ);

@@ -258,6 +258,7 @@ static bool find_xrc_srq(struct hca_qp *qp, uint32_t srq_number, uint32_t *pd)
     return srq_number == SRQ;
 }
 
+/* The paged area lacks its last page. */
 static void *translate(struct hca *hca, const struct hca_key *key, uint64_t position,
                        uint32_t *length, bool writing)
 {
@@ -265,7 +266,8 @@ static void *translate(struct hca *hca, const struct hca_key *key, uint64_t posi
     (void)key;
     (void)writing;
     *length = MIN(*length, PAGE - position % PAGE);
-    return (void *)(uintptr_t)position;
+    return position < (uintptr_t)memory[PAGED] + AREA_SIZE - PAGE ? (void *)(uintptr_t)position
+                                                                  : NULL;
 }
 
 /* The guarded area has lost its second half. */
@@ -649,7 +651,9 @@ static void reads_arrive(void)
     play_packet(RC_LOSSY, WIRE_FETCH_ADD, ATOMIC, 0);
     play_packet(RC_LOSSY, WIRE_COMPARE_SWAP, GUARDED, 0);
     PLAY(STEP_PACE, 0);
-    EXPECT(run.replies == 17 + 1 + 2);
+    play_packet(RC, WIRE_READ_REQUEST, GUARDED, 300);
+    play_packet(RC, WIRE_READ_REQUEST, PAGED, 300);
+    EXPECT(run.replies == 17 + 1 + 2 + 4);
     PLAY(STEP_REVOKE, READABLE);
 }
 
@@ -683,7 +687,7 @@ static void other_transports(void)
     play_packet(UC, WIRE_UC | WIRE_WRITE_ONLY_IMMEDIATE, FAST, 20);
     play_packet(UD, WIRE_UD | WIRE_SEND_ONLY, LOCAL, 500);
     play_packet(XRC_RECEIVE, WIRE_XRC | WIRE_SEND_ONLY, LOCAL, 500);
-    play_packet(XRC_RECEIVE, WIRE_XRC | WIRE_WRITE_ONLY, PAGED, 4096);
+    play_packet(XRC_RECEIVE, WIRE_XRC | WIRE_WRITE_ONLY, FAST, 4096);
     PLAY(STEP_SEND, XRC_SEND, HCA_WRITE, 0, LOCAL, 0, 0, 0, 50);
     play_packet(XRC_SEND, WIRE_XRC | WIRE_ACK, LOCAL, 0);
     EXPECT(run.successes == 4);

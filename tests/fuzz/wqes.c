@@ -202,6 +202,17 @@ static void wire(void)
     EXPECT(driver_successes(CQ) == 2 && guest.frames_out == 1 + 80);
 }
 
+/* Nothing is acknowledged, so the fourth WQE finds no room. */
+static void overrun(void)
+{
+    for (int i = 0; i < 4; i++) {
+        driver_begin_wqe(RC_WIRE, WQE_SEND, HCA_MAX_SGES * SEGMENT_SIZE, 0, 0);
+        driver_put_pointer(PHYSICAL_MPT, DATA, 8);
+        play(STEP_SEND);
+    }
+    EXPECT(hca_qp_state(&qp_find(guest.card, FIRST_QPN + RC_WIRE)->engine) == HCA_ERR);
+}
+
 /* Ethernet, IP and 20 bytes of TCP or UDP. Returns the size. */
 static size_t ip_frame(bool is_ipv4, uint8_t protocol, uint8_t frame[80])
 {
@@ -255,6 +266,7 @@ void target_make_seeds(void)
     seed("keys", keys);
     seed("datagrams", datagrams);
     seed("wire", wire);
+    seed("overrun", overrun);
     seed("ipv4", ipv4);
     seed("ipv6", ipv6);
 }
