@@ -25,7 +25,9 @@ export BUILD
 
 # Debian's own Python: another one on PATH would not see the packages.
 PYTHON = /usr/bin/python3
-PYTEST = $(PYTHON) -m pytest -q --durations=5
+# Most tests spend their time waiting, so several run at once.
+WORKERS ?= 3
+PYTEST = $(PYTHON) -m pytest -q --durations=5 -n $(WORKERS) --dist loadgroup
 NEED = @scripts/install-packages
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
@@ -73,7 +75,7 @@ test-slow:
 test-guest:
 	$(NEED) build test guest
 	@$(MAKE) all
-	$(PYTEST) tests/guest $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile tests/guest $(ARGS)
 
 test-sanitize:
 	@UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(MAKE) test BUILD=build-sanitize \

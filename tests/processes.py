@@ -1,6 +1,7 @@
 """Child processes of tests: bounded in time, with their output kept, and ended by pid."""
 import contextlib
 import os
+import random
 import shlex
 import signal
 import socket
@@ -25,9 +26,14 @@ def wait_until(condition, what, timeout=TIMEOUT):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the kernel's ephemeral ports, and in a range that no other worker of this run uses."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    for _ in range(100):
+        port = 20000 + 1000 * (worker % 12) + random.randrange(1000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("no TCP port is free")
 
 
 class Process:

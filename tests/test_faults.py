@@ -32,6 +32,7 @@ def test_data_survives_a_bad_wire(fabric, rule, evidence):
     assert puppet.finish().stderr == ""
 
 
+@pytest.mark.xdist_group("port 4791 on loopback")
 def test_data_survives_loss_on_the_network(fabric):
     puppet = Puppet(fabric, "--net", "lo", "--link", "udp", "--fault", "drop=0.01",
                     env=LONG_TIMEOUT)

@@ -27,6 +27,7 @@ def opcodes(file):
     return counts
 
 
+@pytest.mark.xdist_group("port 4791 on loopback")
 @pytest.mark.parametrize("options", [[], ["--net", "lo", "--link", "udp"]], ids=["local", "udp"])
 def test_a_shared_capture_has_each_packet_once(fabric, options):
     puppet = Puppet(fabric, "--pcap", "all.pcap", *options, env=NO_TIMEOUT)
