@@ -10,7 +10,6 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 /* A higher number would make the kernel's table, and so each fork, needlessly large. */
@@ -42,12 +41,14 @@ void descriptors_unlock(void)
     lock_depth--;
 }
 
-/* Not close(), which the verbs face overrides and which a cancelled thread may not return from. */
-static void close_keeping_errno(int fd)
+/* Through libc, or a sanitizer would take the number's next user for a racing one. */
+void descriptor_discard(int fd)
 {
-    int saved_errno = errno;
+    int saved_errno = errno, cancel_state;
 
-    syscall(SYS_close, fd);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    close(fd);
+    pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
 }
 
@@ -70,7 +71,7 @@ static int move_up(int fd, int floor)
         int moved = fcntl(fd, F_DUPFD_CLOEXEC, floor);
 
         if (moved >= 0) {
-            close_keeping_errno(fd);
+            descriptor_discard(fd);
             fd = moved;
             break;
         }
@@ -79,7 +80,7 @@ static int move_up(int fd, int floor)
     if (fd < 0 || fd >= LOWEST_FLOOR)
         return fd;
     /* The program closed a standard stream, and may yet write to its number. */
-    close_keeping_errno(fd);
+    descriptor_discard(fd);
     errno = EMFILE;
     return -1;
 }
@@ -109,7 +110,7 @@ static int record(int fd, const void *holder)
     if (fd < 0)
         return -1;
     if (!make_room(fd)) {
-        close_keeping_errno(fd);
+        descriptor_discard(fd);
         return -1;
     }
     entries[fd] = (struct entry){holder, descriptor_identity(fd)};
@@ -162,7 +163,7 @@ void descriptor_close_lent(int fd, const void *lender)
     descriptors_lock();
     if (is_held(fd, lender)) {
         entries[fd].holder = NULL;
-        close_keeping_errno(fd);
+        descriptor_discard(fd);
     }
     descriptors_unlock();
 }

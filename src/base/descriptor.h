@@ -23,6 +23,9 @@ int descriptor_keep_and_unlock(int fd);
 /* Closes a kept descriptor. Ignores -1, and keeps errno. */
 void descriptor_close(int fd);
 
+/* Closes one that was never kept. Keeps errno, and does not let the thread be cancelled. */
+void descriptor_discard(int fd);
+
 /* Like descriptor_keep(), but the number stays low. `lender` is any address that tells who. */
 int descriptor_lend(int fd, const void *lender);
 bool descriptor_is_lent(int fd, const void *lender);

@@ -13,7 +13,6 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 enum { LINK_LOCAL_GIDS = 0, IPV4_GIDS = DEVICE_IPV4_GIDS, OTHER_GIDS = 4, SMALLEST_MTU = 256 };
@@ -145,7 +144,7 @@ static uint16_t mtu_on(const char *interface)
     if (ioctl(fd, SIOCGIFMTU, &request) == 0)
         while (mtu > SMALLEST_MTU && mtu + LARGEST_OVERHEAD > request.ifr_mtu)
             mtu /= 2;
-    syscall(SYS_close, fd);
+    descriptor_discard(fd);
     return mtu;
 }
 

@@ -24,8 +24,8 @@ static bool copy_through_pipe(uint8_t *to, const uint8_t *from, size_t length)
         is_whole = syscall(SYS_write, ends[1], from + done, part) == part &&
                    syscall(SYS_read, ends[0], to + done, part) == part;
     }
-    syscall(SYS_close, ends[0]);
-    syscall(SYS_close, ends[1]);
+    descriptor_discard(ends[0]);
+    descriptor_discard(ends[1]);
     descriptors_unlock();
     return is_whole;
 }

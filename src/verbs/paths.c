@@ -58,12 +58,13 @@
         va_end(rest);                                                                              \
     }
 
-/* Before glibc 2.33, stat() and its kin were inline calls of these. */
+/* Before glibc 2.33, stat() and its kin were inline calls of these. A sanitizer's still are. */
 #define OLD_STAT(name, modern, parameters, ...)                                                    \
     EXPORT int name parameters                                                                     \
     {                                                                                              \
         (void)version;                                                                             \
-        return modern(__VA_ARGS__);                                                                \
+        LOCATE_OR_RETURN(path, -1);                                                                \
+        return next_##modern()(__VA_ARGS__);                                                       \
     }
 
 /* Each of these has a twin for large files, whose name and structures end in 64. */

@@ -260,15 +260,16 @@ EXPORT int fstat64(int fd, struct stat64 *status)
     return disguise(next_fstat64()(fd, status), fd, &status->st_mode, &status->st_rdev);
 }
 
-/* What programs built for glibc before 2.33 call. */
+/* What programs built for glibc before 2.33 call, and a sanitizer's fstat(): so not by that name.
+ */
 EXPORT int __fxstat(int version, int fd, struct stat *status)
 {
     (void)version;
-    return fstat(fd, status);
+    return disguise(next_fstat()(fd, status), fd, &status->st_mode, &status->st_rdev);
 }
 
 EXPORT int __fxstat64(int version, int fd, struct stat64 *status)
 {
     (void)version;
-    return fstat64(fd, status);
+    return disguise(next_fstat64()(fd, status), fd, &status->st_mode, &status->st_rdev);
 }

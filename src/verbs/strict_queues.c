@@ -22,8 +22,10 @@ struct late_sends {
     } notes[];
 };
 
-static const struct host_face *plain;
-static struct ibv_context_ops plain_ops;
+/* Any thread that opens a device or the host sets these, always to the same. */
+static const struct host_face *_Atomic plain;
+static int (*_Atomic plain_poll_cq)(struct ibv_cq *cq, int wanted, struct ibv_wc *wcs);
+static int (*_Atomic plain_arm)(struct ibv_cq *cq, int solicited_only);
 
 /* A forked child has a new host, and starts this afresh. */
 static struct holder {
@@ -213,7 +215,7 @@ const struct host_face *strict_face(const struct host_face *given)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    __atomic_store_n(&plain, given, __ATOMIC_RELAXED);
+    plain = given;
     pthread_once(&once, build_face);
     return &face;
 }
@@ -230,7 +232,7 @@ void strict_scramble(struct ibv_wc *wc)
 
 static int poll_cq(struct ibv_cq *cq, int wanted, struct ibv_wc *wcs)
 {
-    int count = plain_ops.poll_cq(cq, wanted, wcs);
+    int count = atomic_load(&plain_poll_cq)(cq, wanted, wcs);
 
     for (int i = 0; i < count; i++)
         strict_scramble(&wcs[i]);
@@ -248,14 +250,15 @@ static int arm(struct ibv_cq *cq, int solicited_only)
         host_leave(host);
         nanosleep(&(struct timespec){.tv_nsec = ARMING_PAUSE}, NULL);
     }
-    return plain_ops.req_notify_cq(cq, solicited_only);
+    return atomic_load(&plain_arm)(cq, solicited_only);
 }
 
 void strict_install_ops(struct verbs_context *verbs)
 {
     if (!is_strict())
         return;
-    plain_ops = verbs->context.ops;
+    plain_poll_cq = verbs->context.ops.poll_cq;
+    plain_arm = verbs->context.ops.req_notify_cq;
     verbs->context.ops.poll_cq = poll_cq;
     verbs->context.ops.req_notify_cq = arm;
 }
