@@ -9,6 +9,8 @@
 #   make test-slow      long runs, packaging, other releases of rdma-core
 #   make test-guest     QEMU guests: Soft-RoCE as a peer, Linux's drivers on the PCI face
 #   make test-sanitize  make test under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-threads   threads that post, poll and destroy at once, under ThreadSanitizer
+#   make test-cross     the portable layers' tests on s390x and aarch64, under qemu-user
 #   make test-fuzz      a short pass of each fuzz target, and the inputs that once failed
 #   make fuzz           each fuzz target for FUZZ_SECONDS (600); ARGS name targets
 #   make lint           -Werror, clang-format, clang-tidy, flake8 and mypy
@@ -31,7 +33,7 @@ PYTEST = $(PYTHON) -m pytest -q --durations=5 -n $(WORKERS) --dist loadgroup
 NEED = @scripts/install-packages
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
-    bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz
+    bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz test-threads test-cross
 MAKEFLAGS += --no-print-directory
 
 all:
@@ -81,6 +83,17 @@ test-sanitize:
 	@UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(MAKE) test BUILD=build-sanitize \
 	    MESON_OPTIONS='-Db_sanitize=address,undefined -Doptimization=1 -Db_lto=false'
 
+test-threads:
+	$(NEED) build
+	@test -e build-threads/build.ninja || meson setup build-threads -Db_sanitize=thread \
+	    -Doptimization=1 -Db_lto=false
+	ninja -C build-threads libsofthca.so tests/threads/races
+	@tests/threads/run build-threads
+
+test-cross:
+	$(NEED) build cross
+	@tests/cross/run build-cross
+
 fuzzers:
 	$(NEED) build fuzz
 	@test -e build-fuzz/build.ninja || CC=clang meson setup build-fuzz -Dfuzz=true \
@@ -122,4 +135,4 @@ bench-plot: all
 	$(BUILD)/softhca bench --json | $(PYTHON) bench/plot.py docs/performance.svg
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-install build-fuzz build-sanitize build-werror
+	rm -rf $(BUILD) $(BUILD)-install build-cross build-fuzz build-sanitize build-threads build-werror

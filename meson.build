@@ -37,6 +37,12 @@ subdir('src/link')
 subdir('src/connectx')
 subdir('src/host')
 
+if not get_option('products')
+  subdir('tests/unit')
+  subdir('tests/sim')
+  subdir_done()
+endif
+
 # Private directories: nothing links to the library, and only the command starts the helpers.
 library_directory = get_option('libdir') / 'softhca'
 helper_directory = get_option('libexecdir') / 'softhca'
@@ -101,5 +107,6 @@ if get_option('tests')
   subdir('tests/sim')
   subdir('tests/fuzz')
   subdir('tests/programs')
+  subdir('tests/threads')
   subdir('bench')
 endif

@@ -1,0 +1,1 @@
+executable('races', 'races.c', dependencies: [ibverbs, rdmacm, threads])
