@@ -135,7 +135,7 @@ int poll_once(struct ibv_cq *cq, struct ibv_wc *wc)
 
 struct ibv_wc next_completion(struct ibv_cq *cq)
 {
-    struct ibv_wc wc;
+    struct ibv_wc wc = {0}; /* libmlx4 leaves old flags in some completions */
 
     for (uint64_t since_us = now_us(); !poll_once(cq, &wc);)
         keep_waiting(since_us, "a completion");
@@ -190,7 +190,7 @@ void expect_flushed(struct ibv_cq *cq, uint64_t first, uint64_t count)
 
 void expect_empty(struct ibv_cq *cq)
 {
-    struct ibv_wc wc;
+    struct ibv_wc wc = {0};
 
     if (poll_once(cq, &wc))
         fail("expected no completion, seen request %" PRIu64 " with '%s'", wc.wr_id,

@@ -56,9 +56,9 @@ class Job:
     def __repr__(self):
         return f"{self.script}\nstatus: {self.status}\n{self.output[-6000:]}\n{self.guest}"
 
-    def wait_for(self, condition):
+    def wait_for(self, condition, timeout=TIMEOUT):
         try:
-            self.guest.qemu.wait_for(lambda: condition() or self.status is not None, TIMEOUT)
+            self.guest.qemu.wait_for(lambda: condition() or self.status is not None, timeout)
         except AssertionError:
             raise AssertionError(f"no end in sight: {self}") from None
         assert condition(), repr(self)
@@ -66,9 +66,9 @@ class Job:
     def wait_for_output(self, text):
         self.wait_for(lambda: text in self.output)
 
-    def wait(self, check=True):
+    def wait(self, check=True, timeout=TIMEOUT):
         """Returns the output."""
-        self.wait_for(lambda: self.status is not None)
+        self.wait_for(lambda: self.status is not None, timeout)
         assert not check or self.status == 0, repr(self)
         return self.output
 

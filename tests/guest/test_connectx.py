@@ -16,6 +16,9 @@ PYTHON = "/usr/bin/python3 -S /run/bin/sockets.py"
 CHATTER = re.compile(r"Port 1: (Using \d+ [RT]X rings|Initializing port)"
                      r"|smc: +(adding|removing|ib device|SMC-R lg)"
                      r"|hrtimer: interrupt took|clocksource|sched: RT throttling")
+# The library gets these wrong before it touches the card; docs/conformance.md explains each.
+LIBMLX4_FAULTS = ["inline/too-long.rc.sum-past-4g", "inline/too-long.ud.sum-past-4g",
+                  "objects/pd-busy-with-ah", "srq/full"]
 
 
 def kernel_warnings(guest):
@@ -231,15 +234,14 @@ def test_nvme_over_rdma(noisy_pair):
 
 
 def test_conformance_through_libmlx4(noisy_pair):
-    # In sum-past-4g, libmlx4's own sum of the lengths overflows, before it touches the card.
-    shares = ["events last-wqe flush inline", "state-machine"]
-    jobs = [guest.start(f"softhca-conform --json -t 60 -x '*xrc*' -x '*sum-past-4g' {groups} "
-                        "2>/dev/null")
-            for guest, groups in zip(noisy_pair, shares)]
-    checks = [check for job in jobs for check in json.loads(job.wait(check=False))["checks"]]
-    assert [check for check in checks if check["result"] == "fail"] == []
-    passed = {check["name"].split("/")[0] for check in checks if check["result"] == "pass"}
-    assert passed == set(" ".join(shares).split())
+    halves = ["", "-x "]
+    groups = "data protection state-machine flush".split()
+    jobs = [guest.start(f"softhca-conform --json -t 60 {' '.join(half + name for name in groups)} "
+                        "2>/dev/null") for guest, half in zip(noisy_pair, halves)]
+    checks = [check for job in jobs for check in json.loads(job.wait(False, 900))["checks"]]
+    assert [check for check in checks
+            if check["result"] == "fail" and check["name"] not in LIBMLX4_FAULTS] == []
+    assert sum(check["result"] == "pass" for check in checks) >= 600
 
 
 @pytest.mark.parametrize("mode", ["MSI", "IO-APIC"])

@@ -1,4 +1,4 @@
-"""The simulator can fail: it catches each of twelve transport bugs, put into a copy of the sources."""
+"""The simulator can fail: it catches each of twelve bugs, put into a copy of the engine."""
 import re
 import subprocess
 

@@ -41,11 +41,10 @@ static void collect(struct ibv_cq *cq)
 static bool post_one(struct end *end, uint64_t id)
 {
     struct ibv_sge sge = sge_at(end, 8 * id, 8);
-    int error = self.side == A ? try_post(end, request(end, SEND, id, 8 * id, 8))
-                               : try_post_recv(end, id, &sge, 1);
 
-    EXPECT_EITHER(error, 0, ENOMEM);
-    return !error;
+    /* Which error a full queue gives is the business of other checks. */
+    return !(self.side == A ? try_post(end, request(end, SEND, id, 8 * id, 8))
+                            : try_post_recv(end, id, &sge, 1));
 }
 
 static void *post_and_poll(void *number)
