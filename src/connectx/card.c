@@ -104,7 +104,7 @@ static uint64_t run_engine(struct card *card, uint64_t now)
     uint64_t next_watch = watch_failed_qps(card, now), next_timer = hca_advance(hca, now);
     uint64_t next_held = card_tap_advance(card, now);
 
-    if (!list_is_empty(&hca->runnable) || !list_is_empty(&hca->owing_acks) ||
+    if (hca_has_work(hca) || !list_is_empty(&hca->owing_acks) ||
         ether_queue_size(&card->port.loopback))
         return 0;
     return MIN(MIN(next_watch, next_timer), next_held);

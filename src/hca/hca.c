@@ -85,7 +85,7 @@ OUT_OF_LINE bool hca_run(struct hca *hca)
     list_splice(&round, &hca->runnable);
     while ((node = list_pop(&round)))
         take_turn(container_of(node, struct hca_qp, run_node));
-    return !list_is_empty(&hca->runnable);
+    return hca_has_work(hca);
 }
 
 OUT_OF_LINE void hca_send_owed_acks(struct hca *hca)

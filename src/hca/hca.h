@@ -161,6 +161,11 @@ static inline void hca_send_acks(struct hca *hca)
 /* Starts and fires timers. Returns when it is next needed, or TIME_NEVER. Run after it. */
 uint64_t hca_advance(struct hca *hca, uint64_t now);
 
+static inline bool hca_has_work(const struct hca *hca)
+{
+    return !list_is_empty(&hca->runnable);
+}
+
 static inline void hca_unblock(struct hca *hca)
 {
     list_splice(&hca->runnable, &hca->blocked);

@@ -173,10 +173,12 @@ static inline int place_of_number(const struct tables *tables, uint32_t number)
 int numbers_init(struct adapter *adapter);
 void numbers_destroy(struct adapter *adapter);
 
-/* progress.c */
+/* thread.c */
 int progress_init(struct adapter *adapter);
 int progress_start(struct adapter *adapter);
 void progress_dispatch(struct adapter *adapter, uint64_t timeout);
+
+/* progress.c */
 void progress_retry_at(struct adapter *adapter, uint64_t deadline);
 
 /* peers.c */

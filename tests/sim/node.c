@@ -182,6 +182,6 @@ void node_serve(struct node *node)
 
         node->wakes_at = MIN(node->wakes_at, deadline);
     }
-    if (!list_is_empty(&node->hca.runnable))
+    if (hca_has_work(&node->hca))
         node_wake(node);
 }

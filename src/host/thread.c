@@ -1,0 +1,233 @@
+/* The progress thread, and the descriptors that it watches. */
+#include "base/descriptor.h"
+#include "host/progress.h"
+#include "link/rendezvous.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/single_threaded.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define STAND_BACK   (100 * MICROSECOND)
+#define THREAD_SLICE (100 * MICROSECOND)
+
+enum {
+    /* Each look costs the poller a context switch, so they grow this much rarer while that is safe.
+     */
+    MAX_LEASE_STRETCH = 8,
+    LEASES_FOR_FAVOUR = 100, /* before the lock's favour is worth setting up */
+    MAX_EVENTS = 32,
+};
+
+int host_watch(struct host *host, struct host_watch *watch)
+{
+    struct epoll_event event = {.events = EPOLLIN, .data.ptr = watch};
+
+    return epoll_ctl(adapter_of(host)->progress.epoll, EPOLL_CTL_ADD, watch->fd, &event) ? -errno
+                                                                                         : 0;
+}
+
+void host_unwatch(struct host *host, struct host_watch *watch)
+{
+    struct progress *progress = &adapter_of(host)->progress;
+
+    epoll_ctl(progress->epoll, EPOLL_CTL_DEL, watch->fd, NULL);
+    progress->unwatches++;
+}
+
+/* Events from before an unwatch may name freed memory. Those still true will come again. */
+static void handle_events(struct adapter *adapter, const struct epoll_event *events, int count,
+                          unsigned unwatches)
+{
+    for (int i = 0; i < count && adapter->progress.unwatches == unwatches; i++) {
+        struct host_watch *watch = events[i].data.ptr;
+
+        if (watch)
+            watch->ready(&adapter->host, watch);
+    }
+}
+
+static int wait_for_events(int epoll, struct epoll_event *events, uint64_t timeout)
+{
+    static atomic_bool lacks_pwait2; /* before Linux 5.11, or under an old seccomp filter */
+    struct timespec precise = {(time_t)(timeout / SECOND), (long)(timeout % SECOND)};
+
+    if (!lacks_pwait2) {
+        long count = syscall(SYS_epoll_pwait2, epoll, events, MAX_EVENTS,
+                             timeout == TIME_NEVER ? NULL : &precise, NULL, 0);
+
+        if (count >= 0 || (errno != ENOSYS && errno != EPERM))
+            return (int)count;
+        lacks_pwait2 = true;
+    }
+
+    uint64_t milliseconds = timeout / MILLISECOND + (timeout != 0);
+
+    return epoll_wait(epoll, events, MAX_EVENTS, milliseconds > INT_MAX ? -1 : (int)milliseconds);
+}
+
+void progress_dispatch(struct adapter *adapter, uint64_t timeout)
+{
+    struct epoll_event events[MAX_EVENTS];
+    int count = wait_for_events(adapter->progress.epoll, events, timeout);
+
+    handle_events(adapter, events, count, adapter->progress.unwatches);
+    doorbell_ring(adapter->progress.doorbell); /* we may have taken the thread's wake-up */
+}
+
+/* The thread's turn with the lock. Returns how long it may sleep. */
+static uint64_t take_turn(struct adapter *adapter, bool lease_expired)
+{
+    struct progress *progress = &adapter->progress;
+    struct hca *hca = &adapter->host.hca;
+    uint64_t now = host_now();
+    bool is_leased = !lease_expired && (progress->is_leased || lease_is_earned(adapter, 1));
+    bool is_busy = false;
+
+    if (is_leased != progress->is_leased || now - progress->lease_counted_since > LEASE_TIME) {
+        lease_restart_count(adapter);
+        progress->lease_counted_since = now;
+    }
+    atomic_store(&adapter->tables->needs_doorbell, false);
+    if (is_leased)
+        lease_set(adapter, true);
+    if (now >= progress->second_look_at)
+        progress->second_look_at = 0;
+    if (lease_expired && adapter->net)
+        net_lease_expired(adapter);
+    is_busy = progress_work(adapter, THREAD_BUDGET);
+    hca_send_acks(hca);
+    if (!is_leased && (progress->is_leased || !(is_busy && hca_has_work(hca)))) {
+        peers_flush(adapter);
+        is_busy = lease_end(adapter);
+        hca_send_acks(hca);
+    }
+
+    uint64_t deadline = progress_advance(adapter, now = host_now());
+
+    if (is_leased)
+        deadline = now + LEASE_TIME;
+    else if (is_busy || hca_has_work(hca) || (adapter->net && net_expects_more(adapter, now)))
+        deadline = now;
+    else if (progress->second_look_at)
+        deadline = MIN(deadline, progress->second_look_at);
+    peers_flush(adapter);
+    progress->wakes_at = deadline;
+    return deadline == TIME_NEVER ? TIME_NEVER : deadline - MIN(deadline, now);
+}
+
+/* A short slice lets the thread preempt a program that spins on its memory (Linux 6.12 and up). */
+static void ask_for_short_slices(void)
+{
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes = {0};
+
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) ||
+        attributes.policy != SCHED_OTHER)
+        return;
+    attributes.runtime = THREAD_SLICE;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+static void show_life(struct tables *tables)
+{
+    pthread_mutexattr_t attributes;
+
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(&tables->life, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+    pthread_mutex_lock(&tables->life);
+}
+
+/* A peer that polls rings when we stop. One that sleeps, or is on another host, waits for our look.
+ */
+static bool may_stretch_lease(struct adapter *adapter)
+{
+    return !atomic_exchange(&adapter->progress.has_served_sleeper, false) && !adapter->net;
+}
+
+static void *run_thread(void *argument)
+{
+    struct adapter *adapter = argument;
+    struct progress *progress = &adapter->progress;
+    struct epoll_event events[MAX_EVENTS];
+    unsigned unwatches = 0, leased_for = 0, stretch = 1;
+
+    pthread_setname_np(pthread_self(), "softhca");
+    ask_for_short_slices();
+    show_life(adapter->tables);
+
+    for (uint64_t timeout = 0;;) {
+        int count = wait_for_events(progress->epoll, events, timeout);
+        bool is_lease_check = count == 0 && progress->is_leased;
+
+        if (count < 0 && errno != EINTR)
+            break;
+        if (is_lease_check && lease_is_earned(adapter, stretch)) {
+            lease_restart_count(adapter); /* without the lock, so as not to disturb the poller */
+            leased_for += stretch;
+            if (leased_for >= LEASES_FOR_FAVOUR && !host_lock.is_enabled)
+                favoured_lock_enable(&host_lock);
+            stretch = may_stretch_lease(adapter) ? MIN(stretch + 1, MAX_LEASE_STRETCH) : 1;
+            timeout = stretch * LEASE_TIME;
+            continue;
+        }
+        stretch = 1;
+        favoured_lock_acquire(&host_lock);
+        handle_events(adapter, events, count, unwatches);
+        timeout = take_turn(adapter, is_lease_check);
+        /* The lock is not fair: between busy passes, stand back if the program wants it. */
+        if (!timeout && favoured_lock_is_wanted(&host_lock))
+            timeout = STAND_BACK;
+        unwatches = progress->unwatches;
+        favoured_lock_release(&host_lock);
+    }
+    log_error("the program closed the adapter's descriptors, and the adapter has stopped");
+    return NULL;
+}
+
+int progress_init(struct adapter *adapter)
+{
+    struct progress *progress = &adapter->progress;
+    /* Edge-triggered, so that the doorbell need never be read. */
+    struct epoll_event event = {.events = EPOLLIN | EPOLLET, .data.ptr = NULL};
+
+    if ((progress->epoll = descriptor_keep(epoll_create1(EPOLL_CLOEXEC))) < 0 ||
+        (progress->doorbell = descriptor_keep(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) < 0 ||
+        epoll_ctl(progress->epoll, EPOLL_CTL_ADD, progress->doorbell, &event))
+        return -errno;
+    return 0;
+}
+
+int progress_start(struct adapter *adapter)
+{
+    sigset_t all, saved;
+    pthread_t thread;
+
+    if (__libc_single_threaded)
+        favoured_lock_enable(&host_lock); /* now it is free; otherwise the thread does it */
+
+    /* The program's signals are not for us; a fault of ours still reaches its handler. */
+    sigfillset(&all);
+    sigdelset(&all, SIGSEGV);
+    sigdelset(&all, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &all, &saved);
+
+    int error = pthread_create(&thread, NULL, run_thread, adapter);
+
+    pthread_sigmask(SIG_SETMASK, &saved, NULL);
+    if (!error)
+        pthread_detach(thread);
+    return error == EAGAIN ? -ENOMEM : -error; /* callers of verbs take EAGAIN as "at once" */
+}
