@@ -107,6 +107,21 @@ def test_bulk_is_copied_directly_where_the_kernel_allows(fabric):
     assert fabric.counters()["direct_bytes"] >= 50 << 20
 
 
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("program", ["ib_send_bw -s 8", "ib_send_bw -e", "ib_write_bw",
+                                     "ib_read_bw", "ib_atomic_bw"])
+def test_the_steady_data_path_allocates_nothing(fabric, program):
+    def allocations(count):
+        """As glibc's own counter tells them, on both sides."""
+        counting = ["sh", "-c", 'LD_PRELOAD="libmemusage.so $LD_PRELOAD" exec "$@"', "sh"]
+        sides = fabric.pair([*counting, *program.split(), "-F", "-N", "-n", count, "-p", "{port}"])
+        return sum(map(int, re.findall(r"alloc\|\S* +(\d+)", sides[0].stderr + sides[1].stderr)))
+
+    # Two processes that call each other at once make a second connection.
+    few = allocations(200)
+    assert few > 0 and allocations(5000) <= few + 2
+
+
 def activity(pid):
     """The CPU ticks and context switches of each thread."""
     return [(task.joinpath("stat").read_text().rpartition(")")[2].split()[11:13],
