@@ -61,7 +61,7 @@ struct names {
 
 static struct {
     struct names ids, groups;
-    int error;
+    int error, expected_error;
     uint32_t event;
 } run;
 
@@ -279,11 +279,11 @@ static void play_command(unsigned flags, uint32_t command, const void *in, size_
     struct rdma_ucm_cmd_hdr header = {command, size, sizeof(struct rdma_ucm_event_resp)};
 
     put(flags, 1);
-    put(0, 1);
+    put(CHANNELS, 1); /* true as an option's value, and the first channel */
     put_bytes(&header, sizeof(header));
     put_without_last_zeroes(in, size);
     play(STEP_COMMAND);
-    EXPECT(run.error == 0);
+    EXPECT(run.error == run.expected_error);
 }
 
 #define COMMAND_WITH(flags, name, type, ...)                                                       \
@@ -367,6 +367,22 @@ static void multicast(void)
     COMMAND(LEAVE_MCAST, destroy_id, .id = 0);
 }
 
+/* Ids may share a port until one listens. */
+static void rivals(void)
+{
+    static const char *const ips[] = {"127.0.0.1", "0.0.0.0", "::"};
+
+    for (uint32_t id = 0; id < ARRAY_SIZE(ips); id++) {
+        COMMAND(CREATE_ID, create_id, .uid = 1, .ps = CM_SPACE_TCP);
+        COMMAND(SET_OPTION, set_option, .id = id, .optname = RDMA_OPTION_ID_REUSEADDR, .optlen = 4);
+        COMMAND(BIND_IP, bind_ip, .addr = address(ips[id], PORT), .id = id);
+    }
+    COMMAND(SET_OPTION, set_option, .id = 2, .optname = RDMA_OPTION_ID_AFONLY, .optlen = 4);
+    COMMAND(LISTEN, listen, .id = 2);
+    run.expected_error = -EADDRINUSE;
+    COMMAND(LISTEN, listen, .id = 0);
+}
+
 static void play_datagram(enum wire_cm_kind kind, uint8_t name)
 {
     struct wire_path path = path_from(true);
@@ -402,5 +418,6 @@ void target_make_seeds(void)
     seed("rejection", rejection);
     seed("lookup", lookup);
     seed("multicast", multicast);
+    seed("rivals", rivals);
     seed("stranger", stranger);
 }

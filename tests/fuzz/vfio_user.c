@@ -229,7 +229,11 @@ static void line(void)
     interrupts(VFIO_PCI_INTX_IRQ_INDEX, 1);
     MESSAGE(SET_IRQS, 0, 0, 20, VFIO_IRQ_SET_DATA_NONE | VFIO_IRQ_SET_ACTION_UNMASK,
             VFIO_PCI_INTX_IRQ_INDEX, 0, 1);
+    driver_write_register(VFIO_PCI_BAR0_REGION_INDEX, REGISTER_CLEAR_INTERRUPT + 4,
+                          1 << INTERRUPT_PIN_BIT);
     PLAY(STEP_TIME, 30);
+    MESSAGE(SET_IRQS, 0, 0, 20, VFIO_IRQ_SET_DATA_NONE | VFIO_IRQ_SET_ACTION_TRIGGER,
+            VFIO_PCI_INTX_IRQ_INDEX, 0, 0);
 }
 
 static void vectors(void)
