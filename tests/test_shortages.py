@@ -62,3 +62,9 @@ def test_a_capture_ends_at_the_file_size_limit(fabric):
         capture.truncate(limit)
     process = fabric.run("prlimit", f"--fsize={limit}", "env", "SOFTHCA_PCAP=all.pcap", "shortage")
     assert "the capture ends here" in process.stderr
+
+
+def test_zero_copy_falls_back_under_a_file_size_limit(make_fabric):
+    process = make_fabric("zero-copy").run("prlimit", f"--fsize={1 << 30}", "shortage",
+                                           options=["--log=calls"])
+    assert "no zero copy: it needs a sparse file" in process.stderr

@@ -52,9 +52,12 @@ static int create_tables(struct adapter *adapter)
     adapter->tables->cpu = -1;
     adapter->host.hca.keys =
         (struct hca_key_table){adapter->tables->keys, HOST_MAX_KEYS, secrets.cipher};
-    return adapter->host.settings->zero_copy && adapter->pid_namespace
-               ? page_file_create(&adapter->pages)
-               : 0;
+    if (!adapter->host.settings->zero_copy || !adapter->pid_namespace)
+        return 0;
+    if (segment_is_allowed(PAGE_FILE_SIZE))
+        return page_file_create(&adapter->pages);
+    log_call("no zero copy: it needs a sparse file as large as the address space (ulimit -f)");
+    return 0;
 }
 
 static void prepare(struct adapter *adapter, const struct host_face *face)

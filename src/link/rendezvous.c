@@ -131,12 +131,17 @@ int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDE
     return error;
 }
 
-int segment_create(const char *name, size_t size)
+bool segment_is_allowed(size_t size)
 {
     struct rlimit limit;
 
+    return getrlimit(RLIMIT_FSIZE, &limit) || limit.rlim_cur >= size;
+}
+
+int segment_create(const char *name, size_t size)
+{
     /* The kernel would answer with SIGXFSZ, which ends the process. */
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < size) {
+    if (!segment_is_allowed(size)) {
         log_error("shared memory needs a file size limit (ulimit -f) of %zu bytes", size);
         return -EFBIG;
     }

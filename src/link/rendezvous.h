@@ -22,6 +22,9 @@ int rendezvous_send(int connection, const void *message, size_t size, const int 
 /* Returns 0, -EAGAIN, or another error once the peer is gone. Missing descriptors are -1. */
 int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDEZVOUS_MAX_FDS]);
 
+/* Whether the limit on the size of files leaves room for such a segment. */
+bool segment_is_allowed(size_t size);
+
 /* A zeroed segment whose size cannot change, or a negative errno. Pages exist once touched. */
 int segment_create(const char *name, size_t size);
 
