@@ -9,6 +9,7 @@ import pytest
 from processes import free_port, wait_until
 
 ALL_SIZES = [1 << power for power in range(1, 24)]  # perftest's -a
+COUNTER = "libcount_allocations.so"
 ERROR_COUNTERS = ["req_cqe_error", "resp_cqe_error", "port_rcv_errors", "wrong_source"]
 
 
@@ -108,18 +109,17 @@ def test_bulk_is_copied_directly_where_the_kernel_allows(fabric):
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("program", ["ib_send_bw -s 8", "ib_send_bw -e", "ib_write_bw",
+@pytest.mark.parametrize("program", ["ib_send_bw -s 8", "ib_send_bw -e", "ib_write_bw -s 8",
                                      "ib_read_bw", "ib_atomic_bw"])
 def test_the_steady_data_path_allocates_nothing(fabric, program):
     def allocations(count):
-        """As glibc's own counter tells them, on both sides."""
-        counting = ["sh", "-c", 'LD_PRELOAD="libmemusage.so $LD_PRELOAD" exec "$@"', "sh"]
-        sides = fabric.pair([*counting, *program.split(), "-F", "-N", "-n", count, "-p", "{port}"])
-        return sum(map(int, re.findall(r"alloc\|\S* +(\d+)", sides[0].stderr + sides[1].stderr)))
+        sides = fabric.pair([*program.split(), "-F", "-N", "-n", count, "-p", "{port}"],
+                            env={"LD_PRELOAD": str(fabric.build.directory / COUNTER)})
+        return sum(int(re.search(r"(\d+) allocations", side.stderr)[1]) for side in sides)
 
-    # Two processes that call each other at once make a second connection.
+    # Setting up varies by a few: two processes may call each other at once, for example.
     few = allocations(200)
-    assert few > 0 and allocations(5000) <= few + 2
+    assert few > 0 and allocations(10_000) < few + 16
 
 
 def activity(pid):

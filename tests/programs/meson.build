@@ -29,6 +29,7 @@ endif
 
 executable('dlopen_client', 'dlopen_client.c', build_rpath: '$ORIGIN')
 shared_module('plugin', 'plugin.c')
+shared_module('count_allocations', 'count_allocations.c')
 executable(
   'fork_client_asan',
   'fork_client.c',
