@@ -91,19 +91,20 @@ static void change_bytes(struct input *input)
     static uint8_t bytes[MAX_STEP_SIZE];
     size_t size = input->size;
     unsigned choice = size ? below(8) : 0;
+    size_t reach = below(3) ? size : MIN(size, 8); /* a step's first bytes say the most */
 
     memcpy(bytes, input->bytes, size);
     if (choice == 0) {
         size = LLVMFuzzerMutate(bytes, size, MIN(2 * size + 16, sizeof(bytes)));
     } else if (choice < 4) {
         /* Fields have fixed places, so what follows the changed part must not move. */
-        size_t start = below(size), length = MIN(size - start, 16);
+        size_t start = below(reach), length = MIN(size - start, 16);
 
         LLVMFuzzerMutate(bytes + start, length, length);
     } else if (choice < 6) {
-        set_edge(bytes, size);
+        set_edge(bytes, reach);
     } else {
-        size_t at = below(size);
+        size_t at = below(reach);
 
         bytes[at] = choice == 6 ? bytes[at] ^ 1U << below(8) : bytes[at] + below(9) - 4;
     }

@@ -24,7 +24,7 @@ enum {
 };
 
 /* In a packet's step. */
-enum { FROM_REQUESTS_PSN = 1, FROM_RESPONSES_PSN = 2, AS_RUN = 4 };
+enum { FROM_REQUESTS_PSN = 1, FROM_RESPONSES_PSN = 2, AS_RUN = 4, FROM_KEYS_START = 8 };
 enum { IS_BLOCKED = 1, IS_LAZY = 2 };
 
 enum { RC, RC_LOSSY, RC_CLOSED, UC, UD, XRC_SEND, XRC_RECEIVE, QPS };
@@ -382,7 +382,7 @@ static void deliver(const struct wire_packet *packet, const struct wire_path *pa
     hca_receive(&end->qp, packet, path ? path : path_of(end), NULL);
 }
 
-/* Zeroes follow the step's bytes, and the PSN may count from the one that the QP awaits. */
+/* Zeroes follow the step's bytes. PSN and address may be relative, which keeps them plausible. */
 static void receive_packet(struct input *input)
 {
     unsigned flags = take(input, 1);
@@ -397,6 +397,9 @@ static void receive_packet(struct input *input)
             packet.psn = psn_add(packet.psn, hca_qp_query(qp).receive_psn);
         if (flags & FROM_RESPONSES_PSN)
             packet.psn = psn_add(packet.psn, qp->requester.unacked_psn);
+        if ((flags & FROM_KEYS_START) &&
+            (wire_traits[packet.opcode] & (WIRE_HAS_RETH | WIRE_HAS_ATOMIC_ETH)))
+            packet.address += iova_of(packet.rkey >> 8 & (KEY_SLOTS - 1));
         if ((flags & AS_RUN) && packet.length > 256)
             packet.run_mtu = 256;
         deliver(&packet, NULL);
@@ -465,7 +468,7 @@ static void post_send(struct end *end, struct input *input)
     send->length = take_sges(input, work->sges);
     if (end->qp.type == HCA_UD)
         send->datagram.path = path_of(end);
-    hca_qp_doorbell(&end->qp);
+    hca_qp_post(&end->qp, end->posted - 1, send);
 }
 
 static void post_receive(struct end *end, struct input *input)
@@ -584,7 +587,6 @@ static struct wire_packet packet_for(unsigned number, uint8_t opcode, unsigned s
                                 .srq_number = SRQ,
                                 .immediate = key_of(slot),
                                 .rkey = key_of(slot),
-                                .address = iova_of(slot),
                                 .dma_length = length,
                                 .swap_add = 1,
                                 .length = wire_traits[opcode] & WIRE_HAS_PAYLOAD ? length : 0};
@@ -593,8 +595,9 @@ static struct wire_packet packet_for(unsigned number, uint8_t opcode, unsigned s
 static void play_encoded(struct wire_packet packet)
 {
     uint8_t headers[WIRE_MAX_HEADERS_SIZE];
+    bool is_response = wire_traits[packet.opcode] & WIRE_IS_RESPONSE;
 
-    put(wire_traits[packet.opcode] & WIRE_IS_RESPONSE ? FROM_RESPONSES_PSN : FROM_REQUESTS_PSN, 1);
+    put(is_response ? FROM_RESPONSES_PSN : FROM_REQUESTS_PSN | FROM_KEYS_START, 1);
     put(packet.length + wire_padding(packet.length), 2);
     put_bytes(headers, wire_encode(&packet, headers));
     play(STEP_PACKET);
