@@ -156,6 +156,23 @@ static void filters(void)
     EXPECT(driver_successes(CQ) == 2);
 }
 
+/* The end of each table, from where one step leads past it. */
+static void last_numbers(void)
+{
+    const struct card *card = guest.card;
+    uint8_t eq[4] = {[2] = 9}, window[12] = {0};
+
+    play(STEP_BOOT);
+    plain(CMD_SW2HW_CQ, 0, card->cqs.count - 1, INBOX);
+    plain(CMD_SW2HW_SRQ, 0, card->srqs.count - 1, INBOX);
+    driver_command(CMD_SW2HW_EQ, 0, card->eqs.count - 1, INBOX, eq, sizeof(eq));
+    store_be32(window + 8, card->hca.keys.count - 1);
+    driver_command(CMD_SW2HW_MPT, 0, card->hca.keys.count - 1, INBOX, window, sizeof(window));
+    plain(CMD_QUERY_MPT, 0, card->hca.keys.count - 1, 0);
+    plain(CMD_READ_MCG, 0, card->steering.count - 1, 0);
+    plain(CMD_QUERY_IF_STAT, 0, COUNTER_SETS - 1, 0);
+}
+
 void target_make_seeds(void)
 {
     seed("up-and-down", up_and_down);
@@ -164,4 +181,5 @@ void target_make_seeds(void)
     seed("states", states);
     seed("changes", changes);
     seed("filters", filters);
+    seed("last-numbers", last_numbers);
 }
