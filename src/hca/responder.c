@@ -388,9 +388,10 @@ OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *
     }
     responder->message = is_last ? 0 : kind;
     responder->nak_given = false;
-    responder->nak_owed = 0;
-    if (kind && hca_qp_is_reliable(qp) && (packet->ack_request || is_last))
+    /* A NAK that has not left is out of date, but an answer has been promised. */
+    if (responder->nak_owed || (kind && hca_qp_is_reliable(qp) && (packet->ack_request || is_last)))
         reply_ack(qp);
+    responder->nak_owed = 0;
     sequence_store(qp->shared, sequence_after(sequence, psn_count, is_last));
     if (is_last && (kind == WIRE_IS_SEND || (traits & WIRE_HAS_IMMEDIATE)))
         deliver(qp, packet, responder->offset, NULL);

@@ -4,4 +4,4 @@ sim = executable(
   include_directories: src,
   link_with: [hca, cm],
 )
-test('sim', sim, args: ['1', '20000'], timeout: 300)
+test('sim', sim, args: ['1', '30000'], timeout: 300)

@@ -199,6 +199,8 @@ void model_check_quiet(struct end *end)
 
     REQUIRE(end->completed == end->posted, "QP %#x: request %u never completes", qpn_of(end),
             end->completed);
+    REQUIRE(!end->shared.owes_reply, "QP %#x owes a reply, so its peer would never retry",
+            qpn_of(end));
     REQUIRE(state != HCA_ERR || end->is_doomed, "a sound QP is in error");
     if (state == HCA_ERR && end->type != HCA_XRC_RECEIVE)
         REQUIRE(end->receives_completed == end->receives_posted, "a receive is not flushed");
