@@ -105,7 +105,7 @@ class Fabric:
         else:
             first.wait_for_listener(port)
         second = start(client or [*server, "127.0.0.1"]).wait(False, timeout)
-        assert second.returncode == 0, f"{second}\n\nits server: {first}"
+        assert second.has_succeeded, f"{second}\n\nits server: {first}"
         return first.wait(timeout=timeout), second
 
     def counters(self, device="softhca0"):

@@ -12,6 +12,8 @@ from pathlib import Path
 
 TIMEOUT = 120  # seconds; only a hang should reach it, even on a loaded machine
 
+RPING_RACE = "rdma_get_cm_event: Bad file descriptor\n"
+
 # Tests run programs as an ordinary user: the caller, or `nobody` in place of root.
 IS_ROOT = os.geteuid() == 0
 USER, GROUP = (65534, 65534) if IS_ROOT else (os.geteuid(), os.getegid())
@@ -69,6 +71,13 @@ class Process:
         end = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return end and (end.si_status if end.si_code == os.CLD_EXITED else -end.si_status)
 
+    @property
+    def has_succeeded(self):
+        """rping, its work done, closes its event channel under the thread that reads it. Now and
+        then that thread ends the process first."""
+        return self.returncode == 0 or ("rping" in self.command and self.returncode == 255 and
+                                        self.stderr.endswith(RPING_RACE))
+
     def __repr__(self):
         return (f"{shlex.join(self.command)}\nstatus: {self.returncode}\n"
                 f"stdout: {self.stdout[-4000:]}\nstderr: {self.stderr[-4000:]}")
@@ -76,7 +85,7 @@ class Process:
     def wait(self, check=True, timeout=TIMEOUT):
         """Returns the process once it has ended; with `check`, it must have succeeded."""
         wait_until(lambda: self.returncode is not None, self, timeout)
-        assert not check or self.returncode == 0, repr(self)
+        assert not check or self.has_succeeded, repr(self)
         return self
 
     def wait_for(self, condition, timeout=TIMEOUT):

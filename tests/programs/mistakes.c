@@ -334,6 +334,8 @@ MISTAKE(no_poll_after_arming)
     void *context;
 
     join_both();
+    REQUIRE(!post(&a, make_request(&a, IBV_WR_RDMA_WRITE, 8))); /* the first takes longer */
+    await_completion(&a);
     REQUIRE(!post(&a, make_request(&a, IBV_WR_RDMA_WRITE, 8)) && !ibv_req_notify_cq(a.cq, 0));
     await_completion(&a);
     REQUIRE(!fcntl(a.channel->fd, F_SETFL, O_NONBLOCK));
