@@ -79,6 +79,11 @@ def test_fork_with_live_regions(fabric, program):
     assert fabric.counters()["sent_bytes"] == 8 * WRITE_SIZE
 
 
+def test_fork_as_the_adapter_starts_under_asan(fabric):
+    fabric.run("fork_client_asan", 300)
+    assert fabric.counters()["sent_bytes"] == 300 * WRITE_SIZE
+
+
 @pytest.mark.parametrize("case", [
     "registration",
     "registration-on-old-kernel",

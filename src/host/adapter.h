@@ -9,6 +9,7 @@
 #include "link/ring.h"
 
 #include <pthread.h>
+#include <semaphore.h>
 
 #define MAX_HELD_BLOCKS (HOST_MAX_NUMBERS >> HOST_BLOCK_BITS)
 #define BLOCK_SIZE      (1U << HOST_BLOCK_BITS)
@@ -95,6 +96,7 @@ struct key_slots {
 
 struct progress {
     int epoll, doorbell;
+    sem_t has_started;
     unsigned unwatches;
     bool deadline_changed;
     uint64_t wakes_at;     /* the thread, at the latest; 0 once it has been kicked */

@@ -167,6 +167,7 @@ static void *run_thread(void *argument)
     pthread_setname_np(pthread_self(), "softhca");
     ask_for_short_slices();
     show_life(adapter->tables);
+    sem_post(&progress->has_started);
 
     for (uint64_t timeout = 0;;) {
         int count = wait_for_events(progress->epoll, events, timeout);
@@ -223,11 +224,17 @@ int progress_start(struct adapter *adapter)
     sigdelset(&all, SIGSEGV);
     sigdelset(&all, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &all, &saved);
+    sem_init(&adapter->progress.has_started, 0, 0);
 
     int error = pthread_create(&thread, NULL, run_thread, adapter);
 
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
-    if (!error)
-        pthread_detach(thread);
-    return error == EAGAIN ? -ENOMEM : -error; /* callers of verbs take EAGAIN as "at once" */
+    if (error)
+        return error == EAGAIN ? -ENOMEM : -error; /* callers of verbs take EAGAIN as "at once" */
+    pthread_detach(thread);
+
+    /* A starting thread may hold a sanitizer's locks, which a fork now would leave locked. */
+    while (sem_wait(&adapter->progress.has_started))
+        continue;
+    return 0;
 }
