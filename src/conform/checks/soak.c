@@ -15,8 +15,13 @@ struct usage {
     long resident_bytes;
 };
 
-static struct usage measure(void)
+/* Closed connections linger in time-wait, and how many do depends on the machine's speed. */
+static struct usage measure_at_rest(void)
 {
+    enum { REST_SECONDS = 3 };
+
+    sleep(REST_SECONDS);
+
     struct usage usage = {.heap_bytes = (long)mallinfo2().uordblks};
     DIR *descriptors = MADE(opendir("/proc/self/fd"));
     FILE *pages = MADE(fopen("/proc/self/statm", "re"));
@@ -59,7 +64,7 @@ CHECK(connect_and_disconnect, PAIR | HEAVY,
 
     for (int round = -WARM_UP; round < ROUNDS; round++) {
         if (round == 0)
-            before = measure();
+            before = measure_at_rest();
         during("round %d", round);
         set_port(&wildcard, connect_and_disconnect(link));
         ON (B)
@@ -67,10 +72,10 @@ CHECK(connect_and_disconnect, PAIR | HEAVY,
     }
     during("after %d rounds", ROUNDS);
 
-    struct usage after = measure();
+    struct usage after = measure_at_rest();
     EXPECT_EQ(after.descriptors, before.descriptors);
-    /* The smallest allocation is 32 bytes. */
-    EXPECT_LE(after.heap_bytes - before.heap_bytes, 16 * ROUNDS);
+    /* The smallest allocation is 32 bytes, and malloc's own caches hold a few. */
+    EXPECT_LE(after.heap_bytes - before.heap_bytes, 4 * ROUNDS);
 #ifndef __SANITIZE_ADDRESS__ /* which keeps freed memory in quarantine */
     EXPECT_LE(after.resident_bytes - before.resident_bytes, 512 * ROUNDS);
 #endif
