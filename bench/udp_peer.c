@@ -101,6 +101,7 @@ static void ping_pong(const char *mode, bool is_client, size_t count)
 static void send_stream(void)
 {
     set(SOL_UDP, UDP_SEGMENT, PACKET_SIZE);
+    memset(buffer, 1, sizeof(buffer)); /* untouched pages would all be the one page of zeroes */
     receive();
     /* The client's exit closes its port, and the next send is refused. */
     while (send(fd, buffer, TRAIN_SIZE, 0) >= 0)
