@@ -105,7 +105,7 @@ struct progress {
     atomic_bool has_served_sleeper; /* since the thread last looked */
     uint64_t lease_counted_since;
     uint64_t second_look_at; /* at the rings, after a lease; or 0 */
-    unsigned fruitless_polls;
+    unsigned polls_since_clock, fruitless_polls;
     uint64_t fruitless_since, nudged_at;
     bool shares_cpu; /* with a peer that polls */
     bool should_yield;

@@ -91,12 +91,11 @@ unsigned host_poll_count(struct host *host)
     return adapter_of(host)->tables->heartbeat;
 }
 
-static unsigned beat(struct tables *tables)
+static void beat(struct tables *tables)
 {
     unsigned heartbeat = atomic_load_explicit(&tables->heartbeat, memory_order_relaxed) + 1;
 
     atomic_store_explicit(&tables->heartbeat, heartbeat, memory_order_relaxed);
-    return heartbeat;
 }
 
 /* What a poller does now and then: timers, and the peers that it may be waiting for. */
@@ -105,6 +104,7 @@ static OUT_OF_LINE void look_up(struct adapter *adapter)
     struct progress *progress = &adapter->progress;
     uint64_t now = host_now();
 
+    progress->polls_since_clock = 0;
     /* A packet from the network that the poller takes first wakes no thread to grant the lease. */
     if ((progress_advance(adapter, now) < progress->wakes_at ||
          (adapter->net && lease_is_earned(adapter, 1))) &&
@@ -128,9 +128,10 @@ static OUT_OF_LINE void look_up(struct adapter *adapter)
 void host_poll(struct host *host, unsigned missing)
 {
     struct adapter *adapter = adapter_of(host);
-    unsigned polls = beat(adapter->tables) / 2;
-    bool is_due = polls % POLLS_PER_CLOCK == 0;
+    /* A poll that has its completions may be followed by a reply, which would carry the ACK. */
+    bool is_due = ++adapter->progress.polls_since_clock >= (missing ? 1 : 2) * POLLS_PER_CLOCK;
 
+    beat(adapter->tables);
     /* Packets beyond what is asked for stay in the ring, and so do not use up the receives. */
     if (missing || is_due) {
         hca_send_acks(&host->hca);
