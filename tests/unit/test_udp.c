@@ -127,6 +127,53 @@ static void packets_arrive_whole_with_their_path(void **state)
     close_end(&end);
 }
 
+enum { GROUP_BIT = 1, IPV6_BIT = 2, HOP_LIMIT_BIT = 4, TRAIN_BIT = 8, LONG_BIT = 16, SHAPES = 32 };
+
+static const struct wire_gid group = {.bytes = {[10] = 0xff, 0xff, 239, 1, 2, 3}};
+
+static void exchange(struct end *end, unsigned shape)
+{
+    static uint8_t payload[100];
+    struct wire_path path = shape & IPV6_BIT ? ipv6 : ipv4;
+    struct wire_packet packet = {.opcode = WIRE_SEND_ONLY, .length = shape & LONG_BIT ? 100 : 8};
+    bool is_multicast = (shape & (GROUP_BIT | IPV6_BIT)) == GROUP_BIT;
+    unsigned count = shape & TRAIN_BIT ? 3 : 1, default_hop_limit = is_multicast ? 1 : 64;
+
+    path.hop_limit = shape & HOP_LIMIT_BIT ? 9 : 0;
+    if (is_multicast)
+        path.remote = group;
+    for (unsigned i = 0; i < count; i++)
+        send_packet(&path, packet, payload);
+    assert_true(udp_flush(sender));
+    for (unsigned i = 0; i < count; i++) {
+        struct udp_arrival arrival = next_arrival(end);
+
+        assert_int_equal(arrival.verdict, UDP_GOOD);
+        assert_int_equal(arrival.packet.length, packet.length);
+        assert_int_equal(arrival.path->hop_limit, path.hop_limit ?: default_hop_limit);
+    }
+}
+
+/* A streak of like trains changes the socket's options. */
+static void a_streak_leaves_no_mark_on_the_next_train(void **state)
+{
+    struct udp_groups groups;
+    struct end end = {0};
+
+    (void)state;
+    assert_true(open_end(&end));
+    udp_groups_init(&groups, &end.steering.socket, LOOPBACK);
+    assert_int_equal(udp_groups_join(&groups, &group), 0);
+    for (unsigned streak = 0; streak < SHAPES; streak++) {
+        for (int i = 0; i < 40; i++)
+            exchange(&end, streak);
+        for (unsigned next = 0; next < SHAPES; next++)
+            exchange(&end, next);
+    }
+    udp_groups_destroy(&groups);
+    close_end(&end);
+}
+
 static void bad_datagrams_are_told_apart(void **state)
 {
     static const struct {
@@ -373,6 +420,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(packets_arrive_whole_with_their_path),
+        cmocka_unit_test(a_streak_leaves_no_mark_on_the_next_train),
         cmocka_unit_test(bad_datagrams_are_told_apart),
         cmocka_unit_test(more_groups_than_one_socket_may_join),
         cmocka_unit_test(a_stranger_on_the_port_is_not_joined),

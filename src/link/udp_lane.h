@@ -1,0 +1,53 @@
+/* A sending socket, and how a train of packets is put to it. */
+#pragma once
+
+#include "link/udp_sender.h"
+#include "wire/icrc.h"
+
+/* What a train may ask of its socket, either by a control message or by the socket's options. */
+struct udp_needs {
+    uint16_t segment_size; /* 0 for a single packet */
+    uint8_t ttl;           /* 0 for the system's default, and for IPv6 */
+};
+
+/*
+ * A source port. A receiver may merge the packets of one flow (GRO), and then hands them all to one
+ * process, so each block of destination QPs keeps to a lane, and blocks take the lanes in turn.
+ */
+struct udp_lane {
+    struct udp_socket socket;
+    uint16_t port;
+    uint64_t refusing_since;
+    struct udp_needs options, latest;
+    unsigned streak; /* of trains with the latest needs */
+    int default_ttl;
+};
+
+/* Its packets have one size, but that the last may be shorter. */
+struct udp_train {
+    struct wire_envelope envelope;
+    uint32_t block, flow_label;
+    uint8_t hop_limit, traffic_class;
+    bool closed;
+    struct udp_lane *lane;
+    uint8_t *bytes;
+    uint32_t size, packet_size, packets;
+};
+
+/* What a struct msghdr points at. */
+struct udp_message {
+    union udp_address address;
+    struct iovec bytes;
+    _Alignas(struct cmsghdr)
+        uint8_t control[CMSG_SPACE(sizeof(struct in6_pktinfo)) + 4 * CMSG_SPACE(sizeof(int))];
+};
+
+int udp_lane_open(struct udp_lane *lane, const struct udp_sender_config *config);
+
+/* May change the socket's options, so it comes before a batch is described. */
+void udp_lane_expect(const struct udp_train *train);
+void udp_lane_describe(const struct udp_train *train, struct udp_message *message,
+                       struct msghdr *header);
+
+/* After a refusal: whether the socket has refused everything for too long. */
+bool udp_lane_is_stuck(struct udp_lane *lane);
