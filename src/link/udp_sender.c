@@ -186,6 +186,13 @@ static void load(struct udp_train *train, size_t size, const struct wire_packet 
     static const uint8_t padding[3];
     uint8_t *start = train->bytes + train->size, *at = start + wire_encode(packet, start);
 
+    if (size <= WIRE_ICRC_SHORT_PACKET) {
+        for (unsigned i = 0; i < piece_count; at += pieces[i++].iov_len)
+            memcpy(at, pieces[i].iov_base, pieces[i].iov_len);
+        memcpy(at, padding, sizeof(padding)); /* the ICRC overwrites what is too much */
+        seal(train, start, size, train->packets);
+        return;
+    }
     train->envelope.ipv4_id = train->packets;
 
     uint32_t icrc = wire_icrc_begin(&train->envelope, start, size - WIRE_ICRC_SIZE);

@@ -19,9 +19,9 @@ enum {
 
 /*
  * `prefix` holds room for the LRH, and then the headers through the BTH. Sets to ones what may
- * change on the way, and sums it.
+ * change on the way, and sums it with the `extra` bytes that follow.
  */
-static uint32_t mask_and_sum(uint8_t *prefix, bool is_ipv4, bool over_udp)
+static uint32_t mask_and_sum(uint8_t *prefix, bool is_ipv4, bool over_udp, size_t extra)
 {
     uint8_t *at = prefix + LRH_SIZE;
 
@@ -42,7 +42,7 @@ static uint32_t mask_and_sum(uint8_t *prefix, bool is_ipv4, bool over_udp)
     }
     at[4] = 0xff; /* congestion bits */
     at += WIRE_BTH_SIZE;
-    return wire_icrc_add(0, prefix, at - prefix, NULL);
+    return wire_icrc_add(0, prefix, at - prefix + extra, NULL);
 }
 
 uint32_t wire_icrc_add(uint32_t icrc, const uint8_t *bytes, size_t size, uint8_t *copy)
@@ -58,16 +58,16 @@ uint32_t wire_icrc(enum wire_roce_version version, const uint8_t *network, size_
     uint8_t prefix[MAX_PREFIX_SIZE];
 
     memcpy(prefix + LRH_SIZE, network, headers_size);
-    return wire_icrc_add(mask_and_sum(prefix, is_ipv4, over_udp), network + headers_size,
+    return wire_icrc_add(mask_and_sum(prefix, is_ipv4, over_udp, 0), network + headers_size,
                          size - headers_size, NULL);
 }
 
-uint32_t wire_icrc_begin(const struct wire_envelope *envelope, const uint8_t *transport,
-                         size_t size)
+static uint32_t sum_prefix(const struct wire_envelope *envelope, const uint8_t *transport,
+                           size_t size, size_t extra)
 {
     bool is_ipv4 = wire_gid_is_ipv4(&envelope->source);
     size_t udp_size = WIRE_UDP_SIZE + size + WIRE_ICRC_SIZE;
-    uint8_t prefix[MAX_PREFIX_SIZE], *ip = prefix + LRH_SIZE, *udp;
+    uint8_t prefix[MAX_PREFIX_SIZE + WIRE_ICRC_SHORT_PACKET], *ip = prefix + LRH_SIZE, *udp;
 
     if (is_ipv4) {
         ip[0] = IPV4_VERSION_AND_SIZE;
@@ -89,13 +89,21 @@ uint32_t wire_icrc_begin(const struct wire_envelope *envelope, const uint8_t *tr
     store_be16(udp, envelope->source_port);
     store_be16(udp + 2, WIRE_ROCE_UDP_PORT);
     store_be16(udp + 4, udp_size);
-    memcpy(udp + WIRE_UDP_SIZE, transport, WIRE_BTH_SIZE);
-    return mask_and_sum(prefix, is_ipv4, true);
+    memcpy(udp + WIRE_UDP_SIZE, transport, WIRE_BTH_SIZE + extra);
+    return mask_and_sum(prefix, is_ipv4, true, extra);
+}
+
+uint32_t wire_icrc_begin(const struct wire_envelope *envelope, const uint8_t *transport,
+                         size_t size)
+{
+    return sum_prefix(envelope, transport, size, 0);
 }
 
 uint32_t wire_icrc_in_envelope(const struct wire_envelope *envelope, const uint8_t *transport,
                                size_t size)
 {
+    if (size <= WIRE_ICRC_SHORT_PACKET)
+        return sum_prefix(envelope, transport, size, size - WIRE_BTH_SIZE);
     return wire_icrc_add(wire_icrc_begin(envelope, transport, size), transport + WIRE_BTH_SIZE,
                          size - WIRE_BTH_SIZE, NULL);
 }
