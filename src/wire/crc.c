@@ -31,6 +31,7 @@ enum { VECTORS = 4, WORTH_FOLDING = 1024 };
         while (at + sizeof(sums) <= size) {                                                        \
             for (unsigned i = 0; i < VECTORS; i++, at += sizeof(next), start ^= start) {           \
                 memcpy(&next, bytes + at, sizeof(next));                                           \
+                __asm__("" : "+x"(next)); /* one load for both uses: the original may change */    \
                 if (copy)                                                                          \
                     memcpy(copy + at, &next, sizeof(next));                                        \
                 sums[i] = next ^ start ^ _mm##bits##_clmulepi64_epi128(sums[i], factors, 0x00) ^   \

@@ -6,7 +6,11 @@
 #include "wire/icrc.h"
 #include "wire/packet.h"
 
+#include <signal.h>
 #include <stdio.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 enum { PCAP_HEADER_SIZE = 24, RECORD_HEADER_SIZE = 16, ETHERNET_SIZE = 14, CAPTURED = 123 };
 
@@ -188,6 +192,34 @@ static void every_width_gives_the_bitwise_crc(void **state)
     }
 }
 
+/* As when a peer READs memory that the program keeps writing. */
+static void the_sum_is_of_the_copy_while_the_original_changes(void **state)
+{
+    enum { SIZE = 1100, ROUNDS = 100000, LIFE_SECONDS = 120 };
+    uint8_t *bytes = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    uint8_t copy[SIZE];
+    unsigned mismatches = 0;
+    pid_t writer = fork();
+
+    (void)state;
+    assert_true(bytes != MAP_FAILED && writer >= 0);
+    if (writer == 0) {
+        alarm(LIFE_SECONDS);
+        for (size_t at = 0;; at = (at + CACHE_LINE) % SIZE)
+            ((volatile uint8_t *)bytes)[at]++;
+    }
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        enum wire_crc_width width = round % (wire_crc_best_width() + 1);
+        uint32_t sum = wire_crc(width, 0, bytes, SIZE, copy);
+
+        mismatches += sum != wire_crc(width, 0, copy, SIZE, NULL);
+    }
+    kill(writer, SIGKILL);
+    waitpid(writer, NULL, 0);
+    munmap(bytes, SIZE);
+    assert_int_equal(mismatches, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -197,6 +229,7 @@ int main(void)
         cmocka_unit_test(ids_are_recovered_at_every_size),
         cmocka_unit_test(damage_is_noticed),
         cmocka_unit_test(every_width_gives_the_bitwise_crc),
+        cmocka_unit_test(the_sum_is_of_the_copy_while_the_original_changes),
         cmocka_unit_test(version_1_covers_all_but_the_variant_fields),
     };
 
