@@ -19,7 +19,7 @@ def main(path: str) -> None:
         latency.plot(sizes, [row["latency_us"]["median"] for row in rows], style, label=name)
         bandwidth.plot(sizes, [row["bytes_per_second"] / 1e9 for row in rows], style)
     latency.set(title="Median latency (µs)", yscale="log")
-    bandwidth.set(title="Bandwidth (GB/s)")
+    bandwidth.set(title="Bandwidth (GB/s)", yscale="log")
     for axes in latency, bandwidth:
         axes.set_xscale("log", base=2)
         axes.set_xticks(list(SIZE_LABELS), list(SIZE_LABELS.values()))
