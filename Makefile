@@ -130,9 +130,11 @@ bench-guest:
 bench-growth: all
 	$(BUILD)/softhca run $(BUILD)/bench/growth
 
+# Not a pipe: Python's start would take a CPU from the first measurements.
 bench-plot: all
 	$(NEED) plot
-	$(BUILD)/softhca bench --json | $(PYTHON) bench/plot.py docs/performance.svg
+	$(BUILD)/softhca bench --json >$(BUILD)/sizes.json
+	$(PYTHON) bench/plot.py docs/performance.svg <$(BUILD)/sizes.json
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-install build-cross build-fuzz build-sanitize build-threads build-werror

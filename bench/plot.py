@@ -1,5 +1,5 @@
 #!/usr/bin/python3
-"""softhca bench --json | bench/plot.py FILE.svg: latency and bandwidth by message size."""
+"""bench/plot.py FILE.svg <SIZES.json: draws what `softhca bench --json` has printed."""
 import json
 import sys
 
