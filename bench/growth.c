@@ -1,4 +1,5 @@
 /* How costs grow with the number of QPs, regions and processes. Run it under softhca. */
+#include "base/clock.h"
 #include "cli/bench/measure.h"
 
 #include <pthread.h>
@@ -18,7 +19,7 @@ enum { ROUNDS = 9, PINGS = 20000, PAGE = 4096, MOST_RANKS = 64, RANK_MESSAGE = 6
 
 static double microseconds_since(uint64_t start)
 {
-    return (double)(now_ns() - start) / MICROSECOND;
+    return (double)(clock_now() - start) / MICROSECOND;
 }
 
 /* A line of /proc/self/smaps_rollup, in bytes. */
@@ -62,7 +63,7 @@ static void measure_opening(void)
 
     for (int round = 0; round < ROUNDS; round++) {
         if (fork_child()) {
-            uint64_t start = now_ns();
+            uint64_t start = clock_now();
 
             endpoint_open(&(struct endpoint){0}, PAGE);
             samples[round] = microseconds_since(start);
@@ -114,7 +115,7 @@ static void measure_all_to_all(int ranks)
 {
     struct all_to_all *job = map_memory(sizeof(*job), MAP_SHARED);
     pthread_barrierattr_t shared;
-    uint64_t start = now_ns();
+    uint64_t start = clock_now();
 
     pthread_barrierattr_init(&shared);
     pthread_barrierattr_setpshared(&shared, PTHREAD_PROCESS_SHARED);
@@ -247,7 +248,7 @@ static void measure_registration(struct endpoint *end, void *memory)
         double samples[ROUNDS];
 
         for (int round = 0; round < ROUNDS; round++) {
-            uint64_t start = now_ns();
+            uint64_t start = clock_now();
 
             require_zero(ibv_dereg_mr(register_memory(end, memory, size)), "ibv_dereg_mr");
             samples[round] = microseconds_since(start);
@@ -279,7 +280,7 @@ static void measure_beside_bulk(struct endpoint *end, uint8_t *memory)
         return;
     }
 
-    uint64_t before = now_ns();
+    uint64_t before = clock_now();
 
     endpoint_post(&bulk, IBV_WR_RDMA_WRITE, GIB);
     do {
@@ -288,7 +289,7 @@ static void measure_beside_bulk(struct endpoint *end, uint8_t *memory)
         endpoint_post(end, IBV_WR_SEND, 8);
         endpoint_await_arrival(end);
         samples[count++] = microseconds_since(before) / 2;
-        before = now_ns();
+        before = clock_now();
     } while (!end->outbox[0]);
 
     struct latency latency = summarize(samples, count);

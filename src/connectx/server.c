@@ -1,25 +1,17 @@
 #include "connectx/server.h"
 
+#include "base/clock.h"
 #include "connectx/vfio_user.h"
 
 #include <errno.h>
 #include <sys/socket.h>
-#include <time.h>
 #include <unistd.h>
 
 enum { WAIT_STOP, WAIT_LISTENER, WAIT_CLIENT, WAIT_PORT, WAITS };
 
-static uint64_t read_clock(void)
-{
-    struct timespec now;
-
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * SECOND + now.tv_nsec;
-}
-
 static int run_and_wait(struct card *card, struct pollfd waits[WAITS])
 {
-    uint64_t now = read_clock(), deadline = card_run(card, now);
+    uint64_t now = clock_now(), deadline = card_run(card, now);
     uint64_t delay = deadline > now ? deadline - now : 0;
     struct timespec timeout = {delay / SECOND, delay % SECOND};
 

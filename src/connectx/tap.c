@@ -1,12 +1,12 @@
 #include "connectx/tap.h"
 
+#include "base/clock.h"
 #include "connectx/qp.h"
 #include "connectx/roce.h"
 #include "link/capture.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 static int emit(struct fault_line *line, const struct outbound *outbound)
@@ -29,13 +29,11 @@ int card_tap_transmit(struct card_tap *tap, uint32_t qpn, const struct wire_path
                       const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
     struct hca_counters *counters = &tap->card->statistics.engine;
-    struct timespec now;
 
-    clock_gettime(CLOCK_MONOTONIC, &now);
     return fault_line_send(&tap->line,
                            &(struct outbound){qpn, 0, path, packet, pieces, count,
                                               &counters->injected_faults, &counters->icrc_errors},
-                           now.tv_sec * SECOND + now.tv_nsec);
+                           clock_now());
 }
 
 uint64_t card_tap_advance(struct card *card, uint64_t now)

@@ -14,7 +14,7 @@ link = static_library(
     'udp_filter.c',
     'udp_groups.c',
     'udp_lane.c',
-  'udp_receiver.c',
+    'udp_receiver.c',
     'udp_sender.c',
     'udp_socket.c',
     'udp_steering.c',

@@ -1,11 +1,12 @@
 #include "link/udp_lane.h"
 
+#include "base/clock.h"
+
 #include <errno.h>
 #include <linux/filter.h>
 #include <netinet/udp.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -148,11 +149,7 @@ void udp_lane_describe(const struct udp_train *train, struct udp_message *messag
 
 bool udp_lane_is_stuck(struct udp_lane *lane)
 {
-    struct timespec time;
-
-    clock_gettime(CLOCK_MONOTONIC, &time);
-
-    uint64_t now = time.tv_sec * SECOND + time.tv_nsec;
+    uint64_t now = clock_now();
 
     if (!lane->refusing_since)
         lane->refusing_since = now;

@@ -1,5 +1,6 @@
 /* The UDP link and its steering, on the loopback interface of a network namespace of its own. */
 #include "base/bytes.h"
+#include "base/clock.h"
 #include "link/udp_filter.h"
 #include "link/udp_groups.h"
 #include "link/udp_receiver.h"
@@ -20,7 +21,6 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
 enum { LOOPBACK = 1, MEMBERS = 6, SKIPPED = 77, PATIENCE_MS = 20000, MAD_SIZE = 256 };
@@ -40,14 +40,6 @@ static struct {
     atomic_uint round, arrived_home;
 } * score;
 static pid_t members[MEMBERS];
-
-static uint64_t now(void)
-{
-    struct timespec time;
-
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * SECOND + time.tv_nsec;
-}
 
 static void send_packet(const struct wire_path *path, struct wire_packet packet, void *payload)
 {
@@ -267,7 +259,7 @@ static _Noreturn void serve(unsigned member, int ready)
         poll(fds, ARRAY_SIZE(fds), end.steering.next_survey == TIME_NEVER ? -1 : 1);
         if (fds[1].revents)
             udp_steering_review(&end.steering);
-        udp_steering_advance(&end.steering, now());
+        udp_steering_advance(&end.steering, clock_now());
         udp_receiver_fill(end.receiver);
         while (udp_receiver_next(end.receiver, &arrival))
             if (!udp_steering_take_probe(&end.steering, arrival.bytes, arrival.size) &&
@@ -336,12 +328,12 @@ static unsigned send_every_kind(unsigned member)
 /* Fails unless, before long, five rounds in a row all go straight to the members in `running`. */
 static void expect_steering(unsigned running)
 {
-    uint64_t give_up = now() + PATIENCE_MS * MILLISECOND;
+    uint64_t give_up = clock_now() + PATIENCE_MS * MILLISECOND;
 
     for (int perfect = 0; perfect < 5;) {
         unsigned sent = 0;
 
-        assert_true(now() < give_up);
+        assert_true(clock_now() < give_up);
         score->round++;
         score->arrived_home = 0;
         for (unsigned member = 0; member < MEMBERS; member++)

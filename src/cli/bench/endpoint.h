@@ -41,8 +41,6 @@ void require(bool holds, const char *what);
 /* The same, for a call that returns an errno. */
 void require_zero(int error, const char *what);
 
-uint64_t now_ns(void);
-
 /* Anonymous memory with all its pages present. `sharing` is MAP_PRIVATE or MAP_SHARED. */
 void *map_memory(size_t length, int sharing);
 

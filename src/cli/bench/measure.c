@@ -1,5 +1,7 @@
 #include "cli/bench/measure.h"
 
+#include "base/clock.h"
+
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -192,12 +194,12 @@ struct latency measure_latency(struct endpoint *end, const struct operation *ope
     for (unsigned i = 0; i <= count / 10; i++)
         exchange(end, operation, size);
 
-    uint64_t before = now_ns();
+    uint64_t before = clock_now();
 
     for (unsigned i = 0; i < count; i++) {
         exchange(end, operation, size);
 
-        uint64_t after = end->leads ? now_ns() : before;
+        uint64_t after = end->leads ? clock_now() : before;
 
         samples[i] = (double)(after - before) / MICROSECOND / trips;
         before = after;
@@ -215,7 +217,7 @@ double measure_bandwidth(struct endpoint *end, const struct operation *operation
 {
     start_together(end, size);
 
-    uint64_t start = now_ns();
+    uint64_t start = clock_now();
 
     for (unsigned i = 0; i < count; i++) {
         if (end->leads)
@@ -225,7 +227,7 @@ double measure_bandwidth(struct endpoint *end, const struct operation *operation
     }
     endpoint_await_sends(end);
 
-    double seconds = (double)(now_ns() - start) / SECOND;
+    double seconds = (double)(clock_now() - start) / SECOND;
 
     stop_together(end);
     return (double)size * count / seconds;
