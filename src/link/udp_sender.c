@@ -179,22 +179,21 @@ static struct udp_train *start_train(struct udp_sender *sender, const struct wir
     return train;
 }
 
-/* Writes a packet of `size` bytes at the end of a train, and sums its payload while copying it. */
+/* Writes a packet of `size` bytes at the end of a train. A long one is summed as it is copied. */
 static void load(struct udp_train *train, size_t size, const struct wire_packet *packet,
                  const struct iovec *pieces, unsigned piece_count)
 {
     static const uint8_t padding[3];
-    uint8_t *start = train->bytes + train->size, *at = start + wire_encode(packet, start);
+    uint8_t *start = train->bytes + train->size;
 
     if (size <= WIRE_ICRC_SHORT_PACKET) {
-        for (unsigned i = 0; i < piece_count; at += pieces[i++].iov_len)
-            memcpy(at, pieces[i].iov_base, pieces[i].iov_len);
-        memcpy(at, padding, sizeof(padding)); /* the ICRC overwrites what is too much */
+        wire_encode_whole(packet, pieces, piece_count, start);
         seal(train, start, size, train->packets);
         return;
     }
     train->envelope.ipv4_id = train->packets;
 
+    uint8_t *at = start + wire_encode(packet, start);
     uint32_t icrc = wire_icrc_begin(&train->envelope, start, size - WIRE_ICRC_SIZE);
 
     icrc = wire_icrc_add(icrc, start + WIRE_BTH_SIZE, at - start - WIRE_BTH_SIZE, NULL);

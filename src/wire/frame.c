@@ -167,17 +167,12 @@ size_t wire_frame_encode(const struct wire_path *path, uint16_t source_port,
                          const struct wire_packet *packet, const struct iovec *pieces,
                          unsigned piece_count, uint8_t bytes[WIRE_MAX_ROCE_FRAME_SIZE])
 {
-    unsigned padding = wire_padding(packet->length);
-    size_t transport_size =
-        wire_headers_size(packet->opcode) + packet->length + padding + WIRE_ICRC_SIZE;
+    size_t transport_size = wire_headers_size(packet->opcode) + packet->length +
+                            wire_padding(packet->length) + WIRE_ICRC_SIZE;
     uint8_t *network = encode_ethernet(path, bytes);
     uint8_t *end = encode_network(path, source_port, transport_size, network);
 
-    end += wire_encode(packet, end);
-    for (unsigned i = 0; i < piece_count; i++)
-        end = mempcpy(end, pieces[i].iov_base, pieces[i].iov_len);
-    memset(end, 0, padding);
-    end += padding;
+    end += wire_encode_whole(packet, pieces, piece_count, end);
     store_le32(end, wire_icrc(path->roce_version, network, end - network));
     return end + WIRE_ICRC_SIZE - bytes;
 }

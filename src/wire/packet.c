@@ -148,6 +148,18 @@ size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
     return size;
 }
 
+size_t wire_encode_whole(const struct wire_packet *packet, const struct iovec *pieces,
+                         unsigned piece_count, uint8_t *bytes)
+{
+    unsigned padding = wire_padding(packet->length);
+    uint8_t *end = bytes + wire_encode(packet, bytes);
+
+    for (unsigned i = 0; i < piece_count; i++)
+        end = mempcpy(end, pieces[i].iov_base, pieces[i].iov_len);
+    memset(end, 0, padding);
+    return end + padding - bytes;
+}
+
 static void decode_aeth(struct wire_packet *packet, const uint8_t *at)
 {
     uint32_t word = load_be32(at);

@@ -3,6 +3,8 @@
 
 #include "base/util.h"
 
+#include <sys/uio.h>
+
 #define WIRE_BTH_SIZE         12
 #define WIRE_MAX_HEADERS_SIZE 44 /* BTH, XRCETH and AtomicETH */
 #define WIRE_MAX_MTU          4096
@@ -133,6 +135,10 @@ size_t wire_headers_size(uint8_t opcode);
 
 /* Writes the headers, whose pad count assumes that wire_padding() bytes follow the payload. */
 size_t wire_encode(const struct wire_packet *packet, uint8_t *headers);
+
+/* Writes the headers, the payload and its padding: all but the ICRC. Returns their size. */
+size_t wire_encode_whole(const struct wire_packet *packet, const struct iovec *pieces,
+                         unsigned piece_count, uint8_t *bytes);
 
 /*
  * Reads the headers at the start of `size` bytes, and returns their size or -EBADMSG. Each byte is
