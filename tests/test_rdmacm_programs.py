@@ -172,3 +172,7 @@ def test_fi_pingpong(fabric, endpoint):
     "closing_frees_ports", "number_reused", "late_bind", "late_listen", "bad_commands"])
 def test_event_channel_descriptor(fabric, case):
     fabric.run("rdma_cm_descriptor", case)
+
+
+def test_threads_may_make_the_first_calls_together(fabric):
+    fabric.run("rdma_cm_first_calls")

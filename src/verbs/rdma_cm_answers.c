@@ -3,9 +3,11 @@
 
 #include <endian.h>
 #include <errno.h>
+#include <infiniband/ib.h>
+#include <infiniband/sa.h>
 #include <infiniband/verbs.h>
 
-enum { PORT_NUMBER = 1, SELECTOR_EXACTLY = 2 };
+enum { PORT_NUMBER = 1, SELECTOR_EXACTLY = 2, SELECTOR_SHIFT = 6, REVERSIBLE = 1 << 7 };
 
 static enum ibv_mtu mtu_code(uint16_t bytes)
 {
@@ -106,6 +108,74 @@ void rdma_cm_describe_route(const struct cm_id *id, struct rdma_ucm_query_route_
     record->mtu = mtu_code(connection ? connection->attributes.mtu : id->device->mtu);
     record->packet_life_time = MAX(cm_id_ack_timeout(id), 1) - 1; /* one way */
     record->mtu_selector = record->packet_life_time_selector = SELECTOR_EXACTLY;
+}
+
+/* These two return the size of what they wrote. */
+static uint16_t widen_ip(const struct sockaddr_in6 *ip, struct __kernel_sockaddr_storage *to)
+{
+    memcpy(to, ip, sizeof(*ip));
+    if (ip->sin6_family == AF_UNSPEC)
+        return 0;
+    return ip->sin6_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(*ip);
+}
+
+static uint16_t widen_gid(const uint8_t *gid, __be16 pkey, struct __kernel_sockaddr_storage *to)
+{
+    struct sockaddr_ib address = {.sib_family = AF_IB, .sib_pkey = pkey};
+
+    memcpy(&address.sib_addr, gid, sizeof(address.sib_addr));
+    memcpy(to, &address, sizeof(address));
+    return sizeof(address);
+}
+
+static void pack_path(const struct ib_user_path_rec *path, struct ib_path_rec_data *data)
+{
+    struct ibv_path_record record = {
+        .flowlabel_hoplimit = htobe32(be32toh(path->flow_label) << 8 | path->hop_limit),
+        .tclass = path->traffic_class,
+        .reversible_numpath = (path->reversible ? REVERSIBLE : 0) | path->numb_path,
+        .pkey = path->pkey,
+        .qosclass_sl = htobe16(path->sl),
+        .mtu = path->mtu_selector << SELECTOR_SHIFT | path->mtu,
+        .packetlifetime =
+            path->packet_life_time_selector << SELECTOR_SHIFT | path->packet_life_time,
+    };
+
+    memcpy(&record.dgid, path->dgid, sizeof(record.dgid));
+    memcpy(&record.sgid, path->sgid, sizeof(record.sgid));
+    data->flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
+    memcpy(data->path_rec, &record, sizeof(record));
+}
+
+/* The same route, a part at a time. */
+int rdma_cm_describe_part(const struct cm_id *id, uint32_t part, union rdma_cm_answer *answer)
+{
+    struct rdma_ucm_query_route_resp route = {0};
+    const struct ib_user_path_rec *path = &route.ib_route[0];
+    struct rdma_ucm_query_addr_resp *ends = &answer->ends;
+
+    rdma_cm_describe_route(id, &route);
+    switch (part) {
+    case RDMA_USER_CM_QUERY_PATH:
+        answer->paths.count = route.num_paths;
+        pack_path(path, &answer->paths.first);
+        return 0;
+    case RDMA_USER_CM_QUERY_ADDR:
+        ends->src_size = widen_ip(&route.src_addr, &ends->src_addr);
+        ends->dst_size = widen_ip(&route.dst_addr, &ends->dst_addr);
+        break;
+    case RDMA_USER_CM_QUERY_GID:
+        ends->src_size = widen_gid(path->sgid, path->pkey, &ends->src_addr);
+        ends->dst_size = widen_gid(path->dgid, path->pkey, &ends->dst_addr);
+        break;
+    default:
+        return -ENOSYS;
+    }
+    ends->node_guid = route.node_guid;
+    ends->port_num = route.port_num;
+    ends->pkey = path->pkey;
+    ends->ibdev_index = route.ibdev_index;
+    return 0;
 }
 
 static uint32_t verbs_mask(uint32_t mask)

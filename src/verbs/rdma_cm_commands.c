@@ -10,7 +10,10 @@ union arguments {
     struct rdma_ucm_create_id create;
     struct rdma_ucm_destroy_id destroy;
     struct rdma_ucm_bind_ip bind;
+    struct rdma_ucm_bind wide_bind;
     struct rdma_ucm_resolve_ip resolve;
+    struct rdma_ucm_resolve_addr wide_resolve;
+    struct rdma_ucm_query query;
     struct rdma_ucm_connect connect;
     struct rdma_ucm_listen listen;
     struct rdma_ucm_accept accept;
@@ -19,6 +22,7 @@ union arguments {
     struct rdma_ucm_set_option option;
     struct rdma_ucm_notify notify;
     struct rdma_ucm_join_ip_mcast join;
+    struct rdma_ucm_join_mcast wide_join;
     struct rdma_ucm_migrate_id migrate;
 };
 
@@ -30,6 +34,7 @@ struct call {
         uint32_t number; /* a handle, or a count of events */
         struct rdma_ucm_event_resp event;
         struct rdma_ucm_query_route_resp route;
+        union rdma_cm_answer query;
         struct ib_uverbs_qp_attr qp;
     } out;
 };
@@ -267,6 +272,49 @@ static int migrate_id(struct call *call)
     return 0;
 }
 
+/*
+ * The *wide* commands have room for AF_IB addresses. librdmacm tries one of those when it starts,
+ * and does without the commands if that fails. But until it knows, its other threads use them.
+ */
+static struct sockaddr_in6 narrow(const struct __kernel_sockaddr_storage *wide)
+{
+    struct sockaddr_in6 address;
+
+    memcpy(&address, wide, sizeof(address));
+    return address;
+}
+
+static int bind_wide(struct call *call)
+{
+    struct rdma_ucm_bind_ip in = {.addr = narrow(&call->in.wide_bind.addr)};
+
+    call->in.bind = in;
+    return bind_ip(call);
+}
+
+static int resolve_wide(struct call *call)
+{
+    struct rdma_ucm_resolve_ip in = {.src_addr = narrow(&call->in.wide_resolve.src_addr),
+                                     .dst_addr = narrow(&call->in.wide_resolve.dst_addr)};
+
+    call->in.resolve = in;
+    return resolve_ip(call);
+}
+
+static int join_wide(struct call *call)
+{
+    struct rdma_ucm_join_ip_mcast in = {.uid = call->in.wide_join.uid,
+                                        .addr = narrow(&call->in.wide_join.addr)};
+
+    call->in.join = in;
+    return join_group(call);
+}
+
+static int query_wide(struct call *call)
+{
+    return rdma_cm_describe_part(call->id, call->in.query.option, &call->out.query);
+}
+
 enum { NOWHERE = -1 };
 
 struct command {
@@ -288,7 +336,6 @@ struct command {
 
 #define COMMAND(name, ...) [RDMA_USER_CM_CMD_##name] = {#name, __VA_ARGS__}
 
-/* The others serve AF_IB addresses. librdmacm tries one, and does without them if it fails. */
 static const struct command commands[] = {
     COMMAND(CREATE_ID, create_id, ON_CHANNEL(create_id), GIVES_NUMBER(create_id)),
     COMMAND(DESTROY_ID, destroy_id, ON_ID(destroy_id), GIVES_NUMBER(destroy_id)),
@@ -311,6 +358,11 @@ static const struct command commands[] = {
     COMMAND(JOIN_IP_MCAST, join_group, ON_ID(join_ip_mcast), GIVES_NUMBER(join_ip_mcast)),
     COMMAND(LEAVE_MCAST, leave_group, ON_CHANNEL(destroy_id), GIVES_NUMBER(destroy_id)),
     COMMAND(MIGRATE_ID, migrate_id, ON_CHANNEL(migrate_id), GIVES_NUMBER(migrate_id)),
+    COMMAND(QUERY, query_wide, ON_ID(query), AT(query, response), AT(query_addr_resp, ibdev_index),
+            SIZE(query_addr_resp)),
+    COMMAND(BIND, bind_wide, ON_ID(bind), GIVES_NOTHING),
+    COMMAND(RESOLVE_ADDR, resolve_wide, ON_ID(resolve_addr), GIVES_NOTHING),
+    COMMAND(JOIN_MCAST, join_wide, ON_ID(join_mcast), GIVES_NUMBER(join_mcast)),
 };
 
 static int find_id(const struct command *command, struct call *call)

@@ -11,7 +11,16 @@
  */
 int rdma_cm_execute(struct cm_channel *channel, const void *bytes, size_t size);
 
+union rdma_cm_answer {
+    struct rdma_ucm_query_addr_resp ends;
+    struct {
+        uint32_t count, reserved;
+        struct ib_path_rec_data first;
+    } paths;
+};
+
 /* What the answers hold, in rdma_cm_answers.c. Each is given a structure full of zeroes. */
 void rdma_cm_describe_notice(const struct cm_notice *notice, struct rdma_ucm_event_resp *event);
 void rdma_cm_describe_route(const struct cm_id *id, struct rdma_ucm_query_route_resp *route);
+int rdma_cm_describe_part(const struct cm_id *id, uint32_t part, union rdma_cm_answer *answer);
 int rdma_cm_describe_qp(struct cm_id *id, uint32_t state, struct ib_uverbs_qp_attr *qp);

@@ -9,6 +9,7 @@ test_programs = {
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
   'rdma_cm_descriptor': [rdmacm, threads],
+  'rdma_cm_first_calls': [rdmacm, threads],
   'queue_cases': [ibverbs],
   'net_peer': [ibverbs, threads],
   'read_with_events': [ibverbs],
