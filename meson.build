@@ -3,17 +3,23 @@ project(
   'c',
   version: '0.1.0',
   license: 'MIT',
-  meson_version: '>= 1.0.0',
+  meson_version: '>= 0.56.0',
   default_options: ['c_std=gnu11', 'warning_level=2', 'optimization=3', 'debug=true', 'b_lto=true'],
 )
 
+cc = meson.get_compiler('c')
+
 add_project_arguments('-D_GNU_SOURCE', '-Wshadow', '-Wstrict-prototypes', language: 'c')
+# Older releases take a nested {0} for a mistake.
+if cc.get_id() == 'gcc' and cc.version().version_compare('< 11')
+  add_project_arguments('-Wno-missing-field-initializers', language: 'c')
+endif
 # Neighbouring fields are stored singly; loading them as one vector would wait for those stores.
 add_project_arguments('-fno-tree-slp-vectorize', language: 'c')
 # A small message passes through every layer, in many short functions: let them be inlined.
 if get_option('b_lto')
   inlining = ['--param=max-inline-insns-auto=100', '--param=inline-unit-growth=200']
-  add_project_arguments(meson.get_compiler('c').get_supported_arguments(inlining), language: 'c')
+  add_project_arguments(cc.get_supported_arguments(inlining), language: 'c')
 endif
 
 if get_option('fuzz')
@@ -23,6 +29,11 @@ if get_option('fuzz')
     '-fno-sanitize-coverage=stack-depth', # it varies from run to run
     language: 'c',
   )
+endif
+
+if get_option('products')
+  ibverbs = dependency('libibverbs', version: '>= 1.11.33')
+  add_project_arguments('-DRDMA_CORE_RELEASE=' + ibverbs.version().split('.')[2], language: 'c')
 endif
 
 src = include_directories('src')
@@ -47,11 +58,11 @@ endif
 library_directory = get_option('libdir') / 'softhca'
 helper_directory = get_option('libexecdir') / 'softhca'
 
-ibverbs = dependency('libibverbs')
 rdmacm = dependency('librdmacm')
 jansson = dependency('jansson')
 threads = dependency('threads')
-libm = meson.get_compiler('c').find_library('m')
+libm = cc.find_library('m')
+libdl = cc.find_library('dl') # a part of libc since glibc 2.34
 
 # The products are declared here, so that they lie side by side in the build directory.
 subdir('src/verbs')
@@ -59,10 +70,16 @@ shared_library(
   'softhca',
   verbs_sources,
   c_args: verbs_arguments,
-  dependencies: ibverbs.partial_dependency(compile_args: true, includes: true),
+  dependencies: [ibverbs.partial_dependency(compile_args: true, includes: true), libdl, threads],
   gnu_symbol_visibility: 'hidden',
   include_directories: src,
-  link_args: ['-Wl,--version-script=' + verbs_exports, '-Wl,-z,nodelete', '-Wl,-z,now'],
+  link_args: [
+    '-static-libgcc',
+    '-Wl,--exclude-libs=libdeflate.a',
+    '-Wl,--version-script=' + verbs_exports,
+    '-Wl,-z,nodelete',
+    '-Wl,-z,now',
+  ],
   link_depends: verbs_exports,
   link_whole: verbs_dlopen,
   link_with: [host, cm],
@@ -96,6 +113,7 @@ executable(
   conform_sources,
   dependencies: [ibverbs, rdmacm, jansson, threads],
   include_directories: src,
+  link_with: base,
   install: true,
   install_dir: helper_directory,
 )

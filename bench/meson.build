@@ -5,4 +5,4 @@ executable(
   dependencies: [ibverbs, libm, threads],
   include_directories: src,
 )
-executable('udp_peer', 'udp_peer.c')
+executable('udp_peer', 'udp_peer.c', include_directories: src)

@@ -10,6 +10,8 @@
  *
  * The server prints "ready" once the client may start.
  */
+#include "base/portable.h"
+
 #include <arpa/inet.h>
 #include <netinet/udp.h>
 #include <stdbool.h>

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "base/lock.h"
+#include "base/portable.h"
 
 /* All zeroes is unlocked, and favours nobody until favoured_lock_enable(). */
 struct favoured_lock {

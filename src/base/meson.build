@@ -2,6 +2,7 @@ base = static_library(
   'base',
   files(
     'descriptor.c',
+    'errno_names.c',
     'favoured_lock.c',
     'file_growth.c',
     'lock.c',
@@ -9,5 +10,6 @@ base = static_library(
     'settings.c',
     'timers.c',
   ),
+  dependencies: dependency('threads'),
   kwargs: layer,
 )

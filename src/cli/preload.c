@@ -49,7 +49,9 @@ static void append_to_preload(const char *library)
     char *rest = inherited;
 
     for (char *entry; (entry = strsep(&rest, SEPARATORS));) {
-        if (!*entry || strcmp(basename(entry), LIBRARY) == 0)
+        const char *slash = strrchr(entry, '/');
+
+        if (!*entry || strcmp(slash ? slash + 1 : entry, LIBRARY) == 0)
             continue;
 
         char *longer = format_text("%s%s:", others, entry);

@@ -1,4 +1,5 @@
 /* Expectations, and the verdicts that they lead to. */
+#include "base/errno_names.h"
 #include "conform/board.h"
 
 #include <stdarg.h>
@@ -17,9 +18,10 @@ enum { ERRNO_UNSET = 1 << 20 };
 void board_describe_place(enum side side, char *text, size_t size)
 {
     const char *file = board->processes[side].file;
+    const char *slash = file ? strrchr(file, '/') : NULL;
 
     if (file)
-        snprintf(text, size, " (process %c, after %s:%d)", 'A' + side, basename(file),
+        snprintf(text, size, " (process %c, after %s:%d)", 'A' + side, slash ? slash + 1 : file,
                  board->processes[side].line);
     else if (self.processes > 1)
         snprintf(text, size, " (process %c)", 'A' + side);
@@ -106,8 +108,8 @@ const char *errno_name(int error)
         return "success";
     if (error == ERRNO_UNSET)
         return "a failure that left errno at 0";
-    if (error > 0 && strerrorname_np(error))
-        return strerrorname_np(error);
+    if (error > 0 && errno_symbol(error))
+        return errno_symbol(error);
     snprintf(number, sizeof(number), "%d, which is no errno value", error);
     return number;
 }

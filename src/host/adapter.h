@@ -21,7 +21,7 @@
 struct tables {
     /* A robust mutex that the progress thread holds: the kernel marks it on death and on exec. */
     pthread_mutex_t life;
-    uint64_t cookie;
+    _Alignas(16) uint64_t cookie; /* at one place, though a mutex's size differs by libc */
     struct hca_key_cipher cipher;
     atomic_uint revocations;
 

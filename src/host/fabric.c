@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 /* Names the layout of all shared memory: the records file, the tables and the rings. */
-#define FABRIC_LAYOUT 2
+#define FABRIC_LAYOUT 3
 #define RECORDS_FILE  "records-2"
 #define CLAIMS_FILE   "claims"
 

@@ -2,6 +2,7 @@
 #include "host/faults.h"
 
 #include "base/descriptor.h"
+#include "base/errno_names.h"
 #include "host/tap.h"
 
 #include <errno.h>
@@ -121,7 +122,7 @@ int faults_on_call(struct host *host, enum fault_verb verb, unsigned device, uin
     }
     if (error) {
         host->hca.counters[device].injected_faults++;
-        log_call("fault: %s fails with %s", fault_verb_name(verb), strerrorname_np(error));
+        log_call("fault: %s fails with %s", fault_verb_name(verb), errno_symbol(error));
     }
     return -error;
 }

@@ -1,6 +1,7 @@
 /* Touching memory that may not be mapped, without a signal handler: the kernel does the touching.
  */
 #include "base/descriptor.h"
+#include "base/portable.h"
 #include "host/adapter.h"
 
 #include <errno.h>

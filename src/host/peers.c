@@ -43,10 +43,18 @@ static int greet(struct peer *peer, enum greeting_kind kind, int pair_fd)
                            kind == HELLO ? FD_PAIR + (pair_fd >= 0) : 0);
 }
 
+/*
+ * The word that the kernel marks is a mutex's first in glibc and its second in musl, and the peer
+ * may have either. The other word is a small number.
+ */
 bool peer_has_died(const struct peer *peer)
 {
-    return peer->tables && (__atomic_load_n(&peer->tables->life.__data.__lock, __ATOMIC_RELAXED) &
-                            FUTEX_OWNER_DIED);
+    if (!peer->tables)
+        return false;
+
+    const volatile int *words = (const volatile int *)&peer->tables->life;
+
+    return (words[0] | words[1]) & FUTEX_OWNER_DIED;
 }
 
 /* Whether it may be sending on a connection of its own, which we have yet to take up. */

@@ -1,5 +1,6 @@
 /* The progress thread, and the descriptors that it watches. */
 #include "base/descriptor.h"
+#include "base/portable.h"
 #include "host/progress.h"
 #include "link/rendezvous.h"
 
@@ -8,7 +9,6 @@
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/single_threaded.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -216,7 +216,7 @@ int progress_start(struct adapter *adapter)
     sigset_t all, saved;
     pthread_t thread;
 
-    if (__libc_single_threaded)
+    if (is_known_single_threaded())
         favoured_lock_enable(&host_lock); /* now it is free; otherwise the thread does it */
 
     /* The program's signals are not for us; a fault of ours still reaches its handler. */

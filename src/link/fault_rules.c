@@ -1,5 +1,6 @@
 #include "link/fault_rules.h"
 
+#include "base/errno_names.h"
 #include "base/numbers.h"
 #include "base/random.h"
 #include "base/settings.h"
@@ -142,7 +143,7 @@ static bool read_delay(struct parser *parser, uint64_t *delay)
 static bool read_errno(struct parser *parser, int *error)
 {
     for (*error = 1; *error <= MAX_ERRNO; ++*error)
-        if (strerrorname_np(*error) && strcasecmp(strerrorname_np(*error), parser->word) == 0)
+        if (errno_symbol(*error) && strcasecmp(errno_symbol(*error), parser->word) == 0)
             return true;
     return expect(parser, "the name of an errno, such as ENOMEM");
 }

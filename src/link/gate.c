@@ -2,6 +2,7 @@
 
 #include "base/descriptor.h"
 #include "base/last_word.h"
+#include "base/portable.h"
 
 #include <errno.h>
 #include <fcntl.h>

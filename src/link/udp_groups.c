@@ -1,5 +1,7 @@
 #include "link/udp_groups.h"
 
+#include "base/portable.h"
+
 #include <errno.h>
 #include <stdlib.h>
 

@@ -1,6 +1,7 @@
 #include "link/udp_lane.h"
 
 #include "base/clock.h"
+#include "base/portable.h"
 
 #include <errno.h>
 #include <linux/filter.h>

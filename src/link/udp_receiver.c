@@ -1,5 +1,6 @@
 #include "link/udp_receiver.h"
 
+#include "base/portable.h"
 #include "wire/icrc.h"
 
 #include <errno.h>

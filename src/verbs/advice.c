@@ -36,9 +36,9 @@ void wait_for_ack(pthread_cond_t *condition, pthread_mutex_t *mutex, const char 
         pthread_cond_wait(condition, mutex);
         return;
     }
-    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec++;
-    if (pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &deadline) != ETIMEDOUT)
+    if (pthread_cond_timedwait(condition, mutex, &deadline) != ETIMEDOUT)
         return;
     log_error("a destroy waits for events that were taken and not acknowledged: call %s first",
               missing_call);

@@ -5,6 +5,7 @@
 #include "verbs/channel.h"
 
 #include "base/descriptor.h"
+#include "base/portable.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

@@ -9,6 +9,7 @@
 
 #include "base/descriptor.h"
 #include "base/log.h"
+#include "base/portable.h"
 #include "verbs/context.h"
 #include "verbs/next.h"
 #include "verbs/rdma_cm.h"
@@ -18,13 +19,24 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+static int bare_close_range(unsigned first, unsigned last, int flags)
+{
+    return syscall(SYS_close_range, first, last, flags);
+}
+
+static void bare_closefrom(int first)
+{
+    if (bare_close_range(MAX(first, 0), UINT_MAX, 0))
+        for (long fd = MAX(first, 0), limit = sysconf(_SC_OPEN_MAX); fd < limit; fd++)
+            syscall(SYS_close, fd);
+}
+
 NEXT(close)
-NEXT(close_range)
-NEXT(closefrom)
+NEXT_OR(close_range, bare_close_range)
+NEXT_OR(closefrom, bare_closefrom)
 NEXT(dup2)
 NEXT(dup3)
 NEXT(freopen)
-NEXT(freopen64)
 
 static bool must_take_care(void)
 {
@@ -155,7 +167,11 @@ EXPORT FILE *freopen(const char *path, const char *mode, FILE *stream)
     return note_reopened(next_freopen()(path, mode, stream));
 }
 
+#ifdef __GLIBC__
+NEXT(freopen64)
+
 EXPORT FILE *freopen64(const char *path, const char *mode, FILE *stream)
 {
     return note_reopened(next_freopen64()(path, mode, stream));
 }
+#endif

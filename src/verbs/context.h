@@ -1,10 +1,9 @@
 /* The objects of the verbs face that its queues refer to, and what the face's files share. */
 #pragma once
 
+#include "base/later_verbs.h"
 #include "host/host.h"
 #include "verbs/async.h"
-
-#include <infiniband/verbs.h>
 
 /* Marks a stand-in for a function of libc, or of libibverbs: exports.map has their versions. */
 #define EXPORT __attribute__((visibility("default")))

@@ -1,8 +1,10 @@
-/* ibv_reg_mr_ex() and ibv_alloc_buf(). They are newer than the headers that we build with. */
+/* ibv_reg_mr_ex() and ibv_alloc_buf(). They may be newer than the headers that we build with. */
 #include "verbs/memory.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
+
+struct ibv_mr_init_attr;
 
 struct ibv_buf {
     struct ibv_pd *pd;
@@ -54,7 +56,7 @@ EXPORT int ibv_export_buf_dmabuf_fd(struct ibv_buf *buffer)
     return fail_minus_one(ENODATA);
 }
 
-EXPORT struct ibv_mr *ibv_reg_mr_ex(struct ibv_pd *pd, struct registration *attr)
+static struct ibv_mr *register_as(struct ibv_pd *pd, const struct registration *attr)
 {
     if (attr->comp_mask & ~(uint64_t)(HAS_IOVA | HAS_ADDRESS | HAS_BUFFER))
         return fail_null(EOPNOTSUPP);
@@ -71,6 +73,11 @@ EXPORT struct ibv_mr *ibv_reg_mr_ex(struct ibv_pd *pd, struct registration *attr
     return memory_register(pd, (struct extent){start, attr->length, iova, attr->access}, NULL);
 }
 
+EXPORT struct ibv_mr *ibv_reg_mr_ex(struct ibv_pd *pd, struct ibv_mr_init_attr *attr)
+{
+    return register_as(pd, (const struct registration *)attr);
+}
+
 EXPORT struct ibv_mr *ibv_reg_buf_mr(struct ibv_pd *pd, struct ibv_buf *buffer, void *address,
                                      size_t length, int access)
 {
@@ -82,5 +89,5 @@ EXPORT struct ibv_mr *ibv_reg_buf_mr(struct ibv_pd *pd, struct ibv_buf *buffer, 
         .buffer = buffer,
     };
 
-    return ibv_reg_mr_ex(pd, &attr);
+    return register_as(pd, &attr);
 }

@@ -4,9 +4,6 @@
 #define NAME_IN(names, value)                                                                      \
     ((size_t)(value) < ARRAY_SIZE(names) && (names)[value] ? (names)[value] : "unknown")
 
-/* From later releases. */
-enum { EVENT_SPEED_CHANGE = IBV_EVENT_WQ_FATAL + 1, WR_FLUSH = 14 };
-
 EXPORT const char *ibv_node_type_str(enum ibv_node_type type)
 {
     static const char *const names[] = {
@@ -59,7 +56,7 @@ EXPORT const char *ibv_event_type_str(enum ibv_event_type event)
         [IBV_EVENT_CLIENT_REREGISTER] = "client reregistration",
         [IBV_EVENT_GID_CHANGE] = "GID table change",
         [IBV_EVENT_WQ_FATAL] = "WQ fatal",
-        [EVENT_SPEED_CHANGE] = "Device link speed change",
+        [IBV_EVENT_DEVICE_SPEED_CHANGE] = "Device link speed change",
     };
 
     return NAME_IN(names, event);
@@ -112,7 +109,7 @@ EXPORT const char *ibv_wr_opcode_str(enum ibv_wr_opcode opcode)
         [IBV_WR_SEND_WITH_INV] = "send-with-inv",
         [IBV_WR_TSO] = "tso",
         [IBV_WR_DRIVER1] = "driver1",
-        [WR_FLUSH] = "flush",
+        [IBV_WR_FLUSH] = "flush",
         [IBV_WR_ATOMIC_WRITE] = "atomic-write",
     };
 

@@ -1,5 +1,7 @@
 #include "verbs/pages.h"
 
+#include "base/portable.h"
+
 #include <errno.h>
 #include <linux/futex.h>
 #include <sys/mman.h>

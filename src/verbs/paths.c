@@ -28,14 +28,21 @@
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): types and parameter lists can't be in parentheses */
 
-#define FORWARD(type, name, parameters, ...)                                                       \
-    EXPORT type name parameters;                                                                   \
-    NEXT(name)                                                                                     \
-    type name parameters                                                                           \
+#define STAND_IN(type, name, parameters, ...)                                                      \
+    EXPORT type name parameters                                                                    \
     {                                                                                              \
         LOCATE_OR_RETURN(path, _Generic((type)0, int : -1, ssize_t : -1, default : NULL));         \
         return next_##name()(__VA_ARGS__);                                                         \
     }
+
+#define FORWARD(type, name, parameters, ...)                                                       \
+    EXPORT type name parameters;                                                                   \
+    NEXT(name)                                                                                     \
+    STAND_IN(type, name, parameters, __VA_ARGS__)
+
+#define FORWARD_STAT(name, old, parameters, ...)                                                   \
+    NEXT_STAT(name, old, parameters, __VA_ARGS__)                                                  \
+    STAND_IN(int, name, parameters, __VA_ARGS__)
 
 #define FORWARD_OPEN(name, parameters, read_mode, ...)                                             \
     EXPORT int name parameters;                                                                    \
@@ -51,7 +58,7 @@
 
 #define READ_MODE                                                                                  \
     mode_t mode = 0;                                                                               \
-    if (__OPEN_NEEDS_MODE(flags)) {                                                                \
+    if ((flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE) {                                   \
         va_list rest;                                                                              \
         va_start(rest, flags);                                                                     \
         mode = va_arg(rest, mode_t);                                                               \
@@ -67,24 +74,28 @@
         return next_##modern()(__VA_ARGS__);                                                       \
     }
 
-/* Each of these has a twin for large files, whose name and structures end in 64. */
+/* In glibc each of these has a twin for large files, whose name and structures end in 64. */
 #define FORWARD_WITH_SIZE(size)                                                                    \
     FORWARD_OPEN(open##size, (const char *path, int flags, ...), READ_MODE, path, flags, mode)     \
     FORWARD_OPEN(openat##size, (int at, const char *path, int flags, ...), READ_MODE, at, path,    \
                  flags, mode)                                                                      \
-    FORWARD_OPEN(__open##size##_2, (const char *path, int flags), , path, flags)                   \
-    FORWARD_OPEN(__openat##size##_2, (int at, const char *path, int flags), , at, path, flags)     \
     FORWARD(FILE *, fopen##size, (const char *path, const char *mode), path, mode)                 \
-    FORWARD(int, stat##size, (const char *path, struct stat##size *out), path, out)                \
-    FORWARD(int, lstat##size, (const char *path, struct stat##size *out), path, out)               \
-    FORWARD(int, fstatat##size, (int at, const char *path, struct stat##size *out, int flags), at, \
-            path, out, flags)                                                                      \
+    FORWARD_STAT(stat##size, __xstat##size, (const char *path, struct stat##size *out), path, out) \
+    FORWARD_STAT(lstat##size, __lxstat##size, (const char *path, struct stat##size *out), path,    \
+                 out)                                                                              \
+    FORWARD_STAT(fstatat##size, __fxstatat##size,                                                  \
+                 (int at, const char *path, struct stat##size *out, int flags), at, path, out,     \
+                 flags)                                                                            \
     FORWARD(int, statfs##size, (const char *path, struct statfs##size *out), path, out)            \
     FORWARD(int, scandir##size,                                                                    \
             (const char *path, struct dirent##size ***out,                                         \
              int (*filter)(const struct dirent##size *),                                           \
              int (*compare)(const struct dirent##size **, const struct dirent##size **)),          \
-            path, out, filter, compare)                                                            \
+            path, out, filter, compare)
+
+#define FORWARD_GLIBC_WITH_SIZE(size)                                                              \
+    FORWARD_OPEN(__open##size##_2, (const char *path, int flags), , path, flags)                   \
+    FORWARD_OPEN(__openat##size##_2, (int at, const char *path, int flags), , at, path, flags)     \
     OLD_STAT(__xstat##size, stat##size, (int version, const char *path, struct stat##size *out),   \
              path, out)                                                                            \
     OLD_STAT(__lxstat##size, lstat##size, (int version, const char *path, struct stat##size *out), \
@@ -98,10 +109,26 @@
 /* NOLINTBEGIN(readability-redundant-declaration): libc's headers declare only some of them */
 
 FORWARD_WITH_SIZE()
-FORWARD_WITH_SIZE(64)
 
-FORWARD(int, statx, (int at, const char *path, int flags, unsigned mask, struct statx *out), at,
-        path, flags, mask, out)
+#ifdef __GLIBC__
+FORWARD_WITH_SIZE(64)
+FORWARD_GLIBC_WITH_SIZE()
+FORWARD_GLIBC_WITH_SIZE(64)
+FORWARD(ssize_t, __readlink_chk, (const char *path, char *out, size_t size, size_t room), path, out,
+        size, room)
+FORWARD(ssize_t, __readlinkat_chk, (int at, const char *path, char *out, size_t size, size_t room),
+        at, path, out, size, room)
+#endif
+
+static int bare_statx(int at, const char *path, int flags, unsigned mask, struct statx *out)
+{
+    return syscall(SYS_statx, at, path, flags, mask, out);
+}
+
+NEXT_OR(statx, bare_statx)
+STAND_IN(int, statx, (int at, const char *path, int flags, unsigned mask, struct statx *out), at,
+         path, flags, mask, out)
+
 FORWARD(int, access, (const char *path, int mode), path, mode)
 FORWARD(int, eaccess, (const char *path, int mode), path, mode)
 FORWARD(int, euidaccess, (const char *path, int mode), path, mode)
@@ -111,10 +138,6 @@ FORWARD(DIR *, opendir, (const char *path), path)
 FORWARD(ssize_t, readlink, (const char *path, char *out, size_t size), path, out, size)
 FORWARD(ssize_t, readlinkat, (int at, const char *path, char *out, size_t size), at, path, out,
         size)
-FORWARD(ssize_t, __readlink_chk, (const char *path, char *out, size_t size, size_t room), path, out,
-        size, room)
-FORWARD(ssize_t, __readlinkat_chk, (int at, const char *path, char *out, size_t size, size_t room),
-        at, path, out, size, room)
 FORWARD(ssize_t, getxattr, (const char *path, const char *name, void *out, size_t size), path, name,
         out, size)
 FORWARD(ssize_t, lgetxattr, (const char *path, const char *name, void *out, size_t size), path,
@@ -124,11 +147,7 @@ FORWARD(ssize_t, llistxattr, (const char *path, char *out, size_t size), path, o
 
 /* NOLINTEND(readability-redundant-declaration) */
 
-char *__realpath_chk(const char *path, char *out, size_t room);
-
 NEXT(realpath)
-NEXT(__realpath_chk)
-NEXT(canonicalize_file_name)
 
 /* A path in the view resolves to one in the view, as it would on a real /sys. */
 static char *shown(char *resolved, const char *given)
@@ -142,9 +161,19 @@ EXPORT char *realpath(const char *path, char *out)
 {
     const char *located = path;
 
+#ifdef __GLIBC__
+    if (!out) /* the oldest realpath() cannot allocate */
+        return canonicalize_file_name(path);
+#endif
     LOCATE_OR_RETURN(located, NULL);
     return shown(next_realpath()(located, out), path);
 }
+
+#ifdef __GLIBC__
+char *__realpath_chk(const char *path, char *out, size_t room);
+
+NEXT(__realpath_chk)
+NEXT(canonicalize_file_name)
 
 EXPORT char *__realpath_chk(const char *path, char *out, size_t room)
 {
@@ -161,3 +190,4 @@ EXPORT char *canonicalize_file_name(const char *path)
     LOCATE_OR_RETURN(located, NULL);
     return shown(next_canonicalize_file_name()(located), path);
 }
+#endif

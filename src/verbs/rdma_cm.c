@@ -232,8 +232,7 @@ static dev_t device_number(void)
 }
 
 NEXT(write)
-NEXT(fstat)
-NEXT(fstat64)
+NEXT_STAT(fstat, __fxstat, (int fd, struct stat *status), fd, status)
 
 EXPORT ssize_t write(int fd, const void *bytes, size_t size)
 {
@@ -255,6 +254,9 @@ EXPORT int fstat(int fd, struct stat *status)
     return disguise(next_fstat()(fd, status), fd, &status->st_mode, &status->st_rdev);
 }
 
+#ifdef __GLIBC__
+NEXT_STAT(fstat64, __fxstat64, (int fd, struct stat64 *status), fd, status)
+
 EXPORT int fstat64(int fd, struct stat64 *status)
 {
     return disguise(next_fstat64()(fd, status), fd, &status->st_mode, &status->st_rdev);
@@ -273,3 +275,4 @@ EXPORT int __fxstat64(int version, int fd, struct stat64 *status)
     (void)version;
     return disguise(next_fstat64()(fd, status), fd, &status->st_mode, &status->st_rdev);
 }
+#endif

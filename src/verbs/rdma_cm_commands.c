@@ -1,5 +1,6 @@
 #include "verbs/rdma_cm_commands.h"
 
+#include "base/errno_names.h"
 #include "base/log.h"
 
 #include <errno.h>
@@ -421,6 +422,6 @@ int rdma_cm_execute(struct cm_channel *channel, const void *bytes, size_t size)
     int error = run(command, &call, header.out);
 
     if (error != -EAGAIN)
-        log_call("rdma_cm %s: %s", command->name, error ? strerrorname_np(-error) : "ok");
+        log_call("rdma_cm %s: %s", command->name, error ? errno_symbol(-error) : "ok");
     return error;
 }

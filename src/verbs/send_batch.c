@@ -241,7 +241,7 @@ void send_batch_install_ops(struct ibv_qp_ex *ex)
     ex->wr_rdma_read = add_read;
     ex->wr_atomic_cmp_swp = add_compare_swap;
     ex->wr_atomic_fetch_add = add_fetch_add;
-    ex->wr_atomic_write = add_atomic_write;
+    *atomic_write_of(ex) = add_atomic_write;
     ex->wr_bind_mw = add_bind;
     ex->wr_local_inv = add_invalidate;
     ex->wr_set_ud_addr = set_destination;

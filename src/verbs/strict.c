@@ -1,7 +1,6 @@
 #include "verbs/strict.h"
 
 #include <dlfcn.h>
-#include <execinfo.h>
 #include <link.h>
 #include <search.h>
 #include <stdarg.h>
@@ -10,6 +9,7 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#include <unwind.h>
 
 enum { SHOWN_FRAMES = 3, MAX_LEAK_SITES = 16 };
 
@@ -24,17 +24,38 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken after the host
 static void *records;
 static atomic_uint findings;
 
+struct unwinding {
+    struct site *site;
+    unsigned depth;
+};
+
+static _Unwind_Reason_Code take_frame(struct _Unwind_Context *frame, void *argument)
+{
+    struct unwinding *unwinding = argument;
+
+    unwinding->site->frames[unwinding->depth++] = (void *)_Unwind_GetIP(frame);
+    return unwinding->depth < SITE_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
+}
+
+/* Not by backtrace(), which musl lacks. */
 void site_take(struct site *site)
 {
     *site = (struct site){0};
-    backtrace(site->frames, SITE_FRAMES);
+    _Unwind_Backtrace(take_frame, &(struct unwinding){.site = site});
+}
+
+/* How far a file was loaded from the addresses that it was linked for. */
+static uintptr_t load_bias(const Dl_info *file)
+{
+    const ElfW(Ehdr) *header = file->dli_fbase;
+
+    return header->e_type == ET_EXEC ? 0 : (uintptr_t)header;
 }
 
 /* Each frame as FILE+OFFSET, which is what addr2line takes. */
 static const char *describe_site(const struct site *site, char *text, size_t size)
 {
     Dl_info ours = {0}, found;
-    struct link_map *map;
     size_t used = 0;
 
     dladdr(&findings, &ours);
@@ -42,11 +63,11 @@ static const char *describe_site(const struct site *site, char *text, size_t siz
     for (int i = 0, shown = 0; i < SITE_FRAMES && shown < SHOWN_FRAMES && used < size; i++) {
         uintptr_t call = (uintptr_t)site->frames[i] - 1;
 
-        if (!site->frames[i] || !dladdr1((void *)call, &found, (void **)&map, RTLD_DL_LINKMAP) ||
+        if (!site->frames[i] || !dladdr((void *)call, &found) ||
             found.dli_fbase == ours.dli_fbase || strstr(found.dli_fname, "/libasan."))
             continue;
         used += snprintf(text + used, size - used, "%s%s+%#lx", shown++ ? " < " : "",
-                         found.dli_fname, (unsigned long)(call - map->l_addr));
+                         found.dli_fname, (unsigned long)(call - load_bias(&found)));
     }
     return text;
 }
@@ -122,11 +143,11 @@ static struct record *visited(const void *node, VISIT visit)
     return (visit == postorder || visit == leaf) && !record->is_inherited ? record : NULL;
 }
 
-static void report_if_unmapped(const void *node, VISIT visit, void *unused)
+static void report_if_unmapped(const void *node, VISIT visit, int depth)
 {
     struct record *record = visited(node, visit);
 
-    (void)unused;
+    (void)depth;
     if (!record || record->is_reported || strcmp(record->kind, "region") != 0)
         return;
 
@@ -149,22 +170,22 @@ void strict_report_unmapped(void)
     int saved_errno = errno;
 
     enter();
-    twalk_r(records, report_if_unmapped, NULL);
+    twalk(records, report_if_unmapped);
     leave();
     errno = saved_errno;
 }
 
-struct leak {
+static struct leak {
     const struct record *first;
     unsigned count;
-};
+} leaks[MAX_LEAK_SITES];
 
-static void count_leak(const void *node, VISIT visit, void *leaks)
+static void count_leak(const void *node, VISIT visit, int depth)
 {
     const struct record *record = visited(node, visit);
 
-    for (struct leak *leak = leaks; record && leak < (struct leak *)leaks + MAX_LEAK_SITES;
-         leak++) {
+    (void)depth;
+    for (struct leak *leak = leaks; record && leak < leaks + MAX_LEAK_SITES; leak++) {
         if (!leak->first)
             leak->first = record;
         if (memcmp(&leak->first->site, &record->site, sizeof(record->site)) == 0) {
@@ -176,12 +197,10 @@ static void count_leak(const void *node, VISIT visit, void *leaks)
 
 static void conclude(int status, void *unused)
 {
-    struct leak leaks[MAX_LEAK_SITES] = {0};
-
     (void)unused;
     /* exit() may be called by a signal handler that interrupted the lock's holder. */
     if (pthread_mutex_trylock(&lock) == 0) {
-        twalk_r(records, count_leak, leaks);
+        twalk(records, count_leak);
         for (const struct leak *leak = leaks; leak < leaks + MAX_LEAK_SITES && leak->first; leak++)
             strict_report(&leak->first->site, "%u %s%s leaked; made", leak->count,
                           leak->first->kind, leak->count > 1 ? "s" : "");
@@ -193,22 +212,27 @@ static void conclude(int status, void *unused)
     }
 }
 
-/* A handler added now runs after all destructors, which may yet free their objects. */
 __attribute__((destructor)) static void conclude_last(void)
 {
-    if (records || findings)
-        on_exit(conclude, NULL);
+    if (!records && !findings)
+        return;
+#ifdef __GLIBC__
+    /* A handler added now runs after all destructors, which may yet free their objects. */
+    on_exit(conclude, NULL);
+#else
+    conclude(0, NULL); /* musl runs nothing later, and does not tell the status */
+#endif
 }
 
-static void disown(const void *node, VISIT visit, void *unused)
+static void disown(const void *node, VISIT visit, int depth)
 {
-    (void)visit, (void)unused;
+    (void)visit, (void)depth;
     (*(struct record *const *)node)->is_inherited = true;
 }
 
 static void leave_in_child(void)
 {
-    twalk_r(records, disown, NULL);
+    twalk(records, disown);
     findings = 0;
     leave();
 }

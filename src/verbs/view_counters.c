@@ -1,5 +1,6 @@
 #include "verbs/view_counters.h"
 
+#include "base/portable.h"
 #include "host/devices.h"
 #include "host/fabric.h"
 #include "verbs/limits.h"

@@ -2,6 +2,7 @@
  * XRC domains. A domain's number is a hash of its file and device. Each process that has it open
  * claims one cell of a row that the number picks, so a domain exists while its row has a claim.
  */
+#include "base/portable.h"
 #include "verbs/context.h"
 #include "verbs/profile.h"
 

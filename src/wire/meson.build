@@ -1,5 +1,8 @@
-# Linked statically, so that the preloaded library needs only libc. Its symbols are hidden.
-libdeflate = meson.get_compiler('c').find_library('deflate', static: true)
+# Linked statically, so that the preloaded library needs only libc. RHEL has only the shared one.
+libdeflate = cc.find_library('deflate', static: true, required: false)
+if not libdeflate.found()
+  libdeflate = cc.find_library('deflate')
+endif
 
 wire = static_library(
   'wire',

@@ -1,4 +1,5 @@
 /* The text of fault rules, and packets through a line that obeys them. */
+#include "base/errno_names.h"
 #include "fuzz.h"
 
 #include "base/settings.h"
@@ -38,7 +39,7 @@ static void check_rule(const struct fault_rule *rule)
     REQUIRE(rule->kind <= FAULT_CLEAR && fault_kind_name(rule->kind));
     REQUIRE(rule->chance >= 0 && rule->chance <= 1 && rule->delay <= 3600 * SECOND);
     REQUIRE(rule->device <= MAX_DEVICES && rule->qpn <= WIRE_24_BITS);
-    REQUIRE(rule->operation <= FAULT_ON_CM && strerrorname_np(rule->error));
+    REQUIRE(rule->operation <= FAULT_ON_CM && errno_symbol(rule->error));
     REQUIRE(rule->kind != FAULT_FAIL || fault_verb_name(rule->choice));
     REQUIRE(rule->kind != FAULT_ERROR || rule->choice < HCA_RNR_RETRIES_EXCEEDED);
     REQUIRE(!rule->count || rule->strikes <= rule->count);

@@ -1,11 +1,12 @@
 /* Calls each verb that a fault rule can make fail, again if it does, and prints each failure. */
+#include "base/errno_names.h"
 #include "rig.h"
 
 #include <string.h>
 
 #define CALL(verb, succeeds)                                                                       \
     for (int tries = 0; tries < 5 && !(succeeds); tries++)                                         \
-    printf("ibv_" #verb " %s\n", strerrorname_np(errno))
+    printf("ibv_" #verb " %s\n", errno_symbol(errno))
 
 int main(void)
 {

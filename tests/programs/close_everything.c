@@ -3,6 +3,7 @@
  * file or a socket) on the freed numbers. Then it takes traffic and events, forks, and destroys its
  * objects. The trap must stay as it was. The first process is the subject's peer.
  */
+#include "base/portable.h"
 #include "rig.h"
 
 #include <fcntl.h>
@@ -290,8 +291,10 @@ int main(int argc, char **argv)
     side = fork() ? PEER : SUBJECT;
     alarm(PATIENCE);
     if (side == SUBJECT) {
+#ifdef __GLIBC__ /* musl's stderr is a constant */
         REQUIRE((stderr = fmemopen(board->complaint, sizeof(board->complaint) - 1, "w")));
         setbuf(stderr, NULL);
+#endif
         is(when, "meanwhile") ? be_busy_subject() : be_subject();
         meet();
         return 0;

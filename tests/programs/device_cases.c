@@ -1,5 +1,6 @@
 /* device_cases CASE: what softhca promises of contexts and regions, beyond the conformance suite.
  */
+#include "base/portable.h"
 #include "cases.h"
 #include "loopback.h"
 
@@ -118,7 +119,9 @@ static void verb_left_to_stock_library(void)
     Dl_info stock;
 
     REQUIRE(dladdr(dlsym(RTLD_DEFAULT, "_verbs_init_and_alloc_context"), &stock));
-    void *handle = dlmopen(LM_ID_BASE, stock.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+    char alias[32]; /* by its own name, dlopen() would give softhca */
+    snprintf(alias, sizeof(alias), "/proc/self/fd/%d", open(stock.dli_fname, O_RDONLY));
+    void *handle = dlopen(alias, RTLD_NOW | RTLD_NOLOAD);
     REQUIRE(handle);
     struct ibv_pd *(*alloc_pd)(struct ibv_context *) = dlsym(handle, "ibv_alloc_pd");
     REQUIRE(alloc_pd && alloc_pd != ibv_alloc_pd);
@@ -150,7 +153,9 @@ static void refusals(void)
 {
     struct ibv_context *context = pd->context;
 
+#if RDMA_CORE_RELEASE >= 34
     REQUIRE(!ibv_reg_dmabuf_mr(pd, 0, 4096, 0, -1, 0) && errno == EOPNOTSUPP);
+#endif
     REQUIRE(!ibv_import_device(context->cmd_fd) && errno == EOPNOTSUPP);
     REQUIRE(!ibv_import_pd(context, pd->handle) && errno == EOPNOTSUPP);
     REQUIRE(!ibv_alloc_null_mr(pd) && errno == EOPNOTSUPP);

@@ -7,6 +7,7 @@
 static void *libibverbs;
 
 #define VERB(name) ((__typeof__(&(name)))dlvsym(libibverbs, #name, "IBVERBS_1.1"))
+#include "base/portable.h"
 #include "loopback.h"
 
 int main(int argc, char **argv)

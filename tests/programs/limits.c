@@ -2,6 +2,7 @@
  * Tries each limit that the device advertises, and each optional feature, and prints the result.
  * With an argument, it tries the numbers of objects instead, and holds all of them at once.
  */
+#include "base/errno_names.h"
 #include "rig.h"
 
 #include <string.h>
@@ -11,7 +12,7 @@ static struct end end;
 
 static void report(const char *what, bool is_accepted)
 {
-    printf("%s %s\n", what, is_accepted ? "ok" : strerrorname_np(errno));
+    printf("%s %s\n", what, is_accepted ? "ok" : errno_symbol(errno));
 }
 
 static bool makes_qp(enum ibv_qp_type type, struct ibv_qp_cap cap)

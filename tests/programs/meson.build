@@ -14,28 +14,45 @@ test_programs = {
   'net_peer': [ibverbs, threads],
   'read_with_events': [ibverbs],
   'refuse_direct_copy': [],
-  'shortage': [ibverbs, rdmacm],
   'zero_copy_cases': [ibverbs, threads],
 }
 
+# These reach into glibc's allocator.
+if cc.has_function('__libc_malloc')
+  test_programs += {'shortage': [ibverbs, rdmacm]}
+endif
+
 foreach name, libraries : test_programs
-  executable(name, name + '.c', dependencies: libraries, include_directories: src)
+  executable(
+    name,
+    name + '.c',
+    dependencies: libraries + [libdl, threads],
+    include_directories: src,
+    link_with: base,
+  )
 endforeach
 
-# Open MPI is needed only by the tests that run this.
-mpi = dependency('ompi-c', required: false, include_type: 'system')
+mpi = dependency('ompi-c', required: get_option('test_libraries'), include_type: 'system')
 if mpi.found()
   executable('mpi_collectives', 'mpi_collectives.c', dependencies: mpi)
 endif
 
-executable('dlopen_client', 'dlopen_client.c', build_rpath: '$ORIGIN')
+executable(
+  'dlopen_client',
+  'dlopen_client.c',
+  build_rpath: '$ORIGIN',
+  dependencies: libdl,
+  include_directories: src,
+)
 shared_module('plugin', 'plugin.c')
-shared_module('count_allocations', 'count_allocations.c')
+shared_module('count_allocations', 'count_allocations.c', dependencies: libdl)
+
+asan = cc.find_library('asan', required: get_option('test_libraries'), disabler: true)
 executable(
   'fork_client_asan',
   'fork_client.c',
   c_args: '-fsanitize=address',
-  dependencies: ibverbs,
+  dependencies: [asan, ibverbs],
   link_args: '-fsanitize=address',
 )
 

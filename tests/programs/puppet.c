@@ -2,6 +2,7 @@
  * A requester that obeys the words on its input, one line of output each, and a responder in a
  * child process. `send`, `write` and `read` move 64 KiB and verify it; `atomic` adds one.
  */
+#include "base/errno_names.h"
 #include "rig.h"
 
 #include <signal.h>
@@ -81,7 +82,7 @@ static const char *run(enum ibv_wr_opcode opcode, uint32_t length)
 
     int error = post(&end, request);
 
-    return error ? strerrorname_np(error) : ibv_wc_status_str(await_completion(&end).status);
+    return error ? errno_symbol(error) : ibv_wc_status_str(await_completion(&end).status);
 }
 
 static const char *move(enum ibv_wr_opcode opcode)

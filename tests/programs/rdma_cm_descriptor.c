@@ -2,6 +2,7 @@
  * The event channel as a descriptor in somebody's process: signals, epoll, fork, numbers that are
  * reused, and listeners that come late. Runs the case that it is given, and says which line failed.
  */
+#include "base/portable.h"
 #include "cases.h"
 
 #include <arpa/inet.h>

@@ -4,6 +4,7 @@
  * call must give the right errno, and must succeed once the shortage is over, as must all that
  * follows. Without arguments, it uses the adapter once, in the fabric that it is given.
  */
+#include "base/portable.h"
 #include "loopback.h"
 
 #include <arpa/inet.h>

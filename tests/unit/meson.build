@@ -11,7 +11,7 @@ unit_tests = {
   'udp': [link],
 }
 
-cmocka = dependency('cmocka', required: false, disabler: true)
+cmocka = dependency('cmocka', required: get_option('test_libraries'), disabler: true)
 test_data = '-DTEST_DATA="@0@"'.format(meson.project_source_root() / 'tests/data')
 foreach name, layers : unit_tests
   program = executable(

@@ -1,4 +1,5 @@
 /* Making and destroying objects. */
+#include "base/later_verbs.h"
 #include "conform/work.h"
 
 #include <sys/wait.h>
@@ -191,6 +192,9 @@ CHECK(fork_leaves_the_parent_whole, PAIR,
       "After a fork, the parent's regions and QPs work on, whether the child lives or ends.",
       MAN("ibv_fork_init"))
 {
+#if RDMA_CORE_RELEASE < 35
+    need(ibv_is_fork_initialized, "ibv_is_fork_initialized");
+#endif
     need(ibv_is_fork_initialized() != IBV_FORK_DISABLED, "fork support without ibv_fork_init");
     struct end *end = CONNECT();
 

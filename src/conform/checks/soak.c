@@ -1,4 +1,5 @@
 /* Many rounds, to show that nothing piles up. */
+#include "base/portable.h"
 #include "conform/cm.h"
 
 #include <dirent.h>
@@ -15,6 +16,16 @@ struct usage {
     long resident_bytes;
 };
 
+#if HAS_GLIBC(33)
+#define heap_in_use() mallinfo2().uordblks
+#elif defined(__GLIBC__)
+#define heap_in_use() mallinfo().uordblks
+#else
+#define heap_in_use()                                                                              \
+    0 /* musl does not tell, which leaves the coarser check of resident memory                     \
+       */
+#endif
+
 /* Closed connections linger in time-wait, and how many do depends on the machine's speed. */
 static struct usage measure_at_rest(void)
 {
@@ -22,7 +33,7 @@ static struct usage measure_at_rest(void)
 
     sleep(REST_SECONDS);
 
-    struct usage usage = {.heap_bytes = (long)mallinfo2().uordblks};
+    struct usage usage = {.heap_bytes = (long)heap_in_use()};
     DIR *descriptors = MADE(opendir("/proc/self/fd"));
     FILE *pages = MADE(fopen("/proc/self/statm", "re"));
     char line[128];

@@ -1,4 +1,5 @@
 /* Extended QPs and the ibv_wr_* calls. */
+#include "base/later_verbs.h"
 #include "conform/window.h"
 
 #include <endian.h>
@@ -118,7 +119,7 @@ static void atomic_write(struct end *end, size_t offset, uint64_t value)
 {
     struct ibv_qp_ex *qp = start(end, 1);
 
-    ibv_wr_atomic_write(qp, end->peer.rkey, end->peer.addr + offset, &value);
+    (*atomic_write_of(qp))(qp, end->peer.rkey, end->peer.addr + offset, &value);
     MUST(ibv_wr_complete(qp));
 }
 

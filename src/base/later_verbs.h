@@ -1,0 +1,31 @@
+/*
+ * verbs.h, with what it gained after rdma-core 33. The library serves programs that were built with
+ * later headers than its own. Enumerators cannot be tested for, so these hide any that are there.
+ */
+#pragma once
+
+#include <infiniband/verbs.h>
+#include <stddef.h>
+
+#define IBV_WR_FLUSH                  ((enum ibv_wr_opcode)14)
+#define IBV_WR_ATOMIC_WRITE           ((enum ibv_wr_opcode)15)
+#define IBV_WC_ATOMIC_WRITE           ((enum ibv_wc_opcode)9)
+#define IBV_QP_EX_WITH_ATOMIC_WRITE   (1 << 12)
+#define IBV_ODP_SUPPORT_ATOMIC_WRITE  (1 << 7)
+#define IBV_EVENT_DEVICE_SPEED_CHANGE ((enum ibv_event_type)20)
+#define IBV_RATE_800_GBPS             ((enum ibv_rate)23)
+#define IBV_RATE_1200_GBPS            ((enum ibv_rate)24)
+
+#if RDMA_CORE_RELEASE < 35
+enum ibv_fork_status { IBV_FORK_DISABLED, IBV_FORK_ENABLED, IBV_FORK_UNNEEDED };
+__attribute__((weak)) enum ibv_fork_status ibv_is_fork_initialized(void);
+#endif
+
+typedef void atomic_write_operation(struct ibv_qp_ex *qp, uint32_t key, uint64_t address,
+                                    const void *value);
+
+/* wr_atomic_write follows wr_abort, which was the last operation of an ibv_qp_ex. */
+static inline atomic_write_operation **atomic_write_of(struct ibv_qp_ex *qp)
+{
+    return (void *)((char *)qp + offsetof(struct ibv_qp_ex, wr_abort) + sizeof(qp->wr_abort));
+}
