@@ -11,6 +11,7 @@
 #   make test-sanitize  make test under AddressSanitizer and UndefinedBehaviorSanitizer
 #   make test-threads   threads that post, poll and destroy at once, under ThreadSanitizer
 #   make test-cross     the portable layers' tests on s390x and aarch64, under qemu-user
+#   make test-portable  Debian 13, old and new rdma-core, glibc 2.28 and musl; ARGS name systems
 #   make test-fuzz      a short pass of each fuzz target, and the inputs that once failed
 #   make fuzz           each fuzz target for FUZZ_SECONDS (600); ARGS name targets
 #   make lint           -Werror, clang-format, clang-tidy, flake8 and mypy
@@ -31,14 +32,18 @@ PYTHON = /usr/bin/python3
 WORKERS ?= 3
 PYTEST = $(PYTHON) -m pytest -q --durations=5 -n $(WORKERS) --dist loadgroup
 NEED = @scripts/install-packages
+# A target that runs or checks the tests fails without their libraries; another leaves those out.
+TEST_LIBRARIES = auto
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
-    bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz test-threads test-cross
+    bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz test-threads test-cross \
+    test-portable
+.NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
 all:
 	$(NEED) build
-	@test -e $(BUILD)/build.ninja || meson setup $(BUILD) $(MESON_OPTIONS)
+	@scripts/configure $(BUILD) -Dtest_libraries=$(TEST_LIBRARIES) $(MESON_OPTIONS)
 	ninja -C $(BUILD)
 
 demo:
@@ -53,8 +58,7 @@ demo-guest:
 
 install:
 	$(NEED) build
-	meson setup $(BUILD)-install --prefix "$$(realpath -ms "$(PREFIX)")" -Dtests=false \
-	    $(if $(wildcard $(BUILD)-install/build.ninja),--reconfigure)
+	@scripts/configure $(BUILD)-install --prefix "$$(realpath -ms "$(PREFIX)")" -Dtests=false
 	meson install -C $(BUILD)-install
 
 deb:
@@ -65,18 +69,18 @@ deb:
 
 test:
 	$(NEED) build test
-	@$(MAKE) all
+	@$(MAKE) all TEST_LIBRARIES=enabled
 	meson test -C $(BUILD) --print-errorlogs
 	$(PYTEST) -m 'not slow' --ignore tests/guest $(ARGS)
 
 test-slow:
 	$(NEED) build test deb slow
-	@$(MAKE) all
+	@$(MAKE) all TEST_LIBRARIES=enabled
 	$(PYTEST) -m slow --ignore tests/guest $(ARGS)
 
 test-guest:
 	$(NEED) build test guest
-	@$(MAKE) all
+	@$(MAKE) all TEST_LIBRARIES=enabled
 	$(PYTEST) -n 2 --dist loadfile tests/guest $(ARGS)
 
 test-sanitize:
@@ -85,8 +89,7 @@ test-sanitize:
 
 test-threads:
 	$(NEED) build
-	@test -e build-threads/build.ninja || meson setup build-threads -Db_sanitize=thread \
-	    -Doptimization=1 -Db_lto=false
+	@scripts/configure build-threads -Db_sanitize=thread -Doptimization=1 -Db_lto=false
 	ninja -C build-threads libsofthca.so tests/threads/races
 	@tests/threads/run build-threads
 
@@ -94,9 +97,13 @@ test-cross:
 	$(NEED) build cross
 	@tests/cross/run build-cross
 
+test-portable:
+	$(NEED) build demo portable
+	@tests/portable/run build-portable $(ARGS)
+
 fuzzers:
 	$(NEED) build fuzz
-	@test -e build-fuzz/build.ninja || CC=clang meson setup build-fuzz -Dfuzz=true \
+	@CC=clang scripts/configure build-fuzz -Dfuzz=true \
 	    -Db_sanitize=address,undefined -Db_lundef=false -Doptimization=1 -Db_lto=false
 	ninja -C build-fuzz fuzzers
 
@@ -108,7 +115,7 @@ fuzz: fuzzers
 
 lint:
 	$(NEED) build lint
-	@$(MAKE) all BUILD=build-werror MESON_OPTIONS=-Dwerror=true
+	@$(MAKE) all BUILD=build-werror MESON_OPTIONS=-Dwerror=true TEST_LIBRARIES=enabled
 	@scripts/lint build-werror
 
 bench:
@@ -137,4 +144,5 @@ bench-plot: all
 	$(PYTHON) bench/plot.py docs/performance.svg <$(BUILD)/sizes.json
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-install build-cross build-fuzz build-sanitize build-threads build-werror
+	rm -rf $(BUILD) $(BUILD)-install build-cross build-fuzz build-portable build-sanitize \
+	    build-threads build-werror

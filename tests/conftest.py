@@ -1,5 +1,6 @@
 """Fixtures for the tests of whole programs. BUILD names the build directory (default: build)."""
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -7,6 +8,32 @@ import pytest
 from fabrics import MODES, Build, Fabric, make_user_directory
 from machines import Cluster
 from network import Unavailable
+
+# With FORBID_SKIPS=1, as in CI, a skip for any other reason is a failure.
+ALLOWED_SKIPS = [
+    "needs a library built without sanitizers",  # the plain stage runs these tests
+    "the machine has no huge pages reserved",  # a test must not change the machine's settings
+]
+
+
+def fail_forbidden_skip(report):
+    if report.skipped and os.environ.get("FORBID_SKIPS") == "1":
+        reason = getattr(report, "wasxfail", None)
+        if reason is None:
+            reason = report.longrepr[2].removeprefix("Skipped: ")
+        if reason not in ALLOWED_SKIPS:
+            vars(report).pop("wasxfail", None)
+            report.outcome, report.longrepr = "failed", f"may not be skipped: {reason}"
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    fail_forbidden_skip((yield).get_result())
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report():
+    fail_forbidden_skip((yield).get_result())
 
 
 @pytest.fixture(scope="session")

@@ -13,13 +13,17 @@ private_apt() {
         -o Acquire::Languages=none -o Acquire::Retries=3 "${@:2}"
 }
 
-# Names suites on the mirror that serves this machine's own Debian release.
+# The mirror that serves this machine's own Debian release.
+debian_mirror() {
+    # shellcheck disable=SC2016
+    apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Identifier: Packages' |
+        sed -n 1p | grep . || die "apt knows no Debian mirror: run apt-get update"
+}
+
+# Names suites on that mirror.
 private_apt_start() {
     local mirror suite
-    # shellcheck disable=SC2016
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Identifier: Packages' |
-        sed -n 1p)
-    [[ $mirror ]] || die "apt knows no Debian mirror: run apt-get update"
+    mirror=$(debian_mirror) || exit
     mkdir -p "$work"/apt/{lists,archives}/partial
     touch "$work/apt/status"
     for suite; do
