@@ -1,12 +1,14 @@
 #include "base/descriptor.h"
 
+#include "base/fork.h"
 #include "base/lock.h"
 #include "base/random.h"
+#include "base/raw_memory.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
-#include <stdlib.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -85,23 +87,25 @@ static int move_up(int fd, int floor)
     return -1;
 }
 
-/* The table is whole at every moment, for a signal handler and for a forked child. */
+/* The table is whole at every moment, for a signal handler. A fork handler may not use malloc. */
 static bool make_room(int fd)
 {
     if ((unsigned)fd < capacity)
         return true;
 
     unsigned larger = fd + fd / 4 + 64;
-    struct entry *old = entries, *grown = calloc(larger, sizeof(*grown));
+    unsigned smaller = capacity;
+    struct entry *old = entries, *grown = (void *)raw_map_unlocked(larger * sizeof(*grown), -1, 0);
 
     if (!grown)
         return false;
     if (old)
-        memcpy(grown, old, capacity * sizeof(*old));
+        memcpy(grown, old, smaller * sizeof(*old));
     atomic_signal_fence(memory_order_seq_cst);
     entries = grown;
     capacity = larger;
-    free(old);
+    if (old)
+        raw_unmap((uintptr_t)old, smaller * sizeof(*old));
     return true;
 }
 
@@ -112,6 +116,13 @@ static int record(int fd, const void *holder)
     if (!make_room(fd)) {
         descriptor_discard(fd);
         return -1;
+    }
+    /* Naming the signal that is the default anyway marks the file, and changes nothing else. */
+    if (holder == KEPT) {
+        int saved_errno = errno;
+
+        fcntl(fd, F_SETSIG, SIGIO);
+        errno = saved_errno;
     }
     entries[fd] = (struct entry){holder, descriptor_identity(fd)};
     return fd;
@@ -142,10 +153,21 @@ int descriptor_lend(int fd, const void *lender)
     return fd;
 }
 
+bool descriptor_is_kept(int fd)
+{
+    int saved_errno = errno;
+    bool is_unmarked = fcntl(fd, F_GETSIG) == 0;
+
+    errno = saved_errno;
+    return !is_unmarked;
+}
+
+/* All eventfds have one identity, so only the mark tells ours from the program's. */
 static bool is_held(int fd, const void *holder)
 {
     return (unsigned)fd < capacity && entries[fd].holder == holder &&
-           entries[fd].identity == descriptor_identity(fd);
+           entries[fd].identity == descriptor_identity(fd) &&
+           (holder != KEPT || descriptor_is_kept(fd));
 }
 
 bool descriptor_is_lent(int fd, const void *lender)
@@ -202,15 +224,16 @@ void descriptors_end_loans(unsigned first, unsigned last)
 static void close_kept_in_child(void)
 {
     process = getpid();
-    lock = (struct lock){.state = lock_depth > 0};
+    lock = (struct lock){.state = 1};
     for (unsigned fd = 0; fd < capacity; fd++)
         if (entries[fd].holder == KEPT)
             descriptor_close((int)fd);
+    descriptors_unlock();
 }
 
-/* Early, so that what the library's other handlers open in a child stays open. */
-__attribute__((constructor(101))) static void watch_forks(void)
+__attribute__((constructor)) static void watch_forks(void)
 {
     process = getpid();
-    pthread_atfork(NULL, NULL, close_kept_in_child);
+    fork_watch(FORK_DESCRIPTORS,
+               (struct fork_handlers){descriptors_lock, descriptors_unlock, close_kept_in_child});
 }

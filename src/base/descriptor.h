@@ -20,6 +20,12 @@ void descriptors_unlock(void);
 #define descriptor_keep(opening) (descriptors_lock(), descriptor_keep_and_unlock(opening))
 int descriptor_keep_and_unlock(int fd);
 
+/*
+ * False if a bare system call has closed a kept descriptor, and the program has opened something
+ * else at its number. Ask before each write. One quick system call, no lock; keeps errno.
+ */
+bool descriptor_is_kept(int fd);
+
 /* Closes a kept descriptor. Ignores -1, and keeps errno. */
 void descriptor_close(int fd);
 

@@ -37,8 +37,7 @@ static bool end_favour(struct favoured_lock *lock, uint64_t deadline)
         }
         /* A yield would never let a favourite of lower priority out. */
         if (tries > 100)
-            syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &(struct timespec){.tv_nsec = 20000},
-                    NULL);
+            nap(20 * MICROSECOND);
     }
     return true;
 }
@@ -48,6 +47,7 @@ void favoured_lock_acquire_plain(struct favoured_lock *lock)
     const void *self = __builtin_thread_pointer();
 
     lock_acquire(&lock->plain);
+    atomic_store_explicit(&lock->holder, self, memory_order_relaxed);
     if (atomic_load_explicit(&lock->is_favouring, memory_order_relaxed))
         end_favour(lock, TIME_NEVER);
     lock->streak = lock->last_holder == self ? lock->streak + 1 : 0;
@@ -61,11 +61,11 @@ void favoured_lock_acquire_plain(struct favoured_lock *lock)
 
 bool favoured_lock_try_until(struct favoured_lock *lock, uint64_t deadline)
 {
-    for (; !lock_try(&lock->plain); sched_yield())
-        if (clock_now() > deadline)
-            return false;
-    if (!lock->is_favouring || end_favour(lock, deadline))
+    if (!lock_try(&lock->plain) && !lock_wait_until(&lock->plain, deadline))
+        return false;
+    atomic_store_explicit(&lock->holder, __builtin_thread_pointer(), memory_order_relaxed);
+    if (!lock->is_favouring || is_favourite(lock) || end_favour(lock, deadline))
         return true;
-    lock_release(&lock->plain);
+    favoured_lock_release_plain(lock);
     return false;
 }

@@ -18,6 +18,7 @@ struct favoured_lock {
     atomic_bool favourite_is_inside;
     atomic_bool is_enabled;
     struct lock plain;
+    _Atomic(const void *) holder; /* of the plain lock */
     const void *last_holder;
     unsigned streak;
 };
@@ -48,13 +49,25 @@ static inline void favoured_lock_acquire(struct favoured_lock *lock)
     favoured_lock_acquire_plain(lock);
 }
 
+static inline void favoured_lock_release_plain(struct favoured_lock *lock)
+{
+    atomic_store_explicit(&lock->holder, NULL, memory_order_relaxed);
+    lock_release(&lock->plain);
+}
+
 static inline void favoured_lock_release(struct favoured_lock *lock)
 {
     if (likely(is_favourite(lock) &&
                atomic_load_explicit(&lock->favourite_is_inside, memory_order_relaxed)))
         atomic_store_explicit(&lock->favourite_is_inside, false, memory_order_release);
     else
-        lock_release(&lock->plain);
+        favoured_lock_release_plain(lock);
+}
+
+static inline bool favoured_lock_is_mine(const struct favoured_lock *lock)
+{
+    return (is_favourite(lock) && lock->favourite_is_inside) ||
+           lock->holder == __builtin_thread_pointer();
 }
 
 static inline bool favoured_lock_is_wanted(const struct favoured_lock *lock)

@@ -7,38 +7,59 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-static sigset_t size_signal(void)
+static sigset_t set_of(int signal)
 {
     sigset_t set;
 
     sigemptyset(&set);
-    sigaddset(&set, SIGXFSZ);
+    sigaddset(&set, signal);
     return set;
 }
 
-bool file_growth_begin(void)
+/* Returns false if the program has blocked it already. */
+static bool block(int signal)
 {
-    sigset_t set = size_signal(), before;
-    struct rlimit limit;
+    sigset_t set = set_of(signal), before;
 
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur == RLIM_INFINITY)
-        return false;
     pthread_sigmask(SIG_BLOCK, &set, &before);
-    return !sigismember(&before, SIGXFSZ);
+    return !sigismember(&before, signal);
 }
 
-void file_growth_end(bool has_blocked_signal)
+static void discard_and_unblock(int signal)
 {
-    if (!has_blocked_signal)
-        return;
-
     int saved_errno = errno;
-    sigset_t set = size_signal();
+    sigset_t set = set_of(signal);
 
     /* Not through libc, whose wrapper could cancel a thread that holds a lock. */
     syscall(SYS_rt_sigtimedwait, &set, NULL, &(struct timespec){0}, _NSIG / 8);
     pthread_sigmask(SIG_UNBLOCK, &set, NULL);
     errno = saved_errno;
+}
+
+bool file_growth_begin(void)
+{
+    struct rlimit limit;
+
+    return (getrlimit(RLIMIT_FSIZE, &limit) || limit.rlim_cur != RLIM_INFINITY) && block(SIGXFSZ);
+}
+
+void file_growth_end(bool has_blocked_signal)
+{
+    if (has_blocked_signal)
+        discard_and_unblock(SIGXFSZ);
+}
+
+long write_without_signal(int fd, const void *bytes, unsigned long length)
+{
+    bool growth = file_growth_begin(), has_blocked_pipe = block(SIGPIPE);
+    long written;
+
+    while ((written = syscall(SYS_write, fd, bytes, length)) < 0 && errno == EINTR)
+        continue;
+    if (has_blocked_pipe)
+        discard_and_unblock(SIGPIPE);
+    file_growth_end(growth);
+    return written;
 }
 
 int file_reserve(int fd, long offset, long size)

@@ -11,8 +11,12 @@ struct lock {
     atomic_uint waiters;
 };
 
-void lock_wait(struct lock *lock);
+/* Returns false at the deadline, which is on CLOCK_MONOTONIC or TIME_NEVER. */
+bool lock_wait_until(struct lock *lock, uint64_t deadline);
 void lock_wake(struct lock *lock);
+
+/* Sleeps, and is no cancellation point. Unlike a yield, it lets a thread of lower priority run. */
+void nap(uint64_t time);
 
 static inline bool lock_is_wanted(const struct lock *lock)
 {
@@ -36,7 +40,7 @@ static inline bool lock_try(struct lock *lock)
 static inline void lock_acquire(struct lock *lock)
 {
     if (unlikely(!lock_try(lock)))
-        lock_wait(lock);
+        lock_wait_until(lock, TIME_NEVER);
 }
 
 static inline void lock_release(struct lock *lock)

@@ -38,12 +38,9 @@ static void write_line(const char *format, va_list arguments)
     vsnprintf(line + strlen(PREFIX), sizeof(line) - strlen(PREFIX), format, arguments);
 
     size_t length = strlen(line);
-    bool growth = file_growth_begin();
 
     line[length++] = '\n';
-    while (write(STDERR_FILENO, line, length) < 0 && errno == EINTR)
-        continue;
-    file_growth_end(growth);
+    write_without_signal(STDERR_FILENO, line, length);
     errno = saved_errno;
 }
 

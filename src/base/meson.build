@@ -5,6 +5,7 @@ base = static_library(
     'errno_names.c',
     'favoured_lock.c',
     'file_growth.c',
+    'fork.c',
     'lock.c',
     'log.c',
     'settings.c',

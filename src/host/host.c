@@ -1,6 +1,7 @@
 /* A host's life in its process: start, fork and exit. */
 #include "base/clock.h"
 #include "base/descriptor.h"
+#include "base/fork.h"
 #include "host/adapter.h"
 #include "host/tap.h"
 #include "link/rendezvous.h"
@@ -13,8 +14,8 @@
 #include <time.h>
 #include <unistd.h>
 
-/* exit() may be called by a signal handler that interrupted the lock's holder. */
-#define EXIT_PATIENCE (200 * MILLISECOND)
+/* Far longer than anybody holds the lock, unless it waits for the thread that wants it. */
+#define INTRUDER_PATIENCE (2 * SECOND)
 
 _Static_assert(MAX_DEVICES <= HCA_MAX_PORTS, "each device is a port of the engine");
 
@@ -114,17 +115,30 @@ static void abandon(struct adapter *adapter)
     descriptor_close(adapter->spare_descriptor);
     descriptor_close(adapter->progress.doorbell);
     descriptor_close(adapter->progress.epoll);
-    if (adapter->tables)
-        munmap(adapter->tables, sizeof(struct tables));
+    segment_unmap(adapter->tables, sizeof(struct tables));
     descriptor_close(adapter->tables_fd);
     descriptor_close(adapter->pages.fd);
     fabric_leave(&adapter->host.fabric);
     free(adapter);
 }
 
+bool host_intrude(void)
+{
+    return !favoured_lock_is_mine(&host_lock) &&
+           favoured_lock_try_until(&host_lock, host_now() + INTRUDER_PATIENCE);
+}
+
+void host_end_intrusion(bool has_lock)
+{
+    if (has_lock)
+        favoured_lock_release(&host_lock);
+}
+
+static __thread bool is_locked_for_fork __attribute__((tls_model("initial-exec")));
+
 static void before_fork(void)
 {
-    favoured_lock_acquire(&host_lock);
+    is_locked_for_fork = host_intrude();
     if (running && running->pages.fd >= 0)
         page_file_before_fork(&running->pages);
 }
@@ -133,7 +147,7 @@ static void after_fork_in_parent(void)
 {
     if (running)
         page_file_after_fork(&running->pages, false);
-    favoured_lock_release(&host_lock);
+    host_end_intrusion(is_locked_for_fork);
 }
 
 static void after_fork_in_child(void)
@@ -152,9 +166,10 @@ static void after_fork_in_child(void)
     host_lock = (struct favoured_lock){.last_holder = NULL};
 }
 
-static void watch_forks(void)
+__attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    fork_watch(FORK_HOST,
+               (struct fork_handlers){before_fork, after_fork_in_parent, after_fork_in_child});
 }
 
 static int start_running(const struct host_face *face)
@@ -183,12 +198,10 @@ static int start_running(const struct host_face *face)
 
 struct host *host_open(const struct host_face *face)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     int saved_errno = errno;
 
     if (!host_devices(NULL))
         return NULL;
-    pthread_once(&once, watch_forks);
     favoured_lock_acquire(&host_lock);
 
     int error = running ? 0 : start_running(face);
@@ -207,7 +220,7 @@ void host_add_service(struct host *host, struct host_service *service)
 
 __attribute__((destructor)) static void say_goodbye(void)
 {
-    if (running_in != getpid() || !favoured_lock_try_until(&host_lock, host_now() + EXIT_PATIENCE))
+    if (running_in != getpid() || !host_intrude())
         return;
 
     struct host *host = &running->host;

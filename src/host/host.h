@@ -94,6 +94,14 @@ struct host *host_open(const struct host_face *face);
 void host_enter(struct host *host);
 void host_leave(struct host *host);
 
+/*
+ * Takes the lock for a call that the program may make anywhere: fork(), exit(), munmap(). Returns
+ * false if this thread holds it already, or if its holder is stuck: that one then waits for a lock
+ * of the caller's allocator. Either way the engine stands still until the intrusion ends.
+ */
+bool host_intrude(void);
+void host_end_intrusion(bool has_lock);
+
 /* A hint, before posting sends. */
 void host_expect_post(struct host_qp *qp);
 

@@ -1,11 +1,15 @@
 /* QPs and XRC SRQs by number. Numbers are drawn at random, so that strangers cannot guess them. */
+#include "base/descriptor.h"
 #include "host/adapter.h"
+#include "link/rendezvous.h"
 
 #include <errno.h>
-#include <stdlib.h>
 
 /* With fewer free numbers than this, one would be used again too soon. */
 #define RESTING_NUMBERS 256
+
+/* A segment, though nobody shares it, so that mlockall() leaves it sparse. */
+#define NUMBERS_SIZE (HOST_MAX_NUMBERS * (sizeof(struct number_use) + sizeof(uint32_t)))
 
 static void add_free_place(struct numbers *numbers, uint32_t place)
 {
@@ -56,10 +60,17 @@ int numbers_init(struct adapter *adapter)
 {
     struct numbers *numbers = &adapter->numbers;
 
-    numbers->uses = calloc(HOST_MAX_NUMBERS, sizeof(*numbers->uses));
-    numbers->free_places = calloc(HOST_MAX_NUMBERS, sizeof(*numbers->free_places));
+    int fd = segment_create("softhca-numbers", NUMBERS_SIZE);
 
-    int error = numbers->uses && numbers->free_places ? claim_block(adapter) : -ENOMEM;
+    if (fd < 0)
+        return fd;
+    numbers->uses = segment_map(fd, NUMBERS_SIZE);
+    descriptor_close(fd);
+    if (!numbers->uses)
+        return -ENOMEM;
+    numbers->free_places = (uint32_t *)(numbers->uses + HOST_MAX_NUMBERS);
+
+    int error = claim_block(adapter);
 
     adapter->host.home_block = numbers->blocks[0];
     adapter->tables->number_uses = (uintptr_t)numbers->uses;
@@ -68,8 +79,7 @@ int numbers_init(struct adapter *adapter)
 
 void numbers_destroy(struct adapter *adapter)
 {
-    free(adapter->numbers.uses);
-    free(adapter->numbers.free_places);
+    segment_unmap(adapter->numbers.uses, NUMBERS_SIZE);
 }
 
 /* Returns the place, or -ENOMEM. */

@@ -8,10 +8,10 @@
 #include "host/zero_copy.h"
 
 #include "base/descriptor.h"
+#include "link/rendezvous.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 /* A peer's file is mapped in views that overlap, so that each copy lies within one. */
@@ -227,8 +227,7 @@ void zero_copy_part(struct peer *peer)
     if (!peer->pages)
         return;
     for (int i = 0; i < VIEWS; i++)
-        if (peer->pages->views[i].bytes)
-            munmap(peer->pages->views[i].bytes, VIEW_SIZE);
+        segment_unmap(peer->pages->views[i].bytes, VIEW_SIZE);
     descriptor_close(peer->pages->fd);
     free(peer->pages);
 }
@@ -246,15 +245,11 @@ static uint8_t *find_view(struct peer *peer, uint64_t address, uint32_t length)
     if (address + length > MIN(offset + VIEW_SIZE, PAGE_FILE_SIZE))
         return NULL;
     if (unlikely(!view->bytes || view->offset != offset)) {
-        void *bytes =
-            mmap(NULL, VIEW_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, pages->fd, (off_t)offset);
+        void *bytes = segment_map_part(pages->fd, offset, VIEW_SIZE);
 
-        if (bytes == MAP_FAILED)
+        if (!bytes)
             return NULL;
-        madvise(bytes, VIEW_SIZE, MADV_DONTFORK);
-        madvise(bytes, VIEW_SIZE, MADV_DONTDUMP);
-        if (view->bytes)
-            munmap(view->bytes, VIEW_SIZE);
+        segment_unmap(view->bytes, VIEW_SIZE);
         *view = (struct view){offset, bytes};
     }
     return view->bytes + (address - offset);

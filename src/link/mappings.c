@@ -1,15 +1,18 @@
 #include "link/mappings.h"
 
 #include "base/descriptor.h"
+#include "base/raw_memory.h"
 
-#include <stdio.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/sysmacros.h>
 
 /* Larger inaccessible mappings are reserved address space, such as malloc's arenas have. */
 #define MAX_GUARD_SIZE (1U << 20)
+
+/* The end of a long name does not matter. */
+enum { CHUNK_SIZE = 4096, LINE_SIZE = 160, FIRST_SIZE = 256 * sizeof(struct mapping) };
 
 static bool is_guard_below(const struct mapping *below, const struct mapping *mapping)
 {
@@ -40,7 +43,9 @@ static bool parse(char *line, struct mapping *mapping, const struct mapping *bel
     mapping->device = makedev(device_major, strtoul(line + 1, &line, 16));
     mapping->inode = strtoull(line, &line, 10);
 
-    if (mapping->inode || rights[3] != 'p')
+    mapping->is_shared = rights[3] != 'p';
+    mapping->is_segment = strstr(line, " /memfd:softhca-") && mapping->offset != mapping->start;
+    if (mapping->inode || mapping->is_shared)
         mapping->kind = MAPPING_OTHER;
     else if (strstr(line, "stack") || is_guard_below(below, mapping))
         mapping->kind = MAPPING_STACK;
@@ -49,37 +54,72 @@ static bool parse(char *line, struct mapping *mapping, const struct mapping *bel
     return true;
 }
 
-bool mappings_read(struct mappings *mappings)
+static bool grow(struct mappings *mappings)
 {
+    size_t size = mappings->capacity * sizeof(struct mapping), larger = 2 * size + FIRST_SIZE;
+    uintptr_t list = size ? raw_remap((uintptr_t)mappings->list, size, larger, MREMAP_MAYMOVE, 0)
+                          : raw_map_unlocked(larger, -1, 0);
+
+    if (list)
+        *mappings =
+            (struct mappings){(void *)list, mappings->count, larger / sizeof(struct mapping)};
+    return list;
+}
+
+static bool add(struct mappings *mappings, char *line)
+{
+    if (mappings->count == mappings->capacity && !grow(mappings))
+        return false;
+
+    struct mapping *mapping = &mappings->list[mappings->count];
+    bool is_good = parse(line, mapping, mappings->count ? mapping - 1 : NULL);
+
+    mappings->count += is_good;
+    return is_good;
+}
+
+static bool read_lines(int fd, struct mappings *mappings, uintptr_t limit)
+{
+    char chunk[CHUNK_SIZE], line[LINE_SIZE];
+    size_t length = 0;
+    long count;
+
+    while ((count = syscall(SYS_read, fd, chunk, sizeof(chunk))) > 0) {
+        for (long i = 0; i < count; i++) {
+            if (chunk[i] != '\n') {
+                line[length] = chunk[i];
+                length += length < sizeof(line) - 1;
+                continue;
+            }
+            line[length] = '\0';
+            length = 0;
+            if (!add(mappings, line))
+                return false;
+            if (mappings->list[mappings->count - 1].end >= limit)
+                return true;
+        }
+    }
+    return count == 0;
+}
+
+bool mappings_read(struct mappings *mappings, uintptr_t limit)
+{
+    *mappings = (struct mappings){0};
     descriptors_lock();
 
-    FILE *file = fopen("/proc/self/maps", "rce");
-    size_t capacity = 0, line_size = 0;
-    char *line = NULL;
-    bool is_whole = file;
+    /* /proc/self is the main thread, which shows no mappings once it has left. */
+    int fd = (int)syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/maps", O_RDONLY | O_CLOEXEC);
+    bool is_whole = fd >= 0 && read_lines(fd, mappings, limit);
 
-    *mappings = (struct mappings){0};
-    while (is_whole && getline(&line, &line_size, file) > 0) {
-        if (mappings->count == capacity) {
-            capacity = 2 * capacity + 256;
-
-            struct mapping *grown = realloc(mappings->list, capacity * sizeof(*grown));
-
-            if (!(is_whole = grown))
-                break;
-            mappings->list = grown;
-        }
-
-        struct mapping *mapping = &mappings->list[mappings->count];
-
-        is_whole = parse(line, mapping, mappings->count ? mapping - 1 : NULL);
-        mappings->count += is_whole;
-    }
-    if (file) {
-        is_whole = is_whole && feof(file);
-        fclose(file);
-    }
+    if (fd >= 0)
+        syscall(SYS_close, fd);
     descriptors_unlock();
-    free(line);
     return is_whole;
+}
+
+void mappings_free(struct mappings *mappings)
+{
+    if (mappings->capacity)
+        raw_unmap((uintptr_t)mappings->list, mappings->capacity * sizeof(struct mapping));
+    *mappings = (struct mappings){0};
 }

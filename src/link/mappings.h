@@ -18,13 +18,19 @@ struct mapping {
     ino_t inode;
     int protection;
     enum mapping_kind kind;
+    bool is_shared;
+    bool is_segment; /* the library's own (rendezvous.h), and not the program's pages in one */
 };
 
 /* In order of address. */
 struct mappings {
     struct mapping *list;
-    size_t count;
+    size_t count, capacity;
 };
 
-/* Returns false if they cannot be read. Free `list` either way. */
-bool mappings_read(struct mappings *mappings);
+/*
+ * Reads those that start below `limit`. Returns false if they cannot be read; free them either way.
+ * Neither call uses malloc, so an allocator or a fork handler may be the caller.
+ */
+bool mappings_read(struct mappings *mappings, uintptr_t limit);
+void mappings_free(struct mappings *mappings);

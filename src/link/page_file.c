@@ -1,34 +1,23 @@
 #include "link/page_file.h"
 
+#include "base/descriptor.h"
 #include "base/file_growth.h"
+#include "base/raw_memory.h"
 #include "link/rendezvous.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 /* A move needs this much memory twice over. */
 #define MOVE_STEP (64U << 20)
 /* Half of Linux's default limit: each move may split a mapping in three. */
 #define MAX_MAPPINGS 32000
 
-/*
- * The system calls are made directly. Middleware hooks mmap and its kin to learn that memory has
- * changed, and would deregister the region from within its registration.
- */
-static void *map(uintptr_t address, size_t length, int protection, int flags, int fd,
-                 uint64_t offset)
-{
-    return (void *)syscall(SYS_mmap, address, length, (long)protection, (long)flags, (long)fd,
-                           offset);
-}
-
 static bool transfer(long call, int fd, uintptr_t address, size_t length, uint64_t offset)
 {
+    if (!descriptor_is_kept(fd))
+        return false;
     for (long part; length; address += part, offset += part, length -= part)
         if ((part = syscall(call, fd, address, length, offset)) <= 0)
             return false;
@@ -55,26 +44,25 @@ static bool is_of_file(const struct page_file *file, const struct mapping *mappi
 static uintptr_t copy_out(const struct page_file *file, uint64_t offset, size_t length,
                           int protection)
 {
-    void *copy =
-        map(0, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    uintptr_t copy = raw_map(0, length, PROT_READ | PROT_WRITE,
+                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
 
-    if (copy == MAP_FAILED)
+    if (!copy)
         return 0;
-    if (transfer(SYS_pread64, file->fd, (uintptr_t)copy, length, offset) &&
-        !syscall(SYS_mprotect, copy, length, protection))
-        return (uintptr_t)copy;
-    syscall(SYS_munmap, copy, length);
+    if (transfer(SYS_pread64, file->fd, copy, length, offset) &&
+        raw_protect(copy, length, protection))
+        return copy;
+    raw_unmap(copy, length);
     return 0;
 }
 
 /* In one step, so that a reader never sees a gap. */
 static bool put_in_place(uintptr_t copy, uintptr_t address, size_t length)
 {
-    if (copy &&
-        syscall(SYS_mremap, copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, address) != -1)
+    if (copy && raw_remap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, address))
         return true;
     if (copy)
-        syscall(SYS_munmap, copy, length);
+        raw_unmap(copy, length);
     return false;
 }
 
@@ -96,13 +84,13 @@ static bool make_private(const struct page_file *file, const struct mapping *map
 bool page_file_give_back(struct page_file *file, uintptr_t start, uintptr_t end)
 {
     struct mappings mappings;
-    bool is_private = mappings_read(&mappings);
+    bool is_private = mappings_read(&mappings, UINTPTR_MAX);
 
     for (size_t i = 0; is_private && i < mappings.count; i++)
         if (is_of_file(file, &mappings.list[i]))
             is_private = make_private(file, &mappings.list[i], start, end);
-    free(mappings.list);
-    if (is_private)
+    mappings_free(&mappings);
+    if (is_private && descriptor_is_kept(file->fd))
         syscall(SYS_fallocate, file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start,
                 end - start);
     return is_private;
@@ -145,11 +133,11 @@ static bool move_in(const struct page_file *file, uintptr_t start, uintptr_t end
         size_t length = MIN(end - at, MOVE_STEP);
 
         if (!transfer(SYS_pwrite64, file->fd, at, length, at) ||
-            map(at, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE, file->fd,
-                at) == MAP_FAILED)
+            !raw_map(at, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE,
+                     file->fd, at))
             return false;
         /* Whatever a child does before it has its copies, it must not reach the parent's pages. */
-        syscall(SYS_madvise, at, length, MADV_DONTFORK);
+        raw_advise(at, length, MADV_DONTFORK);
     }
     return true;
 }
@@ -157,8 +145,9 @@ static bool move_in(const struct page_file *file, uintptr_t start, uintptr_t end
 const char *page_file_take(struct page_file *file, uintptr_t start, uintptr_t end)
 {
     struct mappings mappings;
-    const char *obstacle = mappings_read(&mappings) ? find_obstacle(file, &mappings, start, end)
-                                                    : "/proc/self/maps cannot be read";
+    const char *obstacle = mappings_read(&mappings, UINTPTR_MAX)
+                               ? find_obstacle(file, &mappings, start, end)
+                               : "/proc/self/maps cannot be read";
     bool growth = file_growth_begin(); /* the limit may have been lowered since the start */
 
     for (size_t i = 0; !obstacle && i < mappings.count; i++) {
@@ -169,7 +158,7 @@ const char *page_file_take(struct page_file *file, uintptr_t start, uintptr_t en
             obstacle = "there is no memory for the move";
     }
     file_growth_end(growth);
-    free(mappings.list);
+    mappings_free(&mappings);
     return obstacle;
 }
 
@@ -178,7 +167,7 @@ void page_file_before_fork(struct page_file *file)
     struct mappings *copies = &file->copies;
     size_t kept = 0;
 
-    mappings_read(copies);
+    mappings_read(copies, UINTPTR_MAX);
     for (size_t i = 0; i < copies->count; i++) {
         struct mapping mapping = copies->list[i];
 
@@ -199,8 +188,7 @@ void page_file_after_fork(struct page_file *file, bool in_child)
         if (in_child)
             put_in_place(mapping->offset, mapping->start, mapping->end - mapping->start);
         else if (mapping->offset)
-            syscall(SYS_munmap, mapping->offset, mapping->end - mapping->start);
+            raw_unmap(mapping->offset, mapping->end - mapping->start);
     }
-    free(file->copies.list);
-    file->copies = (struct mappings){0};
+    mappings_free(&file->copies);
 }

@@ -2,6 +2,7 @@
 
 #include "base/descriptor.h"
 #include "base/log.h"
+#include "base/raw_memory.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -70,6 +71,9 @@ int rendezvous_connect(const struct sockaddr_un *address, pid_t *process)
 
 int rendezvous_accept(int listener, pid_t *process)
 {
+    if (!descriptor_is_kept(listener))
+        return -EBADF;
+
     int fd = descriptor_keep(accept4(listener, NULL, NULL, SOCKET_FLAGS));
 
     return fd < 0 ? -errno : identify(fd, process);
@@ -82,6 +86,8 @@ int rendezvous_send(int connection, const void *message, size_t size, const int 
     struct iovec piece = {(void *)message, size};
     struct msghdr header = {.msg_iov = &piece, .msg_iovlen = 1};
 
+    if (!descriptor_is_kept(connection))
+        return -EBADF;
     if (count) {
         control.header.cmsg_len = CMSG_LEN(count * sizeof(int));
         control.header.cmsg_level = SOL_SOCKET;
@@ -108,7 +114,6 @@ static int receive(int connection, void *message, size_t size, int fds[RENDEZVOU
     /* A peer that died with mail unread shows as a reset first; what it sent is still queued. */
     if (received < 0 && errno == ECONNRESET)
         received = recvmsg(connection, &header, MSG_CMSG_CLOEXEC);
-    memset(fds, -1, RENDEZVOUS_MAX_FDS * sizeof(int));
     if (received < 0)
         return -errno;
 
@@ -123,6 +128,9 @@ static int receive(int connection, void *message, size_t size, int fds[RENDEZVOU
 
 int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDEZVOUS_MAX_FDS])
 {
+    memset(fds, -1, RENDEZVOUS_MAX_FDS * sizeof(int));
+    if (!descriptor_is_kept(connection))
+        return -EBADF;
     descriptors_lock();
 
     int error = receive(connection, message, size, fds);
@@ -153,6 +161,17 @@ int segment_create(const char *name, size_t size)
     return fd;
 }
 
+void *segment_map_part(int segment, uint64_t offset, size_t size)
+{
+    uintptr_t mapping = descriptor_is_kept(segment) ? raw_map_unlocked(size, segment, offset) : 0;
+
+    if (!mapping)
+        return NULL;
+    raw_advise(mapping, size, MADV_DONTFORK);
+    raw_advise(mapping, size, MADV_DONTDUMP); /* a core dump would fill in every page */
+    return (void *)mapping;
+}
+
 void *segment_map(int segment, size_t size)
 {
     int seals = fcntl(segment, F_GET_SEALS);
@@ -160,13 +179,13 @@ void *segment_map(int segment, size_t size)
     if (seals < 0 || !(seals & F_SEAL_SHRINK) || lseek(segment, 0, SEEK_END) != (off_t)size)
         return NULL;
 
-    void *mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, segment, 0);
+    return segment_map_part(segment, 0, size);
+}
 
-    if (mapping == MAP_FAILED)
-        return NULL;
-    madvise(mapping, size, MADV_DONTFORK);
-    madvise(mapping, size, MADV_DONTDUMP); /* a core dump would fill in every page */
-    return mapping;
+void segment_unmap(void *mapping, size_t size)
+{
+    if (mapping)
+        raw_unmap((uintptr_t)mapping, size);
 }
 
 void doorbell_ring(int doorbell)
@@ -175,6 +194,7 @@ void doorbell_ring(int doorbell)
     uint64_t one = 1;
 
     /* Not write(), where a thread could be cancelled with the host's lock held. */
-    syscall(SYS_write, doorbell, &one, sizeof(one));
+    if (descriptor_is_kept(doorbell))
+        syscall(SYS_write, doorbell, &one, sizeof(one));
     errno = saved_errno;
 }

@@ -30,6 +30,8 @@ int segment_create(const char *name, size_t size);
 
 /* NULL if it is not such a segment of this size. A forked child does not inherit the mapping. */
 void *segment_map(int segment, size_t size);
+void *segment_map_part(int segment, uint64_t offset, size_t size); /* unchecked */
+void segment_unmap(void *mapping, size_t size);                    /* ignores NULL */
 
 /* Wakes whoever waits on an eventfd. */
 void doorbell_ring(int doorbell);

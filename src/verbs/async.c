@@ -4,9 +4,9 @@
  * and cancellation. And unlike a count, the byte can be taken back when an object is destroyed.
  */
 #include "base/descriptor.h"
-#include "verbs/advice.h"
-#include "verbs/context.h"
+#include "base/fork.h"
 #include "verbs/limits.h"
+#include "verbs/qp.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -15,8 +15,9 @@
 #include <unistd.h>
 
 struct event {
-    struct list node;
-    struct ibv_async_event ibv;
+    struct list node, source_node;
+    struct async_source *source;
+    enum ibv_event_type type;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -49,63 +50,81 @@ static void wait_for_acknowledgement(bool *has_said)
     cancel_state = state;
 }
 
-static struct event *event_at(struct list *node)
-{
-    return container_of(node, struct event, node);
-}
-
-/* The context of the object that an event is about; NULL if it is about a port or the device. */
-static struct ibv_context *owner_of(const struct ibv_async_event *event)
+/* The object that an event is about; NULL if it is about a port or the device. */
+static struct async_source *source_of(const struct ibv_async_event *event)
 {
     switch (event->event_type) {
     case IBV_EVENT_CQ_ERR:
-        return event->element.cq->context;
+        return &cq_of(event->element.cq)->events;
     case IBV_EVENT_SRQ_ERR:
     case IBV_EVENT_SRQ_LIMIT_REACHED:
-        return event->element.srq->context;
+        return &srq_of(event->element.srq)->events;
     case IBV_EVENT_QP_FATAL:
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
     case IBV_EVENT_COMM_EST:
     case IBV_EVENT_SQ_DRAINED:
     case IBV_EVENT_QP_LAST_WQE_REACHED:
-        return event->element.qp->context;
+        return &qp_of(event->element.qp)->events;
     default:
         return NULL;
     }
 }
 
-static struct event *find_event(struct list *events, const void *object)
+static void start_source(struct async_source *source, void *object)
 {
-    list_for_each (node, events) {
-        struct event *event = event_at(node);
-
-        if ((const void *)event->ibv.element.qp == object)
-            return event;
-    }
-    return NULL;
+    *source = (struct async_source){.object = object};
+    list_init(&source->queued);
+    list_init(&source->unstored_node);
 }
 
-static void free_events(struct list *events)
+static bool is_empty(const struct async_queue *queue)
 {
-    list_for_each (node, events)
-        free(event_at(node));
-    list_init(events);
+    return list_is_empty(&queue->queued) && list_is_empty(&queue->unstored);
 }
 
-static void enqueue(struct async_queue *queue, const struct ibv_async_event *what)
+static void enqueue(struct async_queue *queue, struct async_source *source,
+                    enum ibv_event_type type)
 {
-    struct event *event = malloc(sizeof(*event));
+    /* Once one is unstored, a stored one would overtake it. */
+    struct event *event = list_is_empty(&queue->unstored) ? malloc(sizeof(*event)) : NULL;
 
-    if (!event) {
-        log_error("out of memory: lost the event \"%s\"", ibv_event_type_str(what->event_type));
+    log_call("event: %s", ibv_event_type_str(type));
+    if (is_empty(queue) && descriptor_is_kept(queue->bell))
+        send(queue->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (event) {
+        *event = (struct event){.source = source, .type = type};
+        list_append(&queue->queued, &event->node);
+        list_append(&source->queued, &event->source_node);
         return;
     }
-    log_call("event: %s", ibv_event_type_str(what->event_type));
-    event->ibv = *what;
-    if (list_is_empty(&queue->queued))
-        send(queue->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
-    list_append(&queue->queued, &event->node);
+    source->unstored[type] += source->unstored[type] < UINT16_MAX;
+    source->last_unstored = type;
+    if (!list_is_linked(&source->unstored_node))
+        list_append(&queue->unstored, &source->unstored_node);
+}
+
+static void free_event(struct event *event)
+{
+    list_remove(&event->node);
+    list_remove(&event->source_node);
+    free(event);
+}
+
+/* The most frequent first and the latest last, so that a port's ups and downs still alternate. */
+static enum ibv_event_type take_unstored(struct async_source *source)
+{
+    unsigned chosen = source->last_unstored, total = 0;
+
+    for (unsigned type = 0; type < ARRAY_SIZE(source->unstored); type++) {
+        total += source->unstored[type];
+        if (source->unstored[type] + (chosen == source->last_unstored) > source->unstored[chosen])
+            chosen = type;
+    }
+    source->unstored[chosen]--;
+    if (total == 1)
+        list_remove(&source->unstored_node);
+    return chosen;
 }
 
 /* False once the program has closed it, and so may have another socket at its number. */
@@ -114,36 +133,35 @@ static bool has_descriptor(struct context *context)
     return descriptor_is_lent(context->verbs.context.async_fd, &context->async);
 }
 
-static void dequeue(struct context *context, struct event *event)
+static void silence_if_empty(struct context *context)
 {
     char byte;
 
-    list_remove(&event->node);
-    if (list_is_empty(&context->async.queued) && has_descriptor(context))
+    if (is_empty(&context->async) && has_descriptor(context))
         recv(context->verbs.context.async_fd, &byte, 1, MSG_DONTWAIT);
 }
 
 void async_post(struct ibv_context *context, const struct ibv_async_event *event)
 {
     struct async_queue *queue = &context_of(context)->async;
+    struct async_source *source = source_of(event);
 
     enter();
+    if (!source->object)
+        start_source(source, event->element.qp);
     if (list_is_linked(&queue->node))
-        enqueue(queue, event);
+        enqueue(queue, source, event->event_type);
     leave();
 }
 
 void async_broadcast(unsigned device, enum ibv_event_type type)
 {
-    struct ibv_async_event event = {.event_type = type};
-
-    event.element.port_num = DEVICE_PORT;
     enter();
     list_for_each (node, &queues) {
         struct context *context = container_of(node, struct context, async.node);
 
         if (context->device->index == device)
-            enqueue(&context->async, &event);
+            enqueue(&context->async, &context->async.device, type);
     }
     leave();
 }
@@ -158,39 +176,51 @@ void async_gids_changed(unsigned device)
     async_broadcast(device, IBV_EVENT_GID_CHANGE);
 }
 
-void async_forget(struct ibv_context *ibv, const void *object)
+void async_forget(struct ibv_context *ibv, struct async_source *source)
 {
-    struct context *context = context_of(ibv);
-
+    if (!source->object)
+        return;
     enter();
-    list_for_each (node, &context->async.queued) {
-        struct event *event = event_at(node);
-
-        if ((const void *)event->ibv.element.qp == object) {
-            dequeue(context, event);
-            free(event);
-        }
-    }
-    for (bool has_said = false; find_event(&context->async.taken, object);)
+    list_for_each (node, &source->queued)
+        free_event(container_of(node, struct event, source_node));
+    list_remove(&source->unstored_node);
+    silence_if_empty(context_of(ibv));
+    for (bool has_said = false;
+         source->unacknowledged && list_is_linked(&context_of(ibv)->async.node);)
         wait_for_acknowledgement(&has_said);
     leave();
 }
 
+static void take_first(struct async_queue *queue, struct ibv_async_event *taken)
+{
+    struct async_source *source;
+
+    if (list_is_empty(&queue->queued)) {
+        source = container_of(queue->unstored.next, struct async_source, unstored_node);
+        taken->event_type = take_unstored(source);
+    } else {
+        struct event *event = container_of(queue->queued.next, struct event, node);
+
+        source = event->source;
+        taken->event_type = event->type;
+        free_event(event);
+    }
+    taken->element.qp = source->object;
+    if (source->object)
+        source->unacknowledged++;
+    else
+        taken->element.port_num = DEVICE_PORT;
+}
+
 static bool take_event(struct context *context, struct ibv_async_event *taken)
 {
-    struct async_queue *queue = &context->async;
-
     enter();
-    bool found = !list_is_empty(&queue->queued);
-    if (found) {
-        struct event *event = event_at(queue->queued.next);
 
-        *taken = event->ibv;
-        dequeue(context, event);
-        if (owner_of(taken))
-            list_append(&queue->taken, &event->node);
-        else
-            free(event);
+    bool found = !is_empty(&context->async);
+
+    if (found) {
+        take_first(&context->async, taken);
+        silence_if_empty(context);
     }
     leave();
     return found;
@@ -215,18 +245,21 @@ EXPORT int ibv_get_async_event(struct ibv_context *context, struct ibv_async_eve
 
 EXPORT void ibv_ack_async_event(struct ibv_async_event *event)
 {
-    struct ibv_context *owner = owner_of(event);
+    struct async_source *source = source_of(event);
 
-    if (!owner)
+    if (!source)
         return;
     enter();
-    struct event *taken = find_event(&context_of(owner)->async.taken, event->element.qp);
-    if (taken) {
-        list_remove(&taken->node);
-        free(taken);
+    if (source->unacknowledged && --source->unacknowledged == 0)
         pthread_cond_broadcast(&acknowledged);
-    }
     leave();
+}
+
+static void start_queue(struct async_queue *queue)
+{
+    list_init(&queue->queued);
+    list_init(&queue->unstored);
+    start_source(&queue->device, NULL);
 }
 
 /* Opens the bell, and returns its other end; or -1 with errno. */
@@ -252,8 +285,7 @@ int async_open(struct context *context)
 
     if ((context->verbs.context.async_fd = open_sockets(queue)) < 0)
         return -errno;
-    list_init(&queue->queued);
-    list_init(&queue->taken);
+    start_queue(queue);
     enter();
     list_append(&queues, &queue->node);
     leave();
@@ -266,8 +298,10 @@ void async_close(struct context *context)
 
     enter();
     list_remove(&queue->node);
-    free_events(&queue->queued);
-    free_events(&queue->taken);
+    list_for_each (node, &queue->queued)
+        free_event(container_of(node, struct event, node));
+    while (list_pop(&queue->unstored))
+        continue;
     pthread_cond_broadcast(&acknowledged);
     leave();
     descriptor_close_lent(context->verbs.context.async_fd, queue);
@@ -280,9 +314,8 @@ static void part_from_parent(struct context *context)
     struct async_queue *queue = &context->async;
     int *fd = &context->verbs.context.async_fd;
 
-    free_events(&queue->queued);
-    free_events(&queue->taken);
-    queue->bell = -1; /* closed already, like all that is kept */
+    start_queue(queue); /* the parent's events stay allocated: a fork handler may not free */
+    queue->bell = -1;   /* closed already, like all that is kept */
     if (!has_descriptor(context))
         return;
 
@@ -300,17 +333,13 @@ static void part_from_parent(struct context *context)
 
 static void leave_in_child(void)
 {
-    int saved_errno = errno;
-
     pthread_cond_init(&acknowledged, NULL);
     list_for_each (node, &queues)
         part_from_parent(container_of(node, struct context, async.node));
     leave();
-    errno = saved_errno;
 }
 
-/* Registered before the host's handlers, so that a fork takes the two locks in the usual order. */
 __attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(enter, leave, leave_in_child);
+    fork_watch(FORK_EVENTS, (struct fork_handlers){enter, leave, leave_in_child});
 }

@@ -16,7 +16,8 @@
 /* These two run under the host's lock, so they avoid libc's wrappers, which may cancel a thread. */
 static void make_readable(struct channel *channel)
 {
-    syscall(SYS_write, channel->own_fd, &(eventfd_t){1}, sizeof(eventfd_t));
+    if (descriptor_is_kept(channel->own_fd))
+        syscall(SYS_write, channel->own_fd, &(eventfd_t){1}, sizeof(eventfd_t));
 }
 
 /* A reader may get there first, so this must not block, whatever the descriptor's mode. */
@@ -24,7 +25,8 @@ static void make_unreadable(struct channel *channel)
 {
     struct iovec count = {&(eventfd_t){0}, sizeof(eventfd_t)};
 
-    syscall(SYS_preadv2, channel->own_fd, &count, 1, -1L, -1L, RWF_NOWAIT);
+    if (descriptor_is_kept(channel->own_fd))
+        syscall(SYS_preadv2, channel->own_fd, &count, 1, -1L, -1L, RWF_NOWAIT);
 }
 
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
@@ -133,6 +135,8 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq 
     while (!cq) {
         eventfd_t count;
 
+        if (!descriptor_is_kept(channel->own_fd))
+            return fail_minus_one(EBADF);
         if (eventfd_read(channel->own_fd, &count))
             return -1;
         host_enter(channel->host);

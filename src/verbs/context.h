@@ -16,7 +16,7 @@ struct context {
     struct async_queue async;
     struct list keys;      /* its regions and windows, under the lock of... */
     struct host *key_host; /* ...the host that they are on; NULL before the first */
-    atomic_uint users; /* its domains, through which all that can outlive a close refers to it */
+    atomic_uint users;     /* its CQs and domains: all that can outlive a close refers to those */
     /* Later releases of verbs.h grow this at the front, and `verbs.sz` tells them how far. */
     struct verbs_context verbs;
     char vendor_room[VENDOR_ROOM];
@@ -123,4 +123,4 @@ void async_gids_changed(unsigned device);
  * Drops the queued events of an ibv_qp, ibv_cq or ibv_srq, and waits until those that the program
  * took are acknowledged. Call it without the host's lock, once no more can be posted.
  */
-void async_forget(struct ibv_context *context, const void *object);
+void async_forget(struct ibv_context *context, struct async_source *source);

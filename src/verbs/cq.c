@@ -62,6 +62,7 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     list_init(&cq->channel_node);
     if (cq->parent_domain)
         pd_of(cq->parent_domain)->users++;
+    context_of(context)->users++;
     cq->ibv.handle = queue_enrol(host, CENSUS_CQ, context, cq);
     if (init->channel)
         channel_add_cq(cq);
@@ -91,10 +92,11 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
     if (ibv_cq->channel)
         channel_remove_cq(cq);
     if (!cq->host->is_inherited)
-        async_forget(ibv_cq->context, ibv_cq);
+        async_forget(ibv_cq->context, &cq->events);
     buffer_free(&cq->buffer);
     if (cq->parent_domain)
         pd_of(cq->parent_domain)->users--;
+    context_of(ibv_cq->context)->users--;
     free(cq);
     cq_count--;
     return 0;

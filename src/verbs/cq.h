@@ -38,6 +38,7 @@ struct cq {
     atomic_uint users; /* QPs and XRC SRQs */
     struct list qps;
     struct ibv_pd *parent_domain;
+    struct async_source events;
 
     struct list channel_node; /* linked while it has events waiting */
     uint32_t events_waiting, events_taken;

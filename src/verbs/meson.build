@@ -19,6 +19,7 @@ verbs_sources = verbs_rdma_cm_sources + files(
   'names.c',
   'pages.c',
   'paths.c',
+  'process.c',
   'profile.c',
   'qp.c',
   'qp_attributes.c',

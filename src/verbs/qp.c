@@ -291,7 +291,7 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
     if (error)
         return verb_result(error);
     if (!qp->host->is_inherited)
-        async_forget(ibv_qp->context, ibv_qp);
+        async_forget(ibv_qp->context, &qp->events);
     strict_gone(ibv_qp);
     log_call("ibv_destroy_qp: QP %#x: destroyed", ibv_qp->qp_num);
 

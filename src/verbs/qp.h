@@ -36,6 +36,7 @@ struct qp {
     struct cq_user send_cq_use, receive_cq_use;
     struct list node;        /* among all handles of the process */
     struct late_sends *late; /* see strict_queues.c */
+    struct async_source events;
     struct xrcd *xrcd;
     struct qp *owner;    /* the handle that embeds the QP; NULL if another process has it */
     struct list handles; /* of an owner: those not destroyed, itself among them */

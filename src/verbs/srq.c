@@ -136,7 +136,7 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
     if (srq->xrcd)
         leave_domain(srq);
     if (!srq->host->is_inherited)
-        async_forget(ibv_srq->context, ibv_srq);
+        async_forget(ibv_srq->context, &srq->events);
     free_srq(srq);
     pd->users--;
     return 0;

@@ -1,5 +1,7 @@
 #include "verbs/strict.h"
 
+#include "base/fork.h"
+
 #include <dlfcn.h>
 #include <link.h>
 #include <search.h>
@@ -237,8 +239,7 @@ static void leave_in_child(void)
     leave();
 }
 
-/* Registered before the host's handlers, so that a fork takes the two locks in the usual order. */
 __attribute__((constructor)) static void watch_forks(void)
 {
-    pthread_atfork(enter, leave, leave_in_child);
+    fork_watch(FORK_STRICT, (struct fork_handlers){enter, leave, leave_in_child});
 }

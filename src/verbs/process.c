@@ -1,0 +1,87 @@
+/* Stand-ins for the libc functions that act on the whole process, the adapter's parts included. */
+#include "base/fork.h"
+#include "link/mappings.h"
+#include "verbs/context.h"
+#include "verbs/next.h"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Another library's constructor may run before ours, and must not get its handlers in first. */
+#ifdef __GLIBC__
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+int __register_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void),
+                      void *library);
+
+NEXT(__register_atfork)
+
+EXPORT int __register_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void),
+                             void *library)
+{
+    fork_register();
+    return next___register_atfork()(before, in_parent, in_child, library);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+#else
+NEXT(pthread_atfork)
+
+EXPORT int pthread_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void))
+{
+    fork_register();
+    return next_pthread_atfork()(before, in_parent, in_child);
+}
+#endif
+
+NEXT(mlockall)
+
+/* Reserved address space, such as the arena that malloc gives our thread, has nothing to lock. */
+static bool is_lockable(const struct mapping *mapping)
+{
+    return !mapping->is_segment && mapping->protection != PROT_NONE && (intptr_t)mapping->start > 0;
+}
+
+/* As Linux does, it checks the limit first, and then ignores pages that cannot be filled. */
+static int lock_each(const struct mappings *mappings, int flags)
+{
+    const struct mapping *end = mappings->list + mappings->count;
+
+    syscall(SYS_munlockall);
+    for (const struct mapping *at = mappings->list; at < end; at++) {
+        size_t length = at->end - at->start;
+
+        if (!is_lockable(at) || !syscall(SYS_mlock2, at->start, length, MLOCK_ONFAULT))
+            continue;
+
+        int error = errno;
+
+        if (syscall(SYS_msync, at->start, length, MS_ASYNC))
+            continue; /* another thread has just unmapped it */
+        syscall(SYS_munlockall);
+        return fail_minus_one(error);
+    }
+    for (const struct mapping *at = mappings->list; at < end && !(flags & MCL_ONFAULT); at++)
+        if (is_lockable(at))
+            syscall(SYS_mlock, at->start, at->end - at->start);
+    return flags & MCL_FUTURE ? next_mlockall()(flags & ~MCL_CURRENT) : 0;
+}
+
+static bool has_segments(const struct mappings *mappings)
+{
+    for (size_t i = 0; i < mappings->count; i++)
+        if (mappings->list[i].is_segment)
+            return true;
+    return false;
+}
+
+/* The adapter's segments are large and sparse. Locked, they would be filled, or break the limit. */
+EXPORT int mlockall(int flags)
+{
+    struct mappings mappings = {0};
+    bool spares_ours = (flags & ~(MCL_FUTURE | MCL_ONFAULT)) == MCL_CURRENT &&
+                       mappings_read(&mappings, UINTPTR_MAX) && has_segments(&mappings);
+    int result = spares_ours ? lock_each(&mappings, flags) : next_mlockall()(flags);
+
+    mappings_free(&mappings);
+    return result;
+}
