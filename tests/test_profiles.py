@@ -1,5 +1,7 @@
 """A profile advertises a card's limits and enforces exactly those; the limit on locked memory."""
 import re
+import socket
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +15,16 @@ CARDS = {
                  uc="EOPNOTSUPP", atomic="EINVAL", on_demand="EOPNOTSUPP"),
     None: dict(uc="ok", atomic="ok", on_demand="ok", third_region="ok",
                largest_region="ok", larger_region="EINVAL"),
+}
+
+NEWER_FEATURES = {"batches", "atomic_write", "posted_atomic_write", "srq_resizing", "timestamps",
+                  "clock", "wall_clock", "path_bits", "ignored_overrun", "thread_domain",
+                  "parent_domain"}
+OFFERED = {
+    "connectx-3": {"timestamps", "clock", "path_bits"},
+    "connectx-5": NEWER_FEATURES - {"atomic_write", "posted_atomic_write", "srq_resizing"},
+    "e810": {"ignored_overrun"},
+    None: NEWER_FEATURES,
 }
 
 
@@ -34,9 +46,25 @@ def test_a_profile_enforces_what_it_advertises(fabric, card):
     assert {name: enforced[name] for name in CARDS[card]} == \
         {name: str(value) for name, value in CARDS[card].items()}
     for name in enforced:
-        if name.startswith("max_") and (card, name) != ("connectx-3", "max_sge_rd"):  # advice
+        if name.startswith("max_"):
             assert enforced[name] == advertised.get(name, "0"), name
     assert ("ATOMIC_NONE" in listing) == (enforced["atomic"] != "ok")
+    assert {name for name in NEWER_FEATURES if enforced[name] == "ok"} == OFFERED[card]
+    assert ("SRQ_RESIZE" in listing) == (enforced["srq_resizing"] == "ok")
+    assert ("timestamp_mask not supported" in listing) == (enforced["timestamps"] != "ok")
+
+
+def test_a_controlled_qkey_needs_the_right_to_raw_sockets(fabric):
+    results, _ = try_limits(fabric, options=[])
+    assert (results["highest_qkey"], results["controlled_qkey"]) == ("ok", "EPERM")
+    # Whoever runs the tests has that right if Linux gives it a raw socket, in the first namespace.
+    try:
+        socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP).close()
+        has_right = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
+    except PermissionError:
+        has_right = False
+    report = fabric.run("limits", as_user=False, env={"SOFTHCA_FABRIC": f"{fabric.path}-caller"})
+    assert ("controlled_qkey ok" in report.stdout) == has_right
 
 
 def check_counts(fabric, options):

@@ -10,6 +10,7 @@ enum verdict {
     LOAN_FAILED,
     INVALID_REQUEST,
     ACCESS_VIOLATION,
+    IMMEDIATE_REFUSED, /* the same, by a packet that takes a receive */
     RECEIVE_TOO_SMALL,
     RECEIVE_UNUSABLE,
     INVALIDATION_FAILED,
@@ -21,6 +22,7 @@ static const struct {
 } fatal[] = {
     [INVALID_REQUEST] = {WIRE_NAK_INVALID_REQUEST, .event = HCA_EVENT_INVALID_REQUEST},
     [ACCESS_VIOLATION] = {WIRE_NAK_ACCESS, .event = HCA_EVENT_ACCESS_VIOLATION},
+    [IMMEDIATE_REFUSED] = {WIRE_NAK_ACCESS, .status = HCA_LOCAL_ACCESS_ERROR},
     [RECEIVE_TOO_SMALL] = {WIRE_NAK_INVALID_REQUEST, .status = HCA_LOCAL_LENGTH_ERROR},
     [RECEIVE_UNUSABLE] = {WIRE_NAK_OPERATION, .status = HCA_LOCAL_PROTECTION_ERROR},
     [INVALIDATION_FAILED] = {WIRE_NAK_ACCESS, .status = HCA_LOCAL_ACCESS_ERROR},
@@ -174,6 +176,21 @@ static enum verdict check_target(struct hca_qp *qp, const struct hca_key_use *us
     return EXECUTED;
 }
 
+/*
+ * The packet with the immediate data takes a receive before it is checked, so the receive reports
+ * its violation. A run fails with its first packet, which has no such data.
+ */
+static RARE enum verdict blame_write(struct hca_qp *qp, const struct wire_packet *packet,
+                                     enum verdict verdict)
+{
+    bool takes_receive = (wire_traits[packet->opcode] & WIRE_HAS_IMMEDIATE) &&
+                         packet_psn_count(packet) == 1 && hca_qp_is_reliable(qp);
+
+    return verdict == ACCESS_VIOLATION && takes_receive && claim_receive(qp, packet->srq_number)
+               ? IMMEDIATE_REFUSED
+               : verdict;
+}
+
 static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *packet,
                                   struct hca_way *way, uint32_t pd)
 {
@@ -199,7 +216,7 @@ static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *p
     enum verdict verdict = check_target(qp, &use);
 
     if (verdict)
-        return verdict;
+        return blame_write(qp, packet, verdict);
     if (traits & WIRE_IS_LAST ? packet->length != use.length : packet->length >= use.length)
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MESSAGE_SIZE,
                       (uint64_t)responder->offset + packet->length, responder->write_length);
@@ -207,12 +224,12 @@ static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *p
         return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
 
     use.length = packet->length;
-    if (!span_of_use(qp, &span, &use))
-        return ACCESS_VIOLATION;
-    verdict = place(qp, packet, way, &span, ACCESS_VIOLATION);
-    if (!verdict)
-        responder->offset += packet->length;
-    return verdict;
+    verdict = span_of_use(qp, &span, &use) ? place(qp, packet, way, &span, ACCESS_VIOLATION)
+                                           : ACCESS_VIOLATION;
+    if (verdict)
+        return blame_write(qp, packet, verdict);
+    responder->offset += packet->length;
+    return EXECUTED;
 }
 
 static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *packet,
@@ -225,7 +242,7 @@ static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *
 
     uint64_t *word = span.pieces[0].iov_base;
 
-    if (use->address % sizeof(*word) || (uintptr_t)word % sizeof(*word) || span.count != 1)
+    if ((uintptr_t)word % sizeof(*word) || span.count != 1)
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNALIGNED, use->address, 0);
     if (span.guarded && !qp->hca->face->is_writable(qp->hca, word, sizeof(*word)))
         return refuse(qp, ACCESS_VIOLATION, HCA_CAUSE_UNMAPPED, 0, 0);
@@ -272,6 +289,11 @@ static enum verdict execute_read_or_atomic(struct hca_qp *qp, const struct wire_
         .is_atomic = !is_read && !is_write,
         .address = use.address,
     };
+
+    /* As on ConnectX, this comes before the key. */
+    if (!is_read && use.address % sizeof(uint64_t))
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNALIGNED, use.address, 0);
+
     enum verdict verdict = check_target(qp, &use);
 
     if (verdict)

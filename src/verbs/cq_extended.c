@@ -97,6 +97,25 @@ static uint64_t read_wall_clock(struct ibv_cq_ex *ex)
     return now.tv_sec * SECOND + now.tv_nsec - age;
 }
 
+static int require_if(bool is_asked, enum feature feature, const char *what)
+{
+    return is_asked ? profile_require(feature, what) : 0;
+}
+
+static int check_profile(const struct ibv_cq_init_attr_ex *init)
+{
+    uint64_t fields = init->wc_flags;
+    uint32_t flags = init->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS ? init->flags : 0;
+    bool wants_wall_clock = fields & IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
+
+    if (require_if(fields & TIME_FIELDS, FEATURE_TIMESTAMPS, "timestamps") ||
+        require_if(wants_wall_clock, FEATURE_WALL_CLOCK, "timestamps by the wall clock") ||
+        require_if(fields & IBV_WC_EX_WITH_DLID_PATH_BITS, FEATURE_PATH_BITS, "path bits"))
+        return -EOPNOTSUPP;
+    return require_if(flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, FEATURE_IGNORED_OVERRUN,
+                      "CQs that ignore an overrun");
+}
+
 static int check_request(const struct ibv_cq_init_attr_ex *init)
 {
     if (init->comp_mask & ~KNOWN_MASK)
@@ -108,7 +127,7 @@ static int check_request(const struct ibv_cq_init_attr_ex *init)
     if ((init->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) &&
         !(init->parent_domain && pd_of(init->parent_domain)->is_parent))
         return refuse(EINVAL, "the parent_domain of a CQ is not a parent domain");
-    return 0;
+    return check_profile(init);
 }
 
 struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_init_attr_ex *init)

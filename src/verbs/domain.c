@@ -72,7 +72,7 @@ static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
         IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
     bool has_allocators = attr->comp_mask & IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS;
 
-    if (attr->comp_mask & ~known)
+    if (profile_require(FEATURE_PARENT_DOMAINS, "parent domains") || (attr->comp_mask & ~known))
         return fail_null(EOPNOTSUPP);
     if (!attr->pd || attr->pd->context != context || (attr->td && attr->td->context != context) ||
         (has_allocators && (!attr->alloc || !attr->free)))
@@ -99,6 +99,8 @@ static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,
 
 static struct ibv_td *alloc_td(struct ibv_context *context, struct ibv_td_init_attr *attr)
 {
+    if (profile_require(FEATURE_PARENT_DOMAINS, "thread domains"))
+        return fail_null(EOPNOTSUPP);
     if (attr->comp_mask)
         return fail_null(EINVAL);
 

@@ -9,6 +9,12 @@
 
 #include <unistd.h>
 
+enum {
+    ALL_CARDS_LACK = FEATURE_SRQ_RESIZING | FEATURE_ATOMIC_WRITE | FEATURE_UNRELIABLE_ON_DEMAND,
+    ONLY_CONNECTX_5_HAS = FEATURE_ON_DEMAND | FEATURE_DEVICE_MEMORY | FEATURE_BATCHES |
+                          FEATURE_WALL_CLOCK | FEATURE_PARENT_DOMAINS,
+};
+
 static const struct profile profiles[] = {
     [PROFILE_NONE] =
         {
@@ -52,7 +58,7 @@ static const struct profile profiles[] = {
             .srq_sges = 31,
             .groups = 8192,
             .group_qps = 248,
-            .lacks = FEATURE_ON_DEMAND | FEATURE_DEVICE_MEMORY,
+            .lacks = ALL_CARDS_LACK | ONLY_CONNECTX_5_HAS | FEATURE_IGNORED_OVERRUN,
             .oversize_error = ENOMEM,
         },
     [PROFILE_CONNECTX_5] =
@@ -75,6 +81,7 @@ static const struct profile profiles[] = {
             .srq_sges = LIMIT_SGES,
             .groups = HOST_MAX_GROUPS,
             .group_qps = HOST_MAX_GROUP_QPS,
+            .lacks = ALL_CARDS_LACK,
             .oversize_error = ENOMEM,
         },
     [PROFILE_E810] =
@@ -94,8 +101,9 @@ static const struct profile profiles[] = {
             .requester_depth = 8,
             .groups = 4096,
             .group_qps = 8,
-            .lacks = FEATURE_UC | FEATURE_XRC | FEATURE_ATOMICS | FEATURE_ON_DEMAND |
-                     FEATURE_DEVICE_MEMORY,
+            .lacks = ALL_CARDS_LACK | ONLY_CONNECTX_5_HAS | FEATURE_UC | FEATURE_XRC |
+                     FEATURE_ATOMICS | FEATURE_TIMESTAMPS | FEATURE_PATH_BITS |
+                     FEATURE_EMPTY_REGIONS,
             .oversize_error = EINVAL,
         },
 };
@@ -139,13 +147,23 @@ void profile_restrict(struct ibv_device_attr *attr)
         attr->atomic_cap = IBV_ATOMIC_NONE;
     if (card->lacks & FEATURE_XRC)
         attr->device_cap_flags &= ~IBV_DEVICE_XRC;
-    if (!card->srqs)
+    if (card->lacks & FEATURE_SRQ_RESIZING)
         attr->device_cap_flags &= ~IBV_DEVICE_SRQ_RESIZE;
 }
 
 void profile_restrict_extended(struct ibv_device_attr_ex *attr)
 {
     attr->device_cap_flags_ex = attr->orig_attr.device_cap_flags;
+    if (profile()->lacks & FEATURE_ATOMIC_WRITE) {
+        attr->odp_caps.per_transport_caps.rc_odp_caps &= ~IBV_ODP_SUPPORT_ATOMIC_WRITE;
+        attr->xrc_odp_caps &= ~IBV_ODP_SUPPORT_ATOMIC_WRITE;
+    }
+    if (profile()->lacks & FEATURE_UNRELIABLE_ON_DEMAND) {
+        attr->odp_caps.per_transport_caps.uc_odp_caps = 0;
+        attr->odp_caps.per_transport_caps.ud_odp_caps &= ~IBV_ODP_SUPPORT_RECV;
+    }
+    if (profile()->lacks & FEATURE_TIMESTAMPS)
+        attr->completion_timestamp_mask = attr->hca_core_clock = 0;
     if (profile()->lacks & FEATURE_ON_DEMAND) {
         attr->odp_caps = (struct ibv_odp_caps){0};
         attr->xrc_odp_caps = 0;

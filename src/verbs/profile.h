@@ -9,6 +9,16 @@ enum feature {
     FEATURE_ATOMICS = 1 << 2,
     FEATURE_ON_DEMAND = 1 << 3,
     FEATURE_DEVICE_MEMORY = 1 << 4,
+    FEATURE_BATCHES = 1 << 5, /* ibv_wr_* */
+    FEATURE_SRQ_RESIZING = 1 << 6,
+    FEATURE_ATOMIC_WRITE = 1 << 7,
+    FEATURE_TIMESTAMPS = 1 << 8,
+    FEATURE_WALL_CLOCK = 1 << 9,
+    FEATURE_PARENT_DOMAINS = 1 << 10, /* and thread domains */
+    FEATURE_IGNORED_OVERRUN = 1 << 11,
+    FEATURE_PATH_BITS = 1 << 12, /* in an extended completion */
+    FEATURE_EMPTY_REGIONS = 1 << 13,
+    FEATURE_UNRELIABLE_ON_DEMAND = 1 << 14, /* but for sends and SRQs of UD */
 };
 
 struct profile {

@@ -2,7 +2,14 @@
 #include "verbs/limits.h"
 #include "verbs/qp.h"
 
-#define DEFAULT_PKEY 0xffff
+#include <linux/capability.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define DEFAULT_PKEY         0xffff
+#define CONTROLLED_QKEY      (1U << 31)
+#define FIRST_USER_NAMESPACE 0xeffffffd /* its inode number, which Linux fixes */
 
 _Static_assert((int)IBV_QPS_RESET == HCA_RESET && (int)IBV_QPS_RTS == HCA_RTS &&
                    (int)IBV_QPS_ERR == HCA_ERR,
@@ -84,6 +91,17 @@ static int read_mask(const struct qp *qp, const struct ibv_qp_attr *attr, unsign
     return 0;
 }
 
+/* Root in a namespace of its own does not count. */
+static bool may_use_controlled_qkeys(void)
+{
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+    struct stat namespace;
+
+    return !syscall(SYS_capget, &header, sets) && (sets[0].effective >> CAP_NET_RAW & 1) &&
+           (stat("/proc/self/ns/user", &namespace) || namespace.st_ino == FIRST_USER_NAMESPACE);
+}
+
 static int read_values(const struct qp *qp, const struct ibv_qp_attr *attr, struct change *change)
 {
     const struct device *device = context_of(qp->ibv.context)->device;
@@ -107,6 +125,9 @@ static int read_values(const struct qp *qp, const struct ibv_qp_attr *attr, stru
         .responder_depth = attr->max_dest_rd_atomic,
         .notify_drained = attr->en_sqd_async_notify,
     };
+    if ((mask & HCA_ATTR_QKEY) && (attr->qkey & CONTROLLED_QKEY) && !may_use_controlled_qkeys())
+        return qp_refuse(qp, EPERM, "Q_Key %#x has its high bit set, which needs CAP_NET_RAW",
+                         attr->qkey);
     if ((mask & HCA_ATTR_CURRENT_STATE) && (unsigned)attr->cur_qp_state != change->from)
         return qp_refuse(qp, EINVAL, "cur_qp_state is not %s", hca_qp_state_name(change->from));
     if (((mask & HCA_ATTR_REQUESTER_DEPTH) && attr->max_rd_atomic > profile()->requester_depth) ||

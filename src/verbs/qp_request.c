@@ -29,6 +29,10 @@ static int read_type(enum ibv_qp_type asked, enum hca_qp_type *type)
 
 static int check_operations(uint64_t flags, enum hca_qp_type type)
 {
+    if (profile_require(FEATURE_BATCHES, "ibv_wr_* calls") ||
+        ((flags & IBV_QP_EX_WITH_ATOMIC_WRITE) &&
+         profile_require(FEATURE_ATOMIC_WRITE, "atomic write")))
+        return -EOPNOTSUPP;
     for (unsigned bit = 0; bit < 64; bit++) {
         /* Each flag is 1 << its opcode, but for this one. */
         bool is_atomic_write = 1ULL << bit == IBV_QP_EX_WITH_ATOMIC_WRITE;

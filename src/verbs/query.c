@@ -16,7 +16,8 @@
 
 #define ODP_MESSAGES (IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV)
 #define ODP_RELIABLE                                                                               \
-    (ODP_MESSAGES | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC)
+    (ODP_MESSAGES | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC |        \
+     IBV_ODP_SUPPORT_ATOMIC_WRITE)
 
 #define ACK_DELAY 15 /* 4.096 us times two to this power */
 
@@ -235,6 +236,8 @@ EXPORT int ibv_get_pkey_index(struct ibv_context *context, uint8_t port, __be16 
 static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *values)
 {
     (void)context;
+    if (profile_require(FEATURE_TIMESTAMPS, "clock to read"))
+        return fail_with(EOPNOTSUPP);
     if (values->comp_mask & ~IBV_VALUES_MASK_RAW_CLOCK)
         return fail_with(EINVAL);
     /* As on ConnectX, the whole count of cycles is in tv_nsec: programs read only that. */

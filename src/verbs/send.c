@@ -3,6 +3,14 @@
 
 #include <endian.h>
 
+static uint16_t lacking_operations(void)
+{
+    unsigned lacks = profile()->lacks;
+
+    return (lacks & FEATURE_ATOMICS ? 1 << HCA_COMPARE_SWAP | 1 << HCA_FETCH_ADD : 0) |
+           (lacks & FEATURE_ATOMIC_WRITE ? 1 << HCA_ATOMIC_WRITE : 0);
+}
+
 int send_queue_init(struct send_queue *queue, const struct ibv_qp_init_attr_ex *init)
 {
     uint32_t max_sges = MAX(init->cap.max_send_sge, 1);
@@ -17,6 +25,8 @@ int send_queue_init(struct send_queue *queue, const struct ibv_qp_init_attr_ex *
         .max_sges = max_sges,
         .max_inline = payload,
         .common_flags = init->sq_sig_all ? HCA_SIGNALED : 0,
+        .safe_sges = MIN(max_sges, profile()->read_sges),
+        .lacking_operations = lacking_operations(),
     };
     return buffer_allocate(&queue->buffer, init->pd, BUFFER_SENDS, (size_t)slots * queue->stride);
 }
@@ -38,7 +48,7 @@ static int set_payload(const struct qp *qp, struct send_slot *slot, const struct
     if (!(wr->send_flags & IBV_SEND_INLINE))
         return slot_set_sges(qp, slot, wr->sg_list, wr->num_sge);
 
-    int error = slot_check_sge_count(qp, wr->num_sge) ?: slot_begin_inline(qp, slot);
+    int error = slot_check_sge_count(qp, slot, wr->num_sge) ?: slot_begin_inline(qp, slot);
 
     for (int i = 0; i < wr->num_sge && !error; i++)
         error = slot_add_inline(qp, slot, (void *)(uintptr_t)wr->sg_list[i].addr,

@@ -23,6 +23,8 @@ struct send_queue {
     uint32_t posted;
     _Atomic uint32_t freed; /* a batch reads it without the host's lock */
     uint8_t common_flags;
+    uint8_t safe_sges;           /* as many as any operation may have */
+    uint16_t lacking_operations; /* by the profile; a bit for each */
 };
 
 static inline struct send_slot *send_slot_at(const struct send_queue *queue, uint32_t index)

@@ -39,8 +39,7 @@ static inline int slot_begin(struct qp *qp, uint32_t index, uint64_t id, unsigne
     struct send_kind kind = send_kind_of(opcode);
 
     if (unlikely(!send_kind_suits(kind, qp->type) ||
-                 (qp->lacks_atomics && kind.operation >= HCA_COMPARE_SWAP &&
-                  kind.operation <= HCA_ATOMIC_WRITE)))
+                 (qp->sends.lacking_operations >> kind.operation & 1)))
         return qp_refuse(qp, EINVAL, "its transport or card has no opcode %u", opcode);
     if (unlikely(!send_queue_has_room(&qp->sends, index)))
         return refuse_full_send_queue(qp);
@@ -59,18 +58,24 @@ static inline int slot_begin(struct qp *qp, uint32_t index, uint64_t id, unsigne
     return 0;
 }
 
-static inline int slot_check_sge_count(const struct qp *qp, size_t count)
+static inline int slot_check_sge_count(const struct qp *qp, const struct send_slot *slot,
+                                       size_t count)
 {
-    if (unlikely(count > qp->sends.max_sges))
+    if (likely(count <= qp->sends.safe_sges))
+        return 0;
+    if (count > qp->sends.max_sges)
         return qp_refuse(qp, profile()->oversize_error,
                          "a send has %zd SGEs, and max_send_sge is %u", count, qp->sends.max_sges);
+    if (slot->send.operation == HCA_READ)
+        return qp_refuse(qp, profile()->oversize_error, "a READ has %zd SGEs, and max_sge_rd is %u",
+                         count, profile()->read_sges);
     return 0;
 }
 
 static inline int slot_set_sges(const struct qp *qp, struct send_slot *slot,
                                 const struct ibv_sge *sges, size_t count)
 {
-    int error = slot_check_sge_count(qp, count);
+    int error = slot_check_sge_count(qp, slot, count);
     uint64_t length = 0;
 
     if (error)
@@ -140,7 +145,7 @@ static inline int slot_set_bind(const struct qp *qp, struct send_slot *slot, enu
         return qp_refuse(qp, EINVAL, "a bind needs a region");
     slot->send.bind = (struct hca_bind){
         .window_key = window->rkey,
-        .new_key = new_key,
+        .new_key = (window->rkey & ~0xffU) | (new_key & 0xff), /* the index is not the caller's */
         .region_key = info->mr ? info->mr->lkey : 0,
         .access = access_from_ibv(info->mw_access_flags & ~IBV_ACCESS_ZERO_BASED) |
                   (info->mw_access_flags & IBV_ACCESS_ZERO_BASED ? HCA_ZERO_BASED : 0),

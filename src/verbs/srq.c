@@ -167,6 +167,8 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
 
     if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
         error = refuse(EINVAL, "mask %#x of an SRQ has unknown bits", mask);
+    else if (resized && profile_require(FEATURE_SRQ_RESIZING, "way to resize an SRQ"))
+        error = -EINVAL;
     else if (resized)
         error =
             check_size(attr->max_wr, 0)

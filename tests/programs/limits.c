@@ -3,6 +3,7 @@
  * With an argument, it tries the numbers of objects instead, and holds all of them at once.
  */
 #include "base/errno_names.h"
+#include "base/later_verbs.h"
 #include "rig.h"
 
 #include <string.h>
@@ -133,6 +134,62 @@ static void try_region_size(void)
            ibv_reg_mr(end.pd, end.buffer, device.max_mr_size + 1, IBV_ACCESS_ON_DEMAND));
 }
 
+static bool makes_batching_qp(uint64_t operations)
+{
+    struct ibv_qp_init_attr_ex request = {
+        .send_cq = end.cq,
+        .recv_cq = end.cq,
+        .qp_type = IBV_QPT_RC,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        .pd = end.pd,
+        .send_ops_flags = operations,
+    };
+
+    return ibv_create_qp_ex(end.context, &request);
+}
+
+static bool makes_extended_cq(uint64_t fields, uint32_t flags)
+{
+    struct ibv_cq_init_attr_ex request = {
+        .cqe = 1, .wc_flags = fields, .comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS, .flags = flags};
+    struct ibv_cq_ex *cq = ibv_create_cq_ex(end.context, &request);
+
+    return cq && !ibv_destroy_cq(ibv_cq_ex_to_cq(cq));
+}
+
+static void try_newer_features(void)
+{
+    struct ibv_srq *srq = ibv_create_srq(end.pd, &(struct ibv_srq_init_attr){.attr = {1, 1, 0}});
+    struct ibv_values_ex clock = {.comp_mask = IBV_VALUES_MASK_RAW_CLOCK};
+
+    report("srq_resizing",
+           srq && !ibv_modify_srq(srq, &(struct ibv_srq_attr){.max_wr = 2}, IBV_SRQ_MAX_WR));
+    report("batches", makes_batching_qp(IBV_QP_EX_WITH_SEND));
+    report("atomic_write", makes_batching_qp(IBV_QP_EX_WITH_ATOMIC_WRITE));
+    report("timestamps", makes_extended_cq(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, 0));
+    report("clock", !ibv_query_rt_values_ex(end.context, &clock));
+    report("wall_clock", makes_extended_cq(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK, 0));
+    report("path_bits", makes_extended_cq(IBV_WC_EX_WITH_DLID_PATH_BITS, 0));
+    report("ignored_overrun", makes_extended_cq(0, IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN));
+    report("thread_domain", ibv_alloc_td(end.context, &(struct ibv_td_init_attr){0}));
+    report("parent_domain", ibv_alloc_parent_domain(
+                                end.context, &(struct ibv_parent_domain_init_attr){.pd = end.pd}));
+}
+
+static bool takes_qkey(uint32_t qkey)
+{
+    struct end other;
+
+    open_end(&other, IBV_QPT_UD, false);
+    other.attr.qkey = qkey;
+
+    int error = move_to(&other, IBV_QPS_INIT, IBV_QP_QKEY);
+
+    close_end(&other);
+    errno = error;
+    return !error;
+}
+
 static double cpu_seconds(void)
 {
     struct timespec now;
@@ -234,6 +291,9 @@ int main(int argc, char **argv)
     LARGEST("max_qp_init_rd_atom", connects(n, 1));
     LARGEST("max_qp_rd_atom", connects(1, n));
     printf("max_mcast_qp_attach %d\n", count_group_members());
+    report("highest_qkey", takes_qkey(0x7fffffff));
+    report("controlled_qkey", takes_qkey(0x80010000));
+    try_newer_features();
     count_cqs();
     try_region_size();
     report("uc", makes_qp(IBV_QPT_UC, (struct ibv_qp_cap){0}));
@@ -245,6 +305,7 @@ int main(int argc, char **argv)
     request.wr.send_flags |= IBV_SEND_INLINE;
     report("long_inline", !post(&end, request));
     report("atomic", !post(&end, make_request(&end, IBV_WR_ATOMIC_FETCH_AND_ADD, 8)));
+    report("posted_atomic_write", !post(&end, make_request(&end, IBV_WR_ATOMIC_WRITE, 8)));
     try_memlock();
     return 0;
 }

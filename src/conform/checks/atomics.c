@@ -127,6 +127,23 @@ CHECK(misaligned, PAIR,
     expect_bytes(end->buffer, 64, BLANK);
 }
 
+CHECK(misaligned_with_wrong_key, PAIR, "An atomic with both faults fails for either.",
+      LINUX("sw/rxe/rxe_resp.c"))
+{
+    struct end *end = CONNECT();
+
+    ON (A) {
+        struct ibv_send_wr *wr = request(end, FETCH_ADD, 1, 0, 8);
+
+        aim(wr, end->peer.addr + 4, wrong_key(end->peer.rkey));
+        need(try_post(end, wr) != EINVAL, "way to send a misaligned atomic");
+
+        struct ibv_wc wc = next_completion(end->send_cq);
+        expect_status(&wc, IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_ACCESS_ERR);
+        note("%s", ibv_wc_status_str(wc.status));
+    }
+}
+
 CHECK(misaligned_event, PAIR,
       "A responder that finds a request invalid raises an event for its QP.",
       MAN("ibv_get_async_event"))

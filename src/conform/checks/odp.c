@@ -1,6 +1,8 @@
 /* On-demand paging. */
+#include "base/later_verbs.h"
 #include "conform/work.h"
 
+#include <stdio.h>
 #include <sys/mman.h>
 
 #define GROUP  "odp"
@@ -71,6 +73,77 @@ CHECK(atomic, PAIR, "An atomic faults its page in.", REG, ROWS(kinds))
     ON (A)
         perform_op(end, FETCH_ADD, 0, 8);
     EXPECT_EQ(*word_at(end, 0), self.side == B);
+}
+
+static const struct capability {
+    const char *name;
+    enum ibv_wr_opcode opcode;
+    uint32_t bits;
+    bool uses_srq;
+} capabilities[] = {
+    {"send", SEND, IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV, false},
+    {"srq", SEND, IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_SRQ_RECV, true},
+    {"write", WRITE, IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE, false},
+    {"read", READ, IBV_ODP_SUPPORT_READ, false},
+    {"atomic", FETCH_ADD, IBV_ODP_SUPPORT_ATOMIC, false},
+    {"atomic-write", IBV_WR_ATOMIC_WRITE, IBV_ODP_SUPPORT_ATOMIC_WRITE, false},
+};
+
+static uint32_t advertised_for_transport(void)
+{
+    const struct ibv_device_attr_ex *attr = &dev.attr_ex;
+
+    return self.transport == RC   ? attr->odp_caps.per_transport_caps.rc_odp_caps
+           : self.transport == UC ? attr->odp_caps.per_transport_caps.uc_odp_caps
+           : self.transport == UD ? attr->odp_caps.per_transport_caps.ud_odp_caps
+                                  : attr->xrc_odp_caps;
+}
+
+static void try_capability(const struct capability *capability)
+{
+    enum { VALUE = 0x1234 };
+    bool is_source = self.side == (capability->opcode == READ ? B : A);
+    struct end *end =
+        OPEN(.srq = capability->uses_srq && self.transport != XRC ? make_srq(1) : NULL,
+             .extra_access = IBV_ACCESS_ON_DEMAND);
+
+    end_connect(end);
+    MUST_SYS(madvise(end->buffer, end->size, MADV_DONTNEED));
+    if (is_source)
+        *word_at(end, 0) = VALUE;
+    ON (B)
+        post_recv(end, 1, 0, 8);
+    ON (A) {
+        struct ibv_send_wr *wr = request(end, capability->opcode, 1, 0, 8);
+
+        if (capability->opcode == FETCH_ADD)
+            wr->wr.atomic.compare_add = VALUE;
+        perform(end, wr);
+    }
+    if (self.side == B && capability->opcode == SEND)
+        expect_received(end, 1, 8);
+    if (!is_source)
+        WAIT_UNTIL (*(volatile uint64_t *)word_at(end, 0) == VALUE)
+            continue;
+}
+
+CHECK(capability_bits, PAIR | RC | UC | UD | XRC,
+      "Whatever a transport's bits advertise works on pages that are absent.",
+      MAN("ibv_query_device_ex"))
+{
+    char tried[64] = "";
+
+    need(advertised_for_transport(), "on-demand paging on this transport");
+    for (const struct capability *next = capabilities; next < capabilities + COUNT(capabilities);
+         next++) {
+        if (next->bits & ~advertised_for_transport())
+            continue;
+        during("%s", next->name);
+        try_capability(next);
+        snprintf(tried + strlen(tried), sizeof(tried) - strlen(tried), " %s", next->name);
+    }
+    ON (A)
+        note("%s", tried + !!*tried);
 }
 
 CHECK(registers_unmapped_memory, SOLO,

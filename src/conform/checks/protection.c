@@ -112,6 +112,33 @@ CHECK(responder_event, PAIR, "A responder that refuses an access raises IBV_EVEN
     expect_no_event();
 }
 
+CHECK(write_with_immediate, PAIR,
+      "A refused WRITE with immediate data, of one packet, fails the receive that it took.",
+      RESPONDER ", check_resource")
+{
+    struct end *end = CONNECT();
+
+    end->peer.rkey = wrong_key(end->peer.rkey);
+    ON (B) {
+        post_recv(end, 1, 0, 0);
+        post_recv(end, 2, 0, 0);
+    }
+    ON (A) {
+        fill(end->buffer, 64, 1);
+        post_op(end, WRITE_IMM, 1, 0, 64);
+        expect_completion(end->send_cq, 1, IBV_WC_REM_ACCESS_ERR);
+    }
+    ON (B) {
+        struct ibv_wc wc = next_completion(end->recv_cq);
+
+        EXPECT_EQ(wc.wr_id, 1);
+        expect_status(&wc, IBV_WC_LOC_ACCESS_ERR, IBV_WC_REM_ACCESS_ERR);
+        note("%s", ibv_wc_status_str(wc.status));
+        expect_flushed(end->recv_cq, 2, 1);
+        expect_bytes(end->buffer, 64, BLANK);
+    }
+}
+
 CHECK(edges_of_a_region, PAIR, "The first and last bytes of a region are within it.",
       MAN("ibv_reg_mr"))
 {

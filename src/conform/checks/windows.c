@@ -317,3 +317,20 @@ CHECK(send_with_bad_invalidate, PAIR,
         await_state(end, IBV_QPS_ERR);
     }
 }
+
+CHECK(new_key_keeps_its_index, PAIR,
+      "A bind takes only the low byte of the key that it is given. The rest stays the window's.",
+      RXE_MW "; " RDMA_CORE("providers/mlx5/qp.c"))
+{
+    struct opening opening = prepare(IBV_MW_TYPE_2, IBV_ACCESS_REMOTE_WRITE);
+    struct end *end = opening.end;
+    struct ibv_send_wr *wr = request(end, IBV_WR_BIND_MW, 1, 0, 0);
+    uint32_t key = ibv_inc_rkey(opening.window->rkey);
+
+    wr->bind_mw.mw = opening.window;
+    wr->bind_mw.rkey = key & 0xff;
+    wr->bind_mw.bind_info = opening.info;
+    perform(end, wr);
+    offer(end, B, (uintptr_t)end->buffer, key);
+    expect_access(end, WRITE, START, 64, true);
+}
