@@ -1,6 +1,7 @@
 """`softhca pci` under a small driver, which also makes the mistakes that Linux's does not."""
 import contextlib
 import errno
+import json
 import os
 import random
 import signal
@@ -165,6 +166,31 @@ def test_intx_is_a_level(bench):
         driver.unmask_line()
     driver.write(BAR0, CLEAR_INTERRUPT, struct.pack(">I", 1 << 16))
     assert not driver.read(CONFIG, 6, 1)[0] & 8 and not driver.interrupts(MSIX)
+
+
+def test_an_eventfd_unmasks_intx(bench):
+    """As KVM's resampling does."""
+    driver = bench.attach().start(msix=False)
+    driver.files.append(unmask := os.eventfd(0, os.EFD_NONBLOCK))
+    driver.request(8, struct.pack("<5I", 20, 0x14, INTX, 0, 1), [unmask])
+    driver.command("NOP", event=True)
+    for _ in range(3):
+        wait_until(lambda: driver.interrupts(INTX), "the line")
+        os.eventfd_write(unmask, 1)
+
+
+def test_the_limit_on_dma_maps_is_the_one_announced(bench):
+    driver = bench.attach()
+    limit = json.loads(driver.request(1, bytes(4))[4:-1])["capabilities"]["max_dma_maps"]
+
+    def map_page(index):
+        driver.request(2, struct.pack("<IIQQQ", 32, 3, 0, MEMORY + 4096 * index, 4096),
+                       driver.files[:1])
+
+    for index in range(1, limit):  # the guest's memory is the first
+        map_page(index)
+    with pytest.raises(OSError, match="No space"):
+        map_page(limit)
 
 
 def test_an_eq_that_is_never_consumed(bench, driver):

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 
+#include <errno.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -9,7 +10,7 @@
 
 void interrupts_init(struct interrupts *interrupts)
 {
-    *interrupts = (struct interrupts){.line_fd = -1};
+    *interrupts = (struct interrupts){.line_fd = -1, .unmask_fd = -1};
     for (unsigned i = 0; i < MSIX_VECTORS; i++)
         interrupts->vector_fds[i] = -1;
 }
@@ -32,6 +33,22 @@ void interrupts_connect_line(struct interrupts *interrupts, int fd)
 {
     replace_fd(&interrupts->line_fd, fd);
     interrupts->line_masked = false;
+}
+
+void interrupts_connect_unmask(struct interrupts *interrupts, int fd)
+{
+    replace_fd(&interrupts->unmask_fd, fd);
+}
+
+void interrupts_take_unmask(struct interrupts *interrupts)
+{
+    eventfd_t count;
+
+    errno = 0; /* a short read sets none */
+    if (eventfd_read(interrupts->unmask_fd, &count) == 0)
+        interrupts->line_masked = false;
+    else if (errno != EAGAIN)
+        replace_fd(&interrupts->unmask_fd, -1); /* it is no eventfd, and would wake us for ever */
 }
 
 void interrupts_raise_vector(struct interrupts *interrupts, unsigned vector)

@@ -14,6 +14,7 @@ struct interrupts {
      * machine lowers and unmasks it at the guest's next access, and is signalled again if need be.
      */
     int line_fd;
+    int unmask_fd; /* KVM signals it, in place of a message, when the guest has handled the line */
     bool line_masked;
     uint64_t line_quiet_until; /* see interrupts_hold_line(); TIME_NEVER until the time is known */
 };
@@ -23,6 +24,10 @@ void interrupts_init(struct interrupts *interrupts);
 /* These take over a descriptor, and close the one before. -1 is none. */
 void interrupts_connect_vector(struct interrupts *interrupts, unsigned vector, int fd);
 void interrupts_connect_line(struct interrupts *interrupts, int fd);
+void interrupts_connect_unmask(struct interrupts *interrupts, int fd);
+
+/* For when `unmask_fd` is readable. */
+void interrupts_take_unmask(struct interrupts *interrupts);
 
 void interrupts_raise_vector(struct interrupts *interrupts, unsigned vector);
 void interrupts_mask_line(struct interrupts *interrupts, bool masked);

@@ -7,7 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { WAIT_STOP, WAIT_LISTENER, WAIT_CLIENT, WAIT_PORT, WAITS };
+enum { WAIT_STOP, WAIT_LISTENER, WAIT_CLIENT, WAIT_PORT, WAIT_UNMASK, WAITS };
 
 static int run_and_wait(struct card *card, struct pollfd waits[WAITS])
 {
@@ -46,6 +46,7 @@ int server_run(struct card *card, int listener, int stop)
             [WAIT_STOP] = {stop, POLLIN, 0},
             [WAIT_LISTENER] = {listener, POLLIN, 0},
             [WAIT_CLIENT] = {client.socket, POLLIN, 0},
+            [WAIT_UNMASK] = {card->interrupts.unmask_fd, POLLIN, 0},
         };
 
         error = run_and_wait(card, waits);
@@ -53,6 +54,8 @@ int server_run(struct card *card, int listener, int stop)
             break;
         if (waits[WAIT_PORT].revents & ~POLLOUT)
             ether_receive(&card->ether, port_receive, card);
+        if (waits[WAIT_UNMASK].revents)
+            interrupts_take_unmask(&card->interrupts);
         if (waits[WAIT_CLIENT].revents && vfio_user_serve(&client) < 0) {
             log_call("the machine has gone");
             vfio_user_close(&client);

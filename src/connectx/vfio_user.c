@@ -39,9 +39,12 @@ enum {
 
 static int negotiate(struct vfio_user *client, uint8_t *body)
 {
-    static const char capabilities[] = "{\"capabilities\":{\"max_msg_fds\":" TEXT(
-        VFIO_USER_MAX_FDS) ","
-                           "\"max_data_xfer_size\":" TEXT(VFIO_USER_MAX_DATA) "}}";
+    /* clang-format off */
+    static const char capabilities[] = "{\"capabilities\":{"
+        "\"max_msg_fds\":" TEXT(VFIO_USER_MAX_FDS) ","
+        "\"max_data_xfer_size\":" TEXT(VFIO_USER_MAX_DATA) ","
+        "\"max_dma_maps\":" TEXT(DMA_MAX_REGIONS) "}}";
+    /* clang-format on */
 
     (void)client;
     if (load_le16(body) != 0)
@@ -121,22 +124,37 @@ static int describe_interrupts(struct vfio_user *client, uint8_t *body)
     return IRQ_INFO_SIZE;
 }
 
+/* Returns -1 if the message brought too few. */
+static int take_descriptor(struct vfio_user *client, unsigned index)
+{
+    if (index >= client->fd_count)
+        return -1;
+
+    int fd = client->fds[index];
+
+    client->fds[index] = -1;
+    return fd;
+}
+
 /* Interrupts for which the message brought no descriptor are disconnected. */
 static void connect_interrupts(struct vfio_user *client, uint32_t kind, uint32_t first,
                                uint32_t count)
 {
     for (uint32_t i = 0; i < count; i++) {
-        int fd = -1;
+        int fd = take_descriptor(client, i);
 
-        if (i < client->fd_count) {
-            fd = client->fds[i];
-            client->fds[i] = -1;
-        }
         if (kind == VFIO_PCI_INTX_IRQ_INDEX)
             interrupts_connect_line(&client->card->interrupts, fd);
         else
             interrupts_connect_vector(&client->card->interrupts, first + i, fd);
     }
+}
+
+static void disable_interrupts(struct vfio_user *client, uint32_t kind)
+{
+    connect_interrupts(client, kind, 0, count_interrupts(kind));
+    if (kind == VFIO_PCI_INTX_IRQ_INDEX)
+        interrupts_connect_unmask(&client->card->interrupts, -1);
 }
 
 /* Signalling one in place of an eventfd could block the card, or raise SIGPIPE. */
@@ -163,11 +181,13 @@ static int set_interrupts(struct vfio_user *client, uint8_t *body)
     if (flags == (VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_TRIGGER))
         connect_interrupts(client, kind, first, count);
     else if (flags == (VFIO_IRQ_SET_DATA_NONE | VFIO_IRQ_SET_ACTION_TRIGGER) && count == 0)
-        connect_interrupts(client, kind, 0, count_interrupts(kind));
+        disable_interrupts(client, kind);
     else if (flags == (VFIO_IRQ_SET_DATA_NONE | VFIO_IRQ_SET_ACTION_MASK) && is_line)
         interrupts_mask_line(&client->card->interrupts, true);
     else if (flags == (VFIO_IRQ_SET_DATA_NONE | VFIO_IRQ_SET_ACTION_UNMASK) && is_line)
         interrupts_mask_line(&client->card->interrupts, false);
+    else if (flags == (VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_UNMASK) && is_line)
+        interrupts_connect_unmask(&client->card->interrupts, take_descriptor(client, 0));
     else
         return -ENOTSUP;
     return 0;
@@ -332,6 +352,6 @@ void vfio_user_close(struct vfio_user *client)
     client->socket = -1;
     pci_reset(client->card);
     dma_unmap(&client->card->dma, 0, UINT64_MAX);
-    connect_interrupts(client, VFIO_PCI_INTX_IRQ_INDEX, 0, 1);
-    connect_interrupts(client, VFIO_PCI_MSIX_IRQ_INDEX, 0, MSIX_VECTORS);
+    disable_interrupts(client, VFIO_PCI_INTX_IRQ_INDEX);
+    disable_interrupts(client, VFIO_PCI_MSIX_IRQ_INDEX);
 }
