@@ -21,10 +21,8 @@ def choose(transport):
     return {"UCX_TLS": "rc_verbs,ud_verbs" if transport == "rc_verbs" else transport}
 
 
-def perftest(fabric, *arguments, program="ucx_perftest", env=None, on_both=()):
-    # Debian 13's is built with MPI, and by default expects to be started by mpirun.
-    has_mpi_mode = "MPI mode" in fabric.spawn(program, "-h").wait(check=False).stdout
-    server = [program, "-p", "{port}", *["-P", "0"] * has_mpi_mode, *on_both]
+def perftest(fabric, *arguments, program="ucx_perftest", env=None):
+    server = [program, "-p", "{port}"]
     _, client = fabric.pair(server, [*server, "127.0.0.1", "-w", "10", *arguments], env=env)
     assert "Final:" in client.stdout, client
     assert "ERROR" not in client.stdout + client.stderr, client
@@ -46,9 +44,7 @@ def test_ucx_lists_both_transports(fabric):
     ("ucp_fadd", 8, 500),
 ])
 def test_ucx_perftest(fabric, transport, test, size, count):
-    # UCX 1.18's default fence needs a key that only its mlx5 transport makes.
-    env = {**choose(transport), "UCX_FENCE_MODE": "weak"}
-    perftest(fabric, "-t", test, "-s", size, "-n", count, env=env)
+    perftest(fabric, "-t", test, "-s", size, "-n", count, env=choose(transport))
     counters = fabric.counters()
     assert counters["sent_messages"] >= count
     assert counters["sent_bytes"] >= size * count
@@ -57,7 +53,7 @@ def test_ucx_perftest(fabric, transport, test, size, count):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_ucx_transport_alone(fabric, transport):
     """Below UCP, which could otherwise have used UD for everything."""
-    perftest(fabric, "-t", "am_lat", "-n", "1000", on_both=["-x", transport, "-d", "softhca0:1"])
+    perftest(fabric, "-t", "am_lat", "-x", transport, "-d", "softhca0:1", "-n", "1000")
     assert fabric.counters()["received_messages"] >= 2000
 
 
@@ -95,6 +91,10 @@ class TestCondaForge:
         assert str(conda_forge) in fabric.run("ldd", fabric.build.directory / "device_cases",
                                               env=env).stdout
         fabric.run("device_cases", case, env=env)
+
+    def test_resolve_addrinfo(self, fabric, conda_forge):
+        fabric.run("rdma_cm_cases", "resolve_addrinfo",
+                   env={"LD_LIBRARY_PATH": str(conda_forge / "lib")})
 
     def test_devinfo(self, fabric, conda_forge):
         report = fabric.run(conda_forge / "bin/ibv_devinfo", "-v").stdout

@@ -71,3 +71,11 @@ def test_calls_and_events_are_named(fabric):
     assert " sent " not in log
     log = fabric.run("mistakes", "bad_rkey", options=["--log", "packets"]).stderr
     assert "event: local access violation" in log and " sent RC WRITE" in log
+
+
+@pytest.mark.parametrize("mistake", [
+    "wrong_qpn", "peer_has_wrong_qpn", "wrong_psn", "peer_not_ready", "peer_in_error", "bad_rkey",
+    "no_receive"])
+def test_a_mistake_is_explained_over_udp_too(cluster, mistake):
+    process = cluster.a.start("mistakes", mistake, options=["--link", "udp"])
+    process.wait_for(lambda: re.search(EXPLANATIONS[mistake], process.stderr))

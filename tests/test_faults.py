@@ -1,4 +1,5 @@
 """Fault rules, given at the start and in a running fabric."""
+import fcntl
 import re
 import signal
 import time
@@ -76,7 +77,8 @@ def test_a_rule_stops_direct_copies_in_a_running_fabric(each_fabric):
 
 @pytest.mark.parametrize("rule, outcome", [
     ("partition", GAVE_UP), ("partition={peer_pid}", GAVE_UP), ("partition=1", OK),
-    ("partition=192.0.2.1", OK), ("port-down,pid={peer_pid}", GAVE_UP), ("partition;clear", OK),
+    ("partition=127.0.0.1", GAVE_UP), ("partition=::1", GAVE_UP),
+    ("partition=203.0.113.77", OK), ("port-down,pid={peer_pid}", GAVE_UP), ("partition;clear", OK),
 ])
 def test_cutting_off(fabric, rule, outcome):
     puppet = Puppet(fabric)
@@ -93,6 +95,18 @@ def test_a_port_goes_down_and_up_for_newcomers_too(fabric):
     fabric.softhca("fault", "port-up")
     assert puppet.do("event write") == ["port active", OK]
     assert "PORT_ACTIVE" in fabric.run("ibv_devinfo").stdout
+
+
+def test_a_stopped_holder_of_the_rules_or_the_capture_holds_up_nobody(fabric):
+    puppet = Puppet(fabric, "--pcap", "all.pcap")
+    fabric.softhca("fault", "clear")
+    puppet.finish()
+    with open(fabric.path / "faults") as rules, open(fabric.directory / "all.pcap") as capture:
+        for file in rules, capture:
+            fcntl.flock(file, fcntl.LOCK_EX)
+        case = fabric.run("env", "SOFTHCA_PCAP=all.pcap", "path_cases", "write_four_packets",
+                          timeout=30)
+    assert case.stdout == f"{OK}\n"
 
 
 def test_rules_end_with_the_processes_that_took_them(fabric):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from machines import Peer, connect, run_rounds
+from machines import TCP_PORT, Peer, connect, run_rounds
 
 GROUPS = {"ipv4": "239.1.2.3", "ipv6": "ff0e::123"}
 
@@ -52,6 +52,19 @@ def test_rping(cluster, family):
     cluster.b.run("rping", "-c", *common)
     server.wait()
     assert cluster.a.counters()["sent_bytes"] >= 2 * 50 * 20000
+
+
+@pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])
+def test_fi_pingpong(cluster, endpoint):
+    """It advertises whatever address libfabric finds by itself."""
+    command = ["fi_pingpong", "-p", "verbs", "-e", endpoint, "-c", "-I", 20, "-S", 1024]
+    server = cluster.a.start(*command, "-B", TCP_PORT)
+    server.wait_for_listener(TCP_PORT)
+    cluster.b.run(*command, "-P", TCP_PORT, cluster.a.ipv4)
+    server.wait()
+    for machine in cluster.a, cluster.b:
+        assert machine.counters()["received_messages"] >= 20
+        assert machine.received_from_network() >= 20
 
 
 def test_datagram_service_lookup(cluster):
@@ -118,7 +131,7 @@ def test_mpi_job_with_two_ranks_on_each_host(cluster):
     settings = {"plm_rsh_agent": agent, "pml": "ucx", "pml_ucx_tls": "any", "btl": "self",
                 "pml_ucx_devices": "any", "mpi_yield_when_idle": 1}
     job = a.spawn("mpirun", "--allow-run-as-root", "--bind-to", "none", "--leave-session-attached",
-                  "--host", f"{a.host.name}:2,{b.ipv4}:2", "-x", "UCX_TLS=rc_verbs,ud_verbs",
+                  "--host", f"{a.ipv4}:2,{b.ipv4}:2", "-x", "UCX_TLS=rc_verbs,ud_verbs",
                   *(word for setting in settings.items() for word in ("--mca", *setting)),
                   "softhca", "run", "mpi_collectives", env={"TMPDIR": str(a.directory)})
     assert "4 ranks, 0 wrong elements" in job.wait().stdout

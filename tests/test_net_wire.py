@@ -56,11 +56,15 @@ def test_tshark_finds_nothing_malformed_and_every_icrc_is_right(cluster, tmp_pat
 
 
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
-def test_hop_limit_and_traffic_class_reach_the_ip_header(cluster, family):
+def test_the_ip_header_has_the_routes_hop_limit_and_the_paths_class(cluster, family):
+    """Many programs pass a hop limit of 1, which Linux overrides."""
+    for machine, other in (cluster.a, cluster.b), (cluster.b, cluster.a):
+        machine.host.configure(
+            f"ip route add {getattr(other, family)} dev {machine.host.interface} hoplimit 7")
     with capture(cluster) as frames:
         run_rounds(connect(*(
             Peer(machine, getattr(machine, family), target=machine is cluster.b, size=8192,
-                 hop_limit=7, traffic_class=0x68) for machine in (cluster.a, cluster.b))), 1)
+                 hop_limit=1, traffic_class=0x68) for machine in (cluster.a, cluster.b))), 1)
     headers = [frame[ETHERNET_SIZE:] for frame in frames]
     if family == "ipv4":
         assert {(ip[8], ip[1]) for ip in headers} == {(7, 0x68)}

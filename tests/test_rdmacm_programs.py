@@ -111,6 +111,10 @@ def test_mckey(fabric, binding):
     for receiver in receivers:
         assert "data transfers complete" in receiver.wait().stdout
     assert_carried(fabric, cm_messages=0, received_messages=2 * 10)
+    counters = fabric.run("sh", "-c", "cd /sys/class/infiniband/softhca0/ports/1/counters && "
+                          "cat multicast_rcv_packets multicast_xmit_packets unicast_*").stdout
+    received, *others = map(int, counters.split())
+    assert received >= 2 * 10 and others == [10, 0, 0]
 
 
 def test_rdma_server_and_client(fabric):
@@ -172,6 +176,26 @@ def test_fi_pingpong(fabric, endpoint):
     "closing_frees_ports", "number_reused", "late_bind", "late_listen", "bad_commands"])
 def test_event_channel_descriptor(fabric, case):
     fabric.run("rdma_cm_descriptor", case)
+
+
+@pytest.mark.parametrize("case", [
+    "accept_what_is_offered", "ports_of_the_dead",
+    pytest.param("events_without_memory", marks=pytest.mark.unsanitized),
+    pytest.param("unanswered_disconnect", marks=pytest.mark.slow)])
+def test_events(fabric, case):
+    fabric.run("rdma_cm_cases", case)
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("things, few, many", [
+    ("listeners", 2000, 30000), ("binds", 2000, 30000), ("sharers", 2000, 30000),
+    ("connections", 2000, 30000), ("groups", 512, 8192), ("address_handles", 2000, 30000)])
+def test_the_cost_of_each_does_not_grow_with_their_number(fabric, things, few, many):
+    def cost_of_each(count):
+        case = fabric.run("rdma_cm_cases", f"many_{things}", env={"COUNT": str(count)})
+        return float(case.stdout) / count
+
+    assert any(cost_of_each(many) < 3 * cost_of_each(few) for _ in range(3))
 
 
 def test_threads_may_make_the_first_calls_together(fabric):

@@ -12,8 +12,8 @@
 #include "wire/mad.h"
 
 /* Connections that their users have released, kept to answer duplicates. The oldest makes room. */
-#define CM_MAX_RELEASED 1024
-#define CM_BUCKETS      1024
+#define CM_MAX_RELEASED 65536
+#define CM_BUCKETS      4096
 
 /* The order matters: setting up, connected, parting, lookups, and then over. */
 enum cm_state {
@@ -86,6 +86,7 @@ struct cm_connection {
     uint64_t dreq_transaction;
     struct hca_qp_attributes attributes; /* as agreed so far */
     bool is_passive, has_peer_qp, was_disconnected, is_released;
+    bool has_given_up; /* on an answer, after the last retry */
 
     struct wire_cm last_sent; /* to be sent again */
     uint8_t retries, max_retries;

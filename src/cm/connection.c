@@ -76,8 +76,7 @@ struct cm_connection *cm_find_peer_qp(struct cm *cm, uint64_t guid, uint32_t qpn
     list_for_each (node, bucket(cm, CM_BY_PEER_QP, qpn)) {
         struct cm_connection *connection = connection_at(node, CM_BY_PEER_QP);
 
-        if (connection->state == CM_ESTABLISHED && connection->peer_guid == guid &&
-            connection->attributes.peer_qpn == qpn)
+        if (connection->peer_guid == guid && connection->attributes.peer_qpn == qpn)
             return connection;
     }
     return NULL;
@@ -177,6 +176,9 @@ static void wait_for(struct cm_connection *connection, uint64_t wait)
 
 void cm_enter(struct cm_connection *connection, enum cm_state state)
 {
+    list_remove(&connection->index_nodes[CM_BY_PEER_QP]);
+    if (state == CM_ESTABLISHED)
+        cm_index(connection, CM_BY_PEER_QP);
     connection->state = state;
     connection->retries = 0;
     connection->grace = 0;
@@ -222,6 +224,7 @@ static void give_up(struct cm_connection *connection)
 {
     bool was_disconnecting = connection->state == CM_DREQ_SENT;
 
+    connection->has_given_up = true;
     /* Only our answers may have been lost, and then the peer is still waiting. */
     if (cm_reject(connection, WIRE_REJ_TIMEOUT, (struct cm_data){0}) < 0)
         cm_enter(connection, CM_TIMEWAIT);

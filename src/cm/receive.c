@@ -61,7 +61,6 @@ static void take_offer(struct cm_connection *connection, const struct wire_cm *m
     connection->attributes.responder_depth = message->requester_depth;
     connection->attributes.requester_depth = message->responder_depth;
     connection->attributes.rnr_retry = message->rnr_retry;
-    cm_index(connection, CM_BY_PEER_QP);
 }
 
 static void take_req(struct cm_connection *connection, const struct wire_cm *req)
@@ -246,7 +245,8 @@ static struct cm_connection *addressee(struct cm *cm, const struct cm_route *rou
         return NULL;
     if (connection->has_peer_qp)
         return connection->peer_id == message->sender_id ? connection : NULL;
-    return connection;
+    /* The answer may be to an earlier request, which had drawn the same id. */
+    return connection->transaction == message->transaction ? connection : NULL;
 }
 
 void cm_receive(struct cm *cm, const struct cm_route *route, const struct wire_cm *message)

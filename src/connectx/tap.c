@@ -1,20 +1,27 @@
 #include "connectx/tap.h"
 
 #include "base/clock.h"
+#include "base/descriptor.h"
 #include "connectx/qp.h"
 #include "connectx/roce.h"
+#include "hca/sequence.h"
 #include "link/capture.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
+
+static uint16_t generation_of(const struct qp *qp)
+{
+    return sequence_generation(sequence_load(qp->engine.shared));
+}
 
 static int emit(struct fault_line *line, const struct outbound *outbound)
 {
     struct card_tap *tap = container_of(line, struct card_tap, line);
     struct qp *qp = tap->card->port.open ? qp_find(tap->card, outbound->qpn) : NULL;
 
-    if (!qp)
+    /* A packet that was held is lost with its QP's connection. */
+    if (!qp || generation_of(qp) != outbound->generation)
         return 0;
     tap->is_emitting = true;
 
@@ -29,10 +36,12 @@ int card_tap_transmit(struct card_tap *tap, uint32_t qpn, const struct wire_path
                       const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
     struct hca_counters *counters = &tap->card->statistics.engine;
+    const struct qp *qp = qp_find(tap->card, qpn);
 
     return fault_line_send(&tap->line,
-                           &(struct outbound){qpn, 0, path, packet, pieces, count,
-                                              &counters->injected_faults, &counters->icrc_errors},
+                           &(struct outbound){qpn, 0, qp ? generation_of(qp) : 0, path, packet,
+                                              pieces, count, &counters->injected_faults,
+                                              &counters->icrc_errors},
                            clock_now());
 }
 
@@ -85,6 +94,8 @@ int card_tap_open(struct card *card, const struct settings *settings)
     list_init(&tap->line.held);
     if (*settings->pcap && (tap->capture = capture_open_afresh(settings->pcap)) < 0)
         return tap->capture;
+    if (*settings->pcap && (tap->capture = descriptor_keep(tap->capture)) < 0)
+        return -errno;
     return *settings->faults ? read_rules(&tap->line.rules, settings->faults) : 0;
 }
 
@@ -92,7 +103,7 @@ int card_tap_open(struct card *card, const struct settings *settings)
 void card_tap_close(struct card *card)
 {
     card_tap_advance(card, TIME_NEVER - SECOND);
-    if (card->tap && card->tap->capture >= 0)
-        close(card->tap->capture);
+    if (card->tap)
+        descriptor_close(card->tap->capture);
     free(card->tap);
 }

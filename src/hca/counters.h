@@ -10,6 +10,9 @@
     X(received_bytes)                                                                              \
     X(port_xmit_packets) /* a run counts as the packets that it stands for */                      \
     X(port_rcv_packets)                                                                            \
+    X(multicast_xmit_packets)                                                                      \
+    X(multicast_rcv_packets)                                                                       \
+    X(link_downed)                                                                                 \
     X(port_xmit_bytes) /* of payload, however it travels */                                        \
     X(port_rcv_bytes)                                                                              \
     X(direct_bytes)    /* copied straight from one process to another */                           \

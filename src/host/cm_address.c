@@ -1,6 +1,7 @@
 #include "host/cm_address.h"
 
 #include "base/descriptor.h"
+#include "host/ip_route.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -58,14 +59,21 @@ bool cm_ip_is_any(const struct wire_gid *ip)
     return wire_gid_equal(ip, &any);
 }
 
-static bool is_loopback(const struct wire_gid *ip)
+bool cm_ip_is_loopback(const struct wire_gid *ip)
 {
     return wire_gid_is_ipv4(ip) ? ip->bytes[IPV4_AT] == IN_LOOPBACKNET
                                 : memcmp(ip, &in6addr_loopback, sizeof(*ip)) == 0;
 }
 
-/* Asked each time, since addresses come and go. */
-static bool is_on_an_interface(const struct wire_gid *ip)
+bool cm_ip_names_later_device(const struct wire_gid *ip)
+{
+    const struct device *device = device_with_gid(ip);
+
+    return device && device != cm_default_device();
+}
+
+/* Asked each time, since addresses come and go. A scope of 0 stands for any interface. */
+static bool is_on_an_interface(const struct wire_gid *ip, uint32_t scope)
 {
     struct ifaddrs *all;
     bool found = false;
@@ -81,7 +89,7 @@ static bool is_on_an_interface(const struct wire_gid *ip)
         struct cm_address address;
 
         found = one->ifa_addr && cm_address_from_socket(&address, (void *)one->ifa_addr) == 0 &&
-                wire_gid_equal(&address.ip, ip);
+                wire_gid_equal(&address.ip, ip) && (!scope || address.scope == scope);
     }
     freeifaddrs(all);
     return found;
@@ -98,9 +106,34 @@ const struct device *cm_device_of(const struct wire_gid *ip)
 {
     const struct device *device = device_with_gid(ip);
 
-    if (!device && (is_loopback(ip) || is_on_an_interface(ip)))
+    if (!device && (cm_ip_is_loopback(ip) || is_on_an_interface(ip, 0)))
         return cm_default_device();
     return device;
+}
+
+/*
+ * Libraries advertise an address to their peers if a bind to it yields a device. So loopback yields
+ * none, as in Linux, unless it is all that the device has. With --net the same goes for the
+ * addresses of other interfaces, where no other host could reach the device.
+ */
+int cm_device_to_bind(const struct cm_address *address, const struct device **device)
+{
+    const struct wire_gid *ip = &address->ip;
+    const struct device *owner = device_with_gid(ip), *first = cm_default_device();
+    uint32_t scope = wire_gid_is_link_local(ip) ? address->scope : 0;
+
+    if (wire_gid_is_link_local(ip) && !scope)
+        return -EINVAL;
+    if (owner && (device_find_gid(owner, ip, WIRE_ROCE_V2) < 0 ||
+                  (scope && scope != owner->interface_index)))
+        owner = NULL;
+    *device = owner;
+    if (owner || cm_ip_is_any(ip) || cm_ip_is_loopback(ip))
+        return 0;
+    if (!is_on_an_interface(ip, scope))
+        return scope ? -ENODEV : -EADDRNOTAVAIL;
+    *device = device_is_on_network(first) ? NULL : first;
+    return 0;
 }
 
 /* How well a GID can stand for an address: 0 if not at all. */
@@ -152,7 +185,7 @@ int cm_find_path(const struct device *device, const struct wire_gid *source,
     if (device_start_path(device, cm_gid_index_for(device, is_same_family ? source : destination),
                           path) < 0)
         return unreachable(destination, "the device has no address");
-    path->hop_limit = CM_HOP_LIMIT;
+    path->hop_limit = IP_ROUTE_HOP_LIMIT;
     path->remote = *destination;
     if (target) {
         path->remote = target->gids[cm_gid_index_for(target, destination)].gid;
@@ -163,5 +196,7 @@ int cm_find_path(const struct device *device, const struct wire_gid *source,
     }
     if (wire_gid_is_ipv4(&path->local) != wire_gid_is_ipv4(&path->remote))
         return unreachable(destination, "the device has no address of that family");
+    if (!target && !is_group && ip_route_is_missing(device, path))
+        return unreachable(destination, "the interface has no route to it");
     return 0;
 }

@@ -5,8 +5,6 @@
 
 #include <netinet/in.h>
 
-#define CM_HOP_LIMIT 64
-
 struct cm_address {
     struct wire_gid ip;
     uint32_t scope;
@@ -22,6 +20,10 @@ void cm_address_to_socket(const struct cm_address *address, struct sockaddr_in6 
 struct wire_gid cm_any_ip(const struct wire_gid *like);
 struct wire_gid cm_loopback_ip(const struct wire_gid *like);
 bool cm_ip_is_any(const struct wire_gid *ip);
+bool cm_ip_is_loopback(const struct wire_gid *ip);
+
+/* Devices after the first have addresses in 127/8, which are theirs as any other would be. */
+bool cm_ip_names_later_device(const struct wire_gid *ip);
 
 /* For an id that is not bound to another's address. */
 const struct device *cm_default_device(void);
@@ -31,6 +33,9 @@ unsigned cm_gid_index_for(const struct device *device, const struct wire_gid *ip
 
 /* The device with this address, else the first if the host has the address, else NULL. */
 const struct device *cm_device_of(const struct wire_gid *ip);
+
+/* Checks an address for a bind, and finds the device that this gives the id, or NULL. */
+int cm_device_to_bind(const struct cm_address *address, const struct device **device);
 
 /*
  * The path from a device to an address or a group. An address of this host that is no device's

@@ -74,8 +74,10 @@ int cm_channel_init(struct cm_channel *channel, int flags)
 
 static void free_notices(struct cm_channel *channel)
 {
-    list_for_each (node, &channel->notices)
+    list_for_each (node, &channel->notices) {
+        list_remove(&cm_notice_at(node)->id_node);
         free(cm_notice_at(node));
+    }
     list_init(&channel->notices);
 }
 

@@ -22,16 +22,19 @@ enum cm_notice_type {
     CM_DISCONNECTED = 10,
     CM_GROUP_JOINED = 12,
     CM_TIMEWAIT_EXIT = 15,
+    CM_FROM_PROGRAM = 18,
+    CM_FROM_LIBRARY = 19,
 };
 
 /* An event for a program. */
 struct cm_notice {
-    struct list node;
+    struct list node, id_node;
     enum cm_notice_type type;
     int status;
     struct cm_id *id;       /* of a request, the listener */
     struct cm_id *newcomer; /* of a request */
     struct cm_group *group; /* of a join */
+    uint64_t argument;      /* of one that the program or librdmacm wrote */
     struct wire_cm message; /* what caused it; its kind is 0 if no message did */
 };
 

@@ -24,15 +24,13 @@ int cm_id_bind(struct cm_id *id, const struct cm_address *address)
     if (id->state != CM_ID_IDLE || address->family == AF_UNSPEC)
         return -EINVAL;
 
-    bool is_any = cm_ip_is_any(&address->ip);
-    const struct device *device = is_any ? NULL : cm_device_of(&address->ip);
+    const struct device *device;
+    int error = cm_device_to_bind(address, &device);
 
-    if (!is_any && !device)
-        return -EADDRNOTAVAIL;
+    if (error)
+        return error;
     id->local = *address;
-
-    int error = cm_port_bind(id);
-
+    error = cm_port_bind(id);
     if (error) {
         id->local = (struct cm_address){0};
         return error;
@@ -103,10 +101,11 @@ int cm_id_resolve_address(struct cm_id *id, const struct cm_address *source,
 
     int error = id->state == CM_ID_IDLE ? cm_id_bind(id, local) : 0;
 
-    if (error)
+    if (error || (error = cm_id_reserve_notices(id, 1)))
         return error;
     error = aim(id, *destination);
-    return cm_id_notify(id, error ? CM_ADDRESS_ERROR : CM_ADDRESS_RESOLVED, error) ? 0 : -ENOMEM;
+    cm_id_notify(id, error ? CM_ADDRESS_ERROR : CM_ADDRESS_RESOLVED, error);
+    return 0;
 }
 
 int cm_id_resolve_route(struct cm_id *id)
@@ -115,8 +114,9 @@ int cm_id_resolve_route(struct cm_id *id)
 
     if (id->state != CM_ID_HAS_ADDRESS)
         return -EINVAL;
-    if (!cm_id_notify(id, CM_ROUTE_RESOLVED, 0))
+    if (cm_id_reserve_notices(id, 1) < 0)
         return -ENOMEM;
+    cm_id_notify(id, CM_ROUTE_RESOLVED, 0);
     id->path.traffic_class = id->type_of_service;
     id->path.flow_label = random_next(&(struct random){ports}) & FLOW_LABEL_MASK;
     id->state = CM_ID_HAS_ROUTE;
@@ -135,7 +135,8 @@ int cm_id_connect(struct cm_id *id, const struct cm_offer *offer, uint8_t retry_
     uint8_t data[WIRE_CM_MAX_PRIVATE];
     struct wire_cm_ip ip = {id->local.ip, id->remote.ip, id->local.port};
 
-    if (id->state != CM_ID_HAS_ROUTE || id->type == HCA_QP_TYPES ||
+    if (id->state != CM_ID_HAS_ROUTE || id->type == HCA_QP_TYPES || id->type == HCA_XRC_RECEIVE ||
+        wire_gid_is_multicast(&id->path.remote) ||
         offer->data.length > sizeof(data) - WIRE_CM_IP_SIZE)
         return -EINVAL;
     wire_cm_ip_encode(&ip, data);
@@ -152,7 +153,8 @@ int cm_id_connect(struct cm_id *id, const struct cm_offer *offer, uint8_t retry_
 
     request.offer.data = (struct cm_data){data, WIRE_CM_IP_SIZE + offer->data.length};
 
-    int error = cm_service_connect(id, &request);
+    int error =
+        cm_id_reserve_notices(id, CM_CONNECTION_NOTICES) ?: cm_service_connect(id, &request);
 
     if (error)
         return error;
@@ -181,24 +183,28 @@ int cm_id_qp_attributes(struct cm_id *id, enum hca_qp_state state,
     return error;
 }
 
-static struct cm_address address_for(const struct cm_id *listener, struct wire_gid ip,
-                                     uint16_t port)
+static struct cm_address address_for(const struct cm_id *listener, const struct device *device,
+                                     struct wire_gid ip, uint16_t port)
 {
     bool is_ipv4 = wire_gid_is_ipv4(&ip);
+    uint32_t scope = listener->local.scope ?: device->interface_index;
 
     return (struct cm_address){
         .ip = ip,
-        .scope = wire_gid_is_link_local(&ip) ? listener->local.scope : 0,
+        .scope = wire_gid_is_link_local(&ip) ? scope : 0,
         .port = port,
         .family = is_ipv4 ? AF_INET : AF_INET6,
     };
 }
 
-/* Another host must not reach a listener on, say, 127.0.0.1 just by naming that address. */
-static bool may_name(const struct cm_route *route, const struct wire_gid *destination)
+/* Another host reaches only the device's address, and never a listener on loopback. */
+static bool may_reach(const struct cm_route *route, const struct wire_gid *destination,
+                      const struct cm_id *listener)
 {
-    return (int)route->peer >= 0 || device_with_gid(&route->path.remote) ||
-           wire_gid_equal(destination, &route->path.local);
+    if ((int)route->peer >= 0 || device_with_gid(&route->path.remote))
+        return true;
+    return wire_gid_equal(destination, &route->path.local) &&
+           !cm_ip_is_loopback(&listener->local.ip);
 }
 
 int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *message)
@@ -207,10 +213,9 @@ int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *m
     struct cm_id *listener = NULL, *id;
     struct wire_cm_ip ip;
 
-    if (device && wire_cm_ip_decode(&ip, message->private_data) == 0 &&
-        may_name(&connection->route, &ip.destination))
+    if (device && wire_cm_ip_decode(&ip, message->private_data) == 0)
         listener = cm_port_find(message->service, &ip.destination);
-    if (!listener)
+    if (!listener || !may_reach(&connection->route, &ip.destination, listener))
         return WIRE_REJ_INVALID_SERVICE;
     if (listener->state != CM_ID_LISTENING)
         return host_now() - listener->bound_at < TIME_TO_LISTEN ? -EAGAIN
@@ -219,13 +224,14 @@ int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *m
         return WIRE_REJ_INVALID_TRANSPORT;
     if (listener->backlog == 0 || cm_id_create(NULL, listener->space, connection->type, &id) < 0)
         return -EAGAIN;
-
-    struct cm_notice *notice = cm_id_notify(listener, CM_CONNECT_REQUEST, 0);
-
-    if (!notice) {
+    if (cm_id_reserve_notices(id, CM_CONNECTION_NOTICES) < 0 ||
+        cm_id_reserve_notices(listener, 1) < 0) {
         cm_id_destroy(id);
         return -EAGAIN;
     }
+
+    struct cm_notice *notice = cm_id_notify(listener, CM_CONNECT_REQUEST, 0);
+
     listener->backlog--;
     notice->newcomer = id;
     notice->message = *message;
@@ -234,8 +240,8 @@ int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *m
     id->state = CM_ID_HAS_CONNECTION;
     id->device = device;
     id->path = connection->route.path;
-    id->local = address_for(listener, ip.destination, listener->local.port);
-    id->remote = address_for(listener, ip.source, ip.source_port);
+    id->local = address_for(listener, device, ip.destination, listener->local.port);
+    id->remote = address_for(listener, device, ip.source, ip.source_port);
     return 0;
 }
 
@@ -249,13 +255,18 @@ void cm_id_take_event(struct cm_connection *connection, enum cm_event event,
         [CM_EVENT_LOOKUP_REPLY] = CM_CONNECTED,
     };
     enum cm_notice_type type = types[event];
-    int status = event == CM_EVENT_UNREACHABLE ? -ETIMEDOUT : message ? message->reason : 0;
+    struct cm_id *id = connection->user;
+    bool has_timed_out = connection->has_given_up && event != CM_EVENT_TIMEWAIT_EXIT;
+    int status = has_timed_out ? -ETIMEDOUT : message ? message->reason : 0;
 
+    /* As in Linux, a request has no events until it is accepted. */
+    if (!id->user)
+        return;
     if (event == CM_EVENT_LOOKUP_REPLY && status != WIRE_SIDR_VALID)
         type = CM_UNREACHABLE;
 
-    struct cm_notice *notice = cm_id_notify(connection->user, type, status);
+    struct cm_notice *notice = cm_id_notify(id, type, status);
 
-    if (notice && message)
+    if (message)
         notice->message = *message;
 }

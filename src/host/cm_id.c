@@ -1,6 +1,5 @@
 #include "host/cm_id.h"
 
-#include "base/log.h"
 #include "host/cm_ports.h"
 
 #include <errno.h>
@@ -72,7 +71,7 @@ int cm_id_create(struct cm_channel *channel, enum cm_space space, enum hca_qp_ty
 
     if (!id)
         return -ENOMEM;
-    *id = (struct cm_id){.space = space, .type = type, .ack_timeout = -1};
+    *id = (struct cm_id){.space = space, .type = type, .family_only = -1, .ack_timeout = -1};
     if (handle_take(&ids, id, &id->handle) < 0) {
         free(id);
         return -ENOMEM;
@@ -80,6 +79,8 @@ int cm_id_create(struct cm_channel *channel, enum cm_space space, enum hca_qp_ty
     list_init(&id->channel_node);
     list_init(&id->port_node);
     list_init(&id->groups);
+    list_init(&id->notices);
+    list_init(&id->spare_notices);
     set_channel(id, channel);
     *result = id;
     return 0;
@@ -91,33 +92,40 @@ static void free_id(struct cm_id *id)
     if (id->connection)
         cm_release(id->connection);
     cm_port_release(id);
+    list_for_each (node, &id->spare_notices)
+        free(cm_notice_at(node));
     list_remove(&id->channel_node);
     handle_free(&ids, id->handle);
     free(id);
 }
 
-/* Those of one group, or all. */
-static void withdraw_notices(struct cm_id *id, const struct cm_group *group)
+static struct cm_notice *notice_of_id_at(struct list *node)
 {
-    if (!id->channel)
-        return;
-    list_for_each (node, &id->channel->notices) {
-        struct cm_notice *notice = cm_notice_at(node);
+    return container_of(node, struct cm_notice, id_node);
+}
 
-        if (notice->id != id || (group && notice->group != group))
-            continue;
-        if (notice->newcomer)
-            free_id(notice->newcomer);
-        cm_channel_remove(id->channel, notice);
-        free(notice);
-    }
+static void unqueue(struct cm_notice *notice)
+{
+    cm_channel_remove(notice->id->channel, notice);
+    list_remove(&notice->id_node);
+    if (notice->group)
+        notice->group->notice = NULL;
+}
+
+static void withdraw_notice(struct cm_notice *notice)
+{
+    if (notice->newcomer)
+        free_id(notice->newcomer);
+    unqueue(notice);
+    free(notice);
 }
 
 void cm_id_destroy(struct cm_id *id)
 {
     list_for_each (node, &id->groups)
         cm_group_leave(container_of(node, struct cm_group, node));
-    withdraw_notices(id, NULL);
+    list_for_each (node, &id->notices)
+        withdraw_notice(notice_of_id_at(node));
     free_id(id);
 }
 
@@ -125,11 +133,9 @@ void cm_id_migrate(struct cm_id *id, struct cm_channel *channel)
 {
     if (channel == id->channel)
         return;
-    list_for_each (node, &id->channel->notices) {
-        if (cm_notice_at(node)->id == id) {
-            cm_channel_remove(id->channel, cm_notice_at(node));
-            cm_channel_post(channel, cm_notice_at(node));
-        }
+    list_for_each (node, &id->notices) {
+        cm_channel_remove(id->channel, notice_of_id_at(node));
+        cm_channel_post(channel, notice_of_id_at(node));
     }
     set_channel(id, channel);
 }
@@ -158,20 +164,36 @@ int cm_id_set_option(struct cm_id *id, enum cm_option option, int value)
     return -ENOSYS;
 }
 
+int cm_id_reserve_notices(struct cm_id *id, unsigned count)
+{
+    while (count--) {
+        struct cm_notice *notice = malloc(sizeof(*notice));
+
+        if (!notice)
+            return -ENOMEM;
+        list_append(&id->spare_notices, &notice->node);
+    }
+    return 0;
+}
+
 struct cm_notice *cm_id_notify(struct cm_id *id, enum cm_notice_type type, int status)
 {
-    if (!id->user)
-        return NULL;
+    struct cm_notice *notice = cm_notice_at(list_pop(&id->spare_notices));
 
-    struct cm_notice *notice = malloc(sizeof(*notice));
-
-    if (!notice) {
-        log_error("out of memory: an event of the connection manager is lost");
-        return NULL;
-    }
     *notice = (struct cm_notice){.type = type, .status = status, .id = id};
+    list_append(&id->notices, &notice->id_node);
     cm_channel_post(id->channel, notice);
     return notice;
+}
+
+int cm_id_write_notice(struct cm_id *id, uint32_t type, int status, uint64_t argument)
+{
+    if ((type != CM_FROM_PROGRAM && type != CM_FROM_LIBRARY) || !id->user)
+        return -EINVAL;
+    if (cm_id_reserve_notices(id, 1) < 0)
+        return -ENOMEM;
+    cm_id_notify(id, type, status)->argument = argument;
+    return 0;
 }
 
 struct cm_notice *cm_id_take_notice(struct cm_channel *channel)
@@ -181,7 +203,7 @@ struct cm_notice *cm_id_take_notice(struct cm_channel *channel)
 
     struct cm_notice *notice = cm_notice_at(channel->notices.next);
 
-    cm_channel_remove(channel, notice);
+    unqueue(notice);
     notice->id->reported++;
     if (notice->group)
         notice->group->reported++;
@@ -212,25 +234,20 @@ int cm_id_join(struct cm_id *id, const struct cm_address *address, struct cm_gro
     if (!group)
         return -ENOMEM;
     *group = (struct cm_group){.id = id, .path = path};
-    if (handle_take(&groups, group, &group->handle) < 0) {
+    if (cm_id_reserve_notices(id, 1) < 0 || handle_take(&groups, group, &group->handle) < 0) {
         free(group);
         return -ENOMEM;
     }
     list_append(&id->groups, &group->node);
-
-    struct cm_notice *notice = cm_id_notify(id, CM_GROUP_JOINED, 0);
-
-    if (!notice) {
-        cm_group_leave(group);
-        return -ENOMEM;
-    }
-    *result = notice->group = group;
+    group->notice = cm_id_notify(id, CM_GROUP_JOINED, 0);
+    *result = group->notice->group = group;
     return 0;
 }
 
 void cm_group_leave(struct cm_group *group)
 {
-    withdraw_notices(group->id, group);
+    if (group->notice)
+        withdraw_notice(group->notice);
     list_remove(&group->node);
     handle_free(&groups, group->handle);
     free(group);
@@ -246,7 +263,9 @@ void cm_ids_after_fork(void)
             continue;
         id->state = CM_ID_INHERITED;
         id->connection = NULL;
-        list_remove(&id->port_node);
+        list_for_each (node, &id->groups)
+            container_of(node, struct cm_group, node)->notice = NULL;
+        cm_port_forget(id);
         if (!id->channel)
             free_id(id);
     }

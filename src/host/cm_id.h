@@ -10,6 +10,9 @@
 #include "host/cm_address.h"
 #include "host/cm_channel.h"
 
+/* A connection has at most an answer, an end, and the end of the wait after that. */
+#define CM_CONNECTION_NOTICES 3
+
 /* Of every datagram QP that an id manages. */
 #define CM_QKEY 0x01234567
 
@@ -47,14 +50,16 @@ struct cm_id {
     const struct device *device; /* NULL until an address decides it */
     struct wire_path path;
     struct cm_connection *connection;
+    struct cm_holding *holding; /* of its port */
     struct list port_node;
-    struct wire_gid port_ip; /* as bound: resolving may narrow a wildcard in `local` */
     struct list groups;
+    struct list notices;       /* its own among the channel's */
+    struct list spare_notices; /* for what cannot be refused when memory is short */
     uint64_t bound_at;
     uint32_t backlog; /* room for more requests */
 
-    bool shares_port; /* as claimed */
-    bool reuses_address, is_family_only;
+    bool reuses_address;
+    int8_t family_only; /* or -1, which leaves it to the address */
     uint8_t type_of_service;
     int8_t ack_timeout; /* or -1 */
 };
@@ -65,6 +70,7 @@ struct cm_group {
     uint32_t reported;
     struct cm_id *id;
     struct wire_path path;
+    struct cm_notice *notice; /* until the program takes it */
     struct list node;
 };
 
@@ -79,8 +85,14 @@ struct cm_id *cm_id_find(uint32_t handle);
 void cm_id_migrate(struct cm_id *id, struct cm_channel *channel);
 int cm_id_set_option(struct cm_id *id, enum cm_option option, int value);
 
-/* Returns the notice, which stays queued, or NULL if there is no memory or nobody to tell. */
+/* Sets aside the memory for more notices. It comes before the step that leads to them. */
+int cm_id_reserve_notices(struct cm_id *id, unsigned count);
+
+/* Queues a notice that was reserved, and returns it. */
 struct cm_notice *cm_id_notify(struct cm_id *id, enum cm_notice_type type, int status);
+
+/* Queues a notice of the program's own. */
+int cm_id_write_notice(struct cm_id *id, uint32_t type, int status, uint64_t argument);
 
 /* Hands the program its next notice, or returns NULL. The caller frees it. */
 struct cm_notice *cm_id_take_notice(struct cm_channel *channel);

@@ -1,54 +1,52 @@
-/*
- * Each port has a run of cells in the fabric's claims, for each family. A sole holder claims the
- * cell of its address, or all of them for a wildcard. Ids that share a port (REUSEADDR) cannot
- * share a claim, so they have a second run, with a cell for each address and member. Everybody
- * claims first and looks at the other run afterwards, so that of two who race at least one sees the
- * other.
- */
+/* Each port has a row in the fabric's roster, with an entry for each way in which it is held. */
 #include "host/cm_ports.h"
 
-#include "base/bytes.h"
 #include "host/cm_service.h"
+#include "host/roster.h"
 
 #include <errno.h>
+#include <stdlib.h>
 
 enum {
-    RUN_BITS = 23,
-    RUN_CELLS = 1 << RUN_BITS,
-    SHARED_ADDRESSES = RUN_CELLS / FABRIC_MAX_MEMBERS, /* the first is the wildcard */
     FIRST_EPHEMERAL = 32768,
     EPHEMERAL_PORTS = 60999 - FIRST_EPHEMERAL + 1,
-    BUCKETS = 256,
+    EPHEMERAL_PRIME = EPHEMERAL_PORTS / 8, /* so an odd stride below it visits every port */
+    BUCKETS = 4096,
 };
 
-enum family { IPV4, IPV6, FAMILIES };
+/* The *terms* on which a port is held: these flags, and in the other bits a hash of the address. */
+enum {
+    IS_IPV4 = 1 << 0,
+    IS_WILDCARD = 1 << 1,
+    IS_FAMILY_ONLY = 1 << 2,
+    IS_SHARED = 1 << 3,
+    FLAG_BITS = 4,
+};
 
-struct span {
-    uint64_t first, last;
+/* This process's entry. Only ids that share the port can have one in common. */
+struct cm_holding {
+    struct list node, ids;
+    uint32_t row, terms;
+    int place;
 };
 
 static const enum cm_space spaces[] = {CM_SPACE_TCP, CM_SPACE_UDP, CM_SPACE_IB, CM_SPACE_IPOIB};
 
-_Static_assert(ARRAY_SIZE(spaces) << (16 + 2 + RUN_BITS) <= 1ULL << CLAIM_CELL_BITS, "cells fit");
+_Static_assert(ARRAY_SIZE(spaces) << 16 == ROSTER_FIRST_GROUP_ROW, "each port has a row");
 
-static struct list *bucket(uint16_t port)
+static struct list *bucket(uint32_t row)
 {
     static struct list buckets[BUCKETS];
-    struct list *list = &buckets[port % BUCKETS];
+    struct list *list = &buckets[row % BUCKETS];
 
     if (!list->next)
         list_init(list);
     return list;
 }
 
-static struct cm_id *id_at(struct list *node)
+static struct cm_holding *holding_at(struct list *node)
 {
-    return container_of(node, struct cm_id, port_node);
-}
-
-static struct fabric *fabric(void)
-{
-    return &cm_service_host()->fabric;
+    return container_of(node, struct cm_holding, node);
 }
 
 static uint64_t service_of(const struct cm_id *id)
@@ -56,219 +54,209 @@ static uint64_t service_of(const struct cm_id *id)
     return wire_cm_service(id->space, id->local.port);
 }
 
-/* Returns ARRAY_SIZE(spaces) for a service in none of them. */
-static size_t space_index(uint64_t service)
+/* Returns -ENOENT for a service in none of the port spaces. */
+static int row_of(uint64_t service)
 {
-    size_t index = 0;
-
-    while (index < ARRAY_SIZE(spaces) && spaces[index] != service >> 16)
-        index++;
-    return index;
+    for (size_t index = 0; index < ARRAY_SIZE(spaces); index++)
+        if (spaces[index] == service >> 16)
+            return ROSTER_FIRST_PORT_ROW + (int)(index << 16 | (service & 0xffff));
+    return -ENOENT;
 }
 
-static uint64_t run_start(uint64_t service, bool shared, enum family family)
+static uint32_t terms_for(const struct wire_gid *ip)
 {
-    return ((space_index(service) << 16 | (service & 0xffff)) << 2 | shared << 1 | family)
-           << RUN_BITS;
+    return (uint32_t)hash_bytes(ip, sizeof(*ip)) << FLAG_BITS |
+           (wire_gid_is_ipv4(ip) ? IS_IPV4 : 0);
 }
 
-static enum family family_of(const struct wire_gid *ip)
+static bool name_one_address(uint32_t a, uint32_t b)
 {
-    return wire_gid_is_ipv4(ip) ? IPV4 : IPV6;
+    return (a ^ b) >> FLAG_BITS == 0;
 }
 
-/* Neighbouring addresses never meet. */
-static uint32_t fold(const struct wire_gid *ip, uint32_t limit)
+/* The rule of Linux's cma_check_port(). Returns 0 if both can be held at once. */
+static int clash(uint32_t a, uint32_t b)
 {
-    return (load_be64(ip->bytes) % limit * 251 + load_be64(ip->bytes + 8) % limit) % limit;
+    if ((a & b & IS_SHARED) || ((a & b & IS_FAMILY_ONLY) && ((a ^ b) & IS_IPV4)))
+        return 0;
+    if ((a | b) & IS_WILDCARD)
+        return -EADDRNOTAVAIL;
+    return name_one_address(a, b) ? -EADDRINUSE : 0;
 }
 
-static struct span sole_span(uint64_t service, const struct wire_gid *ip, enum family family)
+/* Whether a request for an address is for the holder. */
+static bool covers(uint32_t terms, const struct wire_gid *ip)
 {
-    uint64_t start = run_start(service, false, family), cell = start + fold(ip, RUN_CELLS - 1);
+    uint32_t wanted = terms_for(ip);
 
-    return cm_ip_is_any(ip) ? (struct span){start, start + RUN_CELLS - 1}
-                            : (struct span){cell, cell};
+    if (!(terms & IS_WILDCARD))
+        return name_one_address(terms, wanted);
+    return !(terms & IS_FAMILY_ONLY) || !((terms ^ wanted) & IS_IPV4);
 }
 
-/* The cells of all members that share exactly this address. */
-static struct span shared_span(uint64_t service, const struct wire_gid *ip, enum family family)
+static bool is_only_holder(const struct cm_id *id, const struct cm_holding *holding)
 {
-    uint64_t row = cm_ip_is_any(ip) ? 0 : 1 + fold(ip, SHARED_ADDRESSES - 1);
-    uint64_t first = run_start(service, true, family) + row * FABRIC_MAX_MEMBERS;
-
-    return (struct span){first, first + FABRIC_MAX_MEMBERS - 1};
+    return id->holding == holding && holding->ids.next == holding->ids.previous;
 }
 
-static struct span claim_of(const struct cm_id *id, enum family family)
+static int clash_here(const struct cm_id *id, uint32_t row, uint32_t terms)
 {
-    if (!id->shares_port)
-        return sole_span(service_of(id), &id->port_ip, family);
+    int error = 0;
 
-    uint64_t cell = shared_span(service_of(id), &id->port_ip, family).first + fabric()->member;
-
-    return (struct span){cell, cell};
+    list_for_each (node, bucket(row))
+        if (holding_at(node)->row == row && !is_only_holder(id, holding_at(node)))
+            error = error ?: clash(terms, holding_at(node)->terms);
+    return error;
 }
 
-static bool has_family(const struct cm_id *id, enum family family)
+static int clash_elsewhere(uint32_t row, uint32_t terms)
 {
-    return family == family_of(&id->port_ip) ||
-           (wire_gid_is_zero(&id->port_ip) && !id->is_family_only);
+    int error = 0;
+
+    for (struct roster_walk walk = {.row = row}; !error && roster_next(cm_service_host(), &walk);)
+        error = clash(terms, walk.value);
+    return error;
 }
 
-static bool covers(const struct cm_id *id, const struct wire_gid *ip)
+static struct cm_holding *find_holding(uint32_t row, uint32_t terms)
 {
-    return cm_ip_is_any(&id->port_ip) ? has_family(id, family_of(ip))
-                                      : wire_gid_equal(&id->port_ip, ip);
+    list_for_each (node, bucket(row))
+        if (holding_at(node)->row == row && holding_at(node)->terms == terms)
+            return holding_at(node);
+    return NULL;
 }
 
-static bool is_held(struct span span)
+static int create_holding(uint32_t row, uint32_t terms, struct cm_holding **result)
 {
-    return fabric_owner(fabric(), CLAIM_CM_PORT, span.first, span.last) >= 0;
-}
+    struct cm_holding *holding = malloc(sizeof(*holding));
+    int place = holding ? roster_add(cm_service_host(), row, terms) : -ENOMEM;
+    int error = place < 0 ? place : clash_elsewhere(row, terms);
 
-static bool has_rival_here(const struct cm_id *id)
-{
-    list_for_each (node, bucket(id->local.port)) {
-        const struct cm_id *other = id_at(node);
-
-        if (service_of(other) == service_of(id) && !(id->shares_port && other->shares_port) &&
-            (covers(id, &other->port_ip) || covers(other, &id->port_ip)))
-            return true;
+    if (error) {
+        if (place >= 0)
+            roster_remove(cm_service_host(), row, place);
+        free(holding);
+        return error;
     }
-    return false;
+    *holding = (struct cm_holding){.row = row, .terms = terms, .place = place};
+    list_init(&holding->ids);
+    list_append(bucket(row), &holding->node);
+    *result = holding;
+    return 0;
 }
 
-static bool has_rival_in_other_run(const struct cm_id *id, enum family family)
+void cm_port_forget(struct cm_id *id)
 {
-    uint64_t service = service_of(id), start = run_start(service, true, family);
-    const struct wire_gid *ip = &id->port_ip, any = cm_any_ip(ip);
+    struct cm_holding *holding = id->holding;
 
-    if (id->shares_port)
-        return is_held(sole_span(service, ip, family));
-    if (cm_ip_is_any(ip))
-        return is_held((struct span){start, start + RUN_CELLS - 1});
-    return is_held(shared_span(service, ip, family)) || is_held(shared_span(service, &any, family));
-}
-
-static bool is_claimed_here(uint16_t port, enum family family, struct span span)
-{
-    list_for_each (node, bucket(port))
-        if (has_family(id_at(node), family) && claim_of(id_at(node), family).first == span.first)
-            return true;
-    return false;
+    id->holding = NULL;
+    list_remove(&id->port_node);
+    if (holding && list_is_empty(&holding->ids)) {
+        list_remove(&holding->node);
+        free(holding);
+    }
 }
 
 void cm_port_release(struct cm_id *id)
 {
-    if (!list_is_linked(&id->port_node))
+    if (!id->holding)
         return;
     if (id->state == CM_ID_LISTENING)
         host_offer_service(cm_service_host(), service_of(id), false);
-    list_remove(&id->port_node);
-    for (enum family family = IPV4; family < FAMILIES; family++) {
-        struct span span = claim_of(id, family);
-
-        if (has_family(id, family) && !is_claimed_here(id->local.port, family, span))
-            fabric_release(fabric(), CLAIM_CM_PORT, span.first, span.last);
-    }
+    if (is_only_holder(id, id->holding))
+        roster_remove(cm_service_host(), id->holding->row, id->holding->place);
+    cm_port_forget(id);
 }
 
-static int take(struct cm_id *id)
+/* Takes the port, or changes the terms. On failure the id has what it had. */
+static int take(struct cm_id *id, uint32_t terms)
 {
-    int error = 0;
+    uint32_t row = row_of(service_of(id));
+    struct cm_holding *holding = find_holding(row, terms);
 
-    if (has_rival_here(id))
-        return -EADDRINUSE;
-    list_append(bucket(id->local.port), &id->port_node);
-    for (enum family family = IPV4; family < FAMILIES && !error; family++) {
-        struct span span = claim_of(id, family);
-
-        if (!has_family(id, family))
-            continue;
-        error = fabric_claim(fabric(), CLAIM_CM_PORT, span.first, span.last);
-        if (!error && has_rival_in_other_run(id, family))
-            error = -EADDRINUSE;
-    }
-    if (error)
-        cm_port_release(id);
-    return error;
-}
-
-static int take_on_new_terms(struct cm_id *id, bool shares_port, bool is_family_only)
-{
-    bool shared = id->shares_port, was_family_only = id->is_family_only;
-
-    if (shares_port == shared && is_family_only == was_family_only &&
-        list_is_linked(&id->port_node))
+    if (holding && holding == id->holding)
         return 0;
+
+    int error = clash_here(id, row, terms);
+
+    if (!error && !holding)
+        error = create_holding(row, terms, &holding);
+    if (error)
+        return error;
     cm_port_release(id);
-    id->shares_port = shares_port;
-    id->is_family_only = is_family_only;
-
-    int error = take(id);
-
-    if (error) {
-        id->shares_port = shared;
-        id->is_family_only = was_family_only;
-        take(id);
-    }
-    return error;
+    id->holding = holding;
+    list_append(&holding->ids, &id->port_node);
+    return 0;
 }
 
 /* A port that we pick is one that nobody else has, even if the id would share it. */
-static int take_ephemeral(struct cm_id *id)
+static int take_ephemeral(struct cm_id *id, uint32_t terms)
 {
     uint32_t start = cm_service_random() % EPHEMERAL_PORTS;
-    int error = -EADDRINUSE;
+    uint32_t stride = 2 * (cm_service_random() % (EPHEMERAL_PRIME / 2)) + 1;
 
-    id->shares_port = false;
-    for (uint32_t i = 0; i < EPHEMERAL_PORTS && error == -EADDRINUSE; i++) {
-        id->local.port = FIRST_EPHEMERAL + (start + i) % EPHEMERAL_PORTS;
-        error = take(id);
+    for (uint32_t i = 0; i < EPHEMERAL_PORTS; i++) {
+        id->local.port = FIRST_EPHEMERAL + (start + i * stride) % EPHEMERAL_PORTS;
+
+        int error = take(id, terms & ~IS_SHARED);
+
+        if (!error && (error = take(id, terms)))
+            cm_port_release(id);
+        if (error != -EADDRINUSE && error != -EADDRNOTAVAIL)
+            return error;
     }
-    if (error)
-        return error == -EADDRINUSE ? -EADDRNOTAVAIL : error;
-    return take_on_new_terms(id, id->reuses_address, id->is_family_only);
+    return -EADDRNOTAVAIL;
 }
 
 int cm_port_bind(struct cm_id *id)
 {
-    id->port_ip = id->local.ip;
-    id->shares_port = id->reuses_address;
-    return id->local.port ? take(id) : take_ephemeral(id);
+    const struct wire_gid *ip = &id->local.ip;
+    bool is_family_only = id->family_only < 0 ? wire_gid_is_ipv4(ip) : id->family_only;
+    bool is_wildcard = cm_ip_is_any(ip) || (cm_ip_is_loopback(ip) && !cm_ip_names_later_device(ip));
+    uint32_t terms = terms_for(ip) | (is_wildcard ? IS_WILDCARD : 0) |
+                     (is_family_only ? IS_FAMILY_ONLY : 0) | (id->reuses_address ? IS_SHARED : 0);
+
+    return id->local.port ? take(id, terms) : take_ephemeral(id, terms);
 }
 
 int cm_port_listen(struct cm_id *id)
 {
-    return take_on_new_terms(id, false, id->is_family_only);
+    return take(id, id->holding->terms & ~IS_SHARED);
 }
 
 int cm_port_set_family_only(struct cm_id *id, bool is_family_only)
 {
-    if (id->state != CM_ID_IDLE)
-        return take_on_new_terms(id, id->shares_port, is_family_only);
-    id->is_family_only = is_family_only;
+    if (id->holding)
+        return take(id,
+                    (id->holding->terms & ~IS_FAMILY_ONLY) | (is_family_only ? IS_FAMILY_ONLY : 0));
+    id->family_only = (int8_t)is_family_only;
     return 0;
 }
 
 struct cm_id *cm_port_find(uint64_t service, const struct wire_gid *ip)
 {
-    list_for_each (node, bucket(service & 0xffff)) {
-        struct cm_id *id = id_at(node);
+    int row = row_of(service);
+    struct cm_id *found = NULL;
 
-        if (id->state <= CM_ID_LISTENING && service_of(id) == service && covers(id, ip))
-            return id;
+    if (row < 0)
+        return NULL;
+    list_for_each (node, bucket(row)) {
+        const struct cm_holding *holding = holding_at(node);
+        struct cm_id *id = container_of(holding->ids.next, struct cm_id, port_node);
+
+        if (holding->row == (uint32_t)row && id->state <= CM_ID_LISTENING &&
+            covers(holding->terms, ip) && (!found || id->state == CM_ID_LISTENING))
+            found = id;
     }
-    return NULL;
+    return found;
 }
 
 int cm_port_holder(uint64_t service, const struct wire_gid *ip)
 {
-    if (space_index(service) == ARRAY_SIZE(spaces))
-        return -ENOENT;
+    int row = row_of(service);
 
-    struct span span = sole_span(service, ip, family_of(ip));
-
-    return fabric_owner(fabric(), CLAIM_CM_PORT, span.first, span.last);
+    for (struct roster_walk walk = {.row = row}; row >= 0 && roster_next(cm_service_host(), &walk);)
+        if (!(walk.value & IS_SHARED) && covers(walk.value, ip))
+            return walk.member;
+    return -ENOENT;
 }

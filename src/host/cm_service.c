@@ -3,6 +3,8 @@
 #include "host/adapter.h"
 #include "host/cm_outbox.h"
 #include "host/cm_ports.h"
+#include "host/interface.h"
+#include "host/ip_route.h"
 
 #include <errno.h>
 #include <sys/random.h>
@@ -73,6 +75,9 @@ static void send_message(struct cm *cm, const struct cm_route *route, const stru
 
     (void)cm;
     log_message("sends", message);
+    /* What was delivered must be seen to complete before the peer hears of the end. */
+    if (message->kind == WIRE_CM_DREQ || message->kind == WIRE_CM_DREP)
+        hca_send_acks(&self.host->hca);
     wire_cm_encode(message, mad);
     if (cm_outbox_send(self.host, member, &route->path, mad, sizeof(mad)) == -EHOSTUNREACH &&
         member != NETWORK)
@@ -87,6 +92,15 @@ static bool is_in_transit(struct cm *cm, const struct cm_route *route)
 
     (void)cm;
     return peer && !ring_has_passed(&peer->out, peer->out.produced);
+}
+
+/* Whether we have yet to act on the death of an earlier process with this member number. */
+static bool awaits_burial(int member)
+{
+    const struct peer *peer = adapter_of(self.host)->peer_of_member[member];
+
+    return self.is_absent[member] || self.is_absent[member + BY_NETWORK] ||
+           (peer && peer_has_died(peer));
 }
 
 /*
@@ -109,6 +123,8 @@ static bool aim(struct cm_connection *connection, const struct wire_cm *request)
             return false;
         member = self.host->fabric.member;
     }
+    if (awaits_burial(member))
+        return false;
     route->peer =
         host_sends_by_network(self.host, &route->path) ? watched_by_network(member) : member;
     return true;
@@ -158,14 +174,14 @@ static int peer_behind(const struct wire_cm *message, const struct wire_path *pa
 {
     if (!wire_cm_is_request(message) || !device_with_gid(&path->remote))
         return NETWORK;
-    return watched_by_network(host_block_owner(self.host, message->sender_id >> ID_RANDOM_BITS));
+
+    int member = host_block_owner(self.host, message->sender_id >> ID_RANDOM_BITS);
+
+    return member < 0 || awaits_burial(member) ? NETWORK : watched_by_network(member);
 }
 
 int cm_service_connect(struct cm_id *id, const struct cm_request *request)
 {
-    if (wire_gid_is_multicast(&id->path.remote))
-        return -EINVAL;
-
     struct cm_route route = {
         .path = id->path,
         .guid = id->device->guid,
@@ -203,6 +219,11 @@ static void receive(struct host_service *service, const struct wire_packet *pack
     struct wire_cm message;
 
     (void)service;
+    /* The member may have seen a new address of the host before we did. */
+    if (!device && member != NETWORK) {
+        host_follow_interface(self.host);
+        device = device_with_gid(&path->local);
+    }
     /* A member with more devices than we have may name one that we lack. */
     if (!device && member != NETWORK)
         device = cm_default_device();
@@ -219,7 +240,7 @@ static void receive(struct host_service *service, const struct wire_packet *pack
 
     route.path.port = device->index;
     route.path.gid_index = cm_gid_index_for(device, &path->local);
-    route.path.hop_limit = CM_HOP_LIMIT;
+    route.path.hop_limit = IP_ROUTE_HOP_LIMIT;
     log_message("receives", &message);
     cm_receive(started_manager(), &route, &message);
     cm_service_settle();

@@ -26,6 +26,10 @@ static bool settings_are_good;
 /* All that a process of this host may have, so that one with fewer still knows their addresses. */
 static struct device devices[MAX_DEVICES];
 
+/* Addresses that the first device has lost. Off the network, they go on leading to it. */
+static struct wire_gid former_gids[DEVICE_GIDS];
+static unsigned former_count;
+
 static void load_settings(void)
 {
     settings_are_good = settings_load(&settings) == 0;
@@ -47,15 +51,23 @@ static int family_of(const struct ifaddrs *entry)
     return entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
 }
 
-static bool is_on_network(const struct device *device)
+bool device_is_on_network(const struct device *device)
 {
     return *settings.net && device->index == 0;
+}
+
+/* An IPv4 address may have a label, such as eth0:1, in place of the interface's name. */
+static bool is_of_interface(const struct ifaddrs *entry, const char *interface)
+{
+    size_t length = strcspn(entry->ifa_name, ":");
+
+    return strncmp(entry->ifa_name, interface, length) == 0 && !interface[length];
 }
 
 static void set_gids(struct device *device, unsigned index, struct wire_gid gid)
 {
     device->gids[index] =
-        (struct device_gid){gid, is_on_network(device) ? WIRE_ROCE_V2 : WIRE_ROCE_V1};
+        (struct device_gid){gid, device_is_on_network(device) ? WIRE_ROCE_V2 : WIRE_ROCE_V1};
     device->gids[index + 1] = (struct device_gid){gid, WIRE_ROCE_V2};
 }
 
@@ -69,7 +81,7 @@ static void take_addresses(struct device *device, const struct ifaddrs *list)
         struct wire_gid gid;
         unsigned index;
 
-        if (strcmp(entry->ifa_name, device->interface) != 0)
+        if (!is_of_interface(entry, device->interface))
             continue;
         if (family_of(entry) == AF_PACKET) {
             memcpy(device->mac, ((const struct sockaddr_ll *)address)->sll_addr, WIRE_MAC_SIZE);
@@ -77,8 +89,9 @@ static void take_addresses(struct device *device, const struct ifaddrs *list)
         }
         if (family_of(entry) == AF_INET) {
             gid = wire_gid_from_ipv4(&((const struct sockaddr_in *)address)->sin_addr);
-            index = is_on_network(device) && device->gids[IPV4_GIDS].roce_version ? next_other
-                                                                                  : IPV4_GIDS;
+            index = device_is_on_network(device) && device->gids[IPV4_GIDS].roce_version
+                        ? next_other
+                        : IPV4_GIDS;
         } else if (family_of(entry) == AF_INET6) {
             memcpy(&gid, &((const struct sockaddr_in6 *)address)->sin6_addr, sizeof(gid));
             index = wire_gid_is_link_local(&gid) ? LINK_LOCAL_GIDS : next_other;
@@ -92,27 +105,42 @@ static void take_addresses(struct device *device, const struct ifaddrs *list)
     }
 }
 
-static bool has_address(const struct ifaddrs *list, const char *interface)
+/* How much an address speaks for its interface. Programs expect an IPv4 address at GID 3. */
+static int merit_of(const struct ifaddrs *entry)
 {
-    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
-        if ((family_of(entry) == AF_INET || family_of(entry) == AF_INET6) &&
-            strcmp(entry->ifa_name, interface) == 0)
-            return true;
-    return false;
+    enum { NONE, IPV6_LINK_LOCAL, IPV6, IPV4_LINK_LOCAL, IPV4 };
+    const void *address = entry->ifa_addr;
+
+    if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
+        return NONE;
+    if (family_of(entry) == AF_INET6)
+        return IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr)
+                   ? IPV6_LINK_LOCAL
+                   : IPV6;
+    if (family_of(entry) != AF_INET)
+        return NONE;
+    return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 16 == (169 << 8 | 254)
+               ? IPV4_LINK_LOCAL
+               : IPV4;
 }
 
-/* The first interface that is up, has an address and is not loopback; else lo. */
-static const char *choose_interface(const struct ifaddrs *list)
+/* That of --net; else the first with the best kind of address; else lo. */
+static void choose_interface(const struct ifaddrs *list, char interface[IF_NAMESIZE])
 {
-    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
-        if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP &&
-            has_address(list, entry->ifa_name))
-            return entry->ifa_name;
-    return "lo";
+    const char *name = *settings.net ? settings.net : "lo";
+    int best = 0;
+
+    for (const struct ifaddrs *entry = list; entry && !*settings.net; entry = entry->ifa_next) {
+        if (merit_of(entry) > best) {
+            best = merit_of(entry);
+            name = entry->ifa_name;
+        }
+    }
+    snprintf(interface, IF_NAMESIZE, "%.*s", (int)strcspn(name, ":"), name);
 }
 
 /* Makes up what the interface lacks, the same in every process. */
-static void complete_addresses(struct device *device)
+static void complete_addresses(struct device *device, const struct device *first)
 {
     static const uint8_t no_mac[WIRE_MAC_SIZE];
     /* All of 127/8 is local, so programs can bind to these. */
@@ -120,14 +148,14 @@ static void complete_addresses(struct device *device)
 
     if (memcmp(device->mac, no_mac, sizeof(no_mac)) == 0) {
         device->mac[0] = 0x02; /* locally administered */
-        store_be32(device->mac + 1, hash_bytes(devices[0].gids, sizeof(devices[0].gids)));
+        store_be32(device->mac + 1, hash_bytes(first->gids, sizeof(first->gids)));
         device->mac[5] = device->index;
     }
 
     struct wire_gid link_local = wire_gid_link_local(device->mac);
 
     device->guid = load_be64(link_local.bytes + 8);
-    if (is_on_network(device))
+    if (device_is_on_network(device))
         return; /* where a made-up address would reach nobody */
     if (wire_gid_is_zero(&device->gids[LINK_LOCAL_GIDS].gid))
         set_gids(device, LINK_LOCAL_GIDS, link_local);
@@ -168,10 +196,9 @@ static void merge_gids(struct device *device, const struct device *fresh)
     }
 }
 
-static bool follow(struct device *device, const struct ifaddrs *list)
+static void follow_on_network(struct device *device, const struct ifaddrs *list)
 {
     struct device fresh = {0};
-    struct device_gid before[DEVICE_GIDS];
     unsigned flags = 0;
 
     /* One of the same name that was made later is not the one that our sockets are tied to. */
@@ -184,17 +211,49 @@ static bool follow(struct device *device, const struct ifaddrs *list)
     device->is_loopback = flags & IFF_LOOPBACK;
     if (list)
         device->mtu = mtu_on(fresh.interface);
-
-    memcpy(before, device->gids, sizeof(before));
     take_addresses(&fresh, list);
     merge_gids(device, &fresh);
+}
+
+/* Ends up with the addresses that a process that started now would have. The GUID stays. */
+static void follow_off_network(struct device *device, const struct ifaddrs *list)
+{
+    struct device fresh = {0};
+
+    choose_interface(list, fresh.interface);
+    take_addresses(&fresh, list);
+    complete_addresses(&fresh, &fresh);
+    for (unsigned index = 0; index < DEVICE_GIDS; index += 2)
+        if (device->gids[index].roce_version &&
+            device_find_gid(&fresh, &device->gids[index].gid, WIRE_ROCE_V2) < 0)
+            former_gids[former_count++ % DEVICE_GIDS] = device->gids[index].gid;
+    merge_gids(device, &fresh);
+    if (strcmp(device->interface, fresh.interface) == 0)
+        return;
+    for (unsigned index = 0; index < MAX_DEVICES; index++) {
+        memcpy(devices[index].interface, fresh.interface, sizeof(fresh.interface));
+        devices[index].interface_index = if_nametoindex(fresh.interface);
+    }
+}
+
+static bool follow(struct device *device, const struct ifaddrs *list)
+{
+    struct device_gid before[DEVICE_GIDS];
+
+    memcpy(before, device->gids, sizeof(before));
+    if (device_is_on_network(device))
+        follow_on_network(device, list);
+    else
+        follow_off_network(device, list);
     return memcmp(before, device->gids, sizeof(before)) != 0;
 }
 
 bool device_follow_interface(void)
 {
     struct ifaddrs *list;
+    int saved_errno = errno, cancel_state;
 
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     descriptors_lock(); /* libc asks the kernel through sockets */
 
     bool has_list = getifaddrs(&list) == 0, has_changed = has_list && follow(&devices[0], list);
@@ -202,6 +261,8 @@ bool device_follow_interface(void)
     descriptors_unlock();
     if (has_list)
         freeifaddrs(list);
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
     return has_changed;
 }
 
@@ -229,7 +290,10 @@ static bool find_devices(void)
         list = NULL; /* a sandbox may refuse netlink; lo will do */
     }
 
-    const char *interface = *settings.net ? settings.net : choose_interface(list);
+    char interface[IF_NAMESIZE];
+
+    choose_interface(list, interface);
+
     unsigned interface_index = if_nametoindex(interface);
 
     for (unsigned index = 0; index < MAX_DEVICES; index++) {
@@ -243,9 +307,9 @@ static bool find_devices(void)
         device->is_up = true;
         if (index == 0)
             take_addresses(device, list);
-        complete_addresses(device);
+        complete_addresses(device, &devices[0]);
     }
-    if (is_on_network(&devices[0]))
+    if (device_is_on_network(&devices[0]))
         put_on_network(&devices[0], list);
     freeifaddrs(list);
     errno = saved_errno;
@@ -271,7 +335,7 @@ struct device *host_devices(unsigned *count)
 {
     if (!host_settings() || !has_devices())
         return NULL;
-    if (is_on_network(&devices[0]) && !devices[0].interface_index) {
+    if (device_is_on_network(&devices[0]) && !devices[0].interface_index) {
         errno = ENODEV;
         return NULL;
     }
@@ -296,6 +360,9 @@ const struct device *device_with_gid(const struct wire_gid *gid)
     for (unsigned index = 0; index < MAX_DEVICES; index++)
         if (device_find_gid(&devices[index], gid, WIRE_ROCE_V2) >= 0)
             return &devices[index];
+    for (unsigned i = 0; i < MIN(former_count, DEVICE_GIDS); i++)
+        if (wire_gid_equal(&former_gids[i], gid))
+            return &devices[0];
     return NULL;
 }
 

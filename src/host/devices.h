@@ -38,13 +38,18 @@ const struct settings *host_settings(void);
 /* As many as the settings ask for. NULL with errno on failure. Safe from any thread. */
 struct device *host_devices(unsigned *count);
 
+bool device_is_on_network(const struct device *device);
+
 /*
- * With --net: brings the first device's state, MTU and GIDs up to date, and returns whether the
+ * Brings the first device's GIDs up to date, and with --net its state and MTU. Returns whether the
  * GIDs changed. An address keeps its index. Needs the host's lock, once there is a host.
  */
 bool device_follow_interface(void);
 
-/* The device that has this GID, or NULL. It may be one that only other processes asked for. */
+/*
+ * The device that has this GID or, off the network, had it lately; or NULL. It may be one that only
+ * other processes asked for.
+ */
 const struct device *device_with_gid(const struct wire_gid *gid);
 
 /* The index of a GID in a device's table, or -ENOENT. */

@@ -43,11 +43,15 @@ static const char *explain_silence(const struct host_qp *qp, const struct hca_qp
 const char *host_explain_failure(struct host *host, struct host_qp *qp, enum hca_status status,
                                  char *text, size_t size)
 {
-    if (qp->peer)
-        peer_catch_hello(qp->peer);
-
     const struct hca_qp_attributes *ours = &qp->hca.shared->attributes;
-    const struct hca_qp_shared *peer = qp->peer ? peer_find_qp(qp->peer, ours->peer_qpn) : NULL;
+    struct peer *process = qp->net_peer && device_with_gid(&ours->path.remote)
+                               ? peer_of_number(adapter_of(host), ours->peer_qpn)
+                               : qp->peer;
+
+    if (process)
+        peer_catch_hello(process);
+
+    const struct hca_qp_shared *peer = process ? peer_find_qp(process, ours->peer_qpn) : NULL;
     char gid[WIRE_GID_TEXT_SIZE], cause[240];
 
     if (status < HCA_REMOTE_INVALID_REQUEST || qp->hca.shared->finding.cause == HCA_CAUSE_INJECTED)
@@ -59,14 +63,16 @@ const char *host_explain_failure(struct host *host, struct host_qp *qp, enum hca
         return SAY("QP %#x at %s had no receive posted", ours->peer_qpn, gid);
     if (!peer && status != HCA_RETRIES_EXCEEDED)
         return SAY("QP %#x at %s refused the request", ours->peer_qpn, gid);
-    if (status == HCA_RETRIES_EXCEEDED && (qp->ended_peer || (qp->peer && peer_has_died(qp->peer))))
+    if (status == HCA_RETRIES_EXCEEDED && (qp->ended_peer || (process && peer_has_died(process))))
         return SAY("QP %#x was in pid %d, which has ended", ours->peer_qpn,
-                   qp->ended_peer ?: qp->peer->process);
+                   qp->ended_peer ?: process->process);
     if (!peer && !device_with_gid(&ours->path.remote))
         return SAY("no answer from QP %#x at %s: %s", ours->peer_qpn, gid,
                    *host->settings->net
                        ? "check the dgid, the QP number, the PSN and the route"
                        : "that is no address of this host, and --net is not given");
+    if (process && !process->tables)
+        return SAY("no answer from QP %#x, nor from its pid %d", ours->peer_qpn, process->process);
     if (!peer)
         return SAY("there is no QP %#x in this fabric: the number is wrong, the QP was destroyed, "
                    "or its process has ended",
@@ -78,5 +84,5 @@ const char *host_explain_failure(struct host *host, struct host_qp *qp, enum hca
         snprintf(cause, sizeof(cause), "no receive was posted: post earlier, or raise rnr_retry");
     else
         hca_explain(&peer->finding, cause, sizeof(cause));
-    return SAY("QP %#x in pid %d: %s", ours->peer_qpn, qp->peer->process, cause);
+    return SAY("QP %#x in pid %d: %s", ours->peer_qpn, process->process, cause);
 }

@@ -3,6 +3,8 @@
 
 #include "base/descriptor.h"
 #include "base/errno_names.h"
+#include "host/cm_address.h"
+#include "host/interface.h"
 #include "host/tap.h"
 
 #include <errno.h>
@@ -30,7 +32,7 @@ static void set_ports(struct host *host, const struct fault_rule *rule, bool is_
 
     for (unsigned index = 0; index < host->settings->devices; index++)
         if (is_for_device(rule, index) && atomic_exchange(&devices[index].is_up, is_up) != is_up)
-            host->face->port_changed(index, is_up);
+            host_announce_port(host, &devices[index], !rule->process && !rule->nth);
 }
 
 static void fail_qps(struct host *host, const struct fault_rule *rule, uint32_t qpn)
@@ -127,11 +129,28 @@ int faults_on_call(struct host *host, enum fault_verb verb, unsigned device, uin
     return -error;
 }
 
-static bool is_across(const struct fault_rule *rule, const struct wire_path *path, pid_t other)
+/* An address of this host stands for its device, whichever of the GIDs a path has. */
+static bool is_at(const struct fault_rule *rule, const struct wire_gid *end)
 {
-    if (!wire_gid_is_zero(&rule->side_address))
-        return wire_gid_equal(&rule->side_address, &path->local) !=
-               wire_gid_equal(&rule->side_address, &path->remote);
+    const struct device *device = device_with_gid(end);
+
+    return rule->side_device ? device && device->index + 1U == rule->side_device
+                             : wire_gid_equal(&rule->side_address, end);
+}
+
+static bool is_across(const struct host *host, const struct fault_rule *rule,
+                      const struct wire_path *path, pid_t other)
+{
+    if (!wire_gid_is_zero(&rule->side_address)) {
+        bool is_inside = is_at(rule, &path->local);
+
+        if (is_inside != is_at(rule, &path->remote))
+            return true;
+        /* Where the address has no "rest" to be parted from, its processes play the hosts. */
+        if (!is_inside || host->settings->devices > 1 ||
+            (*host->settings->net && !host_devices(NULL)->is_loopback))
+            return false;
+    }
 
     pid_t self = getpid(), side = (pid_t)rule->side_process ?: self;
 
@@ -143,7 +162,7 @@ bool faults_cut_off(const struct tap *tap, const struct wire_path *path, pid_t p
     const struct fault_rules *rules = &tap->line.rules;
 
     for (const struct fault_rule *rule = rules->rules; rule < rules->rules + rules->count; rule++)
-        if (rule->kind == FAULT_PARTITION && is_across(rule, path, process))
+        if (rule->kind == FAULT_PARTITION && is_across(&tap->adapter->host, rule, path, process))
             return true;
     return !host_devices(NULL)[path->port].is_up;
 }
@@ -167,6 +186,10 @@ static void adopt(struct tap *tap, struct fault_rule rule, enum origin origin)
                   "makes room",
                   FAULT_MAX_RULES);
     } else {
+        const struct device *side =
+            wire_gid_is_zero(&rule.side_address) ? NULL : cm_device_of(&rule.side_address);
+
+        rule.side_device = side ? side->index + 1 : 0;
         rules->rules[rules->count++] = rule;
         faults_touch_calls |= rule.kind == FAULT_FAIL;
         tap->adapter->engine_face.send_at = send_at;
@@ -194,7 +217,9 @@ int faults_open_file(const struct fabric *fabric, bool may_create)
 
     if (fd < 0)
         return -errno;
-    if ((flock(fd, LOCK_EX | LOCK_NB) == 0 && ftruncate(fd, 0)) || flock(fd, LOCK_SH)) {
+    /* Whoever has it alone is emptying it, so a reader misses nothing by not waiting. */
+    if ((flock(fd, LOCK_EX | LOCK_NB) == 0 && ftruncate(fd, 0)) ||
+        flock(fd, LOCK_SH | (may_create ? 0 : LOCK_NB))) {
         int error = -errno;
 
         descriptor_close(fd);
@@ -227,7 +252,8 @@ static void read_rule_file(struct adapter *adapter, enum origin origin)
         }
         tap->rule_file = fd;
     }
-    while ((size = pread(tap->rule_file, line, sizeof(line), tap->rules_read)) > 0 &&
+    while (descriptor_is_kept(tap->rule_file) &&
+           (size = pread(tap->rule_file, line, sizeof(line), tap->rules_read)) > 0 &&
            (end = memchr(line, '\n', size))) {
         *end = '\0';
         tap->rules_read += end + 1 - line;

@@ -1,43 +1,45 @@
 /*
- * Multicast on one host. A process with a QP in a group claims its cell among the group's; a sender
- * lists those claims, and lists them again once the fabric's count of changes has moved.
+ * Multicast on one host. A process with a QP in a group has an entry in the roster; a sender lists
+ * those entries, and lists them again once the fabric's count of changes has moved.
  */
 #include "host/adapter.h"
+#include "host/roster.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-#define MEMBER_BITS 12
-#define WORD_BITS   64
-
-_Static_assert(FABRIC_MAX_MEMBERS == 1 << MEMBER_BITS, "a group has a cell for each member");
+#define WORD_BITS 64
 
 struct group {
     struct list node;
     struct wire_gid gid;
-    uint64_t first_cell; /* groups whose hashes collide share cells; receivers tell them apart */
+    int place; /* in its row */
     unsigned qp_count;
     struct host_qp *qps[HOST_MAX_GROUP_QPS];
 };
 
-static uint64_t first_cell_of(const struct wire_gid *gid)
+/* Its low half is the entry's value. Should two groups have one key, receivers tell them apart. */
+static uint64_t key_of(const struct wire_gid *gid)
 {
-    return hash_bytes(gid, sizeof(*gid)) >> (64 - CLAIM_CELL_BITS + MEMBER_BITS) << MEMBER_BITS;
+    return hash_bytes(gid, sizeof(*gid));
 }
 
-static struct list *bucket_of(struct adapter *adapter, uint64_t first_cell)
+static uint32_t row_of(uint64_t key)
 {
-    return &adapter->groups[(first_cell >> MEMBER_BITS) % GROUP_BUCKETS];
+    return ROSTER_FIRST_GROUP_ROW + (key >> 32) % (ROSTER_ROWS - ROSTER_FIRST_GROUP_ROW);
 }
 
-/* With a NULL `gid`, any group that has these cells. */
-static struct group *find_group(struct adapter *adapter, uint64_t first_cell,
-                                const struct wire_gid *gid)
+static struct list *bucket_of(struct adapter *adapter, const struct wire_gid *gid)
 {
-    list_for_each (node, bucket_of(adapter, first_cell)) {
+    return &adapter->groups[key_of(gid) % GROUP_BUCKETS];
+}
+
+static struct group *find_group(struct adapter *adapter, const struct wire_gid *gid)
+{
+    list_for_each (node, bucket_of(adapter, gid)) {
         struct group *group = container_of(node, struct group, node);
 
-        if (group->first_cell == first_cell && (!gid || wire_gid_equal(&group->gid, gid)))
+        if (wire_gid_equal(&group->gid, gid))
             return group;
     }
     return NULL;
@@ -54,22 +56,24 @@ static int create_group(struct adapter *adapter, const struct wire_gid *gid, str
     struct fabric *fabric = &adapter->host.fabric;
     struct group *group =
         adapter->group_count < adapter->host.max_groups ? calloc(1, sizeof(*group)) : NULL;
-    uint64_t cell = first_cell_of(gid) + fabric->member;
+    uint64_t key = key_of(gid);
 
     if (!group)
         return -ENOMEM;
 
     int error = adapter->net ? net_join(adapter, gid) : 0;
 
-    if (!error && (error = fabric_claim(fabric, CLAIM_MULTICAST, cell, cell)) && adapter->net)
-        net_leave(adapter, gid);
+    if (!error && (group->place = roster_add(&adapter->host, row_of(key), key)) < 0) {
+        error = group->place;
+        if (adapter->net)
+            net_leave(adapter, gid);
+    }
     if (error) {
         free(group);
         return error;
     }
     group->gid = *gid;
-    group->first_cell = first_cell_of(gid);
-    list_append(bucket_of(adapter, group->first_cell), &group->node);
+    list_append(bucket_of(adapter, gid), &group->node);
     adapter->group_count++;
     atomic_fetch_add(fabric->multicast_changes, 1);
     *made = group;
@@ -79,13 +83,11 @@ static int create_group(struct adapter *adapter, const struct wire_gid *gid, str
 static void destroy_group(struct adapter *adapter, struct group *group)
 {
     struct fabric *fabric = &adapter->host.fabric;
-    uint64_t cell = group->first_cell + fabric->member;
 
     list_remove(&group->node);
     if (adapter->net)
         net_leave(adapter, &group->gid);
-    if (!find_group(adapter, group->first_cell, NULL))
-        fabric_release(fabric, CLAIM_MULTICAST, cell, cell);
+    roster_remove(&adapter->host, row_of(key_of(&group->gid)), group->place);
     adapter->group_count--;
     atomic_fetch_add(fabric->multicast_changes, 1);
     free(group);
@@ -102,7 +104,7 @@ static int place_in_group(const struct group *group, const struct host_qp *qp)
 int host_attach(struct host *host, struct host_qp *qp, const struct wire_gid *gid)
 {
     struct adapter *adapter = adapter_of(host);
-    struct group *group = find_group(adapter, first_cell_of(gid), gid);
+    struct group *group = find_group(adapter, gid);
 
     if (place_in_group(group, qp) >= 0)
         return 0;
@@ -121,7 +123,7 @@ int host_attach(struct host *host, struct host_qp *qp, const struct wire_gid *gi
 int host_detach(struct host *host, struct host_qp *qp, const struct wire_gid *gid)
 {
     struct adapter *adapter = adapter_of(host);
-    struct group *group = find_group(adapter, first_cell_of(gid), gid);
+    struct group *group = find_group(adapter, gid);
     int place = place_in_group(group, qp);
 
     if (place < 0)
@@ -137,21 +139,23 @@ int host_detach(struct host *host, struct host_qp *qp, const struct wire_gid *gi
 void multicast_deliver(struct adapter *adapter, const struct wire_packet *packet,
                        const struct wire_path *path)
 {
-    struct group *group = find_group(adapter, first_cell_of(&path->local), &path->local);
+    struct group *group = find_group(adapter, &path->local);
 
     if (!group || packet->dest_qpn != WIRE_MULTICAST_QPN) {
         adapter->host.hca.counters->no_receiver++;
         return;
     }
-    for (unsigned i = 0; i < group->qp_count; i++)
+    for (unsigned i = 0; i < group->qp_count; i++) {
+        struct hca_counters *counters = group->qps[i]->hca.counters;
+        uint64_t before = counters->port_rcv_packets;
+
         hca_receive(&group->qps[i]->hca, packet, path, NULL);
+        counters->multicast_rcv_packets += counters->port_rcv_packets - before;
+    }
 }
 
-static void note_member(void *context, uint64_t cell, int member)
+static void note_member(struct audience *audience, int member)
 {
-    struct audience *audience = context;
-
-    (void)cell;
     audience->members[member / WORD_BITS] |= 1ULL << member % WORD_BITS;
 }
 
@@ -164,18 +168,19 @@ void multicast_forget_members(struct adapter *adapter)
 static const struct audience *find_audience(struct adapter *adapter, const struct wire_gid *gid)
 {
     struct fabric *fabric = &adapter->host.fabric;
-    uint64_t first_cell = first_cell_of(gid);
-    struct audience *audience = &adapter->audiences[(first_cell >> MEMBER_BITS) % AUDIENCES];
+    uint64_t key = key_of(gid);
+    struct audience *audience = &adapter->audiences[key % AUDIENCES];
     unsigned changes = atomic_load(fabric->multicast_changes);
 
-    if (audience->is_known && audience->first_cell == first_cell && audience->changes == changes)
+    if (audience->is_known && audience->first_cell == key && audience->changes == changes)
         return audience;
 
-    *audience = (struct audience){.is_known = true, .first_cell = first_cell, .changes = changes};
-    fabric_visit_claims(fabric, CLAIM_MULTICAST, first_cell, first_cell + FABRIC_MAX_MEMBERS - 1,
-                        note_member, audience);
-    if (find_group(adapter, first_cell, NULL))
-        note_member(audience, 0, fabric->member);
+    *audience = (struct audience){.is_known = true, .first_cell = key, .changes = changes};
+    for (struct roster_walk walk = {.row = row_of(key)}; roster_next(&adapter->host, &walk);)
+        if (walk.value == (uint32_t)key)
+            note_member(audience, walk.member);
+    if (find_group(adapter, gid))
+        note_member(audience, fabric->member);
     return audience;
 }
 
@@ -200,8 +205,9 @@ static struct peer *next_listener(struct adapter *adapter, const struct audience
     return NULL;
 }
 
-int multicast_send(struct adapter *adapter, const struct wire_path *path,
-                   const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+static int send_to_group(struct adapter *adapter, const struct wire_path *path,
+                         const struct wire_packet *packet, const struct iovec *pieces,
+                         unsigned count)
 {
     bool by_network = adapter->net && host_sends_by_network(&adapter->host, path);
 
@@ -222,4 +228,13 @@ int multicast_send(struct adapter *adapter, const struct wire_path *path,
         if (peer_send(peer, packet, &(struct ring_envelope){.path = &arrival}, pieces, count))
             adapter->host.hca.counters[path->port].port_xmit_discards++;
     return 0;
+}
+
+int multicast_send(struct adapter *adapter, const struct wire_path *path,
+                   const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+{
+    int error = send_to_group(adapter, path, packet, pieces, count);
+
+    adapter->host.hca.counters[path->port].multicast_xmit_packets += !error;
+    return error;
 }

@@ -1,7 +1,7 @@
 #include "host/net.h"
 
-#include "base/descriptor.h"
 #include "host/adapter.h"
+#include "host/interface.h"
 #include "host/tap.h"
 #include "link/udp_filter.h"
 #include "link/udp_groups.h"
@@ -10,9 +10,7 @@
 #include "link/udp_steering.h"
 
 #include <errno.h>
-#include <linux/rtnetlink.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 _Static_assert(UDP_BLOCK_SHIFT == HOST_BLOCK_BITS, "the kernel steers by the host's blocks");
@@ -26,6 +24,12 @@ _Static_assert(UDP_BLOCK_SHIFT == HOST_BLOCK_BITS, "the kernel steers by the hos
 /* How long the thread waits awake for the rest of a message. Waking it costs the sender more. */
 #define LINGER_TIME (50 * MICROSECOND)
 
+/* More than a socket can hold, so that only a flood ends catching up early. */
+#define MAX_WAITING_BATCHES 8192
+
+/* A poller cannot afford to ask about its sockets at each packet: see udp_socket_is_ours(). */
+#define DOUBT_INTERVAL (200 * MICROSECOND)
+
 struct net {
     struct adapter *adapter;
     struct host_service service;
@@ -34,7 +38,7 @@ struct net {
     struct udp_steering steering;
     struct udp_groups groups;
     struct list peers;
-    struct host_watch packets, departures, interface_changes;
+    struct host_watch packets, departures;
 
     bool has_unsent;
     bool has_traffic;   /* since the last look at the clock */
@@ -42,7 +46,7 @@ struct net {
     bool is_watched;    /* by the progress thread */
     bool was_abandoned; /* by a poller, so what is in the socket has waited */
     bool has_bulk; /* since the last look at the clock, a packet that was not its message's last */
-    uint64_t lingers_until, quiet_at, distrusted_until;
+    uint64_t lingers_until, quiet_at, distrusted_until, doubted_at;
 };
 
 /* A process on another host, as far as its address and QP numbers tell. */
@@ -103,6 +107,9 @@ void net_route(struct host_qp *qp)
                              attributes->peer_qpn >> HOST_BLOCK_BITS);
     if (!qp->net_peer)
         return;
+    /* With --link udp, what a peer on this host publishes still explains a failure. */
+    if (device_with_gid(&attributes->path.remote))
+        peer_of_number(adapter_of_qp(qp), attributes->peer_qpn);
     qp->net_peer->qps++;
     hca_qp_set_way(&qp->hca, &qp->net_peer->way);
 }
@@ -142,6 +149,8 @@ void net_flush(struct adapter *adapter)
     struct net *net = adapter->net;
     int saved_errno = errno;
 
+    if (!adapter->progress.is_leased)
+        udp_sockets_doubt();
     if (net->has_unsent && (net->has_unsent = !udp_flush(net->sender)))
         progress_retry_at(adapter, host_now() + BUSY_INTERFACE_WAIT);
     errno = saved_errno;
@@ -211,7 +220,8 @@ bool net_receive(struct adapter *adapter, unsigned budget)
     int saved_errno = errno;
     bool is_leased = adapter->progress.is_leased;
     bool found = udp_receiver_next(net->receiver, &arrival) ||
-                 (udp_receiver_fill(net->receiver) && udp_receiver_next(net->receiver, &arrival));
+                 (udp_socket_is_ours(&net->steering.socket) && udp_receiver_fill(net->receiver) &&
+                  udp_receiver_next(net->receiver, &arrival));
 
     /* What a poller leaves in the batch does not use up its receives; nobody else may leave any. */
     for (bool more = found; more; more = udp_receiver_next(net->receiver, &arrival)) {
@@ -228,6 +238,20 @@ bool net_receive(struct adapter *adapter, unsigned budget)
         note_traffic(net);
     errno = saved_errno;
     return found;
+}
+
+void net_catch_up(struct adapter *adapter)
+{
+    adapter->net->is_active = true;
+    for (int batch = 0; batch < MAX_WAITING_BATCHES && net_receive(adapter, UINT_MAX); batch++)
+        continue;
+}
+
+void net_withdraw(struct host_qp *qp)
+{
+    const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
+
+    udp_withdraw(adapter_of_qp(qp)->net->sender, &attributes->path.remote, attributes->peer_qpn);
 }
 
 bool net_expects_more(struct adapter *adapter, uint64_t now)
@@ -276,6 +300,10 @@ static uint64_t advance(struct host_service *service, uint64_t now)
     struct net *net = container_of(service, struct net, service);
     int saved_errno = errno;
 
+    if (now - net->doubted_at >= DOUBT_INTERVAL) {
+        net->doubted_at = now;
+        udp_sockets_doubt();
+    }
     choose_reader(net, now);
     udp_steering_advance(&net->steering, now);
     errno = saved_errno;
@@ -286,7 +314,7 @@ static uint64_t advance(struct host_service *service, uint64_t now)
 static void exiting(struct host_service *service)
 {
     while (!udp_flush(container_of(service, struct net, service)->sender))
-        usleep(BUSY_INTERFACE_WAIT / MICROSECOND);
+        nap(BUSY_INTERFACE_WAIT);
 }
 
 static void packets_ready(struct host *host, struct host_watch *watch)
@@ -312,36 +340,9 @@ static void aim_probes(struct net *net)
     udp_steering_review(&net->steering);
 }
 
-static void interface_changed(struct host *host, struct host_watch *watch)
+void net_addresses_changed(struct adapter *adapter)
 {
-    const struct device *device = host_devices(NULL);
-    bool was_up = device->is_up;
-    char notice;
-
-    /* What the notices say does not matter: we look at the interface again. */
-    while (syscall(SYS_read, watch->fd, &notice, sizeof(notice)) > 0 || errno == ENOBUFS)
-        continue;
-    if (device_follow_interface()) {
-        aim_probes(adapter_of(host)->net);
-        host->face->gids_changed(device->index);
-    }
-    if (device->is_up != was_up)
-        host->face->port_changed(device->index, device->is_up);
-}
-
-static int watch_interface(struct net *net)
-{
-    struct sockaddr_nl notices = {.nl_family = AF_NETLINK,
-                                  .nl_groups =
-                                      RTMGRP_LINK | RTMGRP_IPV4_IFADDR | RTMGRP_IPV6_IFADDR};
-    int fd =
-        descriptor_keep(socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
-
-    net->interface_changes.fd = fd;
-    if (fd < 0 || bind(fd, (struct sockaddr *)&notices, sizeof(notices)))
-        return -errno;
-    device_follow_interface();
-    return host_watch(&net->adapter->host, &net->interface_changes);
+    aim_probes(adapter->net);
 }
 
 static int open_link(struct net *net)
@@ -358,7 +359,7 @@ static int open_link(struct net *net)
     net->packets = (struct host_watch){net->steering.socket.fd, packets_ready};
     net->departures = (struct host_watch){net->steering.departures, process_departed};
     if (error || (error = udp_receiver_create(&net->steering.socket, &net->receiver)) ||
-        (error = udp_sender_create(&config, &net->sender)) || (error = watch_interface(net)))
+        (error = udp_sender_create(&config, &net->sender)))
         return error;
     if (net->departures.fd >= 0 && (error = host_watch(host, &net->departures)))
         return error;
@@ -384,8 +385,10 @@ int net_start(struct adapter *adapter)
 {
     struct host *host = &adapter->host;
 
-    if (!*host->settings->net)
+    if (!*host->settings->net) {
+        interface_watch(host); /* a sandbox may refuse, and then the addresses stay as they are */
         return 0;
+    }
 
     struct net *net = adapter->net = calloc(1, sizeof(*net));
 
@@ -394,9 +397,8 @@ int net_start(struct adapter *adapter)
     net->adapter = adapter;
     list_init(&net->peers);
     net->service = (struct host_service){.advance = advance, .exiting = exiting};
-    net->interface_changes = (struct host_watch){-1, interface_changed};
 
-    int error = open_link(net);
+    int error = open_link(net) ?: interface_watch(host);
 
     if (error) {
         explain_failure(host->settings->net, error);
@@ -412,7 +414,6 @@ void net_abandon(struct adapter *adapter)
 {
     struct net *net = adapter->net;
 
-    descriptor_close(net->interface_changes.fd);
     if (net->sender)
         udp_sender_destroy(net->sender);
     udp_receiver_destroy(net->receiver);

@@ -8,9 +8,12 @@
 
 struct adapter;
 
-/* Does nothing without --net. Returns 0 or a negative errno, and logs why. */
+/* Without --net it only follows the host's addresses. Returns 0 or a negative errno, and logs why.
+ */
 int net_start(struct adapter *adapter);
 void net_abandon(struct adapter *adapter);
+
+void net_addresses_changed(struct adapter *adapter);
 
 /* Sets a connected QP's `net_peer` and way, unless memory runs out; and undoes that. */
 void net_route(struct host_qp *qp);
@@ -24,6 +27,12 @@ void net_flush(struct adapter *adapter);
 /* Delivers one batch; a poller stops after `budget` unreliable messages. Returns whether any came.
  */
 bool net_receive(struct adapter *adapter, unsigned budget);
+
+/* Delivers all that waits in the socket. */
+void net_catch_up(struct adapter *adapter);
+
+/* Calls back the requests of a QP with a `net_peer` that have yet to leave. */
+void net_withdraw(struct host_qp *qp);
 
 /* Whether a long message is arriving, so that the thread should not sleep yet. */
 bool net_expects_more(struct adapter *adapter, uint64_t now);

@@ -1,6 +1,7 @@
 #include "host/tap.h"
 
 #include "base/descriptor.h"
+#include "hca/sequence.h"
 #include "link/capture.h"
 
 #include <errno.h>
@@ -9,6 +10,11 @@
 static pid_t process_of(const struct peer *peer)
 {
     return peer ? peer->process ?: -1 : 0;
+}
+
+static uint16_t generation_of(const struct hca_qp *qp)
+{
+    return sequence_generation(sequence_load(qp->shared));
 }
 
 static int emit(struct fault_line *line, const struct outbound *outbound)
@@ -29,8 +35,7 @@ static int emit(struct fault_line *line, const struct outbound *outbound)
     struct host_qp *qp = host_qp_find(host, outbound->qpn);
 
     /* A packet that was held is lost with its QP's connection. */
-    if (!qp || (qp->hca.type != HCA_UD &&
-                qp->hca.shared->attributes.peer_qpn != outbound->packet->dest_qpn))
+    if (!qp || generation_of(&qp->hca) != outbound->generation)
         return 0;
     return host_link.transmit(&qp->hca, outbound->path, outbound->packet, outbound->pieces,
                               outbound->piece_count);
@@ -77,6 +82,7 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
         return host_link.transmit(engine_qp, path, packet, pieces, count);
     return send_down_the_line(adapter_of_qp(qp)->tap,
                               (struct outbound){.qpn = engine_qp->shared->qpn,
+                                                .generation = generation_of(engine_qp),
                                                 .path = path,
                                                 .packet = packet,
                                                 .pieces = pieces,

@@ -1,5 +1,6 @@
 #include "link/capture.h"
 
+#include "base/descriptor.h"
 #include "base/file_growth.h"
 #include "base/log.h"
 
@@ -27,6 +28,7 @@ struct record_header {
     uint32_t seconds, nanoseconds, stored_size, size;
 };
 
+/* Processes that race here write the same bytes to the same place, so none waits for another. */
 static int start_file(int fd)
 {
     static const struct file_header header = {NANOSECOND_MAGIC,  2, 4, {0}, SNAP_LENGTH,
@@ -37,7 +39,7 @@ static int start_file(int fd)
     if (size < 0)
         return -errno;
     if (size == 0)
-        return write(fd, &header, sizeof(header)) == sizeof(header) ? 0 : -ENOSPC;
+        return pwrite(fd, &header, sizeof(header), 0) == sizeof(header) ? 0 : -ENOSPC;
     return size == sizeof(found) && memcmp(&found, &header, size) == 0 ? 0 : -EEXIST;
 }
 
@@ -53,15 +55,17 @@ static int join_writers(int fd, bool is_afresh)
 
 static int open_file(const char *path, bool is_afresh)
 {
-    int fd = open(path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     int error = fd < 0 ? -errno : 0;
 
     if (!error) {
         bool growth = file_growth_begin();
 
-        flock(fd, LOCK_EX);
+        if (is_afresh)
+            flock(fd, LOCK_EX);
         error = start_file(fd) ?: join_writers(fd, is_afresh);
         flock(fd, LOCK_UN);
+        fcntl(fd, F_SETFL, O_APPEND);
         file_growth_end(growth);
     }
     if (!error)
@@ -90,6 +94,8 @@ void capture_frame(int capture, const uint8_t *frame, size_t size)
     int saved_errno = errno;
     struct timespec now;
 
+    if (!descriptor_is_kept(capture))
+        return;
     clock_gettime(CLOCK_REALTIME, &now);
 
     struct record_header header = {now.tv_sec, now.tv_nsec, size, size};

@@ -120,15 +120,20 @@ static struct held_packet *hold(struct fault_line *line, const struct outbound *
     return held;
 }
 
-static bool release(struct fault_line *line, struct held_packet *held)
+static void discard(struct fault_line *line, struct held_packet *held)
 {
-    if (emit(line, &held->outbound))
-        return false;
     if (line->overtaken == held)
         line->overtaken = NULL;
     list_remove(&held->node);
     line->held_count--;
     free(held);
+}
+
+static bool release(struct fault_line *line, struct held_packet *held)
+{
+    if (emit(line, &held->outbound))
+        return false;
+    discard(line, held);
     return true;
 }
 
@@ -190,4 +195,15 @@ uint64_t fault_line_advance(struct fault_line *line, uint64_t now)
             return now + SHORT_WAIT;
     }
     return TIME_NEVER;
+}
+
+void fault_line_end_qp(struct fault_line *line, uint32_t qpn)
+{
+    list_for_each (node, &line->held) {
+        struct held_packet *held = container_of(node, struct held_packet, node);
+
+        if (held->outbound.qpn == qpn &&
+            (wire_is_reliable_request(held->packet.opcode) || !release(line, held)))
+            discard(line, held);
+    }
 }

@@ -10,7 +10,8 @@
 /* A single packet on its way out. */
 struct outbound {
     uint32_t qpn; /* the sender's */
-    int member;   /* the owner's to use */
+    int member;   /* this and the next are the owner's to use */
+    uint16_t generation;
     const struct wire_path *path;
     const struct wire_packet *packet;
     const struct iovec *pieces;
@@ -35,3 +36,9 @@ int fault_line_send(struct fault_line *line, const struct outbound *outbound, ui
 
 /* Sends the held packets that are due. Returns when the next is, or TIME_NEVER. */
 uint64_t fault_line_advance(struct fault_line *line, uint64_t now);
+
+/*
+ * Leaves no packet of a QP behind. Reliable requests have not completed, and are called back. The
+ * rest has been reported as sent or done, and leaves now.
+ */
+void fault_line_end_qp(struct fault_line *line, uint32_t qpn);

@@ -75,6 +75,7 @@ struct fault_rule {
     /* One side of a partition. With neither, each process is alone. */
     uint32_t side_process;
     struct wire_gid side_address;
+    uint32_t side_device; /* the owner's to set: the one here that has the address, from 1 */
 
     /* What it applies to; 0 is anything. `device` counts from 1. */
     uint32_t qpn, process, device;

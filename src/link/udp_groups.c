@@ -2,6 +2,9 @@
 
 #include "base/portable.h"
 
+#include "base/descriptor.h"
+#include "base/random.h"
+
 #include <errno.h>
 #include <stdlib.h>
 
@@ -21,7 +24,7 @@ struct membership {
 /* A process that is in no group should not be woken by the groups of others. */
 static void tune_listener(const struct udp_groups *groups)
 {
-    bool wanted = !list_is_empty(&groups->memberships);
+    bool wanted = groups->count;
 
     udp_socket_set(groups->listener, IPPROTO_IP, IP_MULTICAST_ALL, wanted);
     udp_socket_set(groups->listener, IPPROTO_IPV6, IPV6_MULTICAST_ALL, wanted);
@@ -33,14 +36,19 @@ void udp_groups_init(struct udp_groups *groups, const struct udp_socket *listene
     groups->listener = listener;
     groups->interface = interface;
     list_init(&groups->holders);
-    list_init(&groups->memberships);
+    groups->count = 0;
+    list_init(&groups->full_holders);
+    for (size_t i = 0; i < UDP_GROUP_BUCKETS; i++)
+        list_init(&groups->memberships[i]);
     tune_listener(groups);
 }
 
 void udp_groups_destroy(struct udp_groups *groups)
 {
-    list_for_each (node, &groups->memberships)
-        free(container_of(node, struct membership, node));
+    for (size_t i = 0; i < UDP_GROUP_BUCKETS; i++)
+        list_for_each (node, &groups->memberships[i])
+            free(container_of(node, struct membership, node));
+    list_splice(&groups->holders, &groups->full_holders);
     list_for_each (node, &groups->holders) {
         struct holder *holder = container_of(node, struct holder, node);
 
@@ -57,6 +65,8 @@ static int change(const struct udp_groups *groups, const struct holder *holder,
     socklen_t size = udp_address_of(&address, group);
     int level = wire_gid_is_ipv4(group) ? IPPROTO_IP : IPPROTO_IPV6;
 
+    if (!descriptor_is_kept(holder->socket.fd))
+        return -EBADF;
     memcpy(&request.gr_group, &address, size);
     return setsockopt(holder->socket.fd, level, option, &request, sizeof(request)) ? -errno : 0;
 }
@@ -70,6 +80,8 @@ static int hold(struct udp_groups *groups, struct membership *membership)
 
         if (error != -ENOBUFS && error != -ENOMEM)
             return error;
+        list_remove(node);
+        list_append(&groups->full_holders, node);
     }
 
     struct holder *holder = malloc(sizeof(*holder));
@@ -91,9 +103,14 @@ static int hold(struct udp_groups *groups, struct membership *membership)
     return 0;
 }
 
+static struct list *bucket_of(struct udp_groups *groups, const struct wire_gid *group)
+{
+    return &groups->memberships[hash_bytes(group, sizeof(*group)) % UDP_GROUP_BUCKETS];
+}
+
 static struct membership *find(struct udp_groups *groups, const struct wire_gid *group)
 {
-    list_for_each (node, &groups->memberships) {
+    list_for_each (node, bucket_of(groups, group)) {
         struct membership *membership = container_of(node, struct membership, node);
 
         if (wire_gid_equal(&membership->group, group))
@@ -121,7 +138,8 @@ int udp_groups_join(struct udp_groups *groups, const struct wire_gid *group)
         free(membership);
         return error;
     }
-    list_append(&groups->memberships, &membership->node);
+    list_append(bucket_of(groups, group), &membership->node);
+    groups->count++;
     tune_listener(groups);
     return 0;
 }
@@ -133,7 +151,10 @@ void udp_groups_leave(struct udp_groups *groups, const struct wire_gid *group)
     if (!membership || --membership->joins)
         return;
     change(groups, membership->holder, group, MCAST_LEAVE_GROUP);
+    list_remove(&membership->holder->node);
+    list_append(&groups->holders, &membership->holder->node);
     list_remove(&membership->node);
+    groups->count--;
     free(membership);
     tune_listener(groups);
 }

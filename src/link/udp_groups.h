@@ -4,10 +4,13 @@
 #include "base/list.h"
 #include "link/udp_socket.h"
 
+#define UDP_GROUP_BUCKETS 256
+
 struct udp_groups {
     const struct udp_socket *listener;
     unsigned interface;
-    struct list holders, memberships;
+    unsigned count;
+    struct list holders, full_holders, memberships[UDP_GROUP_BUCKETS];
 };
 
 /* `listener` will receive what is sent to the groups, and perhaps to those of other processes. */

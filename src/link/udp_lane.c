@@ -56,9 +56,6 @@ int udp_lane_open(struct udp_lane *lane, const struct udp_sender_config *config)
         setsockopt(lane->socket.fd, SOL_SOCKET, SO_ATTACH_FILTER, &deaf, sizeof(deaf));
         error = bind_source_port(lane);
     }
-    if (!error && getsockopt(lane->socket.fd, IPPROTO_IP, IP_TTL, &lane->default_ttl,
-                             &(socklen_t){sizeof(int)}))
-        error = -errno;
     if (error)
         udp_socket_close(&lane->socket);
     return error;
@@ -81,32 +78,27 @@ static void add_field(struct msghdr *header, int level, int type, uint32_t value
         add_control(header, level, type, &value, sizeof(value));
 }
 
-static struct udp_needs needs_of(const struct udp_train *train)
+/* 0 for a single packet. */
+static uint16_t segment_size_of(const struct udp_train *train)
 {
-    return (struct udp_needs){train->packets > 1 ? train->packet_size : 0,
-                              wire_gid_is_ipv4(&train->envelope.source) ? train->hop_limit : 0};
+    return train->packets > 1 ? train->packet_size : 0;
 }
 
 /*
  * For more than one control message the kernel allocates memory, which is a twentieth of a small
- * message's latency. So what train after train asks for becomes the socket's options.
+ * message's latency. So a segment size that train after train has becomes the socket's option.
  */
 void udp_lane_expect(const struct udp_train *train)
 {
     struct udp_lane *lane = train->lane;
-    struct udp_needs needs = needs_of(train);
+    uint16_t size = segment_size_of(train);
 
-    if (needs.segment_size != lane->latest.segment_size || needs.ttl != lane->latest.ttl)
+    if (size != lane->latest_size)
         lane->streak = 0;
-    lane->latest = needs;
-    if (++lane->streak != STREAK_TO_ADOPT)
-        return;
-    if (needs.segment_size != lane->options.segment_size &&
-        !udp_socket_set(&lane->socket, SOL_UDP, UDP_SEGMENT, needs.segment_size))
-        lane->options.segment_size = needs.segment_size;
-    if (needs.ttl != lane->options.ttl &&
-        !udp_socket_set(&lane->socket, IPPROTO_IP, IP_TTL, needs.ttl ? needs.ttl : -1))
-        lane->options.ttl = needs.ttl;
+    lane->latest_size = size;
+    if (++lane->streak == STREAK_TO_ADOPT && size != lane->segment_size &&
+        !udp_socket_set(&lane->socket, SOL_UDP, UDP_SEGMENT, size))
+        lane->segment_size = size;
 }
 
 void udp_lane_describe(const struct udp_train *train, struct udp_message *message,
@@ -114,7 +106,9 @@ void udp_lane_describe(const struct udp_train *train, struct udp_message *messag
 {
     const struct wire_gid *source = &train->envelope.source;
     const struct udp_lane *lane = train->lane;
-    struct udp_needs needs = needs_of(train);
+    uint16_t segment_size = segment_size_of(train);
+    /* As in Linux, only a group's packets take the path's hop limit. Others take the route's. */
+    uint8_t hop_limit = wire_gid_is_multicast(&train->envelope.destination) ? train->hop_limit : 0;
 
     message->bytes = (struct iovec){train->bytes, train->size};
     *header = (struct msghdr){
@@ -129,23 +123,20 @@ void udp_lane_describe(const struct udp_train *train, struct udp_message *messag
 
         memcpy(&from.ipi_spec_dst, source->bytes + 12, 4);
         add_control(header, IPPROTO_IP, IP_PKTINFO, &from, sizeof(from));
-        if (wire_gid_is_multicast(&train->envelope.destination))
-            add_field(header, IPPROTO_IP, IP_TTL, needs.ttl); /* the option is for unicast */
-        else if (needs.ttl != lane->options.ttl)
-            add_field(header, IPPROTO_IP, IP_TTL, needs.ttl ? needs.ttl : lane->default_ttl);
+        add_field(header, IPPROTO_IP, IP_TTL, hop_limit);
         add_field(header, IPPROTO_IP, IP_TOS, train->traffic_class);
     } else {
         struct in6_pktinfo from = {0};
 
         memcpy(&from.ipi6_addr, source, sizeof(*source));
         add_control(header, IPPROTO_IPV6, IPV6_PKTINFO, &from, sizeof(from));
-        add_field(header, IPPROTO_IPV6, IPV6_HOPLIMIT, train->hop_limit);
+        add_field(header, IPPROTO_IPV6, IPV6_HOPLIMIT, hop_limit);
         add_field(header, IPPROTO_IPV6, IPV6_TCLASS, train->traffic_class);
         add_field(header, IPPROTO_IPV6, IPV6_FLOWINFO,
                   htonl(train->flow_label & UDP_FLOW_LABEL_MASK));
     }
-    if (needs.segment_size != lane->options.segment_size)
-        add_control(header, SOL_UDP, UDP_SEGMENT, &needs.segment_size, sizeof(needs.segment_size));
+    if (segment_size != lane->segment_size)
+        add_control(header, SOL_UDP, UDP_SEGMENT, &segment_size, sizeof(segment_size));
 }
 
 bool udp_lane_is_stuck(struct udp_lane *lane)

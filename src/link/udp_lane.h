@@ -4,12 +4,6 @@
 #include "link/udp_sender.h"
 #include "wire/icrc.h"
 
-/* What a train may ask of its socket, either by a control message or by the socket's options. */
-struct udp_needs {
-    uint16_t segment_size; /* 0 for a single packet */
-    uint8_t ttl;           /* 0 for the system's default, and for IPv6 */
-};
-
 /*
  * A source port. A receiver may merge the packets of one flow (GRO), and then hands them all to one
  * process, so each block of destination QPs keeps to a lane, and blocks take the lanes in turn.
@@ -18,9 +12,9 @@ struct udp_lane {
     struct udp_socket socket;
     uint16_t port;
     uint64_t refusing_since;
-    struct udp_needs options, latest;
-    unsigned streak; /* of trains with the latest needs */
-    int default_ttl;
+    uint16_t segment_size; /* the socket's option */
+    uint16_t latest_size;
+    unsigned streak; /* of trains with the latest segment size */
 };
 
 /* Its packets have one size, but that the last may be shorter. */

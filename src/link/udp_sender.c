@@ -123,6 +123,11 @@ bool udp_flush(struct udp_sender *sender)
         struct udp_message messages[MAX_TRAINS];
         struct mmsghdr headers[MAX_TRAINS];
 
+        if (unlikely(!udp_socket_is_ours(&lane->socket))) {
+            settle(sender, trains, EBADF);
+            sender->first_train++;
+            continue;
+        }
         udp_lane_expect(trains);
         for (; count < left && trains[count].lane == lane; count++)
             udp_lane_describe(&trains[count], &messages[count], &headers[count].msg_hdr);
@@ -138,6 +143,42 @@ bool udp_flush(struct udp_sender *sender)
     }
     sender->first_train = sender->train_count = sender->used = 0;
     return true;
+}
+
+static void withdraw_from_train(struct udp_train *train, uint32_t qpn)
+{
+    size_t end = train->size;
+
+    train->size = train->packets = 0;
+    train->closed = true;
+    for (size_t at = 0; at < end; at += train->packet_size) {
+        size_t size = MIN(train->packet_size, end - at);
+        struct wire_packet packet;
+
+        if (wire_decode(&packet, train->bytes + at, size - WIRE_ICRC_SIZE) >= 0 &&
+            packet.dest_qpn == qpn && wire_is_reliable_request(packet.opcode))
+            continue;
+        memmove(train->bytes + train->size, train->bytes + at, size);
+        seal(train, train->bytes + train->size, size, train->packets++);
+        train->size += size;
+    }
+}
+
+void udp_withdraw(struct udp_sender *sender, const struct wire_gid *address, uint32_t qpn)
+{
+    unsigned kept = sender->first_train;
+
+    for (unsigned i = kept; i < sender->train_count; i++) {
+        struct udp_train *train = &sender->trains[i];
+
+        if (train->block == qpn >> UDP_BLOCK_SHIFT &&
+            wire_gid_equal(&train->envelope.destination, address))
+            withdraw_from_train(train, qpn);
+        train->closed = true; /* it may no longer end where the batch does */
+        if (train->packets)
+            sender->trains[kept++] = *train;
+    }
+    sender->train_count = kept;
 }
 
 /* The last train, if it goes this way and takes more packets. */

@@ -4,13 +4,15 @@
 
 #include <errno.h>
 
+static unsigned doubts;
+
 int udp_socket_open(struct udp_socket *udp, unsigned interface)
 {
     int type = SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-    *udp = (struct udp_socket){descriptor_keep(socket(AF_INET6, type, 0)), AF_INET6};
+    *udp = (struct udp_socket){descriptor_keep(socket(AF_INET6, type, 0)), AF_INET6, doubts};
     if (udp->fd < 0 && errno == EAFNOSUPPORT)
-        *udp = (struct udp_socket){descriptor_keep(socket(AF_INET, type, 0)), AF_INET};
+        *udp = (struct udp_socket){descriptor_keep(socket(AF_INET, type, 0)), AF_INET, doubts};
     if (udp->fd < 0)
         return -errno;
 
@@ -29,6 +31,18 @@ void udp_socket_close(struct udp_socket *udp)
     udp->fd = -1;
 }
 
+bool udp_socket_is_ours(struct udp_socket *udp)
+{
+    if (udp->doubts_seen != doubts && descriptor_is_kept(udp->fd))
+        udp->doubts_seen = doubts;
+    return udp->doubts_seen == doubts;
+}
+
+void udp_sockets_doubt(void)
+{
+    doubts++;
+}
+
 int udp_socket_bind(const struct udp_socket *udp, uint16_t port)
 {
     union udp_address address = {.ipv6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)}};
@@ -42,6 +56,8 @@ int udp_socket_set(const struct udp_socket *udp, int level, int option, int valu
 {
     if (udp->family == AF_INET && level == IPPROTO_IPV6)
         return 0;
+    if (!descriptor_is_kept(udp->fd))
+        return -EBADF;
     return setsockopt(udp->fd, level, option, &value, sizeof(value)) ? -errno : 0;
 }
 

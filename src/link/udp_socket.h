@@ -17,6 +17,7 @@
 struct udp_socket {
     int fd;     /* -1 when closed */
     int family; /* AF_INET6, or AF_INET where the kernel has no IPv6 */
+    unsigned doubts_seen;
 };
 
 union udp_address {
@@ -28,6 +29,13 @@ union udp_address {
 /* Opens a non-blocking socket that is tied to an interface. Returns 0 or a negative errno. */
 int udp_socket_open(struct udp_socket *udp, unsigned interface);
 void udp_socket_close(struct udp_socket *udp);
+
+/*
+ * Whether the program has not put a socket of its own at this number. Finding out takes a system
+ * call, so a yes holds until the owner next calls udp_sockets_doubt().
+ */
+bool udp_socket_is_ours(struct udp_socket *udp);
+void udp_sockets_doubt(void);
 
 /* These return 0 or a negative errno. The address is the wildcard. */
 int udp_socket_bind(const struct udp_socket *udp, uint16_t port);

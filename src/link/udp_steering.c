@@ -114,6 +114,8 @@ static void publish(struct udp_steering *steering)
     struct udp_filter filter;
     unsigned changes = ++table->changes, seen;
 
+    if (!descriptor_is_kept(steering->socket.fd))
+        return;
     do {
         seen = changes;
         build_filter(table, &filter);
@@ -322,7 +324,8 @@ static void survey(struct udp_steering *steering)
     socklen_t address_size = udp_address_of(&address, &steering->address);
 
     publish(steering);
-    if ((!others && !steering->seat->socket_index) || wire_gid_is_zero(&steering->address))
+    if ((!others && !steering->seat->socket_index) || wire_gid_is_zero(&steering->address) ||
+        !descriptor_is_kept(steering->socket.fd))
         return;
     store_be32(probe + PROBE_SURVEY_OFFSET, ++steering->table->surveys);
     store_be64(probe + PROBE_SECRET_OFFSET, steering->table->secret);
@@ -337,7 +340,7 @@ void udp_steering_review(struct udp_steering *steering)
 {
     char events[4096];
 
-    while (steering->departures >= 0 &&
+    while (steering->departures >= 0 && descriptor_is_kept(steering->departures) &&
            syscall(SYS_read, steering->departures, events, sizeof(events)) > 0)
         continue;
     steering->next_survey = steering->survey_gap = 0;

@@ -1,4 +1,5 @@
 /* Address handles, and the translation between address vectors and paths. */
+#include "host/ip_route.h"
 #include "verbs/limits.h"
 #include "verbs/verb.h"
 
@@ -8,6 +9,35 @@
 #define NO_VLAN           0xffff
 
 static atomic_uint ah_count;
+
+/* Containers that share a fabric's directory reach each other with no route between them. */
+static bool needs_route(const struct device *device, const struct wire_path *path)
+{
+    return !device_with_gid(&path->remote) &&
+           (device_is_on_network(device) || !strchr(host_settings()->fabric, '/'));
+}
+
+/* As Linux's ib_resolve_eth_dmac(), which leaves unicast paths to the IP stack. */
+static int resolve(const struct device *device, struct wire_path *path)
+{
+    char text[WIRE_GID_TEXT_SIZE];
+
+    if (wire_gid_is_multicast(&path->remote) ||
+        (path->roce_version == WIRE_ROCE_V1 && wire_gid_is_link_local(&path->remote)))
+        return 0;
+    if (wire_gid_is_ipv4(&path->local) != wire_gid_is_ipv4(&path->remote)) {
+        log_error("dgid %s and GID index %u are of different IP families",
+                  wire_gid_format(&path->remote, text), path->gid_index);
+        return -EINVAL;
+    }
+    if (needs_route(device, path) && ip_route_is_missing(device, path)) {
+        log_error("%s has no route to dgid %s", device->interface,
+                  wire_gid_format(&path->remote, text));
+        return -ENETUNREACH;
+    }
+    path->hop_limit = IP_ROUTE_HOP_LIMIT;
+    return 0;
+}
 
 int path_from_ah_attr(const struct device *device, const struct ibv_ah_attr *attr,
                       struct wire_path *path)
@@ -28,7 +58,7 @@ int path_from_ah_attr(const struct device *device, const struct ibv_ah_attr *att
     path->hop_limit = attr->grh.hop_limit;
     path->traffic_class = attr->grh.traffic_class;
     path->service_level = attr->sl & MAX_SERVICE_LEVEL;
-    return 0;
+    return resolve(device, path);
 }
 
 void path_to_ah_attr(const struct wire_path *path, struct ibv_ah_attr *attr)
@@ -77,18 +107,20 @@ EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
     return 0;
 }
 
-/* The GID to answer from: the one that was addressed or, for a group, one like the sender's. */
+/* The GID to answer from: the one addressed or, for a group or a lost address, a like one. */
 static int find_reply_gid(const struct device *device, const struct wire_path *arrival)
 {
-    bool to_group = wire_gid_is_multicast(&arrival->local);
+    bool is_stood_in_for = wire_gid_is_multicast(&arrival->local) ||
+                           (device_with_gid(&arrival->local) == device &&
+                            device_find_gid(device, &arrival->local, WIRE_ROCE_V2) < 0);
 
     for (int index = 0; index < DEVICE_GIDS; index++) {
         const struct device_gid *entry = &device->gids[index];
 
         if (wire_gid_is_zero(&entry->gid) || entry->roce_version != arrival->roce_version)
             continue;
-        if (to_group ? wire_gid_is_ipv4(&entry->gid) == wire_gid_is_ipv4(&arrival->remote)
-                     : wire_gid_equal(&entry->gid, &arrival->local))
+        if (is_stood_in_for ? wire_gid_is_ipv4(&entry->gid) == wire_gid_is_ipv4(&arrival->remote)
+                            : wire_gid_equal(&entry->gid, &arrival->local))
             return index;
     }
     return -ENOENT;

@@ -50,12 +50,22 @@ static void describe_datagram_notice(const struct cm_notice *notice, struct rdma
     }
 }
 
+/*
+ * A peer may ask to have more READs outstanding than we can answer. Servers accept with the very
+ * parameters of the event, which librdmacm would refuse. That does not happen on today's cards,
+ * whose two limits are equal. A profile keeps its card's ways.
+ */
+static uint8_t depth_to_offer(uint8_t asked)
+{
+    return host_settings()->profile ? asked : MIN(asked, HCA_MAX_RESPONDER_DEPTH);
+}
+
 static void describe_connection_notice(const struct wire_cm *message,
                                        struct rdma_ucm_conn_param *connection)
 {
     if (message->kind == WIRE_CM_REQ || message->kind == WIRE_CM_REP) {
         connection->qp_num = message->qpn ? message->qpn : message->xrc_qpn;
-        connection->responder_resources = message->requester_depth;
+        connection->responder_resources = depth_to_offer(message->requester_depth);
         connection->initiator_depth = message->responder_depth;
         connection->retry_count = message->retry_count;
         connection->rnr_retry_count = message->rnr_retry;
@@ -75,7 +85,9 @@ void rdma_cm_describe_notice(const struct cm_notice *notice, struct rdma_ucm_eve
     event->id = notice->group ? notice->group->handle : subject->handle;
     event->event = notice->type;
     event->status = notice->status;
-    if (subject->type == HCA_UD)
+    if (notice->type >= CM_FROM_PROGRAM)
+        memcpy(&event->param, &notice->argument, sizeof(notice->argument));
+    else if (subject->type == HCA_UD)
         describe_datagram_notice(notice, &event->param.ud);
     else
         describe_connection_notice(&notice->message, &event->param.conn);

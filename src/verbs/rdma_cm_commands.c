@@ -7,6 +7,16 @@
 #include <infiniband/verbs.h>
 #include <stdlib.h>
 
+/* The newest commands, which the headers of many systems lack. */
+struct resolve_service {
+    uint32_t id;
+};
+
+struct write_event {
+    uint32_t id, reserved, event, status;
+    uint64_t argument;
+};
+
 union arguments {
     struct rdma_ucm_create_id create;
     struct rdma_ucm_destroy_id destroy;
@@ -25,6 +35,7 @@ union arguments {
     struct rdma_ucm_join_ip_mcast join;
     struct rdma_ucm_join_mcast wide_join;
     struct rdma_ucm_migrate_id migrate;
+    struct write_event event;
 };
 
 struct call {
@@ -307,6 +318,8 @@ static int join_wide(struct call *call)
     struct rdma_ucm_join_ip_mcast in = {.uid = call->in.wide_join.uid,
                                         .addr = narrow(&call->in.wide_join.addr)};
 
+    if (call->in.wide_join.join_flags >= RDMA_MC_JOIN_FLAG_RESERVED)
+        return -EINVAL;
     call->in.join = in;
     return join_group(call);
 }
@@ -314,6 +327,20 @@ static int join_wide(struct call *call)
 static int query_wide(struct call *call)
 {
     return rdma_cm_describe_part(call->id, call->in.query.option, &call->out.query);
+}
+
+/* Only an InfiniBand subnet has an administrator to ask. */
+static int resolve_service(struct call *call)
+{
+    return call->id->device && call->id->state == CM_ID_BOUND ? -EOPNOTSUPP : -EINVAL;
+}
+
+/* rdma_resolve_addrinfo() asks the resolver itself, and reports the result in this way. */
+static int write_event(struct call *call)
+{
+    const struct write_event *in = &call->in.event;
+
+    return cm_id_write_notice(call->id, in->event, (int)in->status, in->argument);
 }
 
 enum { NOWHERE = -1 };
@@ -364,6 +391,10 @@ static const struct command commands[] = {
     COMMAND(BIND, bind_wide, ON_ID(bind), GIVES_NOTHING),
     COMMAND(RESOLVE_ADDR, resolve_wide, ON_ID(resolve_addr), GIVES_NOTHING),
     COMMAND(JOIN_MCAST, join_wide, ON_ID(join_mcast), GIVES_NUMBER(join_mcast)),
+    [RDMA_CM_RESOLVE_SERVICE] = {"RESOLVE_IB_SERVICE", resolve_service,
+                                 sizeof(struct resolve_service), 0, GIVES_NOTHING},
+    [RDMA_CM_WRITE_EVENT] = {"WRITE_CM_EVENT", write_event, sizeof(struct write_event), 0,
+                             GIVES_NOTHING},
 };
 
 static int find_id(const struct command *command, struct call *call)
@@ -408,7 +439,9 @@ int rdma_cm_execute(struct cm_channel *channel, const void *bytes, size_t size)
     if (size < sizeof(header))
         return -EINVAL;
     memcpy(&header, bytes, sizeof(header));
-    if (header.cmd >= ARRAY_SIZE(commands) || !commands[header.cmd].run)
+    if (header.cmd >= ARRAY_SIZE(commands))
+        return -EINVAL;
+    if (!commands[header.cmd].run)
         return -ENOSYS;
 
     const struct command *command = &commands[header.cmd];

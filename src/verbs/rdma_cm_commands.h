@@ -5,6 +5,9 @@
 
 #include <rdma/rdma_user_cm.h>
 
+/* RESOLVE_IB_SERVICE and WRITE_CM_EVENT, which the headers of many systems lack. */
+enum { RDMA_CM_RESOLVE_SERVICE = RDMA_USER_CM_CMD_JOIN_MCAST + 1, RDMA_CM_WRITE_EVENT };
+
 /*
  * Carries out what a program wrote to a channel, under the host's lock. Returns 0 or -errno, which
  * is -EAGAIN only if it asks for an event and there is none.

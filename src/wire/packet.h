@@ -130,6 +130,14 @@ struct wire_packet {
 /* The traits of an opcode; 0 if it is not one that we know. */
 extern const uint16_t wire_traits[256];
 
+static inline bool wire_is_reliable_request(uint8_t opcode)
+{
+    uint8_t transport = opcode & WIRE_TRANSPORT_MASK;
+
+    return transport != WIRE_UC && transport != WIRE_UD &&
+           !(wire_traits[opcode] & WIRE_IS_RESPONSE);
+}
+
 /* The size of the BTH and the extended headers of a known opcode. */
 size_t wire_headers_size(uint8_t opcode);
 

@@ -69,7 +69,7 @@ static void send_packets(struct input *input)
 
     packet.dest_qpn = take(input, 1);
     for (unsigned count = 1 + take(input, 1) % MAX_BURST; count; count--) {
-        struct outbound outbound = {qpn,    0, &path,       &packet,
+        struct outbound outbound = {qpn,    0, 0,           &path,           &packet,
                                     &piece, 1, &run.faults, &run.icrc_errors};
 
         packet.psn = run.sent;

@@ -51,6 +51,12 @@ static const struct places {
     [CMD(JOIN_IP_MCAST)] = {AT(join_ip_mcast, id), AT(join_ip_mcast, response)},
     [CMD(LEAVE_MCAST)] = {AT(destroy_id, id), AT(destroy_id, response)},
     [CMD(MIGRATE_ID)] = {AT(migrate_id, id), AT(migrate_id, response)},
+    [CMD(QUERY)] = {AT(query, id), AT(query, response)},
+    [CMD(BIND)] = {AT(bind, id), 0},
+    [CMD(RESOLVE_ADDR)] = {AT(resolve_addr, id), 0},
+    [CMD(JOIN_MCAST)] = {AT(join_mcast, id), AT(join_mcast, response)},
+    [RDMA_CM_RESOLVE_SERVICE] = {HEADER_SIZE, 0},
+    [RDMA_CM_WRITE_EVENT] = {HEADER_SIZE, 0},
 };
 
 /* Handles depend on earlier runs, so a step names the first that it was given 0, and so on. */
@@ -109,7 +115,7 @@ static void learn(uint32_t command, const uint8_t *response)
 
     if (command == CMD(CREATE_ID)) {
         run.ids.handles[run.ids.count++] = word_at(response);
-    } else if (command == CMD(JOIN_IP_MCAST)) {
+    } else if (command == CMD(JOIN_IP_MCAST) || command == CMD(JOIN_MCAST)) {
         run.groups.handles[run.groups.count++] = word_at(response);
     } else if (command == CMD(GET_EVENT)) {
         memcpy(&event, response, offsetof(struct rdma_ucm_event_resp, reserved));
@@ -185,6 +191,7 @@ static void forge_datagram(struct input *input)
         if (id && id->connection) {
             message.receiver_id = id->connection->id;
             message.sender_id = id->connection->peer_id;
+            message.transaction ^= id->connection->transaction;
         }
         wire_cm_encode(&message, mad);
     }
@@ -219,9 +226,14 @@ static void meet_self(void)
     }
 }
 
+static void ignore_change(unsigned device)
+{
+    (void)device;
+}
+
 void target_prepare(void)
 {
-    static const struct host_face face;
+    static const struct host_face face = {.gids_changed = ignore_change};
 
     for (const struct setting *setting = setting_table; setting->option; setting++)
         unsetenv(setting->variable);
@@ -360,11 +372,45 @@ static void multicast(void)
     COMMAND(CREATE_ID, create_id, .uid = 1, .ps = CM_SPACE_UDP);
     COMMAND(SET_OPTION, set_option, .optname = RDMA_OPTION_ID_TOS, .optlen = 1);
     COMMAND(SET_OPTION, set_option, .optname = RDMA_OPTION_ID_REUSEADDR, .optlen = 4);
-    COMMAND(BIND_IP, bind_ip, .addr = address("127.0.0.1", 0));
+    COMMAND(BIND_IP, bind_ip, .addr = address("127.1.0.1", 0));
     COMMAND(SET_OPTION, set_option, .optname = RDMA_OPTION_ID_AFONLY, .optlen = 4);
     COMMAND(JOIN_IP_MCAST, join_ip_mcast, .uid = 2, .addr = address("239.0.0.9", 0));
     await(CM_GROUP_JOINED);
     COMMAND(LEAVE_MCAST, destroy_id, .id = 0);
+}
+
+static struct __kernel_sockaddr_storage wide(const char *text, uint16_t port)
+{
+    struct sockaddr_in6 narrow = address(text, port);
+    struct __kernel_sockaddr_storage storage = {0};
+
+    memcpy(&storage, &narrow, sizeof(narrow));
+    return storage;
+}
+
+static void wide_commands(void)
+{
+    COMMAND(CREATE_ID, create_id, .uid = 1, .ps = CM_SPACE_UDP);
+    COMMAND(BIND, bind, .addr = wide("127.0.0.1", PORT));
+    COMMAND(RESOLVE_ADDR, resolve_addr, .dst_addr = wide("127.0.0.1", PORT));
+    await(CM_ADDRESS_RESOLVED);
+    COMMAND(QUERY, query, .option = RDMA_USER_CM_QUERY_GID);
+    COMMAND(JOIN_MCAST, join_mcast, .uid = 2, .addr = wide("239.0.0.9", 0));
+    COMMAND(CREATE_ID, create_id, .uid = 3, .ps = CM_SPACE_TCP);
+    run.expected_error = -EINVAL;
+    COMMAND(BIND, bind, .id = 1, .addr = wide("fe80::1", PORT));
+}
+
+static void written_events(void)
+{
+    uint32_t event[] = {0, 0, CM_FROM_PROGRAM, 5, 6, 7};
+
+    COMMAND(CREATE_ID, create_id, .uid = 1, .ps = CM_SPACE_TCP);
+    play_command(0, RDMA_CM_WRITE_EVENT, event, sizeof(event));
+    play_command(0, RDMA_CM_WRITE_EVENT, event, sizeof(event));
+    await(CM_FROM_PROGRAM);
+    run.expected_error = -EINVAL;
+    play_command(0, RDMA_CM_RESOLVE_SERVICE, event, sizeof(event));
 }
 
 /* Ids may share a port until one listens. */
@@ -379,7 +425,7 @@ static void rivals(void)
     }
     COMMAND(SET_OPTION, set_option, .id = 2, .optname = RDMA_OPTION_ID_AFONLY, .optlen = 4);
     COMMAND(LISTEN, listen, .id = 2);
-    run.expected_error = -EADDRINUSE;
+    run.expected_error = -EADDRNOTAVAIL;
     COMMAND(LISTEN, listen, .id = 0);
 }
 
@@ -418,6 +464,8 @@ void target_make_seeds(void)
     seed("rejection", rejection);
     seed("lookup", lookup);
     seed("multicast", multicast);
+    seed("wide_commands", wide_commands);
+    seed("written_events", written_events);
     seed("rivals", rivals);
     seed("stranger", stranger);
 }

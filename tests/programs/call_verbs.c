@@ -29,6 +29,7 @@ int main(void)
     CALL(modify_qp,
          !move_to(&end, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
     REQUIRE(!move_to(&end, IBV_QPS_ERR, 0));
+    REQUIRE(!ibv_query_gid(end.context, 1, GID_INDEX, &address.grh.dgid));
     CALL(create_ah, ibv_create_ah(end.pd, &address));
     CALL(post_send, !post(&end, make_request(&end, IBV_WR_SEND, 8)));
     CALL(post_recv, !post_receive(&end, 8));

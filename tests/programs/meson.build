@@ -8,6 +8,8 @@ test_programs = {
   'crash_rounds': [ibverbs],
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
+  'path_cases': [ibverbs],
+  'rdma_cm_cases': [ibverbs, rdmacm],
   'rdma_cm_descriptor': [rdmacm, threads],
   'rdma_cm_first_calls': [rdmacm, threads],
   'queue_cases': [ibverbs],

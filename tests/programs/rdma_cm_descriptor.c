@@ -179,7 +179,7 @@ static void forked(void)
     if (child == 0) {
         EXPECT(rdma_resolve_route(id, 1000) == -1 && errno == EACCES);
         EXPECT(rdma_destroy_id(id) == 0);
-        EXPECT(rdma_bind_addr(new_id(channel), loopback(port)) == -1 && errno == EADDRINUSE);
+        EXPECT(rdma_bind_addr(new_id(channel), loopback(port)) == -1 && errno == EADDRNOTAVAIL);
         EXPECT(!is_readable(channel->fd));
         cause_event();
         take_event(NULL);
@@ -290,6 +290,8 @@ static void bad_commands(void)
     EXPECT(write(channel->fd, &disconnect, sizeof(disconnect) - 1) == -1 && errno == EINVAL);
     EXPECT(write(channel->fd, &disconnect, 1) == -1 && errno == EINVAL);
     disconnect.command = 1000;
+    EXPECT(write(channel->fd, &disconnect, sizeof(disconnect)) == -1 && errno == EINVAL);
+    disconnect.command = 13; /* GET_OPTION, which Linux numbers and lacks */
     EXPECT(write(channel->fd, &disconnect, sizeof(disconnect)) == -1 && errno == ENOSYS);
 }
 

@@ -30,15 +30,15 @@ static void *listen_and_resolve(void *delay)
 
     REQUIRE(channel && !rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
     REQUIRE(!rdma_bind_addr(listener, (struct sockaddr *)&address) && !rdma_listen(listener, 1));
-    REQUIRE(listener->verbs && rdma_get_src_port(listener));
+    REQUIRE(rdma_get_src_port(listener));
     REQUIRE(!rdma_create_id(channel, &caller, NULL, RDMA_PS_TCP));
     REQUIRE(!rdma_resolve_addr(caller, NULL, rdma_get_local_addr(listener), TIMEOUT_MS));
     expect_event(caller, RDMA_CM_EVENT_ADDR_RESOLVED);
-    REQUIRE(rdma_get_dst_port(caller) == rdma_get_src_port(listener));
+    REQUIRE(caller->verbs && rdma_get_dst_port(caller) == rdma_get_src_port(listener));
     REQUIRE(!rdma_resolve_route(caller, TIMEOUT_MS));
     expect_event(caller, RDMA_CM_EVENT_ROUTE_RESOLVED);
     REQUIRE(caller->route.num_paths == 1 && caller->route.path_rec->mtu == IBV_MTU_4096);
-    REQUIRE(!memcmp(&caller->route.path_rec->dgid, &listener->route.addr.addr.ibaddr.sgid,
+    REQUIRE(!memcmp(&caller->route.path_rec->dgid, &caller->route.addr.addr.ibaddr.sgid,
                     sizeof(union ibv_gid)));
     return NULL;
 }

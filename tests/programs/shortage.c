@@ -305,7 +305,9 @@ static bool takes_event(struct rdma_event_channel *channel, enum rdma_cm_event_t
     if (rdma_get_cm_event(channel, &event))
         return false;
 
-    bool is_rejected = event->event == RDMA_CM_EVENT_REJECTED;
+    /* librdmacm opens the device when an address is resolved, and reports a failure as an event. */
+    bool is_rejected =
+        event->event == RDMA_CM_EVENT_REJECTED || event->event == RDMA_CM_EVENT_ADDR_ERROR;
 
     REQUIRE((event->event == type || is_rejected) && !rdma_ack_cm_event(event));
     return !is_rejected || blame_shortage();

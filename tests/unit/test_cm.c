@@ -405,9 +405,56 @@ TEST(lookup_survives_loss)
     assert_true(client.last_reported.qpn == SERVER_QPN && client.last_reported.qkey == 77);
 }
 
+TEST(answers_to_an_earlier_request_with_the_same_id_are_not_taken)
+{
+    static const enum wire_cm_kind kinds[] = {WIRE_CM_REJ, WIRE_CM_REP};
+
+    request(HCA_RC);
+    for (size_t i = 0; i < ARRAY_SIZE(kinds); i++)
+        cm_receive(&client.cm, &client.route,
+                   &(struct wire_cm){.kind = kinds[i],
+                                     .transaction = client.connection->transaction + 1,
+                                     .sender_id = 5,
+                                     .receiver_id = client.connection->id});
+    assert_int_equal(client.connection->state, CM_REQ_SENT);
+    reply();
+    assert_int_equal(client.connection->attributes.peer_qpn, SERVER_QPN);
+}
+
+TEST(late_request_is_known_after_a_burst_of_others)
+{
+    request(HCA_RC);
+
+    struct wire_cm late = client.connection->last_sent;
+
+    reply();
+    confirm();
+    for (int round = 0; round < 5000; round++) {
+        release(&client);
+        release(&server);
+        establish(HCA_RC);
+    }
+
+    int requests = server.requests;
+
+    cm_receive(&server.cm, &server.route, &late);
+    assert_int_equal(server.requests, requests);
+    assert_int_equal(server.connection->state, CM_ESTABLISHED);
+}
+
+TEST(unanswered_disconnect_gives_up)
+{
+    establish(HCA_RC);
+    wire.to_lose[WIRE_CM_DREQ] = 100;
+    cm_disconnect(client.connection);
+    pass(100 * SECOND);
+    assert_int_equal(client.events[CM_EVENT_DISCONNECTED], 1);
+    assert_true(client.connection->has_given_up);
+}
+
 TEST(timewait_does_not_pile_up)
 {
-    for (int round = 0; round < 3 * CM_MAX_RELEASED; round++) {
+    for (int round = 0; round < CM_MAX_RELEASED + 1000; round++) {
         establish(HCA_RC);
         release(&client);
         release(&server);
@@ -464,6 +511,9 @@ int main(void)
         CASE(strangers_cannot_disconnect),
         CASE(death_ends_only_that_peers_exchanges),
         CASE(lookup_survives_loss),
+        CASE(answers_to_an_earlier_request_with_the_same_id_are_not_taken),
+        CASE(late_request_is_known_after_a_burst_of_others),
+        CASE(unanswered_disconnect_gives_up),
         CASE(timewait_does_not_pile_up),
         CASE(bad_wire_changes_no_outcome),
     };

@@ -110,12 +110,42 @@ static void packets_arrive_whole_with_their_path(void **state)
             assert_int_equal(arrival.packet.length, lengths[i]);
             assert_memory_equal(arrival.packet.payload, payload + i, lengths[i]);
             assert_true(wire_gid_equal(&arrival.path->local, &path->remote));
-            assert_int_equal(arrival.path->hop_limit, 9);
+            assert_int_equal(arrival.path->hop_limit, 64); /* the route's */
             assert_int_equal(arrival.path->traffic_class, 0x68);
             assert_int_equal(arrival.path->flow_label, path->flow_label);
         }
     }
     assert_int_equal(discards, 0);
+    close_end(&end);
+}
+
+/* The first and third are requests for the QP that ends. Those that stay need new ICRCs. */
+static void withdrawn_requests_do_not_leave(void **state)
+{
+    static const struct wire_packet packets[] = {
+        {.opcode = WIRE_SEND_ONLY, .dest_qpn = 0x4321, .psn = 0, .length = 8},
+        {.opcode = WIRE_SEND_ONLY, .dest_qpn = 0x4322, .psn = 1, .length = 8},
+        {.opcode = WIRE_SEND_ONLY, .dest_qpn = 0x4321, .psn = 2, .length = 8},
+        {.opcode = WIRE_ACK, .dest_qpn = 0x4321, .psn = 3},
+        {.opcode = WIRE_SEND_ONLY, .dest_qpn = 0x4321, .psn = 4, .length = 8},
+    };
+    static uint8_t payload[8];
+    struct end end = {0};
+
+    (void)state;
+    assert_true(open_end(&end));
+    for (size_t i = 0; i < ARRAY_SIZE(packets); i++)
+        send_packet(&ipv4, packets[i], payload);
+    udp_withdraw(sender, &ipv4.remote, 0x4321);
+    send_packet(&ipv4, (struct wire_packet){.opcode = WIRE_ACK, .dest_qpn = 0x4321, .psn = 5},
+                payload);
+    assert_true(udp_flush(sender));
+    for (uint32_t psn = 1; psn <= 5; psn += 2) {
+        struct udp_arrival arrival = next_arrival(&end);
+
+        assert_int_equal(arrival.verdict, UDP_GOOD);
+        assert_int_equal(arrival.packet.psn, psn);
+    }
     close_end(&end);
 }
 
@@ -129,7 +159,7 @@ static void exchange(struct end *end, unsigned shape)
     struct wire_path path = shape & IPV6_BIT ? ipv6 : ipv4;
     struct wire_packet packet = {.opcode = WIRE_SEND_ONLY, .length = shape & LONG_BIT ? 100 : 8};
     bool is_multicast = (shape & (GROUP_BIT | IPV6_BIT)) == GROUP_BIT;
-    unsigned count = shape & TRAIN_BIT ? 3 : 1, default_hop_limit = is_multicast ? 1 : 64;
+    unsigned count = shape & TRAIN_BIT ? 3 : 1;
 
     path.hop_limit = shape & HOP_LIMIT_BIT ? 9 : 0;
     if (is_multicast)
@@ -142,7 +172,7 @@ static void exchange(struct end *end, unsigned shape)
 
         assert_int_equal(arrival.verdict, UDP_GOOD);
         assert_int_equal(arrival.packet.length, packet.length);
-        assert_int_equal(arrival.path->hop_limit, path.hop_limit ?: default_hop_limit);
+        assert_int_equal(arrival.path->hop_limit, is_multicast ? path.hop_limit ?: 1 : 64);
     }
 }
 
@@ -412,6 +442,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(packets_arrive_whole_with_their_path),
+        cmocka_unit_test(withdrawn_requests_do_not_leave),
         cmocka_unit_test(a_streak_leaves_no_mark_on_the_next_train),
         cmocka_unit_test(bad_datagrams_are_told_apart),
         cmocka_unit_test(more_groups_than_one_socket_may_join),

@@ -1,0 +1,333 @@
+/* The connection manager's addresses, events and costs. Both ends are in this process. */
+#include "cases.h"
+#include "rig.h"
+
+#include <arpa/inet.h>
+#include <dlfcn.h>
+#include <netdb.h>
+#include <poll.h>
+#include <rdma/rdma_cma.h>
+#include <sys/wait.h>
+#include <time.h>
+
+enum { PORT = 7471, USER_EVENT = 18, ADDRINFO_RESOLVED = 16 };
+
+static struct rdma_event_channel *channel;
+
+/* The text may name a scope. */
+static struct sockaddr *address(const char *text, unsigned port)
+{
+    static struct sockaddr_in6 result;
+    struct addrinfo *found;
+
+    REQUIRE(text &&
+            !getaddrinfo(text, NULL, &(struct addrinfo){.ai_flags = AI_NUMERICHOST}, &found));
+    memcpy(&result, found->ai_addr, found->ai_addrlen);
+    freeaddrinfo(found);
+    result.sin6_port = htons(port);
+    return (struct sockaddr *)&result;
+}
+
+static struct rdma_cm_id *new_id(enum rdma_port_space space)
+{
+    struct rdma_cm_id *id;
+
+    REQUIRE(!rdma_create_id(channel, &id, NULL, space));
+    return id;
+}
+
+static struct rdma_cm_event expect_event(int type)
+{
+    struct rdma_cm_event *event, copy;
+
+    REQUIRE(poll(&(struct pollfd){channel->fd, POLLIN, 0}, 1, 100000) == 1);
+    REQUIRE(!rdma_get_cm_event(channel, &event));
+    copy = *event;
+    REQUIRE(!rdma_ack_cm_event(event) && (int)copy.event == type);
+    return copy;
+}
+
+static void report_bind(const char *text)
+{
+    struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+
+    if (rdma_bind_addr(id, address(text, PORT)))
+        printf("%d\n", errno);
+    else
+        puts(id->verbs ? id->verbs->device->name : "none");
+}
+
+/* Binds to each address on the input, and prints the errno or the device. */
+static void bind_each(void)
+{
+    char text[64];
+
+    setlinebuf(stdout);
+    while (scanf("%63s", text) == 1)
+        report_bind(text);
+}
+
+static struct rdma_cm_id *listen_on(unsigned port)
+{
+    struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+
+    REQUIRE(!rdma_bind_addr(id, address("127.0.0.1", port)) && !rdma_listen(id, 0));
+    return id;
+}
+
+static struct rdma_cm_id *aim_at(unsigned port)
+{
+    struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+
+    REQUIRE(!rdma_resolve_addr(id, NULL, address("127.0.0.1", port), 1000));
+    expect_event(RDMA_CM_EVENT_ADDR_RESOLVED);
+    REQUIRE(!rdma_resolve_route(id, 1000));
+    expect_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
+    return id;
+}
+
+static void give_qp(struct rdma_cm_id *id)
+{
+    REQUIRE(!rdma_create_qp(
+        id, NULL, &(struct ibv_qp_init_attr){.cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC}));
+}
+
+static void accept_what_is_offered(void)
+{
+    listen_on(PORT);
+
+    struct rdma_cm_id *client = aim_at(PORT);
+
+    give_qp(client);
+    REQUIRE(!rdma_connect(client, NULL)); /* which asks for the most that the device allows */
+
+    struct rdma_cm_event request = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST);
+    struct ibv_qp_attr attr;
+
+    give_qp(request.id);
+    request.param.conn.private_data_len = 0;
+    REQUIRE(!rdma_accept(request.id, &request.param.conn));
+    expect_event(RDMA_CM_EVENT_ESTABLISHED);
+    expect_event(RDMA_CM_EVENT_ESTABLISHED);
+    REQUIRE(
+        !ibv_query_qp(client->qp, &attr, IBV_QP_MAX_QP_RD_ATOMIC, &(struct ibv_qp_init_attr){0}));
+    REQUIRE(attr.max_rd_atomic == request.param.conn.responder_resources);
+}
+
+/* Without QPs. Returns the server's id. */
+static struct rdma_cm_id *start_connecting(struct rdma_cm_id *client, uint32_t qpn)
+{
+    REQUIRE(!rdma_connect(client, &(struct rdma_conn_param){.qp_num = qpn}));
+    return expect_event(RDMA_CM_EVENT_CONNECT_REQUEST).id;
+}
+
+static void finish_connecting(struct rdma_cm_id *client, struct rdma_cm_id *server, uint32_t qpn)
+{
+    REQUIRE(!rdma_accept(server, &(struct rdma_conn_param){.qp_num = qpn}));
+    expect_event(RDMA_CM_EVENT_CONNECT_RESPONSE);
+    REQUIRE(!rdma_establish(client));
+    expect_event(RDMA_CM_EVENT_ESTABLISHED);
+}
+
+/* The server hears of it, and never agrees. */
+static void unanswered_disconnect(void)
+{
+    listen_on(PORT);
+
+    struct rdma_cm_id *client = aim_at(PORT);
+
+    finish_connecting(client, start_connecting(client, 2), 3);
+    REQUIRE(!rdma_disconnect(client) && expect_event(RDMA_CM_EVENT_DISCONNECTED).status == 0);
+    REQUIRE(expect_event(RDMA_CM_EVENT_DISCONNECTED).status == -ETIMEDOUT);
+    REQUIRE(expect_event(RDMA_CM_EVENT_TIMEWAIT_EXIT).status == 0);
+}
+
+static _Atomic bool is_out_of_memory;
+
+#if defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
+
+void *__libc_malloc(size_t size);
+
+/* librdmacm is not under test. */
+void *malloc(size_t size)
+{
+    Dl_info place;
+
+    if (is_out_of_memory && dladdr(__builtin_return_address(0), &place) &&
+        strstr(place.dli_fname, "libsofthca")) {
+        errno = ENOMEM;
+        return NULL;
+    }
+    return __libc_malloc(size);
+}
+
+#endif
+
+static void events_without_memory(void)
+{
+    listen_on(PORT);
+
+    struct rdma_cm_id *client = aim_at(PORT), *server = start_connecting(client, 2), *another;
+
+    is_out_of_memory = true;
+    REQUIRE(rdma_create_id(channel, &another, NULL, RDMA_PS_TCP) && errno == ENOMEM);
+    finish_connecting(client, server, 3);
+    REQUIRE(!rdma_disconnect(client) && expect_event(RDMA_CM_EVENT_DISCONNECTED).id == server);
+    REQUIRE(!rdma_disconnect(server) && expect_event(RDMA_CM_EVENT_DISCONNECTED).id == client);
+    expect_event(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+    expect_event(RDMA_CM_EVENT_TIMEWAIT_EXIT);
+}
+
+/* Each child dies with the port. There are more of them than member numbers go round. */
+static void ports_of_the_dead(void)
+{
+    for (int round = 0, status; round < 70; round++) {
+        pid_t child = fork();
+
+        if (child == 0) {
+            channel = rdma_create_event_channel();
+            listen_on(PORT + round % 2);
+            _exit(0);
+        }
+        REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+    }
+    listen_on(PORT);
+}
+
+/* These calls are newer than many systems' headers. */
+static void resolve_addrinfo(void)
+{
+    int (*resolve)(struct rdma_cm_id *, const char *, const char *, const struct rdma_addrinfo *) =
+        dlsym(RTLD_DEFAULT, "rdma_resolve_addrinfo");
+    int (*query)(struct rdma_cm_id *, struct rdma_addrinfo **) =
+        dlsym(RTLD_DEFAULT, "rdma_query_addrinfo");
+    int (*write_event)(struct rdma_cm_id *, int, int, uint64_t) =
+        dlsym(RTLD_DEFAULT, "rdma_write_cm_event");
+    struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
+    struct rdma_addrinfo *info;
+    uint64_t argument;
+
+    REQUIRE(resolve && query && write_event && !resolve(id, "127.0.0.1", "7471", NULL));
+    REQUIRE(expect_event(ADDRINFO_RESOLVED).status == 0 && !query(id, &info));
+    REQUIRE(memcmp(info->ai_dst_addr, address("127.0.0.1", PORT), sizeof(struct sockaddr_in)) == 0);
+    REQUIRE(!write_event(id, USER_EVENT, -5, 0x123456789abc));
+
+    struct rdma_cm_event event = expect_event(USER_EVENT);
+
+    memcpy(&argument, &event.param, sizeof(argument));
+    REQUIRE(event.id == id && event.status == -5 && argument == 0x123456789abc);
+}
+
+static unsigned count;
+static struct rdma_cm_id **ids;
+
+static void destroy_ids(unsigned number)
+{
+    while (number--)
+        REQUIRE(!rdma_destroy_id(ids[number]));
+}
+
+static void many_listeners(void)
+{
+    for (unsigned i = 0; i < count; i++)
+        ids[i] = listen_on(1 + i);
+    destroy_ids(count);
+}
+
+/* A port space has fewer than 30,000 ports to pick from. The events are never taken. */
+static void many_binds(void)
+{
+    for (unsigned i = 0; i < count; i++) {
+        ids[i] = new_id(i % 2 ? RDMA_PS_TCP : RDMA_PS_UDP);
+        REQUIRE(!rdma_resolve_addr(ids[i], NULL, address("127.0.0.1", PORT), 1000));
+    }
+    destroy_ids(count);
+}
+
+static void many_sharers(void)
+{
+    for (unsigned i = 0; i < count; i++) {
+        ids[i] = new_id(RDMA_PS_TCP);
+        REQUIRE(!rdma_set_option(ids[i], RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &(int){1}, 4));
+        REQUIRE(!rdma_bind_addr(ids[i], address("0.0.0.0", PORT)));
+    }
+    destroy_ids(count);
+}
+
+/* Each has two ids. */
+static void many_connections(void)
+{
+    struct rdma_cm_id *listener = listen_on(PORT);
+
+    for (unsigned i = 0; i + 1 < count; i += 2) {
+        ids[i] = aim_at(PORT);
+        ids[i + 1] = start_connecting(ids[i], 2 + i);
+        finish_connecting(ids[i], ids[i + 1], 3 + i);
+    }
+    destroy_ids(count);
+    REQUIRE(!rdma_destroy_id(listener));
+}
+
+static union ibv_gid group(unsigned number)
+{
+    return (union ibv_gid){{[10] = 0xff, 0xff, 239, 1, number >> 8, number}};
+}
+
+/* As many as the device allows. */
+static void many_groups(void)
+{
+    struct ibv_device_attr limits;
+    struct end end;
+
+    open_end(&end, IBV_QPT_UD, false);
+    REQUIRE(!ibv_query_device(end.context, &limits));
+    for (int pass = 0; pass < 2; pass++) {
+        for (unsigned i = 0; i < count && i < (unsigned)limits.max_mcast_grp; i++) {
+            union ibv_gid gid = group(i);
+
+            REQUIRE(!(pass ? ibv_detach_mcast : ibv_attach_mcast)(end.qp, &gid, 0));
+        }
+    }
+}
+
+static void many_address_handles(void)
+{
+    struct end end;
+
+    open_end(&end, IBV_QPT_UD, false);
+    end.attr.ah_attr.grh.dgid = end.card.gid;
+    for (unsigned i = 0; i < count; i++)
+        REQUIRE((ids[i] = (void *)ibv_create_ah(end.pd, &end.attr.ah_attr)));
+    for (unsigned i = 0; i < count; i++)
+        REQUIRE(!ibv_destroy_ah((void *)ids[i]));
+}
+
+/* The cases of many things take their number from COUNT, and print their CPU seconds. */
+int main(int argc, char **argv)
+{
+    static const struct named_case cases[] = {
+        {"bind_each", bind_each},
+        {"accept_what_is_offered", accept_what_is_offered},
+        {"unanswered_disconnect", unanswered_disconnect},
+        {"events_without_memory", events_without_memory},
+        {"ports_of_the_dead", ports_of_the_dead},
+        {"resolve_addrinfo", resolve_addrinfo},
+        {"many_listeners", many_listeners},
+        {"many_binds", many_binds},
+        {"many_sharers", many_sharers},
+        {"many_connections", many_connections},
+        {"many_groups", many_groups},
+        {"many_address_handles", many_address_handles},
+        {0},
+    };
+
+    count = strtol(getenv("COUNT") ?: "0", NULL, 10);
+    REQUIRE((ids = calloc(count + 1, sizeof(void *))) && (channel = rdma_create_event_channel()));
+
+    clock_t start = clock();
+
+    run_named_case(argc, argv, cases);
+    if (count)
+        printf("%.4f\n", (double)(clock() - start) / CLOCKS_PER_SEC);
+    return 0;
+}
