@@ -26,6 +26,7 @@ verbs_sources = verbs_rdma_cm_sources + files(
   'qp_request.c',
   'query.c',
   'rdma_cm.c',
+  'reading.c',
   'receive.c',
   'refusals.c',
   'send.c',
@@ -36,6 +37,7 @@ verbs_sources = verbs_rdma_cm_sources + files(
   'tree.c',
   'view.c',
   'view_counters.c',
+  'view_pci.c',
   'xrcd.c',
 )
 verbs_arguments = ['-DSOFTHCA_VERSION="@0@"'.format(meson.project_version())]

@@ -5,10 +5,12 @@
 #undef _FORTIFY_SOURCE
 #undef _TIME_BITS
 
+#include "base/descriptor.h"
 #include "verbs/context.h"
 #include "verbs/next.h"
 #include "verbs/rdma_cm.h"
 #include "verbs/view.h"
+#include "verbs/view_counters.h"
 
 #include <alloca.h>
 #include <dirent.h>
@@ -25,6 +27,32 @@
 #define LOCATE_OR_RETURN(path, failure)                                                            \
     if (unlikely(view_covers(path)) && !((path) = view_locate(path, alloca(PATH_MAX))))            \
     return failure
+
+/* A relative path may lead to a counter too, so this goes by its last part and by the file. */
+static int opened(int fd, const char *path, int flags)
+{
+    if (fd < 0 || (flags & (O_ACCMODE | O_PATH)) != O_RDONLY || !view_names_counter(path))
+        return fd;
+
+    int error = view_refresh_counter(fd);
+
+    if (!is_shortage(-error))
+        return fd;
+    descriptor_discard(fd);
+    return fail_minus_one(-error);
+}
+
+static FILE *opened_stream(FILE *stream, const char *path, const char *mode)
+{
+    int error = stream && *mode == 'r' && view_names_counter(path)
+                    ? view_refresh_counter(fileno(stream))
+                    : 0;
+
+    if (!is_shortage(-error))
+        return stream;
+    fclose(stream);
+    return fail_null(-error);
+}
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): types and parameter lists can't be in parentheses */
 
@@ -53,7 +81,15 @@
         if (unlikely(view_is_rdma_cm(path)) && !(flags & (O_PATH | O_DIRECTORY)))                  \
             return rdma_cm_open(flags);                                                            \
         LOCATE_OR_RETURN(path, -1);                                                                \
-        return next_##name()(__VA_ARGS__);                                                         \
+        return opened(next_##name()(__VA_ARGS__), path, flags);                                    \
+    }
+
+#define FORWARD_FOPEN(name)                                                                        \
+    NEXT(name)                                                                                     \
+    EXPORT FILE *name(const char *path, const char *mode)                                          \
+    {                                                                                              \
+        LOCATE_OR_RETURN(path, NULL);                                                              \
+        return opened_stream(next_##name()(path, mode), path, mode);                               \
     }
 
 #define READ_MODE                                                                                  \
@@ -79,7 +115,7 @@
     FORWARD_OPEN(open##size, (const char *path, int flags, ...), READ_MODE, path, flags, mode)     \
     FORWARD_OPEN(openat##size, (int at, const char *path, int flags, ...), READ_MODE, at, path,    \
                  flags, mode)                                                                      \
-    FORWARD(FILE *, fopen##size, (const char *path, const char *mode), path, mode)                 \
+    FORWARD_FOPEN(fopen##size)                                                                     \
     FORWARD_STAT(stat##size, __xstat##size, (const char *path, struct stat##size *out), path, out) \
     FORWARD_STAT(lstat##size, __lxstat##size, (const char *path, struct stat##size *out), path,    \
                  out)                                                                              \

@@ -15,7 +15,7 @@
 #define SUFFIX_ROOM sizeof("/view-0123456789abcdef.XXXXXX")
 
 /* A record is one of these letters, and then a path and a text that each end with a zero. */
-enum kind { DIRECTORY = 'd', REGULAR = 'f', LINK = 'l' };
+enum kind { DIRECTORY = 'd', REGULAR = 'f', BINARY = 'b' /* in hexadecimal */, LINK = 'l' };
 
 int tree_start(struct tree *tree)
 {
@@ -51,6 +51,14 @@ void tree_file(struct tree *tree, const char *name, const char *format, ...)
     va_end(arguments);
 }
 
+void tree_bytes(struct tree *tree, const char *name, const void *bytes, size_t size)
+{
+    tree->has_gaps |= fprintf(tree->stream, "%c%s/%s%c", BINARY, tree->directory, name, 0) < 0;
+    for (size_t i = 0; i < size; i++)
+        tree->has_gaps |= fprintf(tree->stream, "%02x", ((const uint8_t *)bytes)[i]) < 0;
+    tree->has_gaps |= fputc(0, tree->stream) == EOF;
+}
+
 void tree_link(struct tree *tree, const char *name, const char *format, ...)
 {
     va_list arguments;
@@ -72,9 +80,8 @@ static int make_directories(int root, char *path)
     return 0;
 }
 
-static int write_file(int root, const char *path, const char *text)
+static int write_file(int root, const char *path, const char *text, ssize_t length)
 {
-    ssize_t length = strlen(text);
     int fd = openat(root, path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0444);
 
     if (fd < 0)
@@ -86,6 +93,16 @@ static int write_file(int root, const char *path, const char *text)
     return error;
 }
 
+/* In place. Returns the number of bytes. */
+static ssize_t decode_hexadecimal(char *text)
+{
+    ssize_t size = (ssize_t)strlen(text) / 2;
+
+    for (ssize_t i = 0; i < size; i++)
+        text[i] = (char)strtoul((char[]){text[2 * i], text[2 * i + 1], 0}, NULL, 16);
+    return size;
+}
+
 static int write_records(const struct tree *tree, const char *directory)
 {
     int root = open(directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
@@ -95,14 +112,17 @@ static int write_records(const struct tree *tree, const char *directory)
         return -errno;
     for (char *record = tree->records; !error && record < tree->records + tree->size;) {
         char *path = record + 1, *text = path + strlen(path) + 1;
+        ssize_t length = strlen(text);
 
         if (*record == DIRECTORY)
             error = make_directories(root, path);
         else if (*record == REGULAR)
-            error = write_file(root, path, text);
+            error = write_file(root, path, text, length);
+        else if (*record == BINARY)
+            error = write_file(root, path, text, decode_hexadecimal(text));
         else if (symlinkat(text, root, path))
             error = -errno;
-        record = text + strlen(text) + 1;
+        record = text + length + 1;
     }
     close(root);
     return error;

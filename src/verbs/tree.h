@@ -20,8 +20,9 @@ int tree_start(struct tree *tree);
 /* Makes a directory, relative to the root, the place of the entries that follow. */
 void tree_enter(struct tree *tree, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* A read-only file of one line. */
+/* A read-only file of text, which gets a last newline; one of any bytes; and a link. */
 void tree_file(struct tree *tree, const char *name, const char *format, ...) PRINTF_LIKE(3, 4);
+void tree_bytes(struct tree *tree, const char *name, const void *bytes, size_t size);
 void tree_link(struct tree *tree, const char *name, const char *format, ...) PRINTF_LIKE(3, 4);
 
 /*

@@ -2,26 +2,25 @@
 
 #include "base/bytes.h"
 #include "base/file_growth.h"
+#include "base/random.h"
 #include "verbs/context.h"
 #include "verbs/identity.h"
 #include "verbs/limits.h"
 #include "verbs/tree.h"
 #include "verbs/view_counters.h"
+#include "verbs/view_pci.h"
 
 #include <rdma/ib_user_verbs.h>
 #include <rdma/rdma_user_cm.h>
 #include <stdlib.h>
-
-/* Topology code wants a PCI address. The devices have a domain to themselves, one in each slot. */
-#define PCI_BUS  "ffff:00"
-#define PCI_ROOT "devices/pci" PCI_BUS
-#define PCI_ID   "0xffff" /* never a vendor's */
+#include <unistd.h>
 
 /* The character devices are links to /dev/null, so these are its numbers. */
-#define NODE_TARGET  "/dev/null"
-#define NODE_NUMBERS "1:3"
+#define NODE_TARGET "/dev/null"
+#define NODE_MAJOR  "1"
+#define NODE_MINOR  "3"
 
-/* A space stands for the end of a component. */
+/* A space stands for the end of a component, and a dollar for the end of the path. */
 static const char *const covered[] = {
     "/dev/infiniband ",
     "/sys/class/infiniband ",
@@ -30,9 +29,16 @@ static const char *const covered[] = {
     "/sys/class/pci_bus/" PCI_BUS " ",
     "/sys/bus/pci/devices/" PCI_BUS ":",
     "/sys/" PCI_ROOT " ",
+    "/sys/class/pci_bus$",
+    "/sys/bus/pci/devices$",
 };
 
-static char *_Atomic root;
+/* Where the tree is. Other threads may be using an earlier one, so none is ever freed. */
+static struct root {
+    uint64_t state; /* of the devices, as it shows them */
+    const struct root *earlier;
+    char path[];
+} * _Atomic root;
 
 /* Returns what follows the pattern in the path, or NULL. Doubled slashes count as one. */
 static const char *match(const char *path, const char *pattern)
@@ -40,6 +46,8 @@ static const char *match(const char *path, const char *pattern)
     for (; *pattern; pattern++) {
         if (*pattern == ' ')
             return *path == '/' || !*path ? path : NULL;
+        if (*pattern == '$')
+            return !path[strspn(path, "/")] ? path : NULL;
         if (*path++ != *pattern)
             return NULL;
         while (*pattern == '/' && *path == '/')
@@ -127,29 +135,6 @@ static void describe_port(struct tree *tree, const char *function, const struct 
         describe_gid(tree, port, device, index);
 }
 
-static void describe_function(struct tree *tree, const char *function, const struct device *device)
-{
-    const char *address = strrchr(function, '/') + 1;
-
-    tree_enter(tree, "sys/%s", function);
-    tree_file(tree, "vendor", PCI_ID);
-    tree_file(tree, "device", "0x%04x", IDENTITY_PART);
-    tree_file(tree, "subsystem_vendor", PCI_ID);
-    tree_file(tree, "subsystem_device", "0x%04x", IDENTITY_PART);
-    tree_file(tree, "class", "0x020000"); /* an Ethernet controller */
-    tree_file(tree, "numa_node", "-1");
-    tree_file(tree, "max_link_speed", "8.0 GT/s PCIe");
-    tree_file(tree, "max_link_width", "16");
-    tree_file(tree, "current_link_speed", "8.0 GT/s PCIe");
-    tree_file(tree, "current_link_width", "16");
-    tree_link(tree, "subsystem", "../../../bus/pci");
-    tree_link(tree, "local_cpulist", "/sys/devices/system/cpu/online");
-    tree_enter(tree, "sys/%s/net", function);
-    tree_link(tree, device->interface, "/sys/class/net/%s", device->interface);
-    tree_enter(tree, "sys/bus/pci/devices");
-    tree_link(tree, address, "../../../%s", function);
-}
-
 static void describe_adapter(struct tree *tree, const char *function, const struct device *device)
 {
     uint8_t guid[sizeof(device->guid)];
@@ -165,6 +150,8 @@ static void describe_adapter(struct tree *tree, const char *function, const stru
     tree_file(tree, "hw_rev", "%#x", IDENTITY_HARDWARE);
     tree_file(tree, "hca_type", IDENTITY_BOARD);
     tree_file(tree, "board_id", IDENTITY_BOARD);
+    tree_file(tree, "uevent", "NAME=%s", device->name);
+    tree_link(tree, "subsystem", "../../../../../class/infiniband");
     tree_enter(tree, "sys/class/infiniband");
     tree_link(tree, device->name, "../../%s/infiniband/%s", function, device->name);
 }
@@ -178,7 +165,10 @@ static void describe_uverbs(struct tree *tree, const char *function, const struc
     tree_link(tree, "device", "../../../%s", strrchr(function, '/') + 1);
     tree_file(tree, "ibdev", "%s", device->name);
     tree_file(tree, "abi_version", "1");
-    tree_file(tree, "dev", NODE_NUMBERS);
+    tree_file(tree, "dev", NODE_MAJOR ":" NODE_MINOR);
+    tree_file(tree, "uevent", "MAJOR=" NODE_MAJOR "\nMINOR=" NODE_MINOR "\nDEVNAME=infiniband/%s",
+              name);
+    tree_link(tree, "subsystem", "../../../../../class/infiniband_verbs");
     tree_enter(tree, "sys/class/infiniband_verbs");
     tree_link(tree, name, "../../%s/infiniband_verbs/%s", function, name);
     tree_enter(tree, "dev/infiniband");
@@ -191,56 +181,84 @@ static void describe(struct tree *tree, const struct device *devices, unsigned c
     tree_link(tree, "rdma_cm", NODE_TARGET);
     tree_enter(tree, "sys/class/misc/rdma_cm");
     tree_file(tree, "abi_version", "%d", RDMA_USER_CM_ABI_VERSION);
+    tree_file(tree, "uevent", "DEVNAME=infiniband/rdma_cm\nDEVMODE=0666");
     tree_enter(tree, "sys/class/infiniband_verbs");
     tree_file(tree, "abi_version", "%d", IB_USER_VERBS_ABI_VERSION);
-    tree_enter(tree, "sys/" PCI_ROOT "/pci_bus/" PCI_BUS);
-    tree_enter(tree, "sys/class/pci_bus");
-    tree_link(tree, PCI_BUS, "../../" PCI_ROOT "/pci_bus/" PCI_BUS);
+    view_describe_bus(tree);
     for (unsigned i = 0; i < count; i++) {
         char function[48];
 
         snprintf(function, sizeof(function), PCI_ROOT "/" PCI_BUS ":%02x.0", devices[i].index);
-        describe_function(tree, function, &devices[i]);
+        view_describe_function(tree, function, &devices[i]);
         describe_adapter(tree, function, &devices[i]);
         describe_port(tree, function, &devices[i]);
         describe_uverbs(tree, function, &devices[i]);
     }
 }
 
-/* Sets `root`. No lock, which a fork could leave held: threads that race get the same result. */
+/* Stands for all in the tree that can change while the process runs. */
+static uint64_t state_of(const struct device *devices, unsigned count)
+{
+    uint64_t state[] = {hash_bytes(devices->gids, sizeof(devices->gids)), devices->interface_index,
+                        0};
+
+    for (unsigned i = 0; i < count; i++)
+        state[2] |= (uint64_t)devices[i].is_up << i;
+    return hash_numbers(state, ARRAY_SIZE(state));
+}
+
+static int adopt_root(const char *path, uint64_t state)
+{
+    char *real = realpath(path, NULL);
+    struct root *made = real ? malloc(sizeof(*made) + strlen(real) + 1) : NULL;
+    int error = made ? 0 : -errno;
+
+    if (made) {
+        made->state = state;
+        memcpy(made->path, real, strlen(real) + 1);
+        made->earlier = atomic_exchange(&root, made);
+    }
+    free(real);
+    return error;
+}
+
+/* Brings `root` up to date. No lock, which a fork could leave held: racers get the same tree. */
 static int generate(char scratch[PATH_MAX])
 {
     unsigned count = 0;
     const struct device *devices = host_devices(&count);
+    const struct root *known = root;
     struct tree tree;
-    int error = devices ? fabric_directory(host_settings(), scratch) ?: tree_start(&tree) : -errno;
 
-    if (!devices || error)
+    if (!devices)
+        return -errno;
+
+    uint64_t state = state_of(devices, count);
+
+    /* A fabric that has no members may have been swept away, and the tree with it. */
+    if (known && known->state == state && access(known->path, F_OK) == 0)
+        return 0;
+
+    int error = fabric_directory(host_settings(), scratch) ?: tree_start(&tree);
+
+    if (error)
         return error;
     describe(&tree, devices, count);
     if ((error = tree_publish(&tree, scratch))) {
         log_error("cannot write the view of /sys and /dev to %s: %s", scratch, strerror(-error));
         return error;
     }
-
-    char *generated = realpath(scratch, NULL), *none = NULL;
-
-    if (!generated)
-        return -errno;
-    if (!atomic_compare_exchange_strong(&root, &none, generated))
-        free(generated);
-    return 0;
+    return adopt_root(scratch, state);
 }
 
 const char *view_locate(const char *path, char buffer[PATH_MAX])
 {
     int saved_errno = errno;
     bool growth = file_growth_begin();
-    int error = root ? 0 : generate(buffer);
-    bool is_located = root && snprintf(buffer, PATH_MAX, "%s%s", root, path) < PATH_MAX;
+    int error = generate(buffer);
+    const struct root *known = root;
+    bool is_located = known && snprintf(buffer, PATH_MAX, "%s%s", known->path, path) < PATH_MAX;
 
-    if (is_located)
-        error = view_refresh_counters(root, path);
     file_growth_end(growth);
     if (is_shortage(-error))
         return fail_null(-error);
@@ -250,7 +268,8 @@ const char *view_locate(const char *path, char buffer[PATH_MAX])
 
 void view_hide_root(char *path)
 {
-    const char *prefix = root;
+    const struct root *known = root;
+    const char *prefix = known ? known->path : NULL;
     size_t length = prefix ? strlen(prefix) : 0;
 
     if (length && strncmp(path, prefix, length) == 0 && path[length] == '/')

@@ -1,29 +1,56 @@
 #include "verbs/view_counters.h"
 
-#include "base/portable.h"
-#include "host/devices.h"
+#include "base/descriptor.h"
+#include "base/file_growth.h"
 #include "host/fabric.h"
-#include "verbs/limits.h"
+#include "verbs/view_pci.h"
 
+#include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#define FUNCTION_PREFIX "/sys/" PCI_ROOT "/" PCI_BUS ":"
+
+enum { NONE = -1 };
+
+/* A file shows one of our counters, less another, in some unit. */
 static const struct counter_file {
     const char *directory, *name;
-    size_t offset;
+    int offset, less;
     unsigned unit;
 } files[] = {
-#define COUNTER(directory, name, counter, unit)                                                    \
-    {directory, #name, offsetof(struct hca_counters, counter), unit},
-#define STANDARD(name) COUNTER("counters", name, name, 1)
-#define HARDWARE(name) COUNTER("hw_counters", name, name, 1)
+#define AT(counter)                       offsetof(struct hca_counters, counter)
+#define COUNTER(directory, name, counter) {directory, #name, AT(counter), NONE, 1},
+#define STANDARD(name)                    COUNTER("counters", name, name)
+#define HARDWARE(name)                    COUNTER("hw_counters", name, name)
+/* For what befalls only cables, switches and InfiniBand's lanes. */
+#define NEVER(name) {"counters", #name, NONE, NONE, 1},
     /* clang-format off */
-    COUNTER("counters", port_xmit_data, port_xmit_bytes, 4)
-    COUNTER("counters", port_rcv_data, port_rcv_bytes, 4)
+    {"counters", "port_xmit_data", AT(port_xmit_bytes), NONE, 4},
+    {"counters", "port_rcv_data", AT(port_rcv_bytes), NONE, 4},
+    {"counters", "unicast_xmit_packets", AT(port_xmit_packets), AT(multicast_xmit_packets), 1},
+    {"counters", "unicast_rcv_packets", AT(port_rcv_packets), AT(multicast_rcv_packets), 1},
+    STANDARD(multicast_xmit_packets)
+    STANDARD(multicast_rcv_packets)
     STANDARD(port_xmit_packets)
     STANDARD(port_rcv_packets)
     STANDARD(port_xmit_discards)
     STANDARD(port_rcv_errors)
+    STANDARD(link_downed)
+    COUNTER("counters", port_rcv_constraint_errors, pkey_violations)
+    NEVER(port_xmit_constraint_errors)
+    NEVER(symbol_error)
+    NEVER(link_error_recovery)
+    NEVER(port_rcv_remote_physical_errors)
+    NEVER(port_rcv_switch_relay_errors)
+    NEVER(local_link_integrity_errors)
+    NEVER(excessive_buffer_overrun_errors)
+    NEVER(VL15_dropped)
+    NEVER(port_xmit_wait)
     HARDWARE(duplicate_request)
     HARDWARE(implied_nak_seq_err)
     HARDWARE(local_ack_timeout_err)
@@ -33,10 +60,12 @@ static const struct counter_file {
     HARDWARE(req_cqe_error)
     HARDWARE(resp_cqe_error)
     HARDWARE(rnr_nak_retry_err)
-    COUNTER("hw_counters", roce_adp_retrans, retransmissions, 1)
-    COUNTER("hw_counters", rx_icrc_encapsulated, icrc_errors, 1)
+    COUNTER("hw_counters", roce_adp_retrans, retransmissions)
+    COUNTER("hw_counters", rx_icrc_encapsulated, icrc_errors)
     /* clang-format on */
 };
+
+_Atomic uint64_t view_counter_marks[VIEW_MARKS / 64];
 
 void view_describe_counters(struct tree *tree, const char *port)
 {
@@ -46,46 +75,128 @@ void view_describe_counters(struct tree *tree, const char *port)
     }
 }
 
-/* By renaming, so that a reader never sees half a number. */
-static int rewrite(const char *root, const struct device *device, const struct counter_file *file,
-                   const struct hca_counters *counters)
+static const struct counter_file *file_named(const char *path)
 {
-    unsigned long long value = *(const uint64_t *)((const char *)counters + file->offset);
-    char draft[PATH_MAX], path[PATH_MAX];
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
 
-    snprintf(draft, sizeof(draft), "%s/counter-%d", root, gettid());
-    snprintf(path, sizeof(path), "%s/sys/class/infiniband/%s/ports/%d/%s/%s", root, device->name,
-             DEVICE_PORT, file->directory, file->name);
+    for (size_t i = 0; i < ARRAY_SIZE(files); i++)
+        if (*name == *files[i].name && strcmp(name, files[i].name) == 0)
+            return &files[i];
+    return NULL;
+}
 
-    int fd = open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0444);
+bool view_names_counter(const char *path)
+{
+    return file_named(path);
+}
 
-    if (fd < 0)
+static void mark(int fd, bool is_counter)
+{
+    unsigned index = MIN((unsigned)fd, VIEW_MARKS - 1);
+
+    if (is_counter)
+        view_counter_marks[index / 64] |= 1ULL << index % 64;
+    else if (index < VIEW_MARKS - 1)
+        view_counter_marks[index / 64] &= ~(1ULL << index % 64);
+}
+
+static uint64_t counter_at(const struct hca_counters *counters, int offset)
+{
+    return offset == NONE ? 0 : *(const uint64_t *)((const char *)counters + offset);
+}
+
+/* The counters are read one after another, so the part may have overtaken the whole. */
+static unsigned long long value_of(const struct counter_file *file,
+                                   const struct hca_counters *counters)
+{
+    uint64_t whole = counter_at(counters, file->offset), part = counter_at(counters, file->less);
+
+    return (whole - MIN(whole, part)) / file->unit;
+}
+
+/* Opens a new file that has taken the place of `path`, so that no reader sees half a number. */
+static int write_afresh(const char *path, int root_length, const char *text)
+{
+    char draft[PATH_MAX];
+    ssize_t length = strlen(text);
+
+    snprintf(draft, sizeof(draft), "%.*s/counter-XXXXXX", root_length, path);
+
+    int writer = mkostemp(draft, O_CLOEXEC), reader = -1;
+
+    if (writer < 0)
         return -errno;
+    errno = ENOSPC; /* which a short write means */
+    if (write(writer, text, length) != length || fchmod(writer, 0444) ||
+        (reader = open(draft, O_RDONLY | O_CLOEXEC)) < 0 || rename(draft, path)) {
+        int error = -errno;
 
-    int error = dprintf(fd, "%llu\n", value / file->unit) < 0 || rename(draft, path) ? -errno : 0;
-
-    if (error)
+        descriptor_discard(reader);
         unlink(draft);
-    close(fd);
+        reader = error;
+    }
+    descriptor_discard(writer);
+    return reader;
+}
+
+/* The number keeps its position and its flag. The stand-in for dup3() is for the program's use. */
+static int replace(int fd, int fresh)
+{
+    int flags = fcntl(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0;
+
+    lseek(fresh, lseek(fd, 0, SEEK_CUR), SEEK_SET);
+
+    int error = syscall(SYS_dup3, fresh, fd, flags) < 0 ? -errno : 0;
+
+    descriptor_discard(fresh);
     return error;
 }
 
-int view_refresh_counters(const char *root, const char *path)
+static OUT_OF_LINE int refresh(int fd)
 {
-    const char *rest = strstr(path, "counters");
+    char link[32], path[PATH_MAX] = "", text[32];
     struct hca_counters totals[MAX_DEVICES];
-    unsigned count;
-    int error = rest ? fabric_read_counters(host_settings(), totals) : 0;
 
-    if (!rest || error)
+    snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+
+    bool has_path = readlink(link, path, sizeof(path) - 1) > 0;
+    char *function = has_path ? strstr(path, FUNCTION_PREFIX) : NULL;
+
+    /* Another reader may have replaced it, and then " (deleted)" follows. */
+    if (function)
+        function[strcspn(function, " ")] = '\0';
+
+    const struct counter_file *file = function ? file_named(function) : NULL;
+
+    mark(fd, file);
+    if (!file || !host_settings())
+        return 0;
+
+    int error = fabric_read_counters(host_settings(), totals);
+
+    if (error)
         return error;
 
-    const struct device *devices = host_devices(&count);
+    unsigned long device = strtoul(function + strlen(FUNCTION_PREFIX), NULL, 16) % MAX_DEVICES;
 
-    rest += strlen("counters");
-    rest += strspn(rest, "/");
-    for (size_t i = 0; i < ARRAY_SIZE(files); i++)
-        for (unsigned d = 0; d < count && (!*rest || strcmp(rest, files[i].name) == 0); d++)
-            error = error ?: rewrite(root, &devices[d], &files[i], &totals[d]);
+    snprintf(text, sizeof(text), "%llu\n", value_of(file, &totals[device]));
+
+    int fresh = write_afresh(path, (int)(function - path), text);
+
+    return fresh < 0 ? fresh : replace(fd, fresh);
+}
+
+int view_refresh_counter(int fd)
+{
+    int saved_errno = errno, cancel_state;
+    bool growth = file_growth_begin();
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+
+    int error = refresh(fd);
+
+    pthread_setcancelstate(cancel_state, NULL);
+    file_growth_end(growth);
+    errno = saved_errno;
     return error;
 }

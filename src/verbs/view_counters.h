@@ -1,10 +1,31 @@
-/* A port's counters in the view: the only files there that change. They count a whole fabric. */
+/*
+ * The counters in the view. sysfs makes up a file's text whenever it is read from its start. Here
+ * the descriptor gets a fresh file instead, when it is opened and before each such read.
+ */
 #pragma once
 
 #include "verbs/tree.h"
 
-/* Adds the files to a port's directory. */
+#include <stdatomic.h>
+
+/* Higher descriptors share the last mark. */
+#define VIEW_MARKS 65536
+
+/* A bit for each descriptor that was a counter's when we last looked. */
+extern _Atomic uint64_t view_counter_marks[VIEW_MARKS / 64];
+
+static inline bool view_may_be_counter(int fd)
+{
+    unsigned mark = MIN((unsigned)fd, VIEW_MARKS - 1);
+
+    return atomic_load_explicit(&view_counter_marks[mark / 64], memory_order_relaxed) >> mark % 64 &
+           1;
+}
+
 void view_describe_counters(struct tree *tree, const char *port);
 
-/* Before a path in the view is used: updates the counters that it names. Returns 0 or -errno. */
-int view_refresh_counters(const char *root, const char *path);
+/* Whether a path that has been opened, by whatever way, ends in a counter's name. Makes no call. */
+bool view_names_counter(const char *path);
+
+/* Does nothing to any other file. Returns 0 or a negative errno, and keeps errno. */
+int view_refresh_counter(int fd);
