@@ -25,7 +25,7 @@ static const struct {
     [IMMEDIATE_REFUSED] = {WIRE_NAK_ACCESS, .status = HCA_LOCAL_ACCESS_ERROR},
     [RECEIVE_TOO_SMALL] = {WIRE_NAK_INVALID_REQUEST, .status = HCA_LOCAL_LENGTH_ERROR},
     [RECEIVE_UNUSABLE] = {WIRE_NAK_OPERATION, .status = HCA_LOCAL_PROTECTION_ERROR},
-    [INVALIDATION_FAILED] = {WIRE_NAK_ACCESS, .status = HCA_LOCAL_ACCESS_ERROR},
+    [INVALIDATION_FAILED] = {.status = HCA_LOCAL_ACCESS_ERROR}, /* class J, which has no NAK */
 };
 
 static enum verdict refuse(struct hca_qp *qp, enum verdict verdict, enum hca_cause cause,
@@ -99,7 +99,7 @@ void responder_flush(struct hca_qp *qp)
 
 static void fail(struct hca_qp *qp, enum verdict verdict)
 {
-    if (hca_qp_is_reliable(qp))
+    if (hca_qp_is_reliable(qp) && fatal[verdict].nak)
         reply_nak(qp, fatal[verdict].nak);
     if (fatal[verdict].status && qp->responder.has_receive)
         fail_receive(qp, fatal[verdict].status);

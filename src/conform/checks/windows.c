@@ -316,6 +316,15 @@ CHECK(send_with_bad_invalidate, PAIR,
         EXPECT_NE(next_completion(end->recv_cq).status, IBV_WC_SUCCESS);
         await_state(end, IBV_QPS_ERR);
     }
+    ON (A) {
+        struct ibv_wc wc;
+
+        linger();
+        if (poll_once(end->send_cq, &wc) && wc.status != IBV_WC_RETRY_EXC_ERR)
+            note("%s", ibv_wc_status_str(wc.status));
+        else
+            note("no answer");
+    }
 }
 
 CHECK(new_key_keeps_its_index, PAIR,
