@@ -146,3 +146,15 @@ def test_without_net_no_socket_is_opened_and_other_hosts_are_out_of_reach(cluste
     assert "--net" in lonely.process.wait(check=False).stderr
     assert "--net" in a.run("rping", "-c", "-a", cluster.b.ipv4, check=False).stderr
     assert cluster.b.received_from_network() == 0
+
+
+@pytest.mark.parametrize("trap", ["file", "socket"])
+@pytest.mark.parametrize("net", ["", "roce0"], ids=["local", "network"])
+def test_what_takes_the_number_of_a_socket_or_a_capture_is_left_alone(cluster, trap, net):
+    cluster.a.run("path_cases", f"{trap}_takes_our_numbers", env={"SOFTHCA_NET": net},
+                  options=["--pcap", "all.pcap", "--link", "udp" if net else "ring"])
+
+
+def test_acks_come_before_the_disconnect_over_udp(cluster):
+    cluster.a.run("rdma_cm_cases", "acks_come_before_the_disconnect", options=["--link", "udp"])
+    assert cluster.a.received_from_network() > 100

@@ -126,17 +126,26 @@ static struct cm_holding *find_holding(uint32_t row, uint32_t terms)
     return NULL;
 }
 
+/* Two who race may both step back. The later one then finds the way clear, so one of them wins. */
+static int enter_in_roster(uint32_t row, uint32_t terms)
+{
+    for (;;) {
+        int place = clash_elsewhere(row, terms) ?: roster_add(cm_service_host(), row, terms);
+
+        if (place < 0 || !clash_elsewhere(row, terms))
+            return place;
+        roster_remove(cm_service_host(), row, place);
+    }
+}
+
 static int create_holding(uint32_t row, uint32_t terms, struct cm_holding **result)
 {
     struct cm_holding *holding = malloc(sizeof(*holding));
-    int place = holding ? roster_add(cm_service_host(), row, terms) : -ENOMEM;
-    int error = place < 0 ? place : clash_elsewhere(row, terms);
+    int place = holding ? enter_in_roster(row, terms) : -ENOMEM;
 
-    if (error) {
-        if (place >= 0)
-            roster_remove(cm_service_host(), row, place);
+    if (place < 0) {
         free(holding);
-        return error;
+        return place;
     }
     *holding = (struct cm_holding){.row = row, .terms = terms, .place = place};
     list_init(&holding->ids);

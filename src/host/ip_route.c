@@ -53,7 +53,9 @@ bool ip_route_is_missing(const struct device *device, const struct wire_path *pa
     uint32_t interface = device->interface_index;
     int saved_errno = errno;
     struct question question = {
-        .header = {offsetof(struct question, attributes), RTM_GETROUTE, NLM_F_REQUEST},
+        .header = {.nlmsg_len = offsetof(struct question, attributes),
+                   .nlmsg_type = RTM_GETROUTE,
+                   .nlmsg_flags = NLM_F_REQUEST},
         /* Without the flag, IPv4 takes any address to be on the link that it is asked about. */
         .route = {.rtm_family = is_ipv4 ? AF_INET : AF_INET6,
                   .rtm_dst_len = 8 * size,

@@ -30,6 +30,8 @@ _Static_assert(UDP_BLOCK_SHIFT == HOST_BLOCK_BITS, "the kernel steers by the hos
 /* A poller cannot afford to ask about its sockets at each packet: see udp_socket_is_ours(). */
 #define DOUBT_INTERVAL (200 * MICROSECOND)
 
+#define PEER_BUCKETS 1024
+
 struct net {
     struct adapter *adapter;
     struct host_service service;
@@ -37,7 +39,7 @@ struct net {
     struct udp_receiver *receiver;
     struct udp_steering steering;
     struct udp_groups groups;
-    struct list peers;
+    struct list peers[PEER_BUCKETS];
     struct host_watch packets, departures;
 
     bool has_unsent;
@@ -81,7 +83,10 @@ bool host_member_is_on_network(const struct host *host, int member)
 
 static struct net_peer *find_peer(struct net *net, const struct wire_gid *address, uint32_t block)
 {
-    list_for_each (node, &net->peers) {
+    struct list *bucket =
+        &net->peers[(hash_bytes(address, sizeof(*address)) + block) % PEER_BUCKETS];
+
+    list_for_each (node, bucket) {
         struct net_peer *peer = container_of(node, struct net_peer, node);
 
         if (peer->block == block && wire_gid_equal(&peer->address, address))
@@ -95,7 +100,7 @@ static struct net_peer *find_peer(struct net *net, const struct wire_gid *addres
     *peer = (struct net_peer){
         .address = *address, .block = block, .way = {.lossy = true, .share = &peer->share}};
     hca_share_init(&peer->share);
-    list_append(&net->peers, &peer->node);
+    list_append(bucket, &peer->node);
     return peer;
 }
 
@@ -395,7 +400,8 @@ int net_start(struct adapter *adapter)
     if (!net)
         return -ENOMEM;
     net->adapter = adapter;
-    list_init(&net->peers);
+    for (size_t i = 0; i < PEER_BUCKETS; i++)
+        list_init(&net->peers[i]);
     net->service = (struct host_service){.advance = advance, .exiting = exiting};
 
     int error = open_link(net) ?: interface_watch(host);

@@ -144,8 +144,10 @@ static void receive(const struct cm_connection *addressee, struct input *input)
 
     if (wire_cm_decode(&message, mad, size) == 0) {
         send_message(&cm, NULL, &message);
-        if (addressee && (flags & WITH_OUR_ID) && !wire_cm_is_request(&message))
+        if (addressee && (flags & WITH_OUR_ID) && !wire_cm_is_request(&message)) {
             message.receiver_id = addressee->id;
+            message.transaction = addressee->transaction;
+        }
         deliver(&routes[!!(flags & FROM_STRANGER)], &message);
     }
     free(mad);

@@ -3,6 +3,8 @@
 #include "rig.h"
 
 #include <arpa/inet.h>
+#include <fcntl.h>
+#include <sys/syscall.h>
 
 static struct end a, b;
 
@@ -71,6 +73,51 @@ static void write_four_packets(void)
     puts(ibv_wc_status_str(await_completion(&a).status));
 }
 
+/* Every descriptor of the library's becomes the trap, in a way that the library does not see. */
+static void work_with_a_trap(int trap)
+{
+    enum { HIGHEST = 4096 };
+    union ibv_gid group = {{[10] = 0xff, 0xff, 239, 1, 2, 3}};
+    struct end datagrams;
+
+    open_end(&datagrams, IBV_QPT_UD, false);
+    connect_ends();
+    REQUIRE(!post(&a, make_request(&a, IBV_WR_RDMA_WRITE, 8)));
+    REQUIRE(await_completion(&a).status == IBV_WC_SUCCESS);
+    for (int fd = trap + 1; fd < HIGHEST; fd++)
+        if (fcntl(fd, F_GETFD) >= 0)
+            REQUIRE(syscall(SYS_dup3, trap, fd, 0) == fd);
+    usleep(50000);
+    post(&a, make_request(&a, IBV_WR_RDMA_WRITE, 8));
+    ibv_attach_mcast(datagrams.qp, &group, 0);
+    for (int round = 0; round < 100; round++)
+        ibv_poll_cq(a.cq, 1, &(struct ibv_wc){0});
+}
+
+static void file_takes_our_numbers(void)
+{
+    int trap = open("trap", O_RDWR | O_CREAT | O_TRUNC, 0600);
+
+    work_with_a_trap(trap);
+    REQUIRE(lseek(trap, 0, SEEK_END) == 0);
+}
+
+/* TCP would take a datagram for any address as more of its stream. */
+static void socket_takes_our_numbers(void)
+{
+    struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {0}};
+    int listener = socket(AF_INET, SOCK_STREAM, 0), other = socket(AF_INET, SOCK_STREAM, 0), trap;
+    char text[8];
+
+    REQUIRE(!bind(listener, (void *)&address, sizeof(address)) && !listen(listener, 1));
+    REQUIRE(!getsockname(listener, (void *)&address, &(socklen_t){sizeof(address)}));
+    REQUIRE(!connect(other, (void *)&address, sizeof(address)) && write(other, "bait", 4) == 4);
+    REQUIRE((trap = accept4(listener, NULL, NULL, SOCK_NONBLOCK)) > other);
+    work_with_a_trap(trap);
+    REQUIRE(recv(other, text, sizeof(text), MSG_DONTWAIT) < 0 && errno == EAGAIN);
+    REQUIRE(read(trap, text, sizeof(text)) == 4);
+}
+
 int main(int argc, char **argv)
 {
     static const struct named_case cases[] = {
@@ -78,6 +125,8 @@ int main(int argc, char **argv)
         {"reconnect_with_the_same_psn", reconnect_with_the_same_psn},
         {"receiver_leaves_at_once", receiver_leaves_at_once},
         {"write_four_packets", write_four_packets},
+        {"file_takes_our_numbers", file_takes_our_numbers},
+        {"socket_takes_our_numbers", socket_takes_our_numbers},
         {0},
     };
 

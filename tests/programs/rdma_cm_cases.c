@@ -6,7 +6,8 @@
 #include <dlfcn.h>
 #include <netdb.h>
 #include <poll.h>
-#include <rdma/rdma_cma.h>
+#include <rdma/rdma_verbs.h>
+#include <stdatomic.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -194,6 +195,114 @@ static void ports_of_the_dead(void)
     listen_on(PORT);
 }
 
+static void expect_children_to_succeed(void)
+{
+    for (int status; wait(&status) > 0;)
+        REQUIRE(status == 0);
+}
+
+/* Each port has exactly one winner. They all take the ports in one order, and so keep meeting. */
+static void racing_binds(void)
+{
+    enum { RACERS = 4, PORTS = 3000 };
+    atomic_int *wins = mmap(NULL, (PORTS + 1) * sizeof(*wins), PROT_READ | PROT_WRITE,
+                            MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    atomic_int *arrivals = &wins[PORTS];
+
+    for (int racer = 0; racer < RACERS; racer++) {
+        if (fork())
+            continue;
+        channel = rdma_create_event_channel();
+        for (++*arrivals; *arrivals < RACERS;)
+            usleep(100);
+        for (unsigned port = 0; port < PORTS; port++)
+            wins[port] += !rdma_bind_addr(new_id(RDMA_PS_TCP), address("0.0.0.0", 1 + port));
+        for (++*arrivals; *arrivals < 2 * RACERS;)
+            usleep(1000);
+        _exit(0);
+    }
+    expect_children_to_succeed();
+    for (unsigned port = 0; port < PORTS; port++)
+        REQUIRE(wins[port] == 1);
+}
+
+enum { LAST_WORDS = 64, PARTINGS = 30 };
+
+static struct ibv_mr *prepare_to_talk(struct rdma_cm_id *id)
+{
+    static char words[8];
+
+    REQUIRE(!rdma_create_qp(id, NULL,
+                            &(struct ibv_qp_init_attr){.cap = {LAST_WORDS, LAST_WORDS, 1, 1, 0},
+                                                       .qp_type = IBV_QPT_RC,
+                                                       .sq_sig_all = 1}));
+
+    struct ibv_mr *mr = rdma_reg_msgs(id, words, sizeof(words));
+
+    REQUIRE(mr);
+    return mr;
+}
+
+static void expect_successes(struct ibv_cq *cq)
+{
+    struct ibv_wc wc;
+
+    for (int seen = 0; seen < LAST_WORDS; seen++) {
+        while (ibv_poll_cq(cq, 1, &wc) == 0)
+            continue;
+        REQUIRE(wc.status == IBV_WC_SUCCESS);
+    }
+}
+
+static void hear_and_leave(void)
+{
+    static unsigned round;
+    struct rdma_cm_id *id = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST).id;
+    struct ibv_mr *mr = prepare_to_talk(id);
+
+    for (int i = 0; i < LAST_WORDS; i++)
+        REQUIRE(!rdma_post_recv(id, NULL, mr->addr, mr->length, mr));
+    REQUIRE(!rdma_accept(id, NULL));
+    expect_successes(id->recv_cq);
+
+    struct ibv_qp *qp = id->qp;
+
+    /* Unlike rdma_disconnect(), destroying the id leaves the QP as it is. */
+    REQUIRE((round++ % 2 || !rdma_disconnect(id)) && !rdma_destroy_id(id));
+    usleep(5000);
+    REQUIRE(!ibv_destroy_qp(qp));
+}
+
+/* It looks at its completions only after it has agreed to part, which flushes what is left. */
+static void speak(void)
+{
+    struct rdma_cm_id *id = aim_at(PORT);
+    struct ibv_mr *mr = prepare_to_talk(id);
+
+    REQUIRE(!rdma_connect(id, NULL));
+    expect_event(RDMA_CM_EVENT_ESTABLISHED);
+    for (int i = 0; i < LAST_WORDS; i++)
+        REQUIRE(!rdma_post_send(id, NULL, mr->addr, mr->length, mr, 0));
+    expect_event(RDMA_CM_EVENT_DISCONNECTED);
+    REQUIRE(!rdma_disconnect(id));
+    expect_successes(id->send_cq);
+    rdma_destroy_qp(id);
+    REQUIRE(!rdma_destroy_id(id));
+}
+
+static void acks_come_before_the_disconnect(void)
+{
+    listen_on(PORT);
+
+    bool is_child = fork() == 0;
+
+    if (is_child)
+        channel = rdma_create_event_channel();
+    for (int round = 0; round < PARTINGS; round++)
+        (is_child ? speak : hear_and_leave)();
+    expect_children_to_succeed();
+}
+
 /* These calls are newer than many systems' headers. */
 static void resolve_addrinfo(void)
 {
@@ -311,6 +420,8 @@ int main(int argc, char **argv)
         {"unanswered_disconnect", unanswered_disconnect},
         {"events_without_memory", events_without_memory},
         {"ports_of_the_dead", ports_of_the_dead},
+        {"racing_binds", racing_binds},
+        {"acks_come_before_the_disconnect", acks_come_before_the_disconnect},
         {"resolve_addrinfo", resolve_addrinfo},
         {"many_listeners", many_listeners},
         {"many_binds", many_binds},
