@@ -23,6 +23,7 @@
 
 BUILD ?= build
 PREFIX ?= /usr/local
+ABSOLUTE_PREFIX = $(if $(filter /%,$(firstword $(PREFIX))),,$(CURDIR)/)$(PREFIX)
 FUZZ_SECONDS ?= 600
 export BUILD
 
@@ -58,7 +59,7 @@ demo-guest:
 
 install:
 	$(NEED) build
-	@scripts/configure $(BUILD)-install --prefix "$$(realpath -ms "$(PREFIX)")" -Dtests=false
+	@scripts/configure $(BUILD)-install --prefix "$(ABSOLUTE_PREFIX)" -Dtests=false
 	meson install -C $(BUILD)-install
 
 deb:

@@ -33,7 +33,9 @@ endif
 
 if get_option('products')
   ibverbs = dependency('libibverbs', version: '>= 1.11.33')
-  add_project_arguments('-DRDMA_CORE_RELEASE=' + ibverbs.version().split('.')[2], language: 'c')
+  if not cc.has_header_symbol('infiniband/verbs.h', 'IBV_FORK_UNNEEDED', dependencies: ibverbs)
+    add_project_arguments('-DRDMA_CORE_BEFORE_35', language: 'c')
+  endif
 endif
 
 src = include_directories('src')

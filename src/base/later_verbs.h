@@ -16,7 +16,7 @@
 #define IBV_RATE_800_GBPS             ((enum ibv_rate)23)
 #define IBV_RATE_1200_GBPS            ((enum ibv_rate)24)
 
-#if RDMA_CORE_RELEASE < 35
+#ifdef RDMA_CORE_BEFORE_35
 enum ibv_fork_status { IBV_FORK_DISABLED, IBV_FORK_ENABLED, IBV_FORK_UNNEEDED };
 __attribute__((weak)) enum ibv_fork_status ibv_is_fork_initialized(void);
 #endif

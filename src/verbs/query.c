@@ -84,7 +84,7 @@ static int query_device_ex(struct ibv_context *context,
         .hca_core_clock = DEVICE_CLOCK_KHZ,
         .device_cap_flags_ex = CAPABILITIES,
         .max_dm_size = LIMIT_DEVICE_MEMORY,
-#if RDMA_CORE_RELEASE >= 35
+#ifndef RDMA_CORE_BEFORE_35
         .phys_port_cnt_ex = 1,
 #endif
     };

@@ -153,7 +153,7 @@ static void refusals(void)
 {
     struct ibv_context *context = pd->context;
 
-#if RDMA_CORE_RELEASE >= 34
+#ifndef RDMA_CORE_BEFORE_35
     REQUIRE(!ibv_reg_dmabuf_mr(pd, 0, 4096, 0, -1, 0) && errno == EOPNOTSUPP);
 #endif
     REQUIRE(!ibv_import_device(context->cmd_fd) && errno == EOPNOTSUPP);

@@ -192,7 +192,7 @@ CHECK(fork_leaves_the_parent_whole, PAIR,
       "After a fork, the parent's regions and QPs work on, whether the child lives or ends.",
       MAN("ibv_fork_init"))
 {
-#if RDMA_CORE_RELEASE < 35
+#ifdef RDMA_CORE_BEFORE_35
     need(ibv_is_fork_initialized, "ibv_is_fork_initialized");
 #endif
     need(ibv_is_fork_initialized() != IBV_FORK_DISABLED, "fork support without ibv_fork_init");
