@@ -17,7 +17,7 @@ def test_survivors_of_kills_and_stops_are_unharmed(make_fabric, mode):
     assert bool(counters["direct_bytes"]) == (mode != "ring")
     assert bool(counters["zero_copy_bytes"]) or mode != "zero-copy"
     # Member numbers go round 64, and with them their sockets and records.
-    assert len(list(fabric.path.glob("member-*"))) <= 64
+    assert len(list(fabric.path.glob("members/*"))) <= 64
     assert sum(file.lstat().st_blocks for file in fabric.path.iterdir()) * 512 < 2 << 20
 
 

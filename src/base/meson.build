@@ -6,6 +6,7 @@ base = static_library(
     'favoured_lock.c',
     'file_growth.c',
     'fork.c',
+    'intervals.c',
     'lock.c',
     'log.c',
     'settings.c',

@@ -51,12 +51,8 @@ void prepare_capture(const char *path)
 /* A member hangs up once it has read the rules. */
 static void knock(const struct fabric *fabric, int member)
 {
-    struct sockaddr_un address;
     pid_t process;
-
-    fabric_member_address(fabric, member, &address);
-
-    struct pollfd door = {.fd = rendezvous_connect(&address, &process), .events = POLLIN};
+    struct pollfd door = {.fd = fabric_call(fabric, member, &process), .events = POLLIN};
 
     if (door.fd < 0)
         return;

@@ -326,16 +326,20 @@ static bool peer_owes_reply(const struct hca_qp_shared *peer)
     return peer && atomic_load(&peer->owes_reply);
 }
 
-void hca_qp_salvage_acks(struct hca_qp *qp)
+void hca_qp_salvage_acks(struct hca_qp *qp, bool is_held_back)
 {
     const struct hca_qp_shared *peer = find_peer(qp);
 
-    if (!hca_qp_is_reliable(qp) || !state_sends(hca_qp_state(qp)) || !peer_owes_reply(peer))
+    if (!peer || !hca_qp_is_reliable(qp) || !state_sends(hca_qp_state(qp)))
         return;
 
-    uint32_t expected = sequence_psn(sequence_load(peer));
+    /* A peer that lives may be reset at any moment, and then its PSN says nothing of us. */
+    uint64_t sequence = sequence_load(peer);
+    uint32_t expected = sequence_psn(sequence);
 
-    if (is_outstanding(&qp->requester, psn_add(expected, -1)))
+    if ((is_held_back || peer_owes_reply(peer)) && peer->established && find_peer(qp) &&
+        sequence_generation(sequence_load(peer)) == sequence_generation(sequence) &&
+        is_outstanding(&qp->requester, psn_add(expected, -1)))
         completer_acknowledge(qp, expected);
 }
 

@@ -17,6 +17,7 @@ enum turn { TURN_DONE, TURN_MORE, TURN_BLOCKED };
 
 /* hca.c */
 void qp_schedule(struct hca_qp *qp);
+void qp_block(struct hca_qp *qp); /* one that is on no list */
 void qp_start_timer(struct hca_qp *qp, enum hca_timer_kind kind);
 int qp_transmit(struct hca_qp *qp, const struct wire_path *path, const struct wire_packet *packet,
                 const struct iovec *pieces, unsigned piece_count);

@@ -5,6 +5,8 @@
 #include "hca/predicted.h"
 #include "hca/share.h"
 
+#define LINE_TURNS 256 /* in one hca_run() */
+
 void hca_init(struct hca *hca)
 {
     list_init(&hca->runnable);
@@ -23,8 +25,31 @@ void hca_destroy(struct hca *hca)
 
 void qp_schedule(struct hca_qp *qp)
 {
-    if (!list_is_linked(&qp->run_node))
-        list_append(&qp->hca->runnable, &qp->run_node);
+    if (!list_is_linked(&qp->runner.node))
+        list_append(&qp->hca->runnable, &qp->runner.node);
+}
+
+void hca_line_init(struct hca_line *line)
+{
+    line->runner.is_line = true;
+    list_init(&line->runner.node);
+    list_init(&line->qps);
+}
+
+void hca_line_end(struct hca *hca, struct hca_line *line)
+{
+    list_remove(&line->runner.node);
+    list_splice(&hca->blocked, &line->qps);
+}
+
+OUT_OF_LINE void qp_block(struct hca_qp *qp)
+{
+    struct hca *hca = qp->hca;
+    struct hca_line *line = hca->link->line_for ? hca->link->line_for(qp) : NULL;
+
+    list_append(line ? &line->qps : &hca->blocked, &qp->runner.node);
+    if (line && !list_is_linked(&line->runner.node))
+        list_append(&hca->blocked, &line->runner.node);
 }
 
 static OUT_OF_LINE void take_turn(struct hca_qp *qp)
@@ -60,14 +85,14 @@ static OUT_OF_LINE void take_turn(struct hca_qp *qp)
     if (replies == TURN_MORE || requests == TURN_MORE)
         qp_schedule(qp);
     else if ((replies == TURN_BLOCKED || requests == TURN_BLOCKED) &&
-             !list_is_linked(&qp->run_node))
-        list_append(&qp->hca->blocked, &qp->run_node);
+             !list_is_linked(&qp->runner.node))
+        qp_block(qp);
 }
 
 void hca_qp_doorbell(struct hca_qp *qp)
 {
-    if (list_is_linked(&qp->run_node))
-        list_remove(&qp->run_node);
+    if (list_is_linked(&qp->runner.node))
+        list_remove(&qp->runner.node);
     take_turn(qp);
 }
 
@@ -77,14 +102,32 @@ void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
         hca_qp_doorbell(qp);
 }
 
+/* A QP that is refused again puts the line back among the blocked. */
+static void serve_line(struct hca *hca, struct hca_line *line)
+{
+    for (int turns = 0; !list_is_linked(&line->runner.node) && !list_is_empty(&line->qps);
+         turns++) {
+        if (turns == LINE_TURNS)
+            list_append(&hca->runnable, &line->runner.node);
+        else
+            take_turn(container_of(list_pop(&line->qps), struct hca_qp, runner.node));
+    }
+}
+
 OUT_OF_LINE bool hca_run(struct hca *hca)
 {
     struct list round, *node;
 
     list_init(&round);
     list_splice(&round, &hca->runnable);
-    while ((node = list_pop(&round)))
-        take_turn(container_of(node, struct hca_qp, run_node));
+    while ((node = list_pop(&round))) {
+        struct hca_runner *runner = container_of(node, struct hca_runner, node);
+
+        if (unlikely(runner->is_line))
+            serve_line(hca, container_of(runner, struct hca_line, runner));
+        else
+            take_turn(container_of(runner, struct hca_qp, runner));
+    }
     return hca_has_work(hca);
 }
 

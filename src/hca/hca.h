@@ -91,6 +91,26 @@ struct hca_copy {
     const struct hca_key *shared_key; /* the peer's entry, if memcpy may be used */
 };
 
+/* What waits for a turn: a QP, or a line of them. */
+struct hca_runner {
+    struct list node;
+    bool is_line;
+};
+
+/*
+ * QPs that wait for room in one place. They take their turns in order until one is refused again,
+ * so that the cost of trying does not grow with their number.
+ */
+struct hca_line {
+    struct hca_runner runner;
+    struct list qps;
+};
+
+void hca_line_init(struct hca_line *line);
+
+/* Before it is freed. Its QPs try again after the next hca_unblock(). */
+void hca_line_end(struct hca *hca, struct hca_line *line);
+
 struct hca_link {
     /*
      * Sends a packet whose payload is in `pieces`, or lent. Returns 0, also if the packet is lost,
@@ -102,6 +122,9 @@ struct hca_link {
                     unsigned piece_count);
 
     /* The rest are for peers on this host, and may be NULL. */
+
+    /* Where a QP that was just refused waits; with NULL it tries at every hca_unblock(). */
+    struct hca_line *(*line_for)(struct hca_qp *qp);
 
     /* Whether a live peer has yet to take in what the QP sent, or we to take in its answer. */
     bool (*is_in_transit)(struct hca_qp *qp);
@@ -126,7 +149,7 @@ struct hca {
     bool never_predicts;           /* for tests: see predicted.h */
 
     struct list runnable;        /* QPs with something to send */
-    struct list blocked;         /* QPs that a link held back */
+    struct list blocked;         /* QPs that a link held back, and their lines */
     struct list owing_acks;      /* QPs with nothing to send but an ACK */
     struct list starting_timers; /* QPs whose timers start at the next hca_advance() */
     struct timers timers;

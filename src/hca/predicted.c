@@ -29,7 +29,7 @@ static bool is_streaming(const struct hca_qp *qp)
     const struct hca_requester *requester = &qp->requester;
 
     return qp->type == HCA_RC && hca_qp_state(qp) == HCA_RTS && !qp->way->lossy &&
-           requester->next_psn == requester->fresh_psn && requester->timer_kind != HCA_TIMER_RNR;
+           requester->next_psn == requester->fresh_psn && requester->timer_kind < HCA_TIMER_RNR;
 }
 
 bool predicted_turn(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
@@ -39,7 +39,7 @@ bool predicted_turn(struct hca_qp *qp, uint32_t index, const struct hca_send *se
     uint32_t psn = requester->next_psn;
 
     if (unlikely(!is_streaming(qp) || qp->failing || qp_owes_reply(qp) ||
-                 list_is_linked(&qp->run_node) || index != requester->current ||
+                 list_is_linked(&qp->runner.node) || index != requester->current ||
                  !is_small_send(qp, send) ||
                  psn_distance(requester->unacked_psn, psn) >= MAX_PSNS_OUTSTANDING))
         return false;
@@ -65,7 +65,7 @@ bool predicted_turn(struct hca_qp *qp, uint32_t index, const struct hca_send *se
     packet.loan = NULL;
     qp_note_service(qp);
     if (unlikely(qp_transmit(qp, &attributes->path, &packet, &piece, 1))) {
-        list_append(&qp->hca->blocked, &qp->run_node);
+        qp_block(qp);
         return true;
     }
     requester->unasked = 0;

@@ -38,7 +38,7 @@ int hca_qp_attach(struct hca *hca, struct hca_qp *qp, struct hca_qp_shared *shar
         .counters = &hca->counters[shared->attributes.port % HCA_MAX_PORTS],
         .type = shared->type,
     };
-    list_init(&qp->run_node);
+    list_init(&qp->runner.node);
     list_init(&qp->ack_node);
     list_init(&qp->timer_node);
     list_init(&qp->share_node);
@@ -65,7 +65,7 @@ int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *
 static void stop_work(struct hca_qp *qp)
 {
     share_leave(qp);
-    list_remove(&qp->run_node);
+    list_remove(&qp->runner.node);
     list_remove(&qp->ack_node);
     list_remove(&qp->timer_node);
     timer_stop(&qp->hca->timers, &qp->timer);
@@ -212,6 +212,21 @@ void hca_qp_set_way(struct hca_qp *qp, struct hca_way *way)
     share_leave(qp);
     qp->way = way ? way : &plain_way;
     qp->shared->peer_is_local = qp->way->max_run;
+}
+
+bool hca_qp_send_answers(struct hca_qp *qp)
+{
+    return !qp_owes_reply(qp) || replies_run(qp) != TURN_BLOCKED;
+}
+
+void hca_qp_hold_requests(struct hca_qp *qp, bool is_held)
+{
+    if (is_held) {
+        qp->requester.timer_kind = HCA_TIMER_HELD;
+    } else if (qp->requester.timer_kind == HCA_TIMER_HELD) {
+        qp->requester.timer_kind = HCA_TIMER_OFF;
+        qp_schedule(qp);
+    }
 }
 
 void hca_qp_fail_soon(struct hca_qp *qp, enum hca_cause cause)

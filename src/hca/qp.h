@@ -63,12 +63,14 @@ struct hca_qp_shared {
     bool peer_is_local; /* its answers reach a process on this host */
     uint32_t qpn;
     uint32_t pd;
+    atomic_bool is_abandoned; /* XRC: the process that has it keeps it only for others */
     struct hca_qp_attributes attributes;
     uint8_t last_status;        /* of the latest completion that failed, flushes aside */
     struct hca_finding finding; /* the latest */
 };
 
-enum hca_timer_kind { HCA_TIMER_OFF, HCA_TIMER_ACK, HCA_TIMER_RNR };
+/* With the last two, no request is sent. */
+enum hca_timer_kind { HCA_TIMER_OFF, HCA_TIMER_ACK, HCA_TIMER_RNR, HCA_TIMER_HELD };
 
 /* A congestion window, in packets, for lossy ways. */
 struct hca_pacing {
@@ -158,7 +160,8 @@ struct hca_qp {
     bool is_first_in_share;  /* during this turn */
     uint32_t share_held;     /* packets */
     uint32_t send_key_slot, receive_key_slot; /* of the keys last used; only hints */
-    struct list run_node, ack_node, timer_node, share_node;
+    struct hca_runner runner;
+    struct list ack_node, timer_node, share_node;
     struct timer timer;
     struct hca_requester requester;
     struct hca_responder responder;
@@ -212,8 +215,18 @@ void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
 /* Moves to ERR with a fatal event, at the next hca_run(). For a face whose CQ overran. */
 void hca_qp_fail_soon(struct hca_qp *qp, enum hca_cause cause);
 
-/* Completes what the peer's published state shows that it took in: it died owing the ACK. */
-void hca_qp_salvage_acks(struct hca_qp *qp);
+/*
+ * Completes what the peer's published state shows that it took in, if it owes the ACK; or, with
+ * `is_held_back`, if its link does. For a QP that cannot wait: the peer died, or a flush is next.
+ */
+void hca_qp_salvage_acks(struct hca_qp *qp, bool is_held_back);
+
+/* Sends the answers that it owes, as far as one turn goes. Returns false if the link refused one.
+ */
+bool hca_qp_send_answers(struct hca_qp *qp);
+
+/* Keeps a QP that has just reached RTS from sending, or lets it go. A flush ends that too. */
+void hca_qp_hold_requests(struct hca_qp *qp, bool is_held);
 
 const char *hca_qp_state_name(enum hca_qp_state state);
 const char *hca_qp_type_name(enum hca_qp_type type);

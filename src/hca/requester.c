@@ -367,7 +367,7 @@ enum turn requester_run(struct hca_qp *qp)
     /* On a network, the end of each turn leaves a batch of packets short. */
     uint32_t budget = qp->way->lossy ? bulk_step(qp) : TURN_BYTES;
 
-    while (requester->timer_kind != HCA_TIMER_RNR && !qp->failing) {
+    while (requester->timer_kind < HCA_TIMER_RNR && !qp->failing) {
         if (requester->current == requester->fresh && hca_qp_state(qp) != HCA_RTS)
             break; /* SQD holds what has not started */
 

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "base/favoured_lock.h"
+#include "base/intervals.h"
 #include "host/host.h"
 #include "host/net.h"
 #include "link/gate.h"
 #include "link/page_file.h"
-#include "link/ring.h"
+#include "link/spill.h"
 
 #include <pthread.h>
 #include <semaphore.h>
@@ -46,6 +47,18 @@ struct pair {
     struct ring rings[2];
     atomic_bool is_tapped; /* by either side: see tap.h */
     uint64_t captures[2];  /* the identity of each side's capture, or 0 */
+    struct spill spills[2];
+};
+
+/* Those that are owed leave in this order. */
+enum greeting_kind {
+    GREETING_HELLO = 1,
+    GREETING_SHARES_PAGES, /* with the page file */
+    GREETING_CAN_COPY,
+    GREETING_CANNOT_COPY,
+    GREETING_SPILLED,
+    GREETING_XRC_CLOSED, /* the last handle to a QP of the receiver's */
+    GREETING_XRC_EVENT,
 };
 
 /* Our end of a connection to a member, which may be ourselves. */
@@ -64,17 +77,27 @@ struct peer {
     struct host_watch socket;
     int doorbell;
     bool has_said_if_it_copies;
+    unsigned owed_greetings; /* a bit for each kind that could not be sent yet */
     struct pair *pair;
-    struct tables *tables; /* NULL until it says hello */
+    struct tables *tables;        /* NULL until it says hello */
+    struct tables *peeked_tables; /* the same, if we could not wait for that */
     struct hca_key_table keys;
     struct gate *our_gate, *its_gate;
+    struct spill *our_spill, *its_spill;
     struct peer_pages *pages; /* if it runs with --zero-copy */
     struct list qps;          /* ours that are connected to it */
-    struct list proxies;      /* for its XRC receive QPs */
+    struct hca_line line;     /* ours that wait for room in its ring */
 
     uint32_t stalled_at; /* how far it had consumed when its ring was found full */
     uint64_t stalled_since;
     struct ring_producer out;
+};
+
+/* An earlier life of a QP number, whose last requests a member may yet answer. */
+struct past_life {
+    bool is_unanswered;
+    uint16_t member;
+    uint32_t peer_qpn, last_sent;
 };
 
 /* QP and SRQ numbers. A *place* is an index into tables.qps. */
@@ -82,6 +105,7 @@ struct numbers {
     struct number_use {
         struct host_qp *qp;
         void *srq;
+        struct past_life past;
     } * uses;
     uint32_t *free_places; /* a queue, so that a number rests before it is used again */
     uint32_t free_first, free_count;
@@ -119,6 +143,12 @@ struct audience {
     uint64_t members[FABRIC_MAX_MEMBERS / 64];
 };
 
+struct xrc_state {
+    struct list relays; /* those that hold packets */
+    struct list proxies, abandoned;
+    struct intervals proxy_numbers, entries;
+};
+
 #define GROUP_BUCKETS 256
 #define AUDIENCES     16
 
@@ -143,7 +173,11 @@ struct adapter {
     struct list strangers; /* connected, and yet to say hello */
     struct list touched;   /* peers that may need a flush or a doorbell */
     uint64_t retry_at;     /* when something that was held back should be tried again */
-    struct list relays;    /* XRC relays that hold packets */
+    uint64_t congested_since, congested_until, congestion_delay; /* see peers_are_congested() */
+    unsigned calls_seen;   /* the fabric's count of connections, when we last took up all ours */
+    struct peer *refusing; /* whose ring has just refused a datagram */
+    struct list held_qps;
+    struct xrc_state xrc;
     struct list groups[GROUP_BUCKETS];
     uint32_t group_count;
     struct audience audiences[AUDIENCES];
@@ -174,25 +208,63 @@ static inline int place_of_number(const struct tables *tables, uint32_t number)
 /* numbers.c */
 int numbers_init(struct adapter *adapter);
 void numbers_destroy(struct adapter *adapter);
+void numbers_release(struct adapter *adapter, uint32_t number);
+void host_qp_prepare(struct host_qp *qp); /* all but its engine */
+
+/* Take over a dead member's block, and then a QP in it. Each returns 0 or a negative errno. */
+int numbers_adopt_block(struct adapter *adapter, uint32_t block);
+int numbers_adopt_qp(struct adapter *adapter, struct host_qp *qp, struct hca_qp_shared *old);
+
+/* qp_life.c */
+void qp_send_last_answers(struct host_qp *qp);
+void qp_salvage_acks(struct host_qp *qp); /* one that has a peer */
+void qps_release_held(struct adapter *adapter);
 
 /* thread.c */
 int progress_init(struct adapter *adapter);
 int progress_start(struct adapter *adapter);
-void progress_dispatch(struct adapter *adapter, uint64_t timeout);
 
 /* progress.c */
 void progress_retry_at(struct adapter *adapter, uint64_t deadline);
 
 /* peers.c */
 int peers_listen(struct adapter *adapter);
-void peers_resume_listening(struct adapter *adapter);
+void peers_catch_up(struct adapter *adapter); /* with callers that the thread has yet to accept */
 struct peer *peer_of_member(struct adapter *adapter, int member);
 struct peer *peer_of_number(struct adapter *adapter, uint32_t number);
-void peer_catch_hello(struct peer *peer); /* a poller can see its packets before that is read */
-void peer_stop_copying(struct peer *peer);
+int peer_admit(struct peer *stranger, int member, int pair_fd);
 bool peer_may_be_knocking(const struct peer *peer);
 bool peer_has_died(const struct peer *peer);
 struct hca_qp_shared *peer_find_qp(const struct peer *peer, uint32_t qpn);
+
+/* Maps its tables through /proc if it can, since a stopped process says no hello. */
+void peer_peek_at_tables(struct peer *peer);
+
+static inline struct tables *peer_tables(const struct peer *peer)
+{
+    return peer->tables ?: peer->peeked_tables;
+}
+
+/*
+ * Linux limits the descriptors that a user has on their way between processes, and a large job
+ * reaches that limit as it starts. Until the next peers_retry(), no new peer is found then.
+ */
+static inline bool peers_are_congested(const struct adapter *adapter)
+{
+    return adapter->congested_until;
+}
+
+void peers_retry_later(struct adapter *adapter);
+void peers_retry(struct adapter *adapter, uint64_t now);
+
+/* greetings.c */
+int peer_say_hello_first(struct peer *peer, int pair_fd);
+void peer_say(struct peer *peer, enum greeting_kind kind); /* now, or as soon as it can */
+void peer_say_what_is_owed(struct peer *peer);
+void peer_say_xrc_event(struct peer *peer, uint32_t qpn, enum hca_event event);
+int peer_read_greeting(struct peer *peer); /* -EAGAIN if there is none */
+void peer_catch_hello(struct peer *peer);  /* a poller can see its packets before that is read */
+void peer_stop_copying(struct peer *peer);
 
 /* traffic.c */
 int peer_send(struct peer *peer, const struct wire_packet *packet,
@@ -200,6 +272,7 @@ int peer_send(struct peer *peer, const struct wire_packet *packet,
 void peer_note_sent(struct peer *peer, const struct wire_packet *packet); /* as that does */
 bool peer_is_worth_waiting_for(struct peer *peer);
 unsigned peer_receive(struct peer *peer, unsigned budget);
+void peer_receive_all(struct peer *peer); /* that it has sent so far, the spill included */
 bool peers_receive(struct adapter *adapter, unsigned budget);
 void peers_flush(struct adapter *adapter);
 bool peers_nudge(struct adapter *adapter, int cpu);
@@ -221,14 +294,6 @@ int multicast_send(struct adapter *adapter, const struct wire_path *path,
 void multicast_deliver(struct adapter *adapter, const struct wire_packet *packet,
                        const struct wire_path *path);
 void multicast_forget_members(struct adapter *adapter);
-
-/* xrc.c */
-void xrc_receive(struct host_qp *qp, const struct wire_packet *packet,
-                 const struct wire_path *path);
-void xrc_receive_relayed(struct peer *owner, const struct wire_packet *packet);
-void xrc_release_held(struct adapter *adapter);
-void xrc_forget_qp(struct host_qp *qp);
-void xrc_forget_peer(struct peer *peer);
 
 /* guarded.c */
 bool guarded_copy(struct hca *hca, void *to, const void *from, size_t length);

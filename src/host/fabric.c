@@ -2,6 +2,7 @@
 
 #include "base/descriptor.h"
 #include "base/file_growth.h"
+#include "link/rendezvous.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -17,6 +18,11 @@
 #define RECORDS_FILE  "records-2"
 #define CLAIMS_FILE   "claims"
 
+/* Open to all, for a member that changes its user. The fabric's own mode keeps strangers out. */
+#define MEMBERS      "members"
+#define MEMBERS_MODE 0711
+#define MEMBER_MODE  0666
+
 /* A claim starts where its first cell does, and ends `member` bytes into its last. */
 #define CELL_BITS 16
 #define LAST_CELL ((1ULL << CLAIM_CELL_BITS) - 1)
@@ -30,6 +36,7 @@
 struct records_header {
     atomic_uint next_member;
     atomic_uint multicast_changes;
+    atomic_uint calls;
 };
 
 #define COUNTERS_SIZE (MAX_DEVICES * sizeof(struct hca_counters))
@@ -146,14 +153,74 @@ void fabric_visit_claims(const struct fabric *fabric, enum claim_kind kind, uint
     }
 }
 
-void fabric_member_address(const struct fabric *fabric, int member, struct sockaddr_un *address)
-{
-    size_t room = sizeof(address->sun_path);
+/* The ways to name a member's socket: by the path, by the open directory, and within that. */
+enum naming { BY_PATH, BY_DESCRIPTOR, RELATIVE };
 
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    if (fabric->path[0] != '/' ||
-        (size_t)snprintf(address->sun_path, room, "%s/member-%d", fabric->path, member) >= room)
-        snprintf(address->sun_path, room, "/proc/self/fd/%d/member-%d", fabric->directory, member);
+static struct sockaddr_un member_address(const struct fabric *fabric, int member,
+                                         enum naming naming)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    size_t room = sizeof(address.sun_path);
+
+    if (naming == RELATIVE)
+        snprintf(address.sun_path, room, "%d", member);
+    else if (naming == BY_DESCRIPTOR || fabric->path[0] != '/' ||
+             (size_t)snprintf(address.sun_path, room, "%s/" MEMBERS "/%d", fabric->path, member) >=
+                 room)
+        snprintf(address.sun_path, room, "/proc/thread-self/fd/%d/%d", fabric->members, member);
+    return address;
+}
+
+int fabric_listen(const struct fabric *fabric)
+{
+    struct sockaddr_un address = member_address(fabric, fabric->member, BY_PATH);
+    int fd = rendezvous_listen(&address);
+
+    if (fd >= 0)
+        chmod(address.sun_path, MEMBER_MODE);
+    return fd;
+}
+
+/* setuid() may have closed the path to us, and chroot() may have taken /proc away too. */
+int fabric_call(const struct fabric *fabric, int member, pid_t *process)
+{
+    int fd = -ENOENT;
+
+    for (enum naming naming = BY_PATH; naming <= RELATIVE && (fd == -ENOENT || fd == -EACCES);
+         naming++) {
+        struct sockaddr_un address = member_address(fabric, member, naming);
+
+        fd = naming == RELATIVE ? rendezvous_connect_in(fabric->members, &address, process)
+                                : rendezvous_connect(&address, process);
+    }
+    return fd;
+}
+
+static uint64_t tables_cell(int member, int fd)
+{
+    return (uint64_t)member << 31 | fd;
+}
+
+void fabric_show_tables(struct fabric *fabric, int fd)
+{
+    uint64_t cell = tables_cell(fabric->member, fd);
+
+    fabric_claim(fabric, CLAIM_TABLES, cell, cell);
+}
+
+int fabric_find_tables(const struct fabric *fabric, int member)
+{
+    uint64_t first = tables_cell(member, 0), last = tables_cell(member, INT_MAX);
+
+    return find_claim(fabric, CLAIM_TABLES, &first, &last) < 0 ? -ENOENT : (int)(first & INT_MAX);
+}
+
+static int open_members(const struct fabric *fabric)
+{
+    if (mkdirat(fabric->directory, MEMBERS, MEMBERS_MODE) == 0)
+        fchmodat(fabric->directory, MEMBERS, MEMBERS_MODE, 0); /* whatever the umask */
+    return descriptor_keep(
+        openat(fabric->directory, MEMBERS, O_PATH | O_DIRECTORY | O_CLOEXEC | O_NOFOLLOW));
 }
 
 static int open_file(const struct fabric *fabric, const char *name)
@@ -212,14 +279,16 @@ static int take_member_number(struct fabric *fabric, struct records_header *head
 
 int fabric_look(struct fabric *fabric, const struct settings *settings)
 {
-    *fabric = (struct fabric){.directory = -1, .claims = -1, .records = -1, .member = -1};
+    *fabric =
+        (struct fabric){.directory = -1, .members = -1, .claims = -1, .records = -1, .member = -1};
 
     int error = fabric_directory(settings, fabric->path);
 
     if (error)
         return error;
     fabric->directory = descriptor_keep(open(fabric->path, O_PATH | O_DIRECTORY | O_CLOEXEC));
-    if (fabric->directory < 0 || (fabric->claims = open_file(fabric, CLAIMS_FILE)) < 0)
+    if (fabric->directory < 0 || (fabric->claims = open_file(fabric, CLAIMS_FILE)) < 0 ||
+        (fabric->members = open_members(fabric)) < 0)
         return complain(fabric->path, "open");
     return declare_layout(fabric);
 }
@@ -251,6 +320,7 @@ static int join(struct fabric *fabric, const struct settings *settings)
         !(header = map_record(fabric, 0, sizeof(*header))))
         return complain(fabric->path, "write to");
     fabric->multicast_changes = &header->multicast_changes;
+    fabric->calls = &header->calls;
     if ((error = take_member_number(fabric, header)))
         return error;
     fabric->counters = map_record(fabric, 1 + fabric->member, COUNTERS_SIZE);
@@ -275,8 +345,10 @@ void fabric_leave(struct fabric *fabric)
                sizeof(struct records_header));
     descriptor_close(fabric->records);
     descriptor_close(fabric->claims);
+    descriptor_close(fabric->members);
     descriptor_close(fabric->directory);
-    *fabric = (struct fabric){.directory = -1, .claims = -1, .records = -1, .member = -1};
+    *fabric =
+        (struct fabric){.directory = -1, .members = -1, .claims = -1, .records = -1, .member = -1};
 }
 
 void fabric_read_member_counters(const struct fabric *fabric, int member,

@@ -10,7 +10,6 @@
 
 #include <stdatomic.h>
 #include <sys/types.h>
-#include <sys/un.h>
 
 #define FABRIC_MAX_MEMBERS 4096
 
@@ -23,16 +22,19 @@ enum claim_kind {
     CLAIM_CM_PORT,
     CLAIM_XRC_DOMAIN,
     CLAIM_NETWORK,
+    CLAIM_XRC_QP,
+    CLAIM_TABLES,
 };
 
 #define CLAIM_CELL_BITS 43
 
 struct fabric {
     char path[PATH_MAX];
-    int directory, claims, records;
+    int directory, members, claims, records;
     int member;                     /* our number; -1 if we only look */
     struct hca_counters *counters;  /* ours, one for each device; they outlive us */
     atomic_uint *multicast_changes; /* counts every attach and detach in the fabric */
+    atomic_uint *calls;             /* counts every connection between members */
 };
 
 /* Where the directory is, or would be. */
@@ -51,8 +53,13 @@ int fabric_look(struct fabric *fabric, const struct settings *settings);
 /* The next other member after this one (-1 to start), or -ENOENT. `process` may be NULL. */
 int fabric_next_member(const struct fabric *fabric, int after, pid_t *process);
 
-/* Where a member listens. */
-void fabric_member_address(const struct fabric *fabric, int member, struct sockaddr_un *address);
+/* Our own socket, and a connection to a member's: see rendezvous.h. */
+int fabric_listen(const struct fabric *fabric);
+int fabric_call(const struct fabric *fabric, int member, pid_t *process);
+
+/* The number of the descriptor that a member has for its tables; finding may give -ENOENT. */
+void fabric_show_tables(struct fabric *fabric, int fd);
+int fabric_find_tables(const struct fabric *fabric, int member);
 
 /*
  * Claims cells `first` to `last`. Returns 0, or -EADDRINUSE if another member holds any. Our own

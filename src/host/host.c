@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "host/adapter.h"
 #include "host/tap.h"
+#include "host/thread_setup.h"
 #include "link/rendezvous.h"
 
 #include <errno.h>
@@ -45,6 +46,7 @@ static int create_tables(struct adapter *adapter)
     if (!adapter->tables)
         return -ENOMEM;
 
+    fabric_show_tables(&adapter->host.fabric, adapter->tables_fd);
     adapter->host.random = secrets.random;
     adapter->host.census = &adapter->tables->census;
     adapter->tables->cookie = secrets.cookie;
@@ -87,7 +89,10 @@ static void prepare(struct adapter *adapter, const struct host_face *face)
     list_init(&adapter->peers);
     list_init(&adapter->strangers);
     list_init(&adapter->touched);
-    list_init(&adapter->relays);
+    list_init(&adapter->held_qps);
+    list_init(&adapter->xrc.relays);
+    list_init(&adapter->xrc.proxies);
+    list_init(&adapter->xrc.abandoned);
     multicast_init(adapter);
 }
 
@@ -158,6 +163,7 @@ static void after_fork_in_child(void)
     if (running)
         page_file_after_fork(&running->pages, true);
     gate_forget_thread();
+    thread_mark_main();
     if (running) {
         running->host.is_inherited = true;
         list_append(&inherited, &running->touched);
@@ -172,6 +178,14 @@ __attribute__((constructor)) static void watch_forks(void)
                (struct fork_handlers){before_fork, after_fork_in_parent, after_fork_in_child});
 }
 
+static void wake_thread(void)
+{
+    favoured_lock_acquire(&host_lock);
+    if (running)
+        doorbell_ring(running->progress.doorbell);
+    favoured_lock_release(&host_lock);
+}
+
 static int start_running(const struct host_face *face)
 {
     struct adapter *adapter = calloc(1, sizeof(*adapter));
@@ -180,6 +194,7 @@ static int start_running(const struct host_face *face)
     if (!adapter)
         return -ENOMEM;
     prepare(adapter, face);
+    thread_watch_main(wake_thread);
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 
     int error = start(adapter);
@@ -227,6 +242,11 @@ __attribute__((destructor)) static void say_goodbye(void)
 
     hca_send_acks(&host->hca);
     hca_run(&host->hca);
+
+    struct host_qp *qp;
+
+    for (uint32_t cursor = 0; (qp = host_qp_next(host, &cursor));)
+        qp_send_last_answers(qp);
     list_for_each (node, &host->services) {
         struct host_service *service = container_of(node, struct host_service, node);
 

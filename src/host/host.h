@@ -24,18 +24,29 @@ struct peer;
 /* Faces embed this. */
 struct host_qp {
     struct hca_qp hca;
-    struct peer *peer;                   /* of a connected QP, if it is on this host */
-    uint16_t local_hash, remote_hash;    /* of its path's GIDs */
-    uint16_t generation;                 /* when the peer was found */
-    struct net_peer *net_peer;           /* or if it is on the network */
-    uint32_t last_sent;                  /* its place in the ring to that peer */
+    struct peer *peer;                /* of a connected QP, if it is on this host */
+    uint16_t local_hash, remote_hash; /* of its path's GIDs */
+    uint16_t generation;              /* when the peer was found */
+    struct net_peer *net_peer;        /* or if it is on the network */
+    uint32_t last_sent;               /* its place in the ring to that peer */
+    bool has_sent;                    /* a request to it, in this life */
+    bool lacks_connection;            /* that peer lives, but cannot be met just now */
+    uint16_t awaited_member;          /* if so */
+    struct peer *spills_to;           /* stands for `peer` while the last answers go to its spill */
+    struct list held_node;            /* see qp_life.c */
     uint32_t excused_for, excused_until; /* how long unread packets may excuse a timeout */
     pid_t ended_peer;                    /* the process that its peer was in, once that has ended */
     bool has_lost_peer;                  /* so a greeting may never come */
     uint32_t groups;                     /* how many multicast groups it is attached to */
     struct list node;                    /* among the QPs of its peer */
-    struct xrc_relay *relay;             /* see xrc.c */
-    bool is_proxy; /* for an XRC receive QP of another process: no face embeds it */
+    struct xrc_relay *relay;             /* see xrc_relay.c */
+    bool is_proxy;                       /* for an XRC receive QP of another process */
+};
+
+/* A face's hold on an XRC receive QP, which any process may have open, and so no face embeds. */
+struct host_xrc_handle {
+    struct xrc_entry *entry;
+    struct list node;
 };
 
 /* Something that rides along with the engine: the connection manager, the network. */
@@ -63,6 +74,9 @@ struct host_face {
     void (*port_changed)(unsigned device, bool is_up);
     void (*posted)(struct host_qp *qp); /* may be NULL; runs at the start of host_post() */
     void (*gids_changed)(unsigned device);
+    void (*xrc_event)(struct host_xrc_handle *handle, enum hca_event event);
+    /* Gives back a receive that an XRC responder has claimed, and will not complete. */
+    void (*abandon_receive)(struct hca_qp *qp, uint32_t srq_number, uint32_t index);
     /* An injected failure of a device, or its CQs or SRQs: all, or those that a QP uses. */
     void (*break_down)(struct host *host, unsigned fault_kind, unsigned device, uint32_t qpn);
 };
@@ -126,6 +140,12 @@ void host_expect_sleep(struct host *host);
 
 uint64_t host_now(void);
 
+/*
+ * Takes in all that has been sent to this process so far. A face calls it before it changes or
+ * destroys a QP or a key: on a card those packets would have arrived before the change.
+ */
+void host_take_in(struct host *host);
+
 /* QPs. The host picks `config.qpn`, `shared` and `port_mtu`. An XRC receive QP's `pd` is its
  * domain. */
 int host_qp_create(struct host *host, struct host_qp *qp, struct hca_qp_config config);
@@ -139,6 +159,12 @@ struct host_qp *host_qp_next(struct host *host, uint32_t *cursor);
 int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,
                    const struct hca_qp_attributes *attributes, uint32_t mask);
 
+/*
+ * After a change to RTR, while a large job starts: waits a little for the way to the peer, without
+ * the lock. Once all the job's processes poll, it would take far longer to come.
+ */
+void host_qp_await_peer(struct host *host, struct host_qp *qp);
+
 /* Why a request failed with this status, as far as this host can see. Returns `text`. */
 const char *host_explain_failure(struct host *host, struct host_qp *qp, enum hca_status status,
                                  char *text, size_t size);
@@ -148,11 +174,19 @@ int host_srq_add(struct host *host, void *srq, uint32_t *number);
 void host_srq_remove(struct host *host, uint32_t number);
 void *host_srq_find(struct host *host, uint32_t number);
 
+/* Creating returns the QP's number. Opening returns 0, or -EINVAL if the domain has no such QP. */
+int host_xrc_create(struct host *host, struct host_xrc_handle *handle, struct hca_qp_config config);
+int host_xrc_open(struct host *host, struct host_xrc_handle *handle, uint32_t qpn, uint32_t domain);
+void host_xrc_close(struct host *host, struct host_xrc_handle *handle);
+
 /*
- * A proxy for an XRC receive QP of another process, which can be queried and modified. NULL if
- * there is no such QP now. It is good only until the lock is released, so keep the number.
+ * Finds the QP, or a proxy that can be queried and modified until the lock is released. This and
+ * opening return -EAGAIN while its process has yet to answer: release the lock, and ask again.
  */
-struct host_qp *host_xrc_proxy(struct host *host, uint32_t qpn);
+int host_xrc_find(struct host *host, const struct host_xrc_handle *handle, struct host_qp **qp);
+
+/* Passes an engine's event to every handle of the QP, in whichever process. */
+void host_xrc_raise(struct host_qp *qp, enum hca_event event);
 
 /* A key entry, not yet valid, with `kind` and a fresh `key`; NULL if there is none left. */
 struct hca_key *host_key_create(struct host *host, enum hca_key_kind kind);

@@ -16,6 +16,16 @@ static void add_free_place(struct numbers *numbers, uint32_t place)
     numbers->free_places[(numbers->free_first + numbers->free_count++) % HOST_MAX_NUMBERS] = place;
 }
 
+static void hold_block(struct adapter *adapter, uint32_t block)
+{
+    struct numbers *numbers = &adapter->numbers;
+
+    numbers->blocks[numbers->block_count++] = block;
+    adapter->tables->block_places[block] = numbers->block_count;
+    if (adapter->net)
+        net_add_block(adapter, block);
+}
+
 static void add_block(struct adapter *adapter, uint32_t block)
 {
     struct numbers *numbers = &adapter->numbers;
@@ -29,10 +39,7 @@ static void add_block(struct adapter *adapter, uint32_t block)
     }
     for (uint32_t i = 0; i < BLOCK_SIZE; i++)
         add_free_place(numbers, numbers->block_count * BLOCK_SIZE + order[i]);
-    numbers->blocks[numbers->block_count++] = block;
-    adapter->tables->block_places[block] = numbers->block_count;
-    if (adapter->net)
-        net_add_block(adapter, block);
+    hold_block(adapter, block);
 }
 
 static int claim_block(struct adapter *adapter)
@@ -100,21 +107,29 @@ static int take_number(struct adapter *adapter, uint32_t *number)
     return (int)place;
 }
 
-static void release_number(struct adapter *adapter, uint32_t number)
+void numbers_release(struct adapter *adapter, uint32_t number)
 {
     int place = place_of_number(adapter->tables, number);
 
-    adapter->numbers.uses[place] = (struct number_use){0};
+    adapter->numbers.uses[place].qp = NULL;
+    adapter->numbers.uses[place].srq = NULL;
     add_free_place(&adapter->numbers, place);
 }
 
-static struct number_use find_use(struct host *host, uint32_t number)
+static const struct number_use *find_use(struct host *host, uint32_t number)
 {
+    static const struct number_use none;
     struct adapter *adapter = adapter_of(host);
     int place = place_of_number(adapter->tables, number);
 
-    return place < 0 || number > WIRE_24_BITS ? (struct number_use){0}
-                                              : adapter->numbers.uses[place];
+    return place < 0 || number > WIRE_24_BITS ? &none : &adapter->numbers.uses[place];
+}
+
+void host_qp_prepare(struct host_qp *qp)
+{
+    *qp = (struct host_qp){0};
+    list_init(&qp->node);
+    list_init(&qp->held_node);
 }
 
 int host_qp_create(struct host *host, struct host_qp *qp, struct hca_qp_config config)
@@ -124,8 +139,7 @@ int host_qp_create(struct host *host, struct host_qp *qp, struct hca_qp_config c
 
     if (place < 0)
         return place;
-    *qp = (struct host_qp){0};
-    list_init(&qp->node);
+    host_qp_prepare(qp);
     config.shared = &adapter->tables->qps[place];
     config.port_mtu = host_devices(NULL)[config.port].mtu;
 
@@ -133,26 +147,54 @@ int host_qp_create(struct host *host, struct host_qp *qp, struct hca_qp_config c
 
     if (error) {
         config.shared->qpn = 0;
-        release_number(adapter, config.qpn);
+        numbers_release(adapter, config.qpn);
         return error;
     }
     adapter->numbers.uses[place].qp = qp;
     return 0;
 }
 
-void host_qp_destroy(struct host *host, struct host_qp *qp)
+/* Its other numbers stay unused, so that nothing meant for the dead reaches a new QP. */
+int numbers_adopt_block(struct adapter *adapter, uint32_t block)
 {
-    uint32_t number = qp->hca.shared->qpn;
+    if (adapter->tables->block_places[block] || adapter->numbers.block_count == MAX_HELD_BLOCKS)
+        return -ENOMEM;
 
-    hca_qp_destroy(&qp->hca);
-    route_forget(qp);
-    xrc_forget_qp(qp);
-    release_number(adapter_of(host), number);
+    int error = fabric_claim(&adapter->host.fabric, CLAIM_QP_BLOCK, block, block);
+
+    if (!error)
+        hold_block(adapter, block);
+    return error;
+}
+
+int numbers_adopt_qp(struct adapter *adapter, struct host_qp *qp, struct hca_qp_shared *old)
+{
+    int place = place_of_number(adapter->tables, old->qpn);
+    struct hca_qp_shared *shared = &adapter->tables->qps[place];
+
+    /* Proxies in other processes must execute no more on the old state. */
+    uint8_t state = atomic_exchange(&old->state, HCA_RESET);
+    struct hca_qp_shared copy;
+
+    memcpy(&copy, old, sizeof(copy));
+    copy.qpn = 0;
+    copy.state = state;
+    copy.owes_reply = copy.is_abandoned = false;
+    memcpy(shared, &copy, sizeof(copy));
+    host_qp_prepare(qp);
+
+    int error = hca_qp_attach(&adapter->host.hca, &qp->hca, shared);
+
+    if (error)
+        return error;
+    __atomic_store_n(&shared->qpn, old->qpn, __ATOMIC_RELEASE);
+    adapter->numbers.uses[place].qp = qp;
+    return 0;
 }
 
 struct host_qp *host_qp_find(struct host *host, uint32_t qpn)
 {
-    return find_use(host, qpn).qp;
+    return find_use(host, qpn)->qp;
 }
 
 struct host_qp *host_qp_next(struct host *host, uint32_t *cursor)
@@ -163,28 +205,6 @@ struct host_qp *host_qp_next(struct host *host, uint32_t *cursor)
     while (!qp && *cursor < numbers->block_count * BLOCK_SIZE)
         qp = numbers->uses[(*cursor)++].qp;
     return qp;
-}
-
-int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,
-                   const struct hca_qp_attributes *attributes, uint32_t mask)
-{
-    /* What has arrived already counts as before the change, as it would on a card. */
-    if (to == HCA_ERR && qp->peer && qp->hca.type != HCA_XRC_RECEIVE)
-        peer_receive(qp->peer, RING_SLOTS);
-
-    int error = hca_qp_modify(&qp->hca, to, attributes, mask);
-
-    if (error)
-        return error;
-    if (to == HCA_RESET)
-        qp->ended_peer = 0;
-    if (to == HCA_RESET)
-        route_forget(qp);
-    else if (mask & HCA_ATTR_PATH)
-        route_qp(qp);
-    hca_send_acks(&host->hca);
-    hca_qp_doorbell(&qp->hca);
-    return 0;
 }
 
 int host_srq_add(struct host *host, void *srq, uint32_t *number)
@@ -199,10 +219,10 @@ int host_srq_add(struct host *host, void *srq, uint32_t *number)
 
 void host_srq_remove(struct host *host, uint32_t number)
 {
-    release_number(adapter_of(host), number);
+    numbers_release(adapter_of(host), number);
 }
 
 void *host_srq_find(struct host *host, uint32_t number)
 {
-    return find_use(host, number).srq;
+    return find_use(host, number)->srq;
 }

@@ -1,6 +1,7 @@
 /* Meeting other members of the fabric, and parting from them. */
 #include "base/descriptor.h"
 #include "host/tap.h"
+#include "host/xrc.h"
 #include "host/zero_copy.h"
 #include "link/rendezvous.h"
 
@@ -9,39 +10,14 @@
 #include <linux/futex.h>
 #include <poll.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #define LISTENER_REST (100 * MILLISECOND)
 
-/* Each side says hello, and later whether it can copy from the other. */
-enum greeting_kind { HELLO = 1, CAN_COPY, CANNOT_COPY, SHARES_PAGES /* with the page file */ };
-enum hello_descriptor { FD_TABLES, FD_DOORBELL, FD_PAIR /* from the side that connects */ };
-
-struct greeting {
-    uint32_t kind;
-    uint32_t member;
-    uint64_t pid_namespace;
-    uint64_t cookie_address;
-};
-
-static int greet(struct peer *peer, enum greeting_kind kind, int pair_fd)
-{
-    struct adapter *adapter = peer->adapter;
-    struct greeting greeting = {
-        .kind = kind,
-        .member = adapter->host.fabric.member,
-        .pid_namespace = adapter->pid_namespace,
-        .cookie_address = (uintptr_t)&adapter->tables->cookie,
-    };
-    int fds[] = {adapter->tables_fd, adapter->progress.doorbell, pair_fd};
-
-    if (kind == SHARES_PAGES)
-        return rendezvous_send(peer->socket.fd, &greeting, sizeof(greeting), &adapter->pages.fd, 1);
-    return rendezvous_send(peer->socket.fd, &greeting, sizeof(greeting), fds,
-                           kind == HELLO ? FD_PAIR + (pair_fd >= 0) : 0);
-}
+/* The wait doubles each time that it has not been enough. */
+#define FIRST_CONGESTION_DELAY (2 * MILLISECOND)
+#define LAST_CONGESTION_DELAY  (128 * MILLISECOND)
 
 /*
  * The word that the kernel marks is a mutex's first in glibc and its second in musl, and the peer
@@ -49,10 +25,10 @@ static int greet(struct peer *peer, enum greeting_kind kind, int pair_fd)
  */
 bool peer_has_died(const struct peer *peer)
 {
-    if (!peer->tables)
+    if (!peer_tables(peer))
         return false;
 
-    const volatile int *words = (const volatile int *)&peer->tables->life;
+    const volatile int *words = (const volatile int *)&peer_tables(peer)->life;
 
     return (words[0] | words[1]) & FUTEX_OWNER_DIED;
 }
@@ -71,9 +47,10 @@ bool peer_may_be_knocking(const struct peer *peer)
 
 struct hca_qp_shared *peer_find_qp(const struct peer *peer, uint32_t qpn)
 {
-    int place = peer->tables ? place_of_number(peer->tables, qpn) : -1;
+    struct tables *tables = peer_tables(peer);
+    int place = tables ? place_of_number(tables, qpn) : -1;
 
-    return place >= 0 && peer->tables->qps[place].qpn == qpn ? &peer->tables->qps[place] : NULL;
+    return place >= 0 && tables->qps[place].qpn == qpn ? &tables->qps[place] : NULL;
 }
 
 static void free_peer(struct peer *peer)
@@ -84,50 +61,61 @@ static void free_peer(struct peer *peer)
     descriptor_close(peer->socket.fd);
     descriptor_close(peer->doorbell);
     zero_copy_part(peer);
-    if (peer->pair)
-        munmap(peer->pair, sizeof(*peer->pair));
-    if (peer->tables)
-        munmap(peer->tables, sizeof(*peer->tables));
+    hca_line_end(&peer->adapter->host.hca, &peer->line);
+    peer->adapter->refusing = NULL;
+    segment_unmap(peer->pair, sizeof(*peer->pair));
+    segment_unmap(peer->tables, sizeof(*peer->tables));
+    segment_unmap(peer->peeked_tables, sizeof(*peer->peeked_tables));
     free(peer);
 }
 
-static void forget(struct peer *peer)
+static void forget_blocks(struct peer *peer)
 {
     struct adapter *adapter = peer->adapter;
 
-    for (struct list *node; (node = list_pop(&peer->qps));) {
-        struct host_qp *qp = container_of(node, struct host_qp, node);
-
-        qp->ended_peer = peer->process;
-        hca_qp_salvage_acks(&qp->hca);
-        qp->has_lost_peer = true;
-        route_forget(qp);
-    }
-    xrc_forget_peer(peer);
-    multicast_forget_members(adapter);
     for (unsigned block = 0; block < HOST_BLOCKS; block++)
         if (adapter->peer_of_block[block] == peer)
             adapter->peer_of_block[block] = NULL;
     if (adapter->peer_of_member[peer->member] == peer)
         adapter->peer_of_member[peer->member] = NULL;
+}
+
+static void forget(struct peer *peer)
+{
+    for (struct list *node; (node = list_pop(&peer->qps));) {
+        struct host_qp *qp = container_of(node, struct host_qp, node);
+
+        qp->ended_peer = peer->process;
+        qp_salvage_acks(qp);
+        qp->has_lost_peer = true;
+        route_forget(qp);
+    }
+    forget_blocks(peer);
+    xrc_inherit(peer);
+    xrc_detach_proxies(peer);
+    multicast_forget_members(peer->adapter);
     free_peer(peer);
+}
+
+static struct peer *any_connection_to(struct adapter *adapter, int member)
+{
+    list_for_each (node, &adapter->peers)
+        if (container_of(node, struct peer, node)->member == member)
+            return container_of(node, struct peer, node);
+    return NULL;
 }
 
 /* Two members that connected to each other at the same moment have two connections. */
 static void part_from(struct adapter *adapter, int member)
 {
-    list_for_each (node, &adapter->peers) {
-        struct peer *peer = container_of(node, struct peer, node);
-
-        for (int pass = 0; peer->member == member && pass < RING_SLOTS; pass++)
-            if (!peer_receive(peer, RING_SLOTS))
-                break;
-    }
     list_for_each (node, &adapter->peers)
         if (container_of(node, struct peer, node)->member == member)
-            forget(container_of(node, struct peer, node));
+            peer_receive_all(container_of(node, struct peer, node));
+    for (struct peer *peer; (peer = any_connection_to(adapter, member));)
+        forget(peer);
 
     log_call("member %d left the fabric", member);
+    xrc_end_abandoned(adapter);
     hca_unblock(&adapter->host.hca);
     list_for_each (node, &adapter->host.services) {
         struct host_service *service = container_of(node, struct host_service, node);
@@ -149,6 +137,8 @@ static int share_pair(struct peer *peer, int member, int pair_fd, int side)
     peer->in.ring = &peer->pair->rings[!side];
     peer->our_gate = &peer->pair->gates[side];
     peer->its_gate = &peer->pair->gates[!side];
+    peer->our_spill = &peer->pair->spills[side];
+    peer->its_spill = &peer->pair->spills[!side];
     list_remove(&peer->node);
     list_append(&adapter->peers, &peer->node);
     if (adapter->tap)
@@ -158,88 +148,25 @@ static int share_pair(struct peer *peer, int member, int pair_fd, int side)
     return 0;
 }
 
-static void try_copying(struct peer *peer, const struct greeting *hello)
+int peer_admit(struct peer *stranger, int member, int pair_fd)
 {
-    uint64_t ours = peer->adapter->pid_namespace;
+    struct peer *earlier = stranger->adapter->peer_of_member[member];
 
-    /* Revoking needs the other's threads in our /proc, so both must be in one pid namespace. */
-    if (!ours || ours != hello->pid_namespace ||
-        !gate_probe(peer->process, hello->cookie_address, peer->tables->cookie)) {
-        log_call("member %d (process %d) is reached through rings alone", peer->member,
-                 peer->process);
-        greet(peer, CANNOT_COPY, -1);
-        return;
-    }
-    peer->keys = (struct hca_key_table){peer->tables->keys, HOST_MAX_KEYS, peer->tables->cipher};
-    peer->way.peer_keys = &peer->keys;
-    peer->way.peer_revocations = &peer->tables->revocations;
-    greet(peer, CAN_COPY, -1);
+    if (earlier && peer_has_died(earlier))
+        part_from(stranger->adapter, member); /* this one took over its number */
+    return share_pair(stranger, member, pair_fd, 1);
 }
 
-void peer_stop_copying(struct peer *peer)
+void peer_peek_at_tables(struct peer *peer)
 {
     int saved_errno = errno;
+    int number =
+        peer->peeked_tables ? -1 : fabric_find_tables(&peer->adapter->host.fabric, peer->member);
+    int fd = number < 0 || !peer->process ? -1 : segment_open_of(peer->process, number);
 
-    peer->way.peer_keys = NULL;
-    greet(peer, CANNOT_COPY, -1);
-    errno = saved_errno;
-}
-
-static int take_hello(struct peer *peer, const struct greeting *hello, int *fds)
-{
-    if (peer->tables || hello->member >= FABRIC_MAX_MEMBERS || fds[FD_DOORBELL] < 0)
-        return -EPROTO;
-    if (!peer->pair) {
-        struct peer *earlier = peer->adapter->peer_of_member[hello->member];
-
-        if (earlier && peer_has_died(earlier))
-            part_from(peer->adapter, earlier->member); /* this one took over its number */
-        if (share_pair(peer, (int)hello->member, fds[FD_PAIR], 1))
-            return -ENOMEM;
-        greet(peer, HELLO, -1); /* if it is gone already, its packets still count */
-    }
-    if (!(peer->tables = segment_map(fds[FD_TABLES], sizeof(*peer->tables))))
-        return -ENOMEM;
-    peer->doorbell = fds[FD_DOORBELL];
-    fds[FD_DOORBELL] = -1;
-    if (peer->adapter->pages.fd >= 0)
-        greet(peer, SHARES_PAGES, -1);
-    peer->way.max_run = RING_MAX_RUN;
-    try_copying(peer, hello);
-    doorbell_ring(peer->doorbell); /* for what we sent before we could ring */
-    return 0;
-}
-
-static int read_greeting(struct peer *peer)
-{
-    struct greeting greeting;
-    int fds[RENDEZVOUS_MAX_FDS];
-    int error = rendezvous_receive(peer->socket.fd, &greeting, sizeof(greeting), fds);
-
-    if (!error && greeting.kind == HELLO && (error = take_hello(peer, &greeting, fds)))
-        log_error("cannot connect to process %d: out of memory or descriptors", peer->process);
-    if (!error && (greeting.kind == CAN_COPY || greeting.kind == CANNOT_COPY)) {
-        peer->way.peer_fetches = greeting.kind == CAN_COPY;
-        peer->has_said_if_it_copies = true;
-    }
-    if (!error && greeting.kind == SHARES_PAGES) {
-        zero_copy_meet(peer, fds[0]);
-        fds[0] = -1;
-    }
-    tap_limit_way(peer);
-    for (int i = 0; i < RENDEZVOUS_MAX_FDS; i++)
-        descriptor_close(fds[i]);
-    return error;
-}
-
-void peer_catch_hello(struct peer *peer)
-{
-    int saved_errno = errno, cancel_state;
-
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    if (!peer->tables)
-        read_greeting(peer);
-    pthread_setcancelstate(cancel_state, NULL);
+    if (fd >= 0)
+        peer->peeked_tables = segment_map(fd, sizeof(*peer->peeked_tables));
+    descriptor_close(fd);
     errno = saved_errno;
 }
 
@@ -248,7 +175,7 @@ static void read_greetings(struct host *host, struct host_watch *watch)
     struct peer *peer = container_of(watch, struct peer, socket);
     int error;
 
-    while (!(error = read_greeting(peer)))
+    while (!(error = peer_read_greeting(peer)))
         continue;
     if (error == -EAGAIN)
         return;
@@ -277,7 +204,7 @@ static struct peer *new_peer(struct adapter *adapter, int socket, pid_t process)
     list_append(&adapter->strangers, &peer->node);
     list_init(&peer->touched_node);
     list_init(&peer->qps);
-    list_init(&peer->proxies);
+    hca_line_init(&peer->line);
     if (host_watch(&adapter->host, &peer->socket)) {
         free_peer(peer);
         return NULL;
@@ -287,38 +214,57 @@ static struct peer *new_peer(struct adapter *adapter, int socket, pid_t process)
 
 static int connect_to(struct adapter *adapter, int member)
 {
-    struct sockaddr_un address;
     pid_t process;
-
-    fabric_member_address(&adapter->host.fabric, member, &address);
-
-    int socket = rendezvous_connect(&address, &process);
+    int socket = fabric_call(&adapter->host.fabric, member, &process);
     struct peer *peer = socket < 0 ? NULL : new_peer(adapter, socket, process);
 
     if (!peer)
         return socket < 0 ? socket : -ENOMEM;
 
     int pair_fd = segment_create("softhca-rings", sizeof(struct pair));
-    int error = pair_fd < 0 ? pair_fd : greet(peer, HELLO, pair_fd);
+    int error = pair_fd < 0 ? pair_fd : peer_say_hello_first(peer, pair_fd);
 
     if (error || (error = share_pair(peer, member, pair_fd, 0)))
         free_peer(peer);
+    else
+        atomic_fetch_add(adapter->host.fabric.calls, 1);
     descriptor_close(pair_fd);
     return error;
+}
+
+void peers_retry_later(struct adapter *adapter)
+{
+    if (adapter->congested_until)
+        return;
+
+    uint64_t delay =
+        MIN(MAX(2 * adapter->congestion_delay, FIRST_CONGESTION_DELAY), LAST_CONGESTION_DELAY);
+
+    if (!adapter->congestion_delay)
+        adapter->congested_since = host_now();
+    /* At random, or all the processes of a job would try again at once. */
+    adapter->congestion_delay = delay;
+    adapter->congested_until =
+        host_now() + delay / 2 + random_below(&adapter->host.random, delay / 2);
+    progress_retry_at(adapter, adapter->congested_until);
 }
 
 struct peer *peer_of_member(struct adapter *adapter, int member)
 {
     if (member < 0 || member >= FABRIC_MAX_MEMBERS)
         return NULL;
-    if (!adapter->peer_of_member[member]) {
+    if (!adapter->peer_of_member[member] && !peers_are_congested(adapter)) {
         int saved_errno = errno, cancel_state;
 
         pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 
         int error = connect_to(adapter, member);
 
-        if (error && error != -ECONNREFUSED && error != -EPIPE && error != -ECONNRESET)
+        if (!error)
+            adapter->congestion_delay = 0;
+        else if (rendezvous_is_busy(error))
+            peers_retry_later(adapter);
+        else if (error != -ECONNREFUSED && error != -EPIPE && error != -ECONNRESET)
             log_error("cannot connect to member %d of the fabric: %s", member, strerror(-error));
         pthread_setcancelstate(cancel_state, NULL);
         errno = saved_errno;
@@ -372,9 +318,10 @@ static bool turn_away(struct adapter *adapter)
     return socket >= 0;
 }
 
-static void accept_peers(struct host *host, struct host_watch *listener)
+/* Returns whether there was a caller. */
+static bool accept_one(struct adapter *adapter)
 {
-    struct adapter *adapter = adapter_of(host);
+    struct host_watch *listener = &adapter->listener;
     pid_t process;
     int socket = rendezvous_accept(listener->fd, &process);
 
@@ -383,16 +330,49 @@ static void accept_peers(struct host *host, struct host_watch *listener)
     } else if (socket == -EMFILE || socket == -ENFILE || socket == -ENOMEM) {
         log_error("cannot accept a peer: %s", strerror(-socket));
         if (turn_away(adapter))
-            return;
+            return true;
         /* The caller stays in the backlog, and would wake us again at once. */
-        host_unwatch(host, listener);
+        host_unwatch(&adapter->host, listener);
         adapter->listener_rests = true;
         progress_retry_at(adapter, host_now() + LISTENER_REST);
     }
+    return socket >= 0;
 }
 
-void peers_resume_listening(struct adapter *adapter)
+static void accept_peer(struct host *host, struct host_watch *listener)
 {
+    (void)listener;
+    accept_one(adapter_of(host));
+}
+
+void peers_catch_up(struct adapter *adapter)
+{
+    unsigned calls = atomic_load(adapter->host.fabric.calls);
+    int saved_errno = errno, cancel_state;
+
+    if (calls == adapter->calls_seen)
+        return;
+    adapter->calls_seen = calls;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    do {
+        list_for_each (node, &adapter->strangers)
+            read_greetings(&adapter->host, &container_of(node, struct peer, node)->socket);
+    } while (!adapter->listener_rests && accept_one(adapter));
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
+}
+
+void peers_retry(struct adapter *adapter, uint64_t now)
+{
+    if (adapter->congested_until > now) {
+        progress_retry_at(adapter, adapter->congested_until);
+    } else if (adapter->congested_until) {
+        adapter->congested_until = 0;
+        peers_catch_up(adapter); /* two connections to one member would waste descriptors */
+        list_for_each (node, &adapter->peers)
+            if (!peers_are_congested(adapter))
+                peer_say_what_is_owed(container_of(node, struct peer, node));
+    }
     keep_spare(adapter);
     if (adapter->listener_rests)
         adapter->listener_rests = host_watch(&adapter->host, &adapter->listener);
@@ -401,17 +381,13 @@ void peers_resume_listening(struct adapter *adapter)
 int peers_listen(struct adapter *adapter)
 {
     const struct fabric *fabric = &adapter->host.fabric;
-    struct sockaddr_un address;
-
-    fabric_member_address(fabric, fabric->member, &address);
-
-    int fd = rendezvous_listen(&address);
+    int fd = fabric_listen(fabric);
 
     if (fd < 0) {
         log_error("cannot listen in the fabric %s: %s", fabric->path, strerror(-fd));
         return fd;
     }
-    adapter->listener = (struct host_watch){fd, accept_peers};
+    adapter->listener = (struct host_watch){fd, accept_peer};
     keep_spare(adapter);
     return adapter->spare_descriptor < 0 ? -errno : host_watch(&adapter->host, &adapter->listener);
 }

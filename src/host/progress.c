@@ -1,5 +1,6 @@
 #include "host/progress.h"
 
+#include "host/xrc.h"
 #include "link/rendezvous.h"
 
 #define LEASE_POLLS 4 /* in LEASE_TIME, to earn a lease */
@@ -33,7 +34,8 @@ uint64_t progress_advance(struct adapter *adapter, uint64_t now)
 
     if (adapter->retry_at <= now) {
         adapter->retry_at = TIME_NEVER;
-        peers_resume_listening(adapter);
+        peers_retry(adapter, now);
+        qps_release_held(adapter);
         xrc_release_held(adapter);
         hca_unblock(&host->hca);
     }
@@ -59,7 +61,7 @@ ALWAYS_INLINE bool progress_work(struct adapter *adapter, unsigned budget)
     bool received = peers_receive(adapter, budget) || from_network;
     bool had_work = hca_has_work(hca);
 
-    if (unlikely(!list_is_empty(&adapter->relays)))
+    if (unlikely(!list_is_empty(&adapter->xrc.relays)))
         xrc_release_held(adapter);
     hca_unblock(hca);
     if (hca_has_work(hca))

@@ -1,9 +1,14 @@
 /* Where packets go: the engine's link, and the way from an arriving packet to its QP. */
 #include "hca/sequence.h"
 #include "host/tap.h"
+#include "host/xrc.h"
 #include "host/zero_copy.h"
 
 #include <errno.h>
+
+/* Congestion that lasts longer is the work of stopped processes, and not worth waiting for. */
+#define CONGESTION_PATIENCE SECOND
+#define CONGESTION_NAP      (5 * MILLISECOND)
 
 static struct host_qp *host_qp_of(struct hca_qp *qp)
 {
@@ -20,9 +25,29 @@ void route_forget(struct host_qp *qp)
 {
     list_remove(&qp->node);
     qp->peer = NULL;
+    qp->lacks_connection = false;
     hca_qp_set_way(&qp->hca, NULL);
     if (qp->net_peer)
         net_forget(qp);
+}
+
+static void await_connection(struct host_qp *qp)
+{
+    struct adapter *adapter = adapter_of_qp(qp);
+    uint32_t block = qp->hca.shared->attributes.peer_qpn >> HOST_BLOCK_BITS;
+    int member = peers_are_congested(adapter) ? host_block_owner(&adapter->host, block) : -1;
+
+    qp->lacks_connection = member >= 0;
+    qp->awaited_member = member;
+}
+
+/* Meanwhile the peer may connect to us. */
+static bool still_lacks_connection(const struct host_qp *qp)
+{
+    const struct adapter *adapter = adapter_of_qp(qp);
+
+    return qp->lacks_connection && peers_are_congested(adapter) &&
+           !adapter->peer_of_member[qp->awaited_member];
 }
 
 /*
@@ -42,10 +67,26 @@ void route_qp(struct host_qp *qp)
         return;
     }
     qp->peer = peer_of_number(adapter_of_qp(qp), attributes->peer_qpn);
-    if (!qp->peer)
+    if (!qp->peer) {
+        await_connection(qp);
         return;
+    }
     list_append(&qp->peer->qps, &qp->node);
     hca_qp_set_way(&qp->hca, &qp->peer->way);
+}
+
+void host_qp_await_peer(struct host *host, struct host_qp *qp)
+{
+    struct adapter *adapter = adapter_of(host);
+
+    while (qp->lacks_connection && host_now() - adapter->congested_since < CONGESTION_PATIENCE) {
+        host_leave(host);
+        nap(CONGESTION_NAP);
+        host_enter(host);
+        peers_catch_up(adapter);
+        if (qp->lacks_connection && !still_lacks_connection(qp))
+            route_qp(qp);
+    }
 }
 
 static int discard(struct hca_counters *counters)
@@ -82,16 +123,31 @@ static int send_datagram(struct host_qp *qp, const struct wire_path *path,
     struct wire_path arrival = wire_path_reverse(path);
 
     if (!peer)
-        return unreachable(&qp->hca, path);
+        return peers_are_congested(adapter) ? -EAGAIN : unreachable(&qp->hca, path);
     if (!peer_send(peer, packet, &(struct ring_envelope){.path = &arrival}, pieces, count))
         return 0;
-    return peer_is_worth_waiting_for(peer) ? -EAGAIN : discard(qp->hca.counters);
+    if (!peer_is_worth_waiting_for(peer))
+        return discard(qp->hca.counters);
+    adapter->refusing = peer;
+    return -EAGAIN;
+}
+
+static struct hca_line *line_for(struct hca_qp *engine_qp)
+{
+    struct host_qp *qp = host_qp_of(engine_qp);
+    struct adapter *adapter = adapter_of_qp(qp);
+    struct peer *peer = engine_qp->type == HCA_UD ? adapter->refusing : qp->peer;
+
+    adapter->refusing = NULL;
+    return peer ? &peer->line : NULL;
 }
 
 static void note_place_in_ring(struct host_qp *qp, const struct wire_packet *packet)
 {
-    if (!(wire_traits[packet->opcode] & WIRE_IS_RESPONSE))
-        qp->last_sent = qp->peer->out.produced;
+    if (wire_traits[packet->opcode] & WIRE_IS_RESPONSE)
+        return;
+    qp->last_sent = qp->peer->out.produced;
+    qp->has_sent = true;
 }
 
 static OUT_OF_LINE int transmit_any(struct hca_qp *engine_qp, const struct wire_path *path,
@@ -102,8 +158,15 @@ static OUT_OF_LINE int transmit_any(struct hca_qp *engine_qp, const struct wire_
 
     if (engine_qp->type == HCA_UD)
         return send_datagram(qp, path, packet, pieces, count);
-    if (unlikely(!qp->peer && !qp->net_peer))
-        route_qp(qp);
+    if (unlikely(qp->spills_to))
+        return spill_send(qp->spills_to->our_spill, &qp->spills_to->out, packet, qp->remote_hash,
+                          pieces, count);
+    if (unlikely(!qp->peer && !qp->net_peer)) {
+        if (!still_lacks_connection(qp))
+            route_qp(qp);
+        if (qp->lacks_connection)
+            return -EAGAIN;
+    }
     if (!qp->peer)
         return qp->net_peer ? net_send(adapter_of_qp(qp), path, packet, pieces, count)
                             : unreachable(engine_qp, path);
@@ -166,8 +229,11 @@ static bool is_in_transit(struct hca_qp *engine_qp)
     list_for_each (node, &peer->adapter->peers) {
         struct peer *other = container_of(node, struct peer, node);
 
-        is_behind |= other->member == peer->member &&
-                     (atomic_load(&other->in.ring->ack_is_coming) || ring_has_packet(&other->in));
+        if (other->member != peer->member)
+            continue;
+        is_behind |= atomic_load(&other->in.ring->ack_is_coming) || ring_has_packet(&other->in);
+        if (!spill_is_empty(other->its_spill))
+            return true;
     }
     if (qp->excused_for != qp->last_sent) {
         qp->excused_for = qp->last_sent;
@@ -204,8 +270,9 @@ static int copy_directly(struct hca_way *way, const struct hca_copy *request)
     int error = request->shared_key && peer->pages ? zero_copy(peer, &copy, request)
                                                    : gate_copy(peer->our_gate, &copy);
 
-    if (error == -EPERM || error == -ENOSYS)
-        peer_stop_copying(peer); /* one of us has dropped privileges since we met */
+    /* Since we met, one of us has dropped privileges, or its main thread has left. */
+    if (error == -EPERM || error == -ENOSYS || error == -ESRCH)
+        peer_stop_copying(peer);
     return error;
 }
 
@@ -226,6 +293,7 @@ static void revoke_access(struct hca *hca, uint32_t key, uint32_t qpn)
 
 const struct hca_link host_link = {
     .transmit = transmit,
+    .line_for = line_for,
     .is_in_transit = is_in_transit,
     .peer_qp = peer_qp,
     .copy = copy_directly,
@@ -248,6 +316,8 @@ int host_send_gsi(struct host *host, int member, const struct wire_path *path, c
         .length = length,
     };
 
+    if (member >= 0 && !peer && peers_are_congested(adapter_of(host)))
+        return -EAGAIN;
     if (member < 0 ? !adapter_of(host)->net || path->port : !peer)
         return -EHOSTUNREACH;
     if (adapter_of(host)->tap && !adapter_of(host)->tap->is_emitting)
@@ -351,6 +421,9 @@ static ALWAYS_INLINE void route_connected(struct peer *peer, const struct wire_p
 static OUT_OF_LINE void route_any(struct peer *peer, const struct wire_packet *packet,
                                   const struct ring_envelope *envelope)
 {
+    /* A disconnect must not overtake the last answers of its QP. */
+    if (packet && envelope->path && packet->dest_qpn == WIRE_GSI_QPN)
+        spill_receive(peer->its_spill, &peer->in, route_from_peer, peer);
     if (!packet)
         peer->adapter->host.hca.counters->port_rcv_errors++;
     else if (envelope->is_relayed)

@@ -2,18 +2,18 @@
 #include "base/descriptor.h"
 #include "base/portable.h"
 #include "host/progress.h"
-#include "link/rendezvous.h"
+#include "host/thread_setup.h"
 
 #include <errno.h>
-#include <sched.h>
-#include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define STAND_BACK   (100 * MICROSECOND)
-#define THREAD_SLICE (100 * MICROSECOND)
+#define STAND_BACK (100 * MICROSECOND)
+
+/* Nothing tells of the end of the program's last thread, once that is not the main one. */
+#define LAST_THREAD_CHECK (20 * MILLISECOND)
 
 enum {
     /* Each look costs the poller a context switch, so they grow this much rarer while that is safe.
@@ -70,15 +70,6 @@ static int wait_for_events(int epoll, struct epoll_event *events, uint64_t timeo
     return epoll_wait(epoll, events, MAX_EVENTS, milliseconds > INT_MAX ? -1 : (int)milliseconds);
 }
 
-void progress_dispatch(struct adapter *adapter, uint64_t timeout)
-{
-    struct epoll_event events[MAX_EVENTS];
-    int count = wait_for_events(adapter->progress.epoll, events, timeout);
-
-    handle_events(adapter, events, count, adapter->progress.unwatches);
-    doorbell_ring(adapter->progress.doorbell); /* we may have taken the thread's wake-up */
-}
-
 /* The thread's turn with the lock. Returns how long it may sleep. */
 static uint64_t take_turn(struct adapter *adapter, bool lease_expired)
 {
@@ -120,24 +111,6 @@ static uint64_t take_turn(struct adapter *adapter, bool lease_expired)
     return deadline == TIME_NEVER ? TIME_NEVER : deadline - MIN(deadline, now);
 }
 
-/* A short slice lets the thread preempt a program that spins on its memory (Linux 6.12 and up). */
-static void ask_for_short_slices(void)
-{
-    struct {
-        uint32_t size, policy;
-        uint64_t flags;
-        int32_t nice;
-        uint32_t priority;
-        uint64_t runtime, deadline, period;
-    } attributes = {0};
-
-    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) ||
-        attributes.policy != SCHED_OTHER)
-        return;
-    attributes.runtime = THREAD_SLICE;
-    syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
-
 static void show_life(struct tables *tables)
 {
     pthread_mutexattr_t attributes;
@@ -165,11 +138,19 @@ static void *run_thread(void *argument)
     unsigned unwatches = 0, leased_for = 0, stretch = 1;
 
     pthread_setname_np(pthread_self(), "softhca");
-    ask_for_short_slices();
+    thread_ask_for_cpu();
     show_life(adapter->tables);
     sem_post(&progress->has_started);
 
-    for (uint64_t timeout = 0;;) {
+    for (uint64_t timeout = 0, next_check = 0;;) {
+        if (unlikely(thread_main_has_left())) {
+            if (host_now() >= next_check) {
+                next_check = host_now() + LAST_THREAD_CHECK;
+                thread_exit_if_alone();
+            }
+            timeout = MIN(timeout, LAST_THREAD_CHECK);
+        }
+
         int count = wait_for_events(progress->epoll, events, timeout);
         bool is_lease_check = count == 0 && progress->is_leased;
 
@@ -213,25 +194,14 @@ int progress_init(struct adapter *adapter)
 
 int progress_start(struct adapter *adapter)
 {
-    sigset_t all, saved;
-    pthread_t thread;
-
     if (is_known_single_threaded())
         favoured_lock_enable(&host_lock); /* now it is free; otherwise the thread does it */
-
-    /* The program's signals are not for us; a fault of ours still reaches its handler. */
-    sigfillset(&all);
-    sigdelset(&all, SIGSEGV);
-    sigdelset(&all, SIGBUS);
-    pthread_sigmask(SIG_SETMASK, &all, &saved);
     sem_init(&adapter->progress.has_started, 0, 0);
 
-    int error = pthread_create(&thread, NULL, run_thread, adapter);
+    int error = thread_start(run_thread, adapter);
 
-    pthread_sigmask(SIG_SETMASK, &saved, NULL);
     if (error)
-        return error == EAGAIN ? -ENOMEM : -error; /* callers of verbs take EAGAIN as "at once" */
-    pthread_detach(thread);
+        return error;
 
     /* A starting thread may hold a sanitizer's locks, which a fork now would leave locked. */
     while (sem_wait(&adapter->progress.has_started))

@@ -71,6 +71,15 @@ unsigned peer_receive(struct peer *peer, unsigned budget)
     return count;
 }
 
+void peer_receive_all(struct peer *peer)
+{
+    uint32_t until = peer->in.consumed + RING_SLOTS;
+
+    while (peer->in.consumed != until && peer_receive(peer, until - peer->in.consumed))
+        continue;
+    spill_receive(peer->its_spill, &peer->in, route_from_peer, peer);
+}
+
 bool peers_receive(struct adapter *adapter, unsigned budget)
 {
     unsigned count = 0;

@@ -1,13 +1,12 @@
 #include "link/gate.h"
 
-#include "base/descriptor.h"
 #include "base/last_word.h"
+#include "base/lock.h"
 #include "base/portable.h"
+#include "link/task_stat.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <sched.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -20,6 +19,11 @@ enum {
 
 /* A running copy ends within microseconds; only after this many yields is /proc worth a look. */
 enum { YIELDS_BEFORE_LOOKING = 20 };
+
+#define NAP_TIME (20 * MICROSECOND)
+#define LONGEST_COPY                                                                               \
+    (250 * MILLISECOND) /* after which one that we cannot see counts as stopped                    \
+                         */
 
 static __thread pid_t this_thread __attribute__((tls_model("initial-exec")));
 
@@ -125,41 +129,22 @@ int gate_copy(struct gate *gate, const struct gate_copy *copy)
     return copied < 0 ? (int)copied : -EFAULT;
 }
 
-/* Its letter in /proc; 0 if it is gone, and '?' if we lack the means to look. */
-static int thread_state(pid_t process, pid_t thread)
-{
-    char text[128];
-
-    snprintf(text, sizeof(text), "/proc/%d/task/%d/stat", process, thread);
-
-    int fd = descriptor_keep((int)syscall(SYS_openat, AT_FDCWD, text, O_RDONLY | O_CLOEXEC));
-
-    if (fd < 0)
-        return errno == EMFILE || errno == ENFILE || errno == ENOMEM ? '?' : 0;
-
-    long length = syscall(SYS_read, fd, text, sizeof(text) - 1);
-
-    descriptor_close(fd);
-    text[MAX(length, 0)] = '\0';
-
-    const char *name_end = strrchr(text, ')');
-
-    return name_end && name_end[1] ? name_end[2] : 0;
-}
-
 /* Whether a thread may be inside a copy: that runs, or waits uninterruptibly for a page. */
-static bool may_be_copying(pid_t process, pid_t thread)
+static bool may_be_copying(pid_t process, pid_t thread, uint64_t waited)
 {
-    int state = thread_state(process, thread);
+    struct task_stat stat;
+    int error = task_stat_read(process, thread, &stat);
 
-    return state == 'R' || state == 'D' || state == '?';
+    if (error)
+        return error != -ESRCH && waited < LONGEST_COPY;
+    return stat.state == 'R' || stat.state == 'D';
 }
 
 bool gate_process_is_stopped(pid_t process)
 {
-    int state = thread_state(process, process);
+    struct task_stat stat;
 
-    return state == 'T' || state == 't';
+    return !task_stat_read(process, process, &stat) && (stat.state == 'T' || stat.state == 't');
 }
 
 static bool is_copying(const struct gate *gate)
@@ -171,11 +156,11 @@ static void await_running_copy(const struct gate *gate, pid_t copier)
 {
     int saved_errno = errno;
 
-    for (unsigned yields = 0; is_copying(gate); yields++) {
-        if (yields >= YIELDS_BEFORE_LOOKING && !may_be_copying(copier, gate->thread))
-            break;
+    for (unsigned yields = 0; is_copying(gate) && yields < YIELDS_BEFORE_LOOKING; yields++)
         sched_yield();
-    }
+    for (uint64_t waited = 0; is_copying(gate) && may_be_copying(copier, gate->thread, waited);
+         waited += NAP_TIME)
+        nap(NAP_TIME);
     errno = saved_errno;
 }
 

@@ -11,6 +11,8 @@ link = static_library(
     'page_file.c',
     'rendezvous.c',
     'ring.c',
+    'spill.c',
+    'task_stat.c',
     'udp_filter.c',
     'udp_groups.c',
     'udp_lane.c',

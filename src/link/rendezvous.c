@@ -6,6 +6,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -16,6 +20,9 @@
 
 #define SOCKET_FLAGS (SOCK_NONBLOCK | SOCK_CLOEXEC)
 #define BACKLOG      4096
+
+#define ERRAND_STACK_SIZE (16U << 10)
+#define ERRAND_FLAGS      (CLONE_VM | CLONE_VFORK | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD)
 
 union control {
     struct cmsghdr header;
@@ -40,10 +47,6 @@ static int identify(int connection, pid_t *process)
 
     if (getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &size))
         return fail_and_close(connection);
-    if (peer.uid != geteuid()) {
-        errno = EACCES;
-        return fail_and_close(connection);
-    }
     *process = peer.pid;
     return connection;
 }
@@ -67,6 +70,40 @@ int rendezvous_connect(const struct sockaddr_un *address, pid_t *process)
     if (fd < 0 || connect(fd, (const struct sockaddr *)address, sizeof(*address)))
         return fail_and_close(fd);
     return identify(fd, process);
+}
+
+struct errand {
+    int directory, socket;
+    const struct sockaddr_un *address;
+    int error;
+};
+
+static int run_errand(void *argument)
+{
+    struct errand *errand = argument;
+
+    if (syscall(SYS_fchdir, errand->directory) ||
+        syscall(SYS_connect, errand->socket, errand->address, sizeof(*errand->address)))
+        errand->error = errno;
+    return 0;
+}
+
+/* There is no connectat(), so a thread with a working directory of its own makes the call. */
+int rendezvous_connect_in(int directory, const struct sockaddr_un *address, pid_t *process)
+{
+    _Alignas(16) char stack[ERRAND_STACK_SIZE];
+    struct errand errand = {directory, open_socket(), address, 0};
+    sigset_t all, saved;
+
+    if (errand.socket < 0)
+        return -errno;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &saved);
+    if (clone(run_errand, stack + sizeof(stack), ERRAND_FLAGS, &errand) < 0)
+        errand.error = errno;
+    pthread_sigmask(SIG_SETMASK, &saved, NULL);
+    errno = errand.error;
+    return errand.error ? fail_and_close(errand.socket) : identify(errand.socket, process);
 }
 
 int rendezvous_accept(int listener, pid_t *process)
@@ -96,7 +133,16 @@ int rendezvous_send(int connection, const void *message, size_t size, const int 
         header.msg_control = &control;
         header.msg_controllen = CMSG_SPACE(count * sizeof(int));
     }
-    return sendmsg(connection, &header, MSG_NOSIGNAL) < 0 ? -errno : 0;
+
+    int saved_errno = errno, cancel_state;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+
+    int error = sendmsg(connection, &header, MSG_NOSIGNAL) < 0 ? -errno : 0;
+
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
+    return error;
 }
 
 static int receive(int connection, void *message, size_t size, int fds[RENDEZVOUS_MAX_FDS])
@@ -131,11 +177,16 @@ int rendezvous_receive(int connection, void *message, size_t size, int fds[RENDE
     memset(fds, -1, RENDEZVOUS_MAX_FDS * sizeof(int));
     if (!descriptor_is_kept(connection))
         return -EBADF;
+
+    int cancel_state;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     descriptors_lock();
 
     int error = receive(connection, message, size, fds);
 
     descriptors_unlock();
+    pthread_setcancelstate(cancel_state, NULL);
     return error;
 }
 
@@ -159,6 +210,15 @@ int segment_create(const char *name, size_t size)
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL))
         return fail_and_close(fd);
     return fd;
+}
+
+int segment_open_of(pid_t process, int number)
+{
+    char path[64];
+
+    snprintf(path, sizeof(path), "/proc/%d/fd/%d", process, number);
+    return descriptor_keep(
+        (int)syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
 }
 
 void *segment_map_part(int segment, uint64_t offset, size_t size)

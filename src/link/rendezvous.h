@@ -16,6 +16,15 @@ int rendezvous_listen(const struct sockaddr_un *address);
 int rendezvous_connect(const struct sockaddr_un *address, pid_t *process);
 int rendezvous_accept(int listener, pid_t *process);
 
+/* The same for an address that is relative to an open directory. */
+int rendezvous_connect_in(int directory, const struct sockaddr_un *address, pid_t *process);
+
+/* Whether connecting or sending failed only for the moment. */
+static inline bool rendezvous_is_busy(int error)
+{
+    return error == -ETOOMANYREFS || error == -EAGAIN;
+}
+
 int rendezvous_send(int connection, const void *message, size_t size, const int *fds,
                     unsigned count);
 
@@ -27,6 +36,9 @@ bool segment_is_allowed(size_t size);
 
 /* A zeroed segment whose size cannot change, or a negative errno. Pages exist once touched. */
 int segment_create(const char *name, size_t size);
+
+/* Another process's segment, by its descriptor's number there; or -1. */
+int segment_open_of(pid_t process, int number);
 
 /* NULL if it is not such a segment of this size. A forked child does not inherit the mapping. */
 void *segment_map(int segment, size_t size);

@@ -16,15 +16,10 @@ static struct host *host_of(const struct hca_qp *engine)
     return container_of(engine->hca, struct host, hca);
 }
 
-/* Not for a proxy, which only an XRC receive QP can be. */
+/* Not for an XRC receive QP, which no handle embeds. */
 static struct qp *owner_of(struct hca_qp *engine)
 {
     return container_of(engine, struct qp, engine.hca);
-}
-
-static bool is_proxy(const struct hca_qp *engine)
-{
-    return container_of(engine, struct host_qp, hca)->is_proxy;
 }
 
 static struct srq *xrc_srq(const struct hca_qp *engine, uint32_t number)
@@ -170,7 +165,7 @@ static RARE void log_failure(struct hca_qp *engine, uint64_t id,
 
     if (completion->status == HCA_FLUSHED || !log_enabled(LOG_ERRORS))
         return;
-    if (!is_proxy(engine)) {
+    if (engine->type != HCA_XRC_RECEIVE) {
         if (owner_of(engine)->has_logged_error)
             return;
         owner_of(engine)->has_logged_error = true;
@@ -238,7 +233,7 @@ static void complete(struct hca_qp *engine, const struct hca_completion *complet
         complete_send(owner_of(engine), completion);
 }
 
-static void raise_event(struct hca_qp *engine, enum hca_event event)
+static void post_event(struct qp *qp, enum hca_event event)
 {
     static const enum ibv_event_type types[] = {
         [HCA_EVENT_ESTABLISHED] = IBV_EVENT_COMM_EST,
@@ -248,19 +243,27 @@ static void raise_event(struct hca_qp *engine, enum hca_event event)
         [HCA_EVENT_ACCESS_VIOLATION] = IBV_EVENT_QP_ACCESS_ERR,
         [HCA_EVENT_FATAL] = IBV_EVENT_QP_FATAL,
     };
+
+    async_post(qp->ibv.context,
+               &(struct ibv_async_event){.element.qp = &qp->ibv, .event_type = types[event]});
+}
+
+static void post_xrc_event(struct host_xrc_handle *handle, enum hca_event event)
+{
+    post_event(container_of(handle, struct qp, xrc), event);
+}
+
+static void raise_event(struct hca_qp *engine, enum hca_event event)
+{
     char text[EXPLANATION_SIZE];
 
     if (event >= HCA_EVENT_INVALID_REQUEST)
         log_error("QP %#x: goes to ERR on %s: %s", engine->shared->qpn, hca_event_name(event),
                   hca_explain(&engine->shared->finding, text, sizeof(text)));
-    if (is_proxy(engine))
-        return;
-    list_for_each (node, &owner_of(engine)->handles) {
-        struct ibv_qp *handle = &container_of(node, struct qp, handle_node)->ibv;
-
-        async_post(handle->context,
-                   &(struct ibv_async_event){.element.qp = handle, .event_type = types[event]});
-    }
+    if (engine->type == HCA_XRC_RECEIVE)
+        host_xrc_raise(container_of(engine, struct host_qp, hca), event);
+    else
+        post_event(owner_of(engine), event);
 }
 
 struct host *verbs_host_open(void)
@@ -272,6 +275,8 @@ struct host *verbs_host_open(void)
         .hca.complete = complete,
         .hca.event = raise_event,
         .hca.find_xrc_srq = find_xrc_srq,
+        .xrc_event = post_xrc_event,
+        .abandon_receive = face_abandon_receive,
         .port_changed = async_port_changed,
         .break_down = faults_break_down,
         .gids_changed = async_gids_changed,

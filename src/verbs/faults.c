@@ -42,7 +42,8 @@ static const struct ibv_qp *handle_of(const struct host_qp *qp)
 {
     static const struct ibv_qp none;
 
-    return qp && !qp->is_proxy ? &container_of(qp, struct qp, engine)->ibv : &none;
+    return qp && qp->hca.type != HCA_XRC_RECEIVE ? &container_of(qp, struct qp, engine)->ibv
+                                                 : &none;
 }
 
 static void break_cq(struct cq *cq, uint32_t qpn)

@@ -106,6 +106,7 @@ static int drop_key(struct held_key *key, struct ibv_pd *pd, struct quota *quota
 {
     if (!key->host->is_inherited) {
         host_enter(key->host);
+        host_take_in(key->host);
         if (key->entry->windows)
             return verb_leave(key->host, refuse(EBUSY, "a window is bound to the region"));
         host_key_destroy(key->host, key->entry);
@@ -262,6 +263,7 @@ static int register_again(struct region *region, struct ibv_pd *pd, const struct
     if (error)
         return error;
     host_enter(host);
+    host_take_in(host);
     if (region->key.entry->windows)
         return verb_leave(host, refuse(EBUSY, "a window is bound to the region"));
     if (memlock_take(extent->start, extent->length, extent->flags))

@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+#define XRC_PATIENCE (5 * SECOND)
+
 static atomic_uint qp_count;
 static struct list all_handles = {&all_handles, &all_handles}; /* under the host's lock */
 
@@ -36,8 +38,6 @@ static struct qp *new_handle(struct host *host, struct ibv_context *context,
     qp->xrcd = init->xrcd ? xrcd_of(init->xrcd) : NULL;
     list_init(&qp->send_cq_use.node);
     list_init(&qp->receive_cq_use.node);
-    list_init(&qp->handles);
-    list_init(&qp->handle_node);
     return qp;
 }
 
@@ -89,14 +89,12 @@ static int start_engine(struct qp *qp)
         .port = context_of(qp->ibv.context)->device->index,
         .uses_srq = qp->ibv.srq,
     };
-    int error = host_qp_create(qp->host, &qp->engine, config);
+    int number = qp->type == HCA_XRC_RECEIVE ? host_xrc_create(qp->host, &qp->xrc, config)
+                 : host_qp_create(qp->host, &qp->engine, config) ?: (int)qp->engine.hca.shared->qpn;
 
-    if (error)
-        return error;
-    qp->ibv.handle = qp->ibv.qp_num = qp->engine.hca.shared->qpn;
-    qp->owner = qp;
-    qp->references = 1;
-    list_append(&qp->handles, &qp->handle_node);
+    if (number < 0)
+        return number;
+    qp->ibv.handle = qp->ibv.qp_num = number;
     list_append(&all_handles, &qp->node);
     use_cq(qp, &qp->send_cq_use, qp->ibv.send_cq);
     use_cq(qp, &qp->receive_cq_use, qp->ibv.recv_cq);
@@ -166,34 +164,47 @@ EXPORT struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
     return qp_of(qp)->is_extended ? &qp_of(qp)->ex : NULL;
 }
 
-static struct host_qp *find_in_domain(const struct qp *qp)
+/* Lets other threads have the lock, while another process has yet to answer. */
+static bool wait_for_other_process(struct host *host, uint64_t since)
 {
-    struct host_qp *found = host_qp_find(qp->host, qp->ibv.qp_num);
-
-    if (!found || found->is_proxy)
-        found = host_xrc_proxy(qp->host, qp->ibv.qp_num);
-    if (!found || found->hca.type != HCA_XRC_RECEIVE || found->hca.shared->pd != qp->xrcd->number)
-        return NULL;
-    return found;
+    if (host_now() - since > XRC_PATIENCE)
+        return false;
+    host_leave(host);
+    nap(MILLISECOND);
+    host_enter(host);
+    return true;
 }
 
-struct host_qp *qp_engine(const struct qp *qp)
+struct host_qp *qp_engine(struct qp *qp)
 {
-    return qp->owner ? &qp->owner->engine : find_in_domain(qp);
+    struct host_qp *found = &qp->engine;
+
+    if (qp->type != HCA_XRC_RECEIVE)
+        return found;
+    for (uint64_t since = host_now(); qp->xrc.entry;) {
+        if (!host_xrc_find(qp->host, &qp->xrc, &found))
+            return found;
+        if (!wait_for_other_process(qp->host, since))
+            break;
+    }
+    return NULL;
 }
 
 static int attach_handle(struct qp *qp)
 {
-    struct host_qp *found = find_in_domain(qp);
+    uint64_t since = host_now();
+    struct host_qp *found;
+    int error;
 
-    if (!found)
+    while ((error = host_xrc_open(qp->host, &qp->xrc, qp->ibv.qp_num, qp->xrcd->number)) == -EAGAIN)
+        if (!wait_for_other_process(qp->host, since))
+            return qp_refuse(qp, ETIMEDOUT, "the process that has it does not answer");
+    if (error == -EINVAL)
         return qp_refuse(qp, EINVAL, "no XRC receive QP of the domain has this number");
-    qp->ibv.state = (enum ibv_qp_state)hca_qp_state(&found->hca);
-    if (!found->is_proxy) {
-        qp->owner = container_of(found, struct qp, engine);
-        qp->owner->references++;
-        list_append(&qp->owner->handles, &qp->handle_node);
-    }
+    if (error)
+        return error;
+    if (!host_xrc_find(qp->host, &qp->xrc, &found))
+        qp->ibv.state = (enum ibv_qp_state)hca_qp_state(&found->hca);
     list_append(&all_handles, &qp->node);
     return 0;
 }
@@ -245,11 +256,9 @@ void qp_empty(struct qp *qp)
     strict_forget_qp(qp);
 }
 
-/* Takes a handle off its QP, and ends the QP if that was the last. Returns 0 or -EBUSY. */
-static int detach_handle(struct qp *qp)
+/* Returns 0 or -EBUSY. */
+static int stop_engine(struct qp *qp)
 {
-    struct qp *owner = qp->owner;
-
     if (qp->host->is_inherited) {
         list_remove(&qp->node);
         return 0;
@@ -257,25 +266,17 @@ static int detach_handle(struct qp *qp)
     if (qp->engine.groups)
         return qp_refuse(qp, EBUSY, "it is still attached to a multicast group");
     list_remove(&qp->node);
-    list_remove(&qp->handle_node);
-    if (!owner || !list_is_empty(&owner->handles))
+    host_take_in(qp->host);
+    if (qp->type == HCA_XRC_RECEIVE) {
+        if (qp->xrc.entry)
+            host_xrc_close(qp->host, &qp->xrc);
         return 0;
-    qp_empty(owner);
-    host_qp_destroy(qp->host, &owner->engine);
-    list_remove(&owner->send_cq_use.node);
-    list_remove(&owner->receive_cq_use.node);
+    }
+    qp_empty(qp);
+    host_qp_destroy(qp->host, &qp->engine);
+    list_remove(&qp->send_cq_use.node);
+    list_remove(&qp->receive_cq_use.node);
     return 0;
-}
-
-/* An owner's memory holds the QP, so it stays as long as any handle refers to it. */
-static void release_memory(struct qp *qp)
-{
-    struct qp *owner = qp->owner;
-
-    if (qp != owner)
-        free_handle(qp);
-    if (owner && --owner->references == 0)
-        free_handle(owner);
 }
 
 EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
@@ -286,7 +287,7 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
         return errno;
     host_enter(qp->host);
 
-    int error = verb_leave(qp->host, detach_handle(qp));
+    int error = verb_leave(qp->host, stop_engine(qp));
 
     if (error)
         return verb_result(error);
@@ -299,17 +300,9 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
     struct ibv_qp used = *ibv_qp;
     struct xrcd *xrcd = qp->xrcd;
 
-    release_memory(qp);
+    free_handle(qp);
     count_uses(&used, xrcd, -1);
     return 0;
-}
-
-static bool is_held_only_by(const struct qp *owner, const struct ibv_context *context)
-{
-    list_for_each (node, &owner->handles)
-        if (container_of(node, struct qp, handle_node)->ibv.context != context)
-            return false;
-    return true;
 }
 
 void qp_stop_all(struct context *context)
@@ -318,12 +311,17 @@ void qp_stop_all(struct context *context)
 
     if (!host)
         return;
+    host_take_in(host);
     list_for_each (node, &all_handles) {
-        const struct qp *qp = container_of(node, struct qp, node);
+        struct qp *qp = container_of(node, struct qp, node);
 
-        if (qp->host == host && qp->owner && is_held_only_by(qp->owner, &context->verbs.context)) {
-            qp_empty(qp->owner);
-            host_qp_modify(host, &qp->owner->engine, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
+        if (qp->host != host || qp->ibv.context != &context->verbs.context)
+            continue;
+        if (qp->xrc.entry) {
+            host_xrc_close(host, &qp->xrc);
+        } else if (qp->type != HCA_XRC_RECEIVE) {
+            qp_empty(qp);
+            host_qp_modify(host, &qp->engine, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
         }
     }
     host_leave(host);

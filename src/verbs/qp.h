@@ -10,10 +10,7 @@ struct send_batch {
     int error;
 };
 
-/*
- * What a program holds is a handle. Most QPs have one, the struct that embeds `engine`. An XRC
- * receive QP gets more from ibv_open_qp, and lives until the last in its own process is destroyed.
- */
+/* For an XRC receive QP this is only one of its handles, and `engine` is unused. */
 struct qp {
     union {
         struct ibv_qp ibv;
@@ -34,15 +31,11 @@ struct qp {
     struct host_qp engine;
 
     struct cq_user send_cq_use, receive_cq_use;
-    struct list node;        /* among all handles of the process */
+    struct list node;        /* among all of the process */
     struct late_sends *late; /* see strict_queues.c */
     struct async_source events;
     struct xrcd *xrcd;
-    struct qp *owner;    /* the handle that embeds the QP; NULL if another process has it */
-    struct list handles; /* of an owner: those not destroyed, itself among them */
-    struct list handle_node;
-    atomic_uint
-        references; /* to an owner: a handle lets go only once its events are acknowledged */
+    struct host_xrc_handle xrc;
 };
 
 #define qp_refuse(qp, error, format, ...)                                                          \
@@ -53,10 +46,10 @@ static inline struct qp *qp_of(struct ibv_qp *qp)
     return container_of(qp, struct qp, ibv);
 }
 
-/* With the lock: the QP behind a handle, or NULL if it has ended with another process. */
-struct host_qp *qp_engine(const struct qp *qp);
+/* With the lock, which it may release for a while. NULL if an XRC QP's process does not answer. */
+struct host_qp *qp_engine(struct qp *qp);
 
-/* With the lock: empties an owner's queues and CQs, just before a reset or its destruction. */
+/* With the lock: empties its queues and CQs, just before a reset or its destruction. */
 void qp_empty(struct qp *qp);
 
 struct ibv_qp_cap qp_capacities(const struct qp *qp);

@@ -165,10 +165,12 @@ static void explain_refusal(const struct qp *qp, const struct change *change)
 
 static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
 {
+    host_take_in(qp->host);
+
     struct host_qp *engine = qp_engine(qp);
 
     if (!engine)
-        return qp_refuse(qp, EINVAL, "it has ended in the process that made it");
+        return qp_refuse(qp, ETIMEDOUT, "the process that has it does not answer");
 
     struct change change = {.from = hca_qp_state(&engine->hca)};
 
@@ -178,8 +180,8 @@ static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
 
     if (error)
         return error;
-    if (change.to == HCA_RESET && !change.mask && qp->owner)
-        qp_empty(qp->owner); /* such a change cannot fail */
+    if (change.to == HCA_RESET && !change.mask && qp->type != HCA_XRC_RECEIVE)
+        qp_empty(qp); /* such a change cannot fail */
     error = host_qp_modify(qp->host, engine, change.to, &change.values, change.mask);
     if (error == -EINVAL)
         explain_refusal(qp, &change);
@@ -188,6 +190,8 @@ static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
     qp->ibv.state = (enum ibv_qp_state)change.to;
     log_call("ibv_modify_qp: QP %#x: %s to %s", qp->ibv.qp_num, hca_qp_state_name(change.from),
              hca_qp_state_name(change.to));
+    if (change.to == HCA_RTR)
+        host_qp_await_peer(qp->host, &qp->engine);
     return 0;
 }
 
@@ -203,7 +207,7 @@ static int query(struct qp *qp, struct ibv_qp_attr *attr)
     const struct host_qp *engine = qp_engine(qp);
 
     if (!engine)
-        return qp_refuse(qp, EINVAL, "it has ended in the process that made it");
+        return qp_refuse(qp, ETIMEDOUT, "the process that has it does not answer");
 
     struct hca_qp_attributes values = hca_qp_query(&engine->hca);
 

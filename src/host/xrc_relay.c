@@ -5,13 +5,12 @@
  * changes process, packets are held until the last executor has taken in and answered its own.
  */
 #include "hca/sequence.h"
-#include "host/adapter.h"
+#include "host/xrc.h"
 
 #include <stdlib.h>
 
-#define MAX_HELD_BYTES   (64U << 20)
-#define RECHECK_TIME     (50 * MICROSECOND)
-#define GREETING_TIMEOUT (5 * SECOND)
+#define MAX_HELD_BYTES (64U << 20)
+#define RECHECK_TIME   (50 * MICROSECOND)
 
 struct held_packet {
     struct list node;
@@ -20,7 +19,7 @@ struct held_packet {
 };
 
 struct xrc_relay {
-    struct list node; /* in adapter.relays while it holds packets */
+    struct list node; /* in xrc_state.relays while it holds packets */
     struct host_qp *qp;
     int executor;       /* the member that got the last packet */
     uint32_t last_sent; /* that packet's place in the ring */
@@ -28,13 +27,7 @@ struct xrc_relay {
     size_t held_bytes;
 };
 
-struct proxy {
-    struct host_qp qp;
-    struct list node;
-    uint32_t qpn;
-};
-
-static bool is_stale(const struct host_qp *qp)
+bool xrc_is_stale(const struct host_qp *qp)
 {
     return qp->generation != sequence_generation(sequence_load(qp->hca.shared));
 }
@@ -61,6 +54,8 @@ static bool pass_on(struct xrc_relay *relay, const struct wire_packet *packet)
                             : peer_of_number(adapter, packet->srq_number);
     int self = adapter->host.fabric.member, executor = peer ? peer->member : self;
 
+    if (!peer && peers_are_congested(adapter) && !host_srq_find(&adapter->host, packet->srq_number))
+        return false;
     if (executor != relay->executor && !executor_is_done(adapter, relay))
         return false;
     if (executor == self) {
@@ -89,7 +84,7 @@ static void hold(struct xrc_relay *relay, const struct wire_packet *packet)
     list_append(&relay->held, &held->node);
     relay->held_bytes += size;
     if (!list_is_linked(&relay->node))
-        list_append(&adapter->relays, &relay->node);
+        list_append(&adapter->xrc.relays, &relay->node);
     progress_retry_at(adapter, host_now() + RECHECK_TIME);
 }
 
@@ -103,11 +98,12 @@ static void release_first(struct xrc_relay *relay)
 
 void xrc_release_held(struct adapter *adapter)
 {
-    list_for_each (node, &adapter->relays) {
+    list_for_each (node, &adapter->xrc.relays) {
         struct xrc_relay *relay = container_of(node, struct xrc_relay, node);
 
         while (relay->held_bytes &&
-               pass_on(relay, &container_of(relay->held.next, struct held_packet, node)->packet))
+               (xrc_is_stale(relay->qp) ||
+                pass_on(relay, &container_of(relay->held.next, struct held_packet, node)->packet)))
             release_first(relay);
         if (relay->held_bytes)
             progress_retry_at(adapter, host_now() + RECHECK_TIME);
@@ -133,10 +129,10 @@ void xrc_receive(struct host_qp *qp, const struct wire_packet *packet, const str
         qp->hca.counters->wrong_source++;
         return;
     }
-    if (is_stale(qp)) {
+    if (xrc_is_stale(qp)) {
         /* Another process has reset it, or connected it. */
-        xrc_forget_qp(qp);
-        qp->hca.responder = (struct hca_responder){0};
+        xrc_forget_held(qp);
+        xrc_reset_responder(qp);
         route_qp(qp);
     }
 
@@ -146,7 +142,7 @@ void xrc_receive(struct host_qp *qp, const struct wire_packet *packet, const str
         hold(relay, packet);
 }
 
-void xrc_forget_qp(struct host_qp *qp)
+void xrc_forget_held(struct host_qp *qp)
 {
     if (!qp->relay)
         return;
@@ -157,64 +153,12 @@ void xrc_forget_qp(struct host_qp *qp)
     qp->relay = NULL;
 }
 
-static void destroy_proxy(struct proxy *proxy)
+void xrc_reset_responder(struct host_qp *qp)
 {
-    hca_qp_detach(&proxy->qp.hca);
-    route_forget(&proxy->qp);
-    list_remove(&proxy->node);
-    free(proxy);
-}
+    struct hca_responder *responder = &qp->hca.responder;
 
-void xrc_forget_peer(struct peer *peer)
-{
-    list_for_each (node, &peer->proxies)
-        destroy_proxy(container_of(node, struct proxy, node));
-}
-
-static struct host_qp *find_proxy(struct peer *owner, uint32_t qpn)
-{
-    struct hca_qp_shared *shared = peer_find_qp(owner, qpn);
-
-    list_for_each (node, &owner->proxies) {
-        struct proxy *proxy = container_of(node, struct proxy, node);
-
-        if (is_stale(&proxy->qp))
-            destroy_proxy(proxy);
-        else if (proxy->qpn == qpn)
-            return &proxy->qp;
-    }
-    if (!shared || shared->type != HCA_XRC_RECEIVE)
-        return NULL;
-
-    struct proxy *proxy = calloc(1, sizeof(*proxy));
-
-    if (!proxy || hca_qp_attach(&owner->adapter->host.hca, &proxy->qp.hca, shared)) {
-        free(proxy);
-        return NULL;
-    }
-    proxy->qpn = qpn;
-    proxy->qp.is_proxy = true;
-    proxy->qp.generation = sequence_generation(sequence_load(shared));
-    list_init(&proxy->qp.node);
-    list_append(&owner->proxies, &proxy->node);
-    return &proxy->qp;
-}
-
-void xrc_receive_relayed(struct peer *owner, const struct wire_packet *packet)
-{
-    struct host_qp *qp = packet->loan ? NULL : find_proxy(owner, packet->dest_qpn);
-
-    if (qp)
-        hca_receive(&qp->hca, packet, NULL, NULL);
-}
-
-struct host_qp *host_xrc_proxy(struct host *host, uint32_t qpn)
-{
-    struct adapter *adapter = adapter_of(host);
-    uint64_t give_up = host_now() + GREETING_TIMEOUT;
-    struct peer *owner;
-
-    while ((owner = peer_of_number(adapter, qpn)) && !owner->tables && host_now() < give_up)
-        progress_dispatch(adapter, MILLISECOND);
-    return owner && !peer_has_died(owner) ? find_proxy(owner, qpn) : NULL;
+    if (responder->has_receive)
+        adapter_of_qp(qp)->host.face->abandon_receive(&qp->hca, responder->srq_number,
+                                                      responder->receive_index);
+    *responder = (struct hca_responder){0};
 }

@@ -1,0 +1,21 @@
+/* Fitting the progress thread into somebody else's process. */
+#pragma once
+
+#include "base/util.h"
+
+/* Starts a detached thread that takes none of the program's signals. Returns 0 or -errno. */
+int thread_start(void *(*run)(void *), void *argument);
+
+/* On that thread: asks the scheduler to run it also while the program spins. */
+void thread_ask_for_cpu(void);
+
+/* In a forked child, where the caller has become the main thread. */
+void thread_mark_main(void);
+
+/* Has `notify` called when the main thread leaves by pthread_exit(). */
+void thread_watch_main(void (*notify)(void));
+bool thread_main_has_left(void);
+
+/* After that, on that thread: ends the process, as libc would have, if the program's last is gone.
+ */
+void thread_exit_if_alone(void);

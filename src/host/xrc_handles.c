@@ -1,0 +1,305 @@
+/*
+ * An XRC receive QP lives as long as any process has a handle to it. Its *owner* is the process
+ * that its number leads to. Any other shows its handles with a claim, in a row that the number
+ * picks. When the owner dies, one of those claims the number's block, and so becomes the owner.
+ */
+#include "hca/sequence.h"
+#include "host/xrc.h"
+
+#include <stdlib.h>
+
+/* A QP that is open here, or that we own for others. */
+struct xrc_entry {
+    struct interval number;
+    struct list handles;
+    struct list abandoned_node; /* while it is ours, and only others have it open */
+    bool is_ours;
+    struct host_qp qp; /* if so */
+};
+
+static uint32_t number_of(const struct xrc_entry *entry)
+{
+    return entry->number.start;
+}
+
+static struct xrc_entry *entry_at(struct interval *interval)
+{
+    return interval ? container_of(interval, struct xrc_entry, number) : NULL;
+}
+
+static struct xrc_entry *find_entry(struct adapter *adapter, uint32_t qpn)
+{
+    return entry_at(intervals_find(&adapter->xrc.entries, qpn));
+}
+
+static void add_entry(struct adapter *adapter, struct xrc_entry *entry, uint32_t qpn)
+{
+    entry->number = (struct interval){.start = qpn, .end = qpn + 1};
+    list_init(&entry->handles);
+    list_init(&entry->abandoned_node);
+    intervals_add(&adapter->xrc.entries, &entry->number);
+}
+
+static uint64_t first_cell(uint32_t qpn)
+{
+    return (uint64_t)qpn * FABRIC_MAX_MEMBERS;
+}
+
+static int claim(struct host *host, uint32_t qpn)
+{
+    uint64_t cell = first_cell(qpn) + host->fabric.member;
+
+    return fabric_claim(&host->fabric, CLAIM_XRC_QP, cell, cell);
+}
+
+static void release_claim(struct host *host, uint32_t qpn)
+{
+    uint64_t cell = first_cell(qpn) + host->fabric.member;
+
+    fabric_release(&host->fabric, CLAIM_XRC_QP, cell, cell);
+}
+
+static bool is_claimed_by_another(const struct host *host, uint32_t qpn)
+{
+    return fabric_owner(&host->fabric, CLAIM_XRC_QP, first_cell(qpn), first_cell(qpn + 1) - 1) >= 0;
+}
+
+bool xrc_is_open(struct adapter *adapter, uint32_t qpn)
+{
+    return find_entry(adapter, qpn) || is_claimed_by_another(&adapter->host, qpn);
+}
+
+static void remove_entry(struct adapter *adapter, struct xrc_entry *entry)
+{
+    if (entry->is_ours)
+        host_qp_destroy(&adapter->host, &entry->qp);
+    else
+        release_claim(&adapter->host, number_of(entry));
+    intervals_remove(&adapter->xrc.entries, &entry->number);
+    list_remove(&entry->abandoned_node);
+    free(entry);
+}
+
+static void add_handle(struct xrc_entry *entry, struct host_xrc_handle *handle)
+{
+    handle->entry = entry;
+    list_append(&entry->handles, &handle->node);
+    list_remove(&entry->abandoned_node);
+    if (entry->is_ours)
+        atomic_store(&entry->qp.hca.shared->is_abandoned, false);
+}
+
+int host_xrc_create(struct host *host, struct host_xrc_handle *handle, struct hca_qp_config config)
+{
+    struct xrc_entry *entry = calloc(1, sizeof(*entry));
+    int error = entry ? host_qp_create(host, &entry->qp, config) : -ENOMEM;
+
+    if (error) {
+        free(entry);
+        return error;
+    }
+    entry->is_ours = true;
+    add_entry(adapter_of(host), entry, entry->qp.hca.shared->qpn);
+    add_handle(entry, handle);
+    return (int)number_of(entry);
+}
+
+/* Sets `*qp`, or returns -EAGAIN while the owner cannot be asked, or -EINVAL. */
+static int find_elsewhere(struct adapter *adapter, uint32_t qpn, struct host_qp **qp)
+{
+    if (place_of_number(adapter->tables, qpn) >= 0)
+        return -EINVAL;
+
+    struct peer *owner = peer_of_number(adapter, qpn);
+
+    if (owner && !owner->tables)
+        peer_peek_at_tables(owner);
+    if (owner ? !peer_tables(owner) || peer_has_died(owner) : peers_are_congested(adapter))
+        return -EAGAIN;
+    *qp = owner ? xrc_proxy(owner, qpn) : NULL;
+    return *qp ? 0 : -EINVAL;
+}
+
+int host_xrc_find(struct host *host, const struct host_xrc_handle *handle, struct host_qp **qp)
+{
+    *qp = &handle->entry->qp;
+    if (handle->entry->is_ours)
+        return 0;
+    /* It cannot have ended while we have it open, so it is on its way to a new owner. */
+    return find_elsewhere(adapter_of(host), number_of(handle->entry), qp) ? -EAGAIN : 0;
+}
+
+/* The owner marks a QP abandoned and then looks for claims; we claim and then look at the mark. */
+static int check_opening(struct adapter *adapter, struct xrc_entry *entry, uint32_t domain)
+{
+    struct host_qp *qp = &entry->qp;
+    int error = entry->is_ours ? 0 : find_elsewhere(adapter, number_of(entry), &qp);
+    bool is_open =
+        !list_is_empty(&entry->handles) || is_claimed_by_another(&adapter->host, number_of(entry));
+
+    if (error)
+        return is_open && error == -EINVAL ? -EAGAIN : error;
+    if (qp->hca.shared->pd != domain || (atomic_load(&qp->hca.shared->is_abandoned) && !is_open))
+        return -EINVAL;
+    return 0;
+}
+
+int host_xrc_open(struct host *host, struct host_xrc_handle *handle, uint32_t qpn, uint32_t domain)
+{
+    struct adapter *adapter = adapter_of(host);
+    struct xrc_entry *known = find_entry(adapter, qpn);
+    struct xrc_entry *entry = known ?: calloc(1, sizeof(*entry));
+
+    if (!entry)
+        return -ENOMEM;
+    if (!known)
+        add_entry(adapter, entry, qpn);
+
+    int error = (known ? 0 : claim(host, qpn)) ?: check_opening(adapter, entry, domain);
+
+    if (!error)
+        add_handle(entry, handle);
+    else if (!known)
+        remove_entry(adapter, entry);
+    return error;
+}
+
+static void abandon(struct adapter *adapter, struct xrc_entry *entry)
+{
+    atomic_store(&entry->qp.hca.shared->is_abandoned, true);
+    if (is_claimed_by_another(&adapter->host, number_of(entry)))
+        list_append(&adapter->xrc.abandoned, &entry->abandoned_node);
+    else
+        remove_entry(adapter, entry);
+}
+
+void xrc_end_abandoned(struct adapter *adapter)
+{
+    list_for_each (node, &adapter->xrc.abandoned) {
+        struct xrc_entry *entry = container_of(node, struct xrc_entry, abandoned_node);
+
+        if (!is_claimed_by_another(&adapter->host, number_of(entry)))
+            remove_entry(adapter, entry);
+    }
+}
+
+void host_xrc_close(struct host *host, struct host_xrc_handle *handle)
+{
+    struct adapter *adapter = adapter_of(host);
+    struct xrc_entry *entry = handle->entry;
+    uint32_t qpn = number_of(entry);
+    struct host_qp *proxy;
+
+    list_remove(&handle->node);
+    handle->entry = NULL;
+    if (!list_is_empty(&entry->handles))
+        return;
+    if (entry->is_ours) {
+        abandon(adapter, entry);
+        return;
+    }
+    remove_entry(adapter, entry);
+    if (find_elsewhere(adapter, qpn, &proxy) || !atomic_load(&proxy->hca.shared->is_abandoned) ||
+        is_claimed_by_another(host, qpn))
+        return;
+    /* It stops at once, however long its owner takes to free it. */
+    host_qp_modify(host, proxy, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
+    peer_say(peer_of_number(adapter, qpn), GREETING_XRC_CLOSED);
+}
+
+void xrc_take_event(struct adapter *adapter, uint32_t qpn, unsigned event)
+{
+    struct xrc_entry *entry = find_entry(adapter, qpn);
+
+    if (!entry || event > HCA_EVENT_FATAL)
+        return;
+    list_for_each (node, &entry->handles)
+        adapter->host.face->xrc_event(container_of(node, struct host_xrc_handle, node), event);
+}
+
+struct news {
+    struct adapter *adapter;
+    uint32_t qpn;
+    enum hca_event event;
+};
+
+static void tell(void *context, uint64_t cell, int member)
+{
+    const struct news *news = context;
+    struct peer *peer = peer_of_member(news->adapter, member);
+
+    (void)cell;
+    if (peer)
+        peer_say_xrc_event(peer, news->qpn, news->event);
+}
+
+void host_xrc_raise(struct host_qp *qp, enum hca_event event)
+{
+    struct news news = {adapter_of_qp(qp), qp->hca.shared->qpn, event};
+    struct host *host = &news.adapter->host;
+
+    xrc_take_event(news.adapter, news.qpn, event);
+    if (qp->is_proxy)
+        tell(&news, 0, host_block_owner(host, news.qpn >> HOST_BLOCK_BITS));
+    fabric_visit_claims(&host->fabric, CLAIM_XRC_QP, first_cell(news.qpn),
+                        first_cell(news.qpn + 1) - 1, tell, &news);
+}
+
+static void adopt(struct adapter *adapter, struct hca_qp_shared *old)
+{
+    uint32_t qpn = old->qpn;
+    struct xrc_entry *known = find_entry(adapter, qpn), *entry = known ?: calloc(1, sizeof(*entry));
+
+    if (!entry || numbers_adopt_qp(adapter, &entry->qp, old)) {
+        log_error("QP %#x: ends with the process that made it: out of memory", qpn);
+        if (!known)
+            free(entry);
+        return;
+    }
+    if (known)
+        release_claim(&adapter->host, qpn);
+    else
+        add_entry(adapter, entry, qpn);
+    entry->is_ours = true;
+    entry->qp.generation = sequence_generation(sequence_load(entry->qp.hca.shared));
+    xrc_succeed_proxy(&entry->qp);
+    hca_qp_doorbell(&entry->qp.hca);
+    log_call("QP %#x: taken over from a process that has ended", qpn);
+    if (!known)
+        abandon(adapter, entry);
+}
+
+/* The block's number leads here from now on, so we serve the QPs that others have open too. */
+static void inherit_block(struct peer *dead, uint32_t block)
+{
+    struct adapter *adapter = dead->adapter;
+
+    if (numbers_adopt_block(adapter, block)) {
+        peer_of_number(adapter, block * BLOCK_SIZE); /* to learn of the heir's death in turn */
+        return;
+    }
+    for (uint32_t qpn = block * BLOCK_SIZE; qpn < (block + 1) * BLOCK_SIZE; qpn++) {
+        struct hca_qp_shared *old = peer_find_qp(dead, qpn);
+
+        if (old && old->type == HCA_XRC_RECEIVE && xrc_is_open(adapter, qpn))
+            adopt(adapter, old);
+    }
+}
+
+void xrc_inherit(struct peer *dead)
+{
+    struct adapter *adapter = dead->adapter;
+    struct xrc_entry *entry;
+
+    for (uint32_t from = 0;
+         (entry = entry_at(intervals_first(&adapter->xrc.entries, from, WIRE_24_BITS + 1)));) {
+        uint32_t block = number_of(entry) >> HOST_BLOCK_BITS;
+
+        if (!entry->is_ours && peer_find_qp(dead, number_of(entry))) {
+            inherit_block(dead, block);
+            from = (block + 1) * BLOCK_SIZE;
+        } else {
+            from = number_of(entry) + 1;
+        }
+    }
+}
