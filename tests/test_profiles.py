@@ -50,8 +50,16 @@ def test_a_profile_enforces_what_it_advertises(fabric, card):
             assert enforced[name] == advertised.get(name, "0"), name
     assert ("ATOMIC_NONE" in listing) == (enforced["atomic"] != "ok")
     assert {name for name in NEWER_FEATURES if enforced[name] == "ok"} == OFFERED[card]
+    assert enforced["empty_region"] == ("EINVAL" if card == "e810" else "ok")
+    assert enforced["empty_region_at_a_page"] == "EINVAL"
+    assert enforced["advice_on_plain_region"] == \
+        ("EINVAL" if enforced["on_demand"] == "ok" else "EOPNOTSUPP")
     assert ("SRQ_RESIZE" in listing) == (enforced["srq_resizing"] == "ok")
     assert ("timestamp_mask not supported" in listing) == (enforced["timestamps"] != "ok")
+
+
+def test_strict_mode_does_not_make_a_region_on_demand(fabric):
+    assert try_limits(fabric, options=["--strict"])[0]["advice_on_plain_region"] == "EINVAL"
 
 
 def test_a_controlled_qkey_needs_the_right_to_raw_sockets(fabric):

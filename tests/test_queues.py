@@ -9,6 +9,8 @@ import pytest
     "ignored-overrun",
     "purge-frees-srq-slots",
     "overrun-fails-idle-qps",
+    "overwritten-handles",
+    "poll-looks-again-after-yielding",
 ])
 def test_queue_case(fabric, case):
     fabric.run("queue_cases", case)

@@ -43,6 +43,7 @@ struct hca_key {
     uint8_t backing;
     uint8_t access;
     atomic_bool is_shared; /* peers can map its whole pages; a window inherits this */
+    bool is_on_demand;     /* the face's */
     uint32_t key;
     uint32_t pd;
     uint32_t handle;     /* the face's; a window inherits its region's */

@@ -129,8 +129,11 @@ void host_post_one(struct host *host, struct host_qp *qp, uint32_t index,
 /* For a poll that wants `missing` more completions than it has, which may be 0. */
 void host_poll(struct host *host, unsigned missing);
 
-/* host_leave() after a poll. One that found nothing now and then lets another thread run. */
-void host_leave_poll(struct host *host, bool found_any);
+/*
+ * host_leave() after a poll. One that found nothing now and then lets another thread run, and
+ * returns true: that may have taken long, so the caller must look again, and then not yield.
+ */
+bool host_leave_poll(struct host *host, bool found_any);
 
 /* Changes whenever the program polls. */
 unsigned host_poll_count(struct host *host);

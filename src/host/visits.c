@@ -143,7 +143,7 @@ void host_poll(struct host *host, unsigned missing)
     beat(adapter->tables);
 }
 
-void host_leave_poll(struct host *host, bool found_any)
+bool host_leave_poll(struct host *host, bool found_any)
 {
     struct progress *progress = &adapter_of(host)->progress;
     bool should_yield =
@@ -154,6 +154,7 @@ void host_leave_poll(struct host *host, bool found_any)
     host_leave(host);
     if (should_yield)
         sched_yield();
+    return should_yield;
 }
 
 void host_expect_sleep(struct host *host)

@@ -4,6 +4,7 @@
 #include "base/later_verbs.h"
 #include "host/host.h"
 #include "verbs/async.h"
+#include "verbs/handle.h"
 
 /* Marks a stand-in for a function of libc, or of libibverbs: exports.map has their versions. */
 #define EXPORT __attribute__((visibility("default")))
@@ -25,6 +26,7 @@ struct context {
 /* A protection domain, or a parent domain over one. It belongs to no host: a fork keeps it. */
 struct pd {
     struct ibv_pd ibv;
+    struct handle handle;
     uint32_t number;   /* a parent domain has its protection domain's */
     atomic_uint users; /* whoever is created on it counts itself here */
     bool is_parent;
@@ -52,6 +54,11 @@ static inline struct context *context_of(struct ibv_context *context)
 static inline struct pd *pd_of(struct ibv_pd *pd)
 {
     return container_of(pd, struct pd, ibv);
+}
+
+static inline int pd_check(struct ibv_pd *pd)
+{
+    return handle_check(pd_of(pd)->handle, pd, "PD");
 }
 
 static inline struct ah *ah_of(struct ibv_ah *ah)

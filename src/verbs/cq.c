@@ -64,6 +64,7 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
         pd_of(cq->parent_domain)->users++;
     context_of(context)->users++;
     cq->ibv.handle = queue_enrol(host, CENSUS_CQ, context, cq);
+    cq->handle = handle_seen_in(&cq->ibv);
     if (init->channel)
         channel_add_cq(cq);
     log_call("ibv_create_cq: CQ %u of %d entries", cq->ibv.handle, cq->ibv.cqe);
@@ -84,6 +85,8 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
 {
     struct cq *cq = cq_of(ibv_cq);
 
+    if (cq_check(ibv_cq))
+        return fail_with(ENOENT);
     if (cq->users)
         return verb_result(refuse(EBUSY, "a QP or an SRQ still uses the CQ"));
     strict_gone(cq);
@@ -122,7 +125,7 @@ EXPORT int ibv_resize_cq(struct ibv_cq *ibv_cq, int cqe)
 {
     struct cq *cq = cq_of(ibv_cq);
     struct buffer ring;
-    int error = check_size(cqe) ?: allocate_ring(&ring, cq->parent_domain, cqe);
+    int error = cq_check(ibv_cq) ?: check_size(cqe) ?: allocate_ring(&ring, cq->parent_domain, cqe);
 
     if (error)
         return verb_result(error);
@@ -133,7 +136,7 @@ EXPORT int ibv_resize_cq(struct ibv_cq *ibv_cq, int cqe)
 
 int cq_check_usable(struct ibv_cq *cq, const struct host *host, struct ibv_context *context)
 {
-    if (!cq || context_of(cq->context)->device != context_of(context)->device)
+    if (!cq || cq_check(cq) || context_of(cq->context)->device != context_of(context)->device)
         return refuse(EINVAL, "a CQ is missing, or is on another device");
     if (cq_of(cq)->host != host)
         return refuse(EIO, "the CQ was made before a fork");
@@ -178,19 +181,33 @@ void cq_purge(struct cq *cq, uint32_t qpn, const struct receive_queue *receives)
     cq->count = kept;
 }
 
+static ALWAYS_INLINE int take_completions(struct cq *cq, int wanted, struct ibv_wc *wcs)
+{
+    int taken = 0;
+
+    cq_gather(cq, wanted);
+    while (taken < wanted && cq->count)
+        wcs[taken++] = cq_take(cq)->wc;
+    return taken;
+}
+
+static OUT_OF_LINE int poll_after_yield(struct cq *cq, int wanted, struct ibv_wc *wcs)
+{
+    host_enter(cq->host);
+    return cq_leave_second_look(cq, take_completions(cq, wanted, wcs));
+}
+
 static int poll_cq(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
 {
     struct cq *cq = cq_of(ibv_cq);
     int error = unlikely(wanted < 0) ? -EINVAL : injected(poll_cq, ibv_cq->context, 0) ?: verb_enter(cq->host);
-    int taken = 0;
 
     if (unlikely(error))
         return -fail_with(-error);
-    cq_gather(cq, wanted);
-    while (taken < wanted && cq->count)
-        wcs[taken++] = cq_take(cq)->wc;
-    host_leave_poll(cq->host, taken);
-    return taken;
+
+    int taken = take_completions(cq, wanted, wcs);
+
+    return unlikely(host_leave_poll(cq->host, taken)) ? poll_after_yield(cq, wanted, wcs) : taken;
 }
 
 static int arm(struct ibv_cq *ibv_cq, int solicited_only)

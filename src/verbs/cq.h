@@ -45,6 +45,7 @@ struct cq {
 
     struct lock batch_lock;  /* from ibv_start_poll to ibv_end_poll */
     struct cq_entry current; /* of that batch */
+    struct handle handle;
 };
 
 static inline struct cq *cq_of(struct ibv_cq *cq)
@@ -98,10 +99,25 @@ static inline struct cq_entry *cq_add(struct cq *cq)
     return entry;
 }
 
+static inline int cq_check(struct ibv_cq *cq)
+{
+    return handle_check(cq_of(cq)->handle, cq, "CQ");
+}
+
 /* Runs the engine for a poll that wants this many entries. */
 static inline void cq_gather(struct cq *cq, uint32_t wanted)
 {
     host_poll(cq->host, wanted > cq->count ? wanted - cq->count : 0);
+}
+
+/* Leaves the host without another yield, and passes `taken` through. */
+static inline int cq_leave_second_look(struct cq *cq, int taken)
+{
+    if (taken)
+        host_leave_poll(cq->host, true);
+    else
+        host_leave(cq->host);
+    return taken;
 }
 
 /* Drops the entries of a QP, or of an XRC SRQ, and frees their slots. The other is 0. */

@@ -28,6 +28,25 @@ static bool take_current(struct cq *cq)
     return true;
 }
 
+/* Enters the host. Keeps the batch's lock only if there is an entry. */
+static ALWAYS_INLINE bool begin_batch(struct cq *cq)
+{
+    lock_acquire(&cq->batch_lock);
+    host_enter(cq->host);
+    cq_gather(cq, 1);
+
+    bool found = take_current(cq);
+
+    if (!found)
+        lock_release(&cq->batch_lock);
+    return found;
+}
+
+static OUT_OF_LINE bool start_after_yield(struct cq *cq)
+{
+    return cq_leave_second_look(cq, begin_batch(cq));
+}
+
 static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
 {
     struct cq *cq = cq_of_ex(ex);
@@ -38,15 +57,11 @@ static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
         return EIO;
     if (injected(poll_cq, ex->context, 0))
         return errno;
-    lock_acquire(&cq->batch_lock);
-    host_enter(cq->host);
-    cq_gather(cq, 1);
 
-    bool found = take_current(cq);
+    bool found = begin_batch(cq);
 
-    if (!found)
-        lock_release(&cq->batch_lock); /* no ibv_end_poll follows */
-    host_leave_poll(cq->host, found);
+    if (unlikely(host_leave_poll(cq->host, found)))
+        found = start_after_yield(cq);
     return found ? 0 : ENOENT;
 }
 

@@ -27,6 +27,7 @@ static struct pd *create_pd(struct ibv_context *context, uint32_t number)
         return NULL;
     }
     pd->ibv = (struct ibv_pd){.context = context, .handle = number};
+    pd->handle = handle_seen_in(&pd->ibv);
     pd->number = number;
     context_of(context)->users++;
     return pd;
@@ -51,6 +52,8 @@ EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
 {
     struct pd *pd = pd_of(ibv);
 
+    if (pd_check(ibv))
+        return fail_with(ENOENT);
     if (pd->users)
         return verb_result(refuse(EBUSY, "PD %u still has %u objects", pd->number, pd->users));
     strict_gone(ibv);

@@ -23,6 +23,7 @@
 struct held_key {
     struct host *host;
     struct hca_key *entry;
+    struct handle handle;
     struct list node; /* in its context, unless the host is inherited */
 };
 
@@ -83,6 +84,8 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
 {
     struct quota *quota = kind == HCA_KEY_REGION ? &regions : &windows;
 
+    if (pd_check(pd))
+        return fail_null(EINVAL);
     key->host = verbs_host_open();
     if (!key->host)
         return false;
@@ -95,6 +98,7 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
         return false;
     }
     key->entry->pd = pd_of(pd)->number;
+    key->handle = (struct handle){pd->context, key->entry->key};
     list_append(keys_of(context_of(pd->context), key->host), &key->node);
     quota->count++;
     pd_of(pd)->users++;
@@ -155,14 +159,20 @@ static int prepare(const struct extent *extent, bool is_device_memory)
         return 0; /* an implicit region: the whole address space */
     if (is_device_memory)
         return 0; /* its range is checked already, and may be empty */
-    if (!extent->length || extent->length > LIMIT_MR_SIZE ||
-        !range_fits(extent->start, extent->length, UINTPTR_MAX) ||
-        !range_fits(extent->iova, extent->length - 1, UINT64_MAX))
-        return refuse(EINVAL, "a region of %zu bytes is empty or out of range", extent->length);
+    if (!extent->length) {
+        /* Linux refuses a region of no pages, and counts one for an address inside a page. */
+        if (on_demand || extent->start % getpagesize() == 0 ||
+            profile()->lacks & FEATURE_EMPTY_REGIONS)
+            return refuse(EINVAL, "the region is empty");
+    } else if (extent->length > LIMIT_MR_SIZE ||
+               !range_fits(extent->start, extent->length, UINTPTR_MAX) ||
+               !range_fits(extent->iova, extent->length - 1, UINT64_MAX)) {
+        return refuse(EINVAL, "a region of %zu bytes is out of range", extent->length);
+    }
     /* Hardware translates whole pages. */
     if (!(extent->flags & IBV_ACCESS_ZERO_BASED) && (extent->start - extent->iova) % getpagesize())
         return refuse(EINVAL, "an iova must have the same offset in its page as the address");
-    if (!on_demand && pages_fault_in(extent->start, extent->length, writing))
+    if (!on_demand && pages_fault_in(extent->start, MAX(extent->length, 1), writing))
         return refuse(EFAULT, "not all %zu bytes at %p are mapped and %s", extent->length,
                       (void *)extent->start, writing ? "writable" : "readable");
     return 0;
@@ -175,6 +185,7 @@ static void publish(struct region *region)
 
     entry->backing = extent->flags & IBV_ACCESS_ON_DEMAND || is_strict() ? HCA_BACKING_GUARDED
                                                                          : HCA_BACKING_LINEAR;
+    entry->is_on_demand = extent->flags & IBV_ACCESS_ON_DEMAND;
     entry->access = access_from_ibv(extent->flags & ~IBV_ACCESS_ZERO_BASED);
     entry->pd = pd_of(region->ibv.pd)->number;
     entry->iova = extent->flags & IBV_ACCESS_ZERO_BASED ? 0 : extent->iova;
@@ -235,7 +246,7 @@ EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 {
     struct region *region = container_of(mr, struct region, ibv);
-    int error = injected(dereg_mr, mr->context, 0) ?: drop_key(&region->key, mr->pd, &regions);
+    int error = handle_check(region->key.handle, mr, "region") ?: injected(dereg_mr, mr->context, 0) ?: drop_key(&region->key, mr->pd, &regions);
 
     if (error)
         return fail_with(-error);
@@ -298,7 +309,7 @@ EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int changes, struct ibv_pd *pd, void 
     if (changes & IBV_REREG_MR_CHANGE_ACCESS)
         extent.flags = flags;
 
-    int error = register_again(region, pd, &extent);
+    int error = handle_check(region->key.handle, mr, "region") ?: pd_check(pd) ?: register_again(region, pd, &extent);
     if (error)
         errno = -error;
     return error ? IBV_REREG_MR_ERR_CMD : 0;
@@ -320,7 +331,7 @@ static int locate_on_demand(struct ibv_pd *pd, const struct ibv_sge *sge, unsign
     const struct hca_key *entry = hca_key_check(&host->hca.keys, &use, &why);
     if (!entry)
         error = -EFAULT;
-    else if (entry->backing != HCA_BACKING_GUARDED)
+    else if (!entry->is_on_demand)
         error = -EINVAL;
     else if (right & ~entry->access)
         error = -EPERM;
@@ -336,7 +347,8 @@ static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32
     bool writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
     bool faults = writing || advice == IBV_ADVISE_MR_ADVICE_PREFETCH;
 
-    if (!faults && advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT)
+    if (profile_require(FEATURE_ON_DEMAND, "on-demand paging") ||
+        (!faults && advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT))
         return fail_with(EOPNOTSUPP);
     if (flags & ~IBV_ADVISE_MR_FLAG_FLUSH || !count)
         return fail_with(EINVAL);
@@ -377,7 +389,8 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 static int dealloc_mw(struct ibv_mw *mw)
 {
     struct window *window = container_of(mw, struct window, ibv);
-    int error = drop_key(&window->key, mw->pd, &windows);
+    int error =
+        handle_check(window->key.handle, mw, "window") ?: drop_key(&window->key, mw->pd, &windows);
 
     if (error)
         return fail_with(-error);

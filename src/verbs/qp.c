@@ -34,7 +34,6 @@ static struct qp *new_handle(struct host *host, struct ibv_context *context,
     };
     qp->host = host;
     qp->type = type;
-    qp->lacks_atomics = profile()->lacks & FEATURE_ATOMICS;
     qp->xrcd = init->xrcd ? xrcd_of(init->xrcd) : NULL;
     list_init(&qp->send_cq_use.node);
     list_init(&qp->receive_cq_use.node);
@@ -95,6 +94,7 @@ static int start_engine(struct qp *qp)
     if (number < 0)
         return number;
     qp->ibv.handle = qp->ibv.qp_num = number;
+    qp->handle = handle_seen_in(&qp->ibv);
     list_append(&all_handles, &qp->node);
     use_cq(qp, &qp->send_cq_use, qp->ibv.send_cq);
     use_cq(qp, &qp->receive_cq_use, qp->ibv.recv_cq);
@@ -228,6 +228,7 @@ static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_at
     if (!qp)
         return fail_null(host ? ENOMEM : errno);
     qp->ibv.handle = qp->ibv.qp_num = attr->qp_num;
+    qp->handle = handle_seen_in(&qp->ibv);
 
     int error = verb_enter(host) ?: verb_leave(host, attach_handle(qp));
 
@@ -283,6 +284,8 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
 {
     struct qp *qp = qp_of(ibv_qp);
 
+    if (qp_check(ibv_qp))
+        return fail_with(ENOENT);
     if (injected(destroy_qp, ibv_qp->context, ibv_qp->qp_num))
         return errno;
     host_enter(qp->host);
@@ -335,6 +338,8 @@ static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
     struct wire_gid group;
 
     memcpy(&group, gid, sizeof(group));
+    if (qp_check(ibv_qp))
+        return -EINVAL;
     if (qp->type != HCA_UD || !wire_gid_is_multicast(&group))
         return qp_refuse(qp, EINVAL, "multicast needs a UD QP and a multicast GID");
     return verb_enter(qp->host) ?: verb_leave(qp->host, change(qp->host, &qp->engine, &group));

@@ -24,12 +24,12 @@ struct qp {
     bool is_extended;
     bool has_logged_error;
     bool has_explained_full;
-    bool lacks_atomics; /* by the profile */
     struct send_queue sends;
     struct receive_queue receives; /* its own, if it has one */
     struct send_batch batch;
     struct host_qp engine;
 
+    struct handle handle;
     struct cq_user send_cq_use, receive_cq_use;
     struct list node;        /* among all of the process */
     struct late_sends *late; /* see strict_queues.c */
@@ -44,6 +44,11 @@ struct qp {
 static inline struct qp *qp_of(struct ibv_qp *qp)
 {
     return container_of(qp, struct qp, ibv);
+}
+
+static inline int qp_check(struct ibv_qp *qp)
+{
+    return handle_check(qp_of(qp)->handle, qp, "QP");
 }
 
 /* With the lock, which it may release for a while. NULL if an XRC QP's process does not answer. */

@@ -199,6 +199,8 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int at
 {
     struct qp *qp = qp_of(ibv_qp);
 
+    if (qp_check(ibv_qp))
+        return fail_with(EINVAL);
     return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(qp->host) ?: verb_leave(qp->host, modify(qp, attr, attr_mask)));
 }
 
@@ -242,7 +244,7 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int att
                         struct ibv_qp_init_attr *init_attr)
 {
     struct qp *qp = qp_of(ibv_qp);
-    int error = verb_enter(qp->host) ?: verb_leave(qp->host, query(qp, attr));
+    int error = qp_check(ibv_qp) ? -EINVAL : verb_enter(qp->host) ?: verb_leave(qp->host, query(qp, attr));
 
     (void)attr_mask; /* the least that is wanted */
     if (error)

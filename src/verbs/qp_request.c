@@ -68,7 +68,7 @@ static int read_receive_side(const struct host *host, struct ibv_context *contex
     if (!init->srq) {
         init->cap.max_recv_wr = given->cap.max_recv_wr;
         init->cap.max_recv_sge = given->cap.max_recv_sge;
-    } else if (srq_of(init->srq)->xrcd ||
+    } else if (srq_check(init->srq) || srq_of(init->srq)->xrcd ||
                context_of(init->srq->context)->device != context_of(context)->device) {
         return refuse(EINVAL, "a QP's SRQ must be a basic one on the same device");
     } else if (srq_of(init->srq)->host != host) {
@@ -80,7 +80,7 @@ static int read_receive_side(const struct host *host, struct ibv_context *contex
 static int read_send_side(const struct host *host, struct ibv_context *context,
                           const struct ibv_qp_init_attr_ex *given, struct ibv_qp_init_attr_ex *init)
 {
-    if (!(given->comp_mask & IBV_QP_INIT_ATTR_PD) || !given->pd)
+    if (!(given->comp_mask & IBV_QP_INIT_ATTR_PD) || !given->pd || pd_check(given->pd))
         return refuse(EINVAL, "a QP needs a PD");
     init->pd = given->pd;
     init->send_cq = given->send_cq;

@@ -28,6 +28,8 @@ static int check_request(const struct host *host, const struct ibv_srq_init_attr
         return refuse(EOPNOTSUPP, "%s has no SRQs", profile()->name);
     if ((init->comp_mask & ~KNOWN_MASK) || !(init->comp_mask & IBV_SRQ_INIT_ATTR_PD) || !init->pd)
         return refuse(EINVAL, "an SRQ needs a PD, and no unknown bits in comp_mask");
+    if (pd_check(init->pd))
+        return -EINVAL;
     if (type_asked(init) == IBV_SRQT_BASIC)
         return 0;
     if (type_asked(init) != IBV_SRQT_XRC)
@@ -102,7 +104,8 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
         free_srq(srq);
         return fail_null(-error);
     }
-    srq->census_number = queue_enrol(host, CENSUS_SRQ, context, srq);
+    srq->ibv.handle = srq->census_number = queue_enrol(host, CENSUS_SRQ, context, srq);
+    srq->handle = handle_seen_in(&srq->ibv);
     pd_of(init->pd)->users++;
     init->attr.max_sge = srq->receives.max_sges;
     log_call("ibv_create_srq: SRQ %u of %u receives", srq->census_number, srq->receives.depth);
@@ -128,6 +131,8 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
     struct srq *srq = srq_of(ibv_srq);
     struct pd *pd = pd_of(ibv_srq->pd);
 
+    if (srq_check(ibv_srq))
+        return fail_with(ENOENT);
     if (srq->users)
         return verb_result(refuse(EBUSY, "a QP still uses the SRQ"));
     strict_gone(ibv_srq);
@@ -165,7 +170,9 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
     const uint32_t *limit = mask & IBV_SRQ_LIMIT ? &attr->srq_limit : NULL;
     int error = 0;
 
-    if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
+    if (srq_check(ibv_srq))
+        error = -EINVAL;
+    else if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
         error = refuse(EINVAL, "mask %#x of an SRQ has unknown bits", mask);
     else if (resized && profile_require(FEATURE_SRQ_RESIZING, "way to resize an SRQ"))
         error = -EINVAL;
@@ -182,7 +189,7 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
 EXPORT int ibv_query_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr)
 {
     struct srq *srq = srq_of(ibv_srq);
-    int error = verb_enter(srq->host);
+    int error = srq_check(ibv_srq) ? -EINVAL : verb_enter(srq->host);
 
     if (error)
         return verb_result(error);

@@ -11,6 +11,7 @@ struct srq {
     uint32_t limit;    /* 0 when it is not armed */
     atomic_uint users; /* QPs */
     uint32_t census_number;
+    struct handle handle;
 
     /* Only an XRC SRQ has these. */
     struct xrcd *xrcd;
@@ -21,6 +22,11 @@ struct srq {
 static inline struct srq *srq_of(struct ibv_srq *srq)
 {
     return container_of(srq, struct srq, ibv);
+}
+
+static inline int srq_check(struct ibv_srq *srq)
+{
+    return handle_check(srq_of(srq)->handle, srq, "SRQ");
 }
 
 /* Takes the oldest receive, or returns NULL; may raise the limit event. Needs the host's lock. */

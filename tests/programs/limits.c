@@ -176,6 +176,13 @@ static void try_newer_features(void)
                                 end.context, &(struct ibv_parent_domain_init_attr){.pd = end.pd}));
 }
 
+static bool makes_empty_region(size_t offset)
+{
+    struct ibv_mr *mr = ibv_reg_mr(end.pd, end.buffer + offset, 0, ALL_RIGHTS);
+
+    return mr && !ibv_dereg_mr(mr);
+}
+
 static bool takes_qkey(uint32_t qkey)
 {
     struct end other;
@@ -297,6 +304,11 @@ int main(int argc, char **argv)
     count_cqs();
     try_region_size();
     report("uc", makes_qp(IBV_QPT_UC, (struct ibv_qp_cap){0}));
+    report("advice_on_plain_region",
+           !(errno = ibv_advise_mr(end.pd, IBV_ADVISE_MR_ADVICE_PREFETCH, IBV_ADVISE_MR_FLAG_FLUSH,
+                                   &(struct ibv_sge){(uintptr_t)end.buffer, 8, end.mr->lkey}, 1)));
+    report("empty_region_at_a_page", makes_empty_region(0));
+    report("empty_region", makes_empty_region(8));
     report("on_demand", ibv_reg_mr(end.pd, end.buffer, 8, IBV_ACCESS_ON_DEMAND));
     REQUIRE(!join(&end, end.card));
 

@@ -4,6 +4,7 @@
 #include "loopback.h"
 
 #include <poll.h>
+#include <sched.h>
 #include <stdbool.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -188,6 +189,79 @@ static void overrun_fails_idle_qps(void)
     REQUIRE(event.event_type == IBV_EVENT_QP_FATAL && event.element.qp == idle);
 }
 
+/* Whether the call, on an object whose handle is spoilt for that long, gives the errno. */
+#define REFUSES(object, call, error)                                                               \
+    ((object)->handle ^= 0x5555, errno = 0, is_refused = (call) && errno == (error),               \
+     (object)->handle ^= 0x5555, is_refused)
+
+static void overwritten_handles(void)
+{
+    struct ibv_cq *cq = ibv_create_cq(pd->context, 1, NULL, NULL, 0);
+    struct ibv_srq_init_attr srq_init = {.attr = {1, 1, 0}};
+    struct ibv_srq *srq = ibv_create_srq(pd, &srq_init);
+    struct ibv_qp_init_attr init = {
+        .send_cq = cq, .recv_cq = cq, .srq = srq, .qp_type = IBV_QPT_RC};
+    struct ibv_qp *qp = ibv_create_qp(pd, &init);
+    struct ibv_mr *mr = ibv_reg_mr(pd, &init, sizeof(init), 0);
+    struct ibv_mw *mw = ibv_alloc_mw(pd, IBV_MW_TYPE_1);
+    struct ibv_context *context = pd->context;
+    bool is_refused;
+
+    REQUIRE(cq && srq && qp && mr && mw);
+    REQUIRE(REFUSES(pd, !ibv_reg_mr(pd, &init, 1, 0), EINVAL));
+    REQUIRE(REFUSES(pd, !ibv_alloc_mw(pd, IBV_MW_TYPE_1), EINVAL));
+    REQUIRE(REFUSES(pd, !ibv_create_srq(pd, &srq_init), EINVAL));
+    REQUIRE(REFUSES(pd, !ibv_create_qp(pd, &init), EINVAL));
+    REQUIRE(REFUSES(cq, !ibv_create_qp(pd, &init), EINVAL));
+    REQUIRE(REFUSES(srq, !ibv_create_qp(pd, &init), EINVAL));
+    REQUIRE(REFUSES(cq, ibv_resize_cq(cq, 2), ENOENT));
+    REQUIRE(REFUSES(srq, ibv_query_srq(srq, &srq_init.attr), EINVAL));
+    REQUIRE(REFUSES(srq, ibv_modify_srq(srq, &srq_init.attr, IBV_SRQ_LIMIT), EINVAL));
+    REQUIRE(REFUSES(qp, move_to(qp, IBV_QPS_ERR), EINVAL));
+    REQUIRE(REFUSES(qp, ibv_query_qp(qp, &(struct ibv_qp_attr){0}, 0, &init), EINVAL));
+
+    REQUIRE(REFUSES(mw, ibv_dealloc_mw(mw), ENOENT) && !ibv_dealloc_mw(mw));
+    REQUIRE(REFUSES(mr, ibv_dereg_mr(mr), ENOENT) && !ibv_dereg_mr(mr));
+    REQUIRE(REFUSES(qp, ibv_destroy_qp(qp), ENOENT) && !ibv_destroy_qp(qp));
+    REQUIRE(REFUSES(srq, ibv_destroy_srq(srq), ENOENT) && !ibv_destroy_srq(srq));
+    REQUIRE(REFUSES(cq, ibv_destroy_cq(cq), ENOENT) && !ibv_destroy_cq(cq));
+    REQUIRE(REFUSES(pd, ibv_dealloc_pd(pd), ENOENT));
+    pd->context = open_pd()->context;
+    REQUIRE(ibv_dealloc_pd(pd) == ENOENT);
+    pd->context = context;
+    REQUIRE(!ibv_dealloc_pd(pd));
+}
+
+static struct ibv_qp *volatile flushes_during_yield;
+
+/* Hides libc's from the library. It does what another thread might, were it given the CPU. */
+int sched_yield(void)
+{
+    struct ibv_qp *qp = flushes_during_yield;
+
+    flushes_during_yield = NULL;
+    REQUIRE(!qp || !post_send(qp));
+    return 0;
+}
+
+static void poll_looks_again_after_yielding(void)
+{
+    struct ibv_cq_ex *ex = ibv_create_cq_ex(pd->context, &(struct ibv_cq_init_attr_ex){.cqe = 4});
+    struct ibv_cq *cq = ibv_cq_ex_to_cq(ex);
+    struct ibv_qp *qp = make_qp(cq, NULL, 4);
+    struct ibv_wc wc;
+    int result = 0;
+
+    REQUIRE(!move_to(qp, IBV_QPS_ERR));
+    for (flushes_during_yield = qp; flushes_during_yield;)
+        result = ibv_poll_cq(cq, 1, &wc);
+    REQUIRE(result == 1);
+    for (flushes_during_yield = qp; flushes_during_yield;)
+        result = ibv_start_poll(ex, &(struct ibv_poll_cq_attr){0});
+    REQUIRE(result == 0);
+    ibv_end_poll(ex);
+}
+
 /* The test reads what these log. */
 static void mistakes(void)
 {
@@ -215,6 +289,8 @@ int main(int argc, char **argv)
         {"ignored-overrun", ignored_overrun},
         {"purge-frees-srq-slots", purge_frees_srq_slots},
         {"overrun-fails-idle-qps", overrun_fails_idle_qps},
+        {"overwritten-handles", overwritten_handles},
+        {"poll-looks-again-after-yielding", poll_looks_again_after_yielding},
         {"mistakes", mistakes},
         {0},
     };
