@@ -130,7 +130,7 @@ static void recover_from_loss(struct hca_qp *qp, uint64_t *counter)
         pacing_lost(&qp->requester.pacing);
         share_lost(qp);
     }
-    if (qp->way->max_run && !qp->requester.plain_packets)
+    if (qp->way->max_run > WIRE_MAX_MTU && !qp->requester.plain_packets)
         retransmit(qp); /* nothing is lost on such a way: the peer could not fetch a loan */
     else
         retry(qp);

@@ -88,6 +88,9 @@ enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t
     if (!request.ends_message)
         return DIRECT_MORE;
 
+    qp->counters->port_xmit_packets += send_psn_count(qp, send);
+    qp->counters->port_rcv_packets += send_psn_count(qp, send);
+
     /* This fails only if the peer was reset after the data landed, which is still a success. */
     atomic_compare_exchange_strong(&peer->sequence, &sequence,
                                    sequence_after(sequence, send_psn_count(qp, send), true));

@@ -15,7 +15,7 @@
 
 /* Names the layout of all shared memory: the records file, the tables and the rings. */
 #define FABRIC_LAYOUT 3
-#define RECORDS_FILE  "records-2"
+#define RECORDS_FILE  "records-3"
 #define CLAIMS_FILE   "claims"
 
 /* Open to all, for a member that changes its user. The fabric's own mode keeps strangers out. */

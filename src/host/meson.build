@@ -15,7 +15,6 @@ host = static_library(
     'greetings.c',
     'guarded.c',
     'host.c',
-    'in_flight.c',
     'interface.c',
     'ip_route.c',
     'key_slots.c',

@@ -7,19 +7,18 @@
  *   - What a QP owes leaves before it ends, by the spill if the ring is full.
  *   - A new life sends nothing while answers to the old one may still come.
  */
+#include "host/tap.h"
 #include "host/xrc.h"
 
 #define HOLD_RECHECK_TIME MILLISECOND
-#define MAX_NET_BATCHES   1024 /* more than a socket holds, but an end to a flood */
 
 void host_take_in(struct host *host)
 {
     struct adapter *adapter = adapter_of(host);
 
     peers_catch_up(adapter);
-    for (int batch = 0; adapter->net && batch < MAX_NET_BATCHES; batch++)
-        if (!net_receive(adapter, UINT_MAX))
-            break;
+    if (adapter->net)
+        net_catch_up(adapter);
     list_for_each (node, &adapter->peers)
         peer_receive_all(container_of(node, struct peer, node));
 }
@@ -85,9 +84,21 @@ static bool may_be_answered(struct adapter *adapter, const struct past_life *lif
            holds_back_ack(adapter, life->member);
 }
 
+/* Packets also wait on the fault line, and in the network's batch. */
+static void settle_outbound(struct host_qp *qp)
+{
+    struct adapter *adapter = adapter_of_qp(qp);
+
+    qp_send_last_answers(qp);
+    if (adapter->tap)
+        fault_line_end_qp(&adapter->tap->line, qp->hca.shared->qpn);
+    if (qp->net_peer)
+        net_withdraw(qp);
+}
+
 static void end_life(struct host_qp *qp)
 {
-    qp_send_last_answers(qp);
+    settle_outbound(qp);
     if (qp->hca.type == HCA_XRC_RECEIVE) {
         xrc_forget_held(qp);
         xrc_reset_responder(qp);
@@ -145,7 +156,7 @@ static void prepare_for_error(struct host_qp *qp)
         qp_salvage_acks(qp);
         host_take_in(&adapter_of_qp(qp)->host);
     }
-    qp_send_last_answers(qp);
+    settle_outbound(qp);
 }
 
 int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,
