@@ -61,6 +61,7 @@ library_directory = get_option('libdir') / 'softhca'
 helper_directory = get_option('libexecdir') / 'softhca'
 
 rdmacm = dependency('librdmacm')
+verbs_headers = ibverbs.partial_dependency(compile_args: true, includes: true)
 jansson = dependency('jansson')
 threads = dependency('threads')
 libm = cc.find_library('m')
@@ -72,11 +73,12 @@ shared_library(
   'softhca',
   verbs_sources,
   c_args: verbs_arguments,
-  dependencies: [ibverbs.partial_dependency(compile_args: true, includes: true), libdl, threads],
+  dependencies: [verbs_headers, libdl, threads],
   gnu_symbol_visibility: 'hidden',
   include_directories: src,
   link_args: [
     '-static-libgcc',
+    '-Wl,--eh-frame-hdr', # without it, that unwinder aborts; musl-gcc leaves it out
     '-Wl,--exclude-libs=libdeflate.a',
     '-Wl,--version-script=' + verbs_exports,
     '-Wl,-z,nodelete',

@@ -6,7 +6,13 @@ if not get_option('fuzz')
   foreach name : fuzz_targets
     fuzz_shared += files(name + '.c')
   endforeach
-  static_library('fuzz', fuzz_shared, include_directories: src, override_options: 'optimization=0')
+  static_library(
+    'fuzz',
+    fuzz_shared,
+    dependencies: verbs_headers,
+    include_directories: src,
+    override_options: 'optimization=0',
+  )
   subdir_done()
 endif
 

@@ -43,7 +43,7 @@ executable(
   'dlopen_client',
   'dlopen_client.c',
   build_rpath: '$ORIGIN',
-  dependencies: libdl,
+  dependencies: [verbs_headers, libdl],
   include_directories: src,
 )
 shared_module('plugin', 'plugin.c')
