@@ -152,6 +152,13 @@ def test_a_counter_is_fresh_however_it_is_read(fabric):
     assert 0 < seen[0] < seen[1] < seen[2]
 
 
+def test_counters_can_be_copied(fabric):
+    assert Puppet(fabric).do("atomic") == ["success"]
+    fabric.run("cp", "-r", f"{DEVICE}/ports/1/counters", "copy")
+    copied = int((fabric.directory / "copy/port_xmit_packets").read_text())
+    assert copied == fabric.counters()["port_xmit_packets"] > 0
+
+
 def test_a_file_of_the_programs_with_a_counters_name_is_left_alone(fabric):
     assert fabric.run("sh", "-c", "echo mine >link_downed; cat link_downed").stdout == "mine\n"
 

@@ -13,6 +13,7 @@
 #include "verbs/context.h"
 #include "verbs/next.h"
 #include "verbs/rdma_cm_commands.h"
+#include "verbs/view_counters.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -239,19 +240,30 @@ EXPORT ssize_t write(int fd, const void *bytes, size_t size)
     return is_channel(fd) ? write_command(fd, bytes, size) : next_write()(fd, bytes, size);
 }
 
-/* librdmacm insists on a character device. */
-static int disguise(int result, int fd, mode_t *mode, dev_t *device)
+/* librdmacm insists on a character device, and cp on the very file that it saw at a path. */
+static int disguise(int result, int fd, mode_t *mode, dev_t *device, dev_t *file_system,
+                    ino_t *inode)
 {
+    struct stat shown;
+
     if (result == 0 && is_channel(fd)) {
         *mode = S_IFCHR | 0666;
         *device = device_number();
+    } else if (result == 0 && unlikely(view_may_be_counter(fd)) && view_stat_counter(fd, &shown)) {
+        *mode = shown.st_mode;
+        *file_system = shown.st_dev;
+        *inode = shown.st_ino;
     }
     return result;
 }
 
+#define DISGUISE(result, fd, status)                                                               \
+    disguise(result, fd, &(status)->st_mode, &(status)->st_rdev, &(status)->st_dev,                \
+             &(status)->st_ino)
+
 EXPORT int fstat(int fd, struct stat *status)
 {
-    return disguise(next_fstat()(fd, status), fd, &status->st_mode, &status->st_rdev);
+    return DISGUISE(next_fstat()(fd, status), fd, status);
 }
 
 #ifdef __GLIBC__
@@ -259,7 +271,7 @@ NEXT_STAT(fstat64, __fxstat64, (int fd, struct stat64 *status), fd, status)
 
 EXPORT int fstat64(int fd, struct stat64 *status)
 {
-    return disguise(next_fstat64()(fd, status), fd, &status->st_mode, &status->st_rdev);
+    return DISGUISE(next_fstat64()(fd, status), fd, status);
 }
 
 /* What programs built for glibc before 2.33 call, and a sanitizer's fstat(): so not by that name.
@@ -267,12 +279,12 @@ EXPORT int fstat64(int fd, struct stat64 *status)
 EXPORT int __fxstat(int version, int fd, struct stat *status)
 {
     (void)version;
-    return disguise(next_fstat()(fd, status), fd, &status->st_mode, &status->st_rdev);
+    return DISGUISE(next_fstat()(fd, status), fd, status);
 }
 
 EXPORT int __fxstat64(int version, int fd, struct stat64 *status)
 {
     (void)version;
-    return disguise(next_fstat64()(fd, status), fd, &status->st_mode, &status->st_rdev);
+    return DISGUISE(next_fstat64()(fd, status), fd, status);
 }
 #endif

@@ -9,6 +9,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -114,29 +115,19 @@ static unsigned long long value_of(const struct counter_file *file,
     return (whole - MIN(whole, part)) / file->unit;
 }
 
-/* Opens a new file that has taken the place of `path`, so that no reader sees half a number. */
-static int write_afresh(const char *path, int root_length, const char *text)
+/* The file is this reader's alone, as sysfs's buffer is. Its name tells which counter it holds. */
+static int write_afresh(const char *path, const char *text)
 {
-    char draft[PATH_MAX];
     ssize_t length = strlen(text);
+    int fd = memfd_create(path, MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
-    snprintf(draft, sizeof(draft), "%.*s/counter-XXXXXX", root_length, path);
-
-    int writer = mkostemp(draft, O_CLOEXEC), reader = -1;
-
-    if (writer < 0)
+    if (fd < 0)
         return -errno;
     errno = ENOSPC; /* which a short write means */
-    if (write(writer, text, length) != length || fchmod(writer, 0444) ||
-        (reader = open(draft, O_RDONLY | O_CLOEXEC)) < 0 || rename(draft, path)) {
-        int error = -errno;
-
-        descriptor_discard(reader);
-        unlink(draft);
-        reader = error;
-    }
-    descriptor_discard(writer);
-    return reader;
+    if (write(fd, text, length) == length && fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE) == 0)
+        return fd;
+    descriptor_discard(fd);
+    return -errno;
 }
 
 /* The number keeps its position and its flag. The stand-in for dup3() is for the program's use. */
@@ -152,23 +143,35 @@ static int replace(int fd, int fresh)
     return error;
 }
 
-static OUT_OF_LINE int refresh(int fd)
+/* Which counter a descriptor shows, or NULL. Sets `path` to that file's place in /sys. */
+static const struct counter_file *identify(int fd, char path[PATH_MAX])
 {
-    char link[32], path[PATH_MAX] = "", text[32];
-    struct hca_counters totals[MAX_DEVICES];
+    char link[32];
 
     snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
 
-    bool has_path = readlink(link, path, sizeof(path) - 1) > 0;
-    char *function = has_path ? strstr(path, FUNCTION_PREFIX) : NULL;
+    ssize_t length = readlink(link, path, PATH_MAX - 1);
 
-    /* Another reader may have replaced it, and then " (deleted)" follows. */
-    if (function)
-        function[strcspn(function, " ")] = '\0';
+    path[MAX(length, 0)] = '\0';
 
-    const struct counter_file *file = function ? file_named(function) : NULL;
+    const char *start = strstr(path, FUNCTION_PREFIX) ?: "";
+
+    length = (ssize_t)strcspn(start, " "); /* " (deleted)" may follow */
+    memmove(path, start, length);
+    path[length] = '\0';
+
+    const struct counter_file *file = file_named(path);
 
     mark(fd, file);
+    return file;
+}
+
+static OUT_OF_LINE int refresh(int fd)
+{
+    char path[PATH_MAX], text[32];
+    struct hca_counters totals[MAX_DEVICES];
+    const struct counter_file *file = identify(fd, path);
+
     if (!file || !host_settings())
         return 0;
 
@@ -177,11 +180,11 @@ static OUT_OF_LINE int refresh(int fd)
     if (error)
         return error;
 
-    unsigned long device = strtoul(function + strlen(FUNCTION_PREFIX), NULL, 16) % MAX_DEVICES;
+    unsigned long device = strtoul(path + strlen(FUNCTION_PREFIX), NULL, 16) % MAX_DEVICES;
 
     snprintf(text, sizeof(text), "%llu\n", value_of(file, &totals[device]));
 
-    int fresh = write_afresh(path, (int)(function - path), text);
+    int fresh = write_afresh(path, text);
 
     return fresh < 0 ? fresh : replace(fd, fresh);
 }
@@ -199,4 +202,14 @@ int view_refresh_counter(int fd)
     file_growth_end(growth);
     errno = saved_errno;
     return error;
+}
+
+bool view_stat_counter(int fd, struct stat *status)
+{
+    char path[PATH_MAX];
+    int saved_errno = errno;
+    bool is_counter = identify(fd, path) && stat(path, status) == 0;
+
+    errno = saved_errno;
+    return is_counter;
 }

@@ -1,12 +1,14 @@
 /*
  * The counters in the view. sysfs makes up a file's text whenever it is read from its start. Here
- * the descriptor gets a fresh file instead, when it is opened and before each such read.
+ * the descriptor gets a fresh file in memory instead, when it is opened and before each such read.
  */
 #pragma once
 
 #include "verbs/tree.h"
 
 #include <stdatomic.h>
+
+struct stat;
 
 /* Higher descriptors share the last mark. */
 #define VIEW_MARKS 65536
@@ -29,3 +31,6 @@ bool view_names_counter(const char *path);
 
 /* Does nothing to any other file. Returns 0 or a negative errno, and keeps errno. */
 int view_refresh_counter(int fd);
+
+/* The status of the file that a counter's descriptor stands for; false for any other. */
+bool view_stat_counter(int fd, struct stat *status);
