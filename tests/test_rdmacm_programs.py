@@ -180,7 +180,8 @@ def test_event_channel_descriptor(fabric, case):
 
 @pytest.mark.parametrize("case", [
     "accept_what_is_offered", "ports_of_the_dead", "racing_binds",
-    "acks_come_before_the_disconnect",
+    "acks_come_before_the_disconnect", "request_waits_out_congestion",
+    "multicast_waits_out_congestion",
     pytest.param("events_without_memory", marks=pytest.mark.unsanitized),
     pytest.param("unanswered_disconnect", marks=pytest.mark.slow)])
 def test_events(fabric, case):

@@ -91,7 +91,9 @@ static bool is_in_transit(struct cm *cm, const struct cm_route *route)
     struct peer *peer = member == NETWORK ? NULL : adapter_of(self.host)->peer_of_member[member];
 
     (void)cm;
-    return peer && !ring_has_passed(&peer->out, peer->out.produced);
+    if (!peer)
+        return member != NETWORK && peers_are_congested(adapter_of(self.host));
+    return !ring_has_passed(&peer->out, peer->out.produced);
 }
 
 /* Whether we have yet to act on the death of an earlier process with this member number. */

@@ -205,6 +205,16 @@ static struct peer *next_listener(struct adapter *adapter, const struct audience
     return NULL;
 }
 
+/* Whether a member of the audience cannot be met for now. */
+static bool awaits_a_member(const struct adapter *adapter, const struct audience *audience)
+{
+    for (int member = 0; peers_are_congested(adapter) && member < FABRIC_MAX_MEMBERS; member++)
+        if ((audience->members[member / WORD_BITS] >> member % WORD_BITS & 1) &&
+            !adapter->peer_of_member[member])
+            return true;
+    return false;
+}
+
 static int send_to_group(struct adapter *adapter, const struct wire_path *path,
                          const struct wire_packet *packet, const struct iovec *pieces,
                          unsigned count)
@@ -222,7 +232,8 @@ static int send_to_group(struct adapter *adapter, const struct wire_path *path,
     for (int member = 0; (peer = next_listener(adapter, audience, &member));)
         if (!ring_has_room(&peer->out, packet->length, false) && peer_is_worth_waiting_for(peer))
             return -EAGAIN;
-    if (by_network && net_send(adapter, path, packet, pieces, count))
+    if (awaits_a_member(adapter, audience) ||
+        (by_network && net_send(adapter, path, packet, pieces, count)))
         return -EAGAIN;
     for (int member = 0; (peer = next_listener(adapter, audience, &member));)
         if (peer_send(peer, packet, &(struct ring_envelope){.path = &arrival}, pieces, count))

@@ -8,6 +8,7 @@
 #include <poll.h>
 #include <rdma/rdma_verbs.h>
 #include <stdatomic.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -303,6 +304,65 @@ static void acks_come_before_the_disconnect(void)
     expect_children_to_succeed();
 }
 
+/* Until the result is closed, the kernel lets this process send no descriptor, and so meet nobody.
+ */
+static int congest(void)
+{
+    enum { LIMIT = 48 };
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))] = {0};
+    struct msghdr message = {.msg_iov = &(struct iovec){"", 1},
+                             .msg_iovlen = 1,
+                             .msg_control = control,
+                             .msg_controllen = sizeof(control)};
+    int pair[2];
+
+    *CMSG_FIRSTHDR(&message) = (struct cmsghdr){
+        .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    REQUIRE(!socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair));
+    for (int i = 0; i < LIMIT + 2; i++) /* standard input, each time */
+        REQUIRE(sendmsg(pair[0], &message, 0) == 1);
+    REQUIRE(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){LIMIT, LIMIT}));
+    REQUIRE(sendmsg(pair[0], &message, 0) < 0 && errno == ETOOMANYREFS);
+    return pair[1];
+}
+
+static void request_waits_out_congestion(void)
+{
+    listen_on(PORT);
+
+    struct rdma_cm_id *client = aim_at(PORT);
+    int jam = congest();
+
+    REQUIRE(!rdma_connect(client, &(struct rdma_conn_param){.qp_num = 2}));
+    REQUIRE(poll(&(struct pollfd){channel->fd, POLLIN, 0}, 1, 50) == 0 && !close(jam));
+    finish_connecting(client, expect_event(RDMA_CM_EVENT_CONNECT_REQUEST).id, 3);
+}
+
+static union ibv_gid group(unsigned number)
+{
+    return (union ibv_gid){{[10] = 0xff, 0xff, 239, 1, number >> 8, number}};
+}
+
+static void multicast_waits_out_congestion(void)
+{
+    struct end end;
+
+    open_end(&end, IBV_QPT_UD, false);
+    REQUIRE(!join(&end, (struct card){.gid = group(1)}) && !post_receive(&end, 64));
+    REQUIRE(!ibv_attach_mcast(end.qp, &end.peer.gid, 0));
+
+    struct request request = make_request(&end, IBV_WR_SEND, 8);
+    int jam = congest();
+
+    request.wr.wr.ud.ah = ibv_create_ah(end.pd, &end.attr.ah_attr);
+    request.wr.wr.ud.remote_qpn = 0xffffff;
+    request.wr.wr.ud.remote_qkey = QKEY;
+    REQUIRE(!post(&end, request) && !close(jam));
+    alarm(30);
+    for (int i = 0; i < 2; i++)
+        REQUIRE(await_completion(&end).status == IBV_WC_SUCCESS);
+}
+
 /* These calls are newer than many systems' headers. */
 static void resolve_addrinfo(void)
 {
@@ -377,11 +437,6 @@ static void many_connections(void)
     REQUIRE(!rdma_destroy_id(listener));
 }
 
-static union ibv_gid group(unsigned number)
-{
-    return (union ibv_gid){{[10] = 0xff, 0xff, 239, 1, number >> 8, number}};
-}
-
 /* As many as the device allows. */
 static void many_groups(void)
 {
@@ -422,6 +477,8 @@ int main(int argc, char **argv)
         {"ports_of_the_dead", ports_of_the_dead},
         {"racing_binds", racing_binds},
         {"acks_come_before_the_disconnect", acks_come_before_the_disconnect},
+        {"request_waits_out_congestion", request_waits_out_congestion},
+        {"multicast_waits_out_congestion", multicast_waits_out_congestion},
         {"resolve_addrinfo", resolve_addrinfo},
         {"many_listeners", many_listeners},
         {"many_binds", many_binds},
