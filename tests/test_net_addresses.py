@@ -109,7 +109,7 @@ def aim(machine, source, dgid, **arguments):
     """Returns the errno of ibv_create_ah. ibv_modify_qp must agree."""
     env = {"INDEX": str(machine.gid_index(source)), "DGID": gid_of(dgid)}
     of_qp, of_ah = machine.run("path_cases", "aim", env=env, **arguments).stdout.split()
-    assert (of_qp == "0") == (of_ah == "0")
+    assert of_qp == of_ah
     return int(of_ah)
 
 

@@ -139,10 +139,8 @@ static int read_values(const struct qp *qp, const struct ibv_qp_attr *attr, stru
         return qp_refuse(qp, EINVAL, "there is no port %u", attr->port_num);
     if ((mask & HCA_ATTR_PKEY) && attr->pkey_index >= LIMIT_PKEYS)
         return qp_refuse(qp, EINVAL, "there is no P_Key index %u", attr->pkey_index);
-    if ((mask & HCA_ATTR_PATH) && path_from_ah_attr(device, &attr->ah_attr, &change->values.path))
-        return qp_refuse(qp, EINVAL, "ah_attr needs port %d, is_global and a used sgid_index",
-                         DEVICE_PORT);
-    return 0;
+    return mask & HCA_ATTR_PATH ? path_from_ah_attr(device, &attr->ah_attr, &change->values.path)
+                                : 0;
 }
 
 static void explain_refusal(const struct qp *qp, const struct change *change)
