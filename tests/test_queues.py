@@ -8,12 +8,18 @@ import pytest
     "inherited-objects",
     "ignored-overrun",
     "purge-frees-srq-slots",
+    "purging-is-linear",
+    "purging-keeps-order-and-room",
     "overrun-fails-idle-qps",
     "overwritten-handles",
     "poll-looks-again-after-yielding",
 ])
 def test_queue_case(fabric, case):
     fabric.run("queue_cases", case)
+
+
+def test_key_changes_follow_waiting_packets(each_fabric):
+    each_fabric.run("queue_cases", "key-changes-follow-waiting-packets")
 
 
 def test_refusals_are_explained(fabric):

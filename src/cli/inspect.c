@@ -175,9 +175,10 @@ static json_t *describe_queues(const struct subject *subject, enum census_kind k
         json_t *queue = json_pack("{si so}", "number", i + 1, "device", device_name(entry.device));
 
         if (kind == CENSUS_CQ && peek(subject, entry.address, &cq, sizeof(cq)))
-            json_object_update_new(queue, json_pack("{si si sb sb}", "entries", cq.count, "depth",
-                                                    cq.ibv.cqe, "armed", cq.arming != HCA_UNARMED,
-                                                    "failed", cq.has_overrun));
+            json_object_update_new(queue,
+                                   json_pack("{si si sb sb}", "entries", cq.count - cq.holes,
+                                             "depth", cq.ibv.cqe, "armed", cq.arming != HCA_UNARMED,
+                                             "failed", cq.has_overrun));
         if (kind == CENSUS_SRQ && peek(subject, entry.address, &srq, sizeof(srq)))
             json_object_update_new(queue, json_pack("{si si}", "entries", srq.receives.posted_count,
                                                     "depth", srq.receives.depth));

@@ -100,6 +100,7 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
     if (cq->parent_domain)
         pd_of(cq->parent_domain)->users--;
     context_of(ibv_cq->context)->users--;
+    free(cq->chains);
     free(cq);
     cq_count--;
     return 0;
@@ -110,6 +111,7 @@ static int move_entries(struct cq *cq, struct buffer *ring, uint32_t size)
 {
     struct buffer old = cq->buffer;
 
+    cq_close_holes(cq);
     if (size < cq->count)
         return refuse(EINVAL, "a CQ with %u entries cannot shrink to %u", cq->count, size);
     for (uint32_t age = 0; age < cq->count; age++)
@@ -145,6 +147,10 @@ int cq_check_usable(struct ibv_cq *cq, const struct host *host, struct ibv_conte
 
 RARE bool cq_overrun(struct cq *cq)
 {
+    if (!cq->has_overrun && cq->holes) {
+        cq_close_holes(cq);
+        return true;
+    }
     if (cq->ignores_overrun) {
         cq_take(cq);
         return true;
@@ -164,21 +170,6 @@ void cq_fail(struct cq *cq, enum hca_cause cause)
                &(struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
     list_for_each (node, &cq->qps)
         hca_qp_fail_soon(container_of(node, struct cq_user, node)->qp, cause);
-}
-
-void cq_purge(struct cq *cq, uint32_t qpn, const struct receive_queue *receives)
-{
-    uint32_t kept = 0;
-
-    for (uint32_t age = 0; age < cq->count; age++) {
-        const struct cq_entry *entry = cq_entry_at(cq, age);
-
-        if (receives ? entry->receives == receives : entry->wc.qp_num == qpn)
-            cq_entry_free_slot(entry);
-        else
-            *cq_entry_at(cq, kept++) = *entry;
-    }
-    cq->count = kept;
 }
 
 static ALWAYS_INLINE int take_completions(struct cq *cq, int wanted, struct ibv_wc *wcs)

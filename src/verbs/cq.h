@@ -13,6 +13,7 @@ struct cq_entry {
         struct receive_queue *receives;
     };
     uint32_t index;
+    uint32_t older; /* see cq_purge.c */
     uint64_t time;
 };
 
@@ -30,6 +31,8 @@ struct cq {
     struct host *host;
     struct buffer buffer; /* a ring of ibv.cqe entries */
     uint32_t oldest, count;
+    struct cq_chains *chains; /* mostly NULL: see cq_purge.c */
+    uint32_t holes;           /* which `count` includes */
     enum hca_arming arming;
     bool has_overrun;
     bool ignores_overrun;
@@ -68,15 +71,29 @@ static inline void cq_entry_free_slot(const struct cq_entry *entry)
         send_queue_release(entry->sends, entry->index);
 }
 
+/* cq_purge.c: these drop the entries of a QP, or of an XRC SRQ, and free their slots. */
+void cq_purge_qp(struct cq *cq, uint32_t qpn);
+void cq_purge_srq(struct cq *cq, const struct receive_queue *receives);
+
+void cq_close_holes(struct cq *cq);
+void cq_chained_entry_taken(struct cq *cq);
+
+static inline void cq_drop_oldest(struct cq *cq)
+{
+    /* Starting over when empty keeps a large CQ in a few cache lines. */
+    if (--cq->count == 0 || ++cq->oldest == (uint32_t)cq->ibv.cqe)
+        cq->oldest = 0;
+}
+
 /* Takes the oldest entry of a CQ that has one. It stays good while the lock is held. */
 static inline const struct cq_entry *cq_take(struct cq *cq)
 {
     const struct cq_entry *entry = cq_entry_at(cq, 0);
 
     cq_entry_free_slot(entry);
-    /* Starting over when empty keeps a large CQ in a few cache lines. */
-    if (--cq->count == 0 || ++cq->oldest == (uint32_t)cq->ibv.cqe)
-        cq->oldest = 0;
+    cq_drop_oldest(cq);
+    if (unlikely(cq->chains))
+        cq_chained_entry_taken(cq);
     return entry;
 }
 
@@ -119,9 +136,6 @@ static inline int cq_leave_second_look(struct cq *cq, int taken)
         host_leave(cq->host);
     return taken;
 }
-
-/* Drops the entries of a QP, or of an XRC SRQ, and frees their slots. The other is 0. */
-void cq_purge(struct cq *cq, uint32_t qpn, const struct receive_queue *receives);
 
 /* Makes a CQ of either kind. Needs no lock. NULL with errno on failure. */
 struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *init);

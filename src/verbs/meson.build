@@ -8,6 +8,7 @@ verbs_sources = verbs_rdma_cm_sources + files(
   'closing.c',
   'cq.c',
   'cq_extended.c',
+  'cq_purge.c',
   'device.c',
   'device_memory.c',
   'domain.c',

@@ -20,9 +20,12 @@
     {                                                                                              \
         static void *_Atomic next;                                                                 \
                                                                                                    \
-        if (unlikely(!next) && !(next = dlsym(RTLD_NEXT, #name))) {                                \
-            dlerror(); /* or the program would find our error */                                   \
-            next = substitute;                                                                     \
+        if (unlikely(!next)) {                                                                     \
+            void *found = dlsym(RTLD_NEXT, #name);                                                 \
+                                                                                                   \
+            if (!found)                                                                            \
+                dlerror(); /* or the program would find our error */                               \
+            next = found ?: (void *)(substitute);                                                  \
         }                                                                                          \
         return next;                                                                               \
     }                                                                                              \

@@ -247,9 +247,9 @@ void qp_empty(struct qp *qp)
     if (responder->has_receive)
         face_abandon_receive(&qp->engine.hca, responder->srq_number, responder->receive_index);
     if (qp->ibv.send_cq)
-        cq_purge(cq_of(qp->ibv.send_cq), qp->ibv.qp_num, NULL);
+        cq_purge_qp(cq_of(qp->ibv.send_cq), qp->ibv.qp_num);
     if (qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq)
-        cq_purge(cq_of(qp->ibv.recv_cq), qp->ibv.qp_num, NULL);
+        cq_purge_qp(cq_of(qp->ibv.recv_cq), qp->ibv.qp_num);
     receive_queue_clear(&qp->receives);
     qp->sends.posted = 0;
     qp->sends.freed = 0;

@@ -8,6 +8,7 @@ struct send_batch {
     struct lock lock; /* taken before the host's */
     uint32_t first, count;
     int error;
+    bool changes_keys;
 };
 
 /* For an XRC receive QP this is only one of its handles, and `engine` is unused. */

@@ -88,9 +88,11 @@ static ALWAYS_INLINE int fill_slot(struct qp *qp, const struct ibv_send_wr *wr,
         send->remote.swap_add = wr->wr.atomic.compare_add;
         break;
     case HCA_INVALIDATE:
+        host_take_in(qp->host);
         send->immediate = wr->invalidate_rkey;
         return 0;
     case HCA_BIND_WINDOW:
+        host_take_in(qp->host);
         return slot_set_bind(qp, slot, window_type, wr->bind_mw.mw, wr->bind_mw.rkey,
                              &wr->bind_mw.bind_info);
     default:

@@ -76,6 +76,7 @@ static void add_segmented_send(struct ibv_qp_ex *ex, void *header, uint16_t size
 static void add_invalidate(struct ibv_qp_ex *ex, uint32_t key)
 {
     add(ex, IBV_WR_LOCAL_INV, key);
+    qp_of(&ex->qp_base)->batch.changes_keys = true;
 }
 
 static void add_write(struct ibv_qp_ex *ex, uint32_t key, uint64_t address)
@@ -119,6 +120,7 @@ static void add_bind(struct ibv_qp_ex *ex, struct ibv_mw *window, uint32_t new_k
     struct qp *qp = qp_of(&ex->qp_base);
     struct send_slot *slot = add(ex, IBV_WR_BIND_MW, 0);
 
+    qp->batch.changes_keys = true;
     if (slot)
         qp->batch.error = slot_set_bind(qp, slot, IBV_MW_TYPE_2, window, new_key, info);
 }
@@ -205,6 +207,10 @@ static int publish(struct qp *qp)
         return error;
     if (unlikely(qp->sends.posted != qp->batch.first))
         return qp_refuse(qp, EINVAL, "it was reset during a batch");
+    if (unlikely(qp->batch.changes_keys)) {
+        qp->batch.changes_keys = false;
+        host_take_in(qp->host);
+    }
     qp->sends.posted += qp->batch.count;
     send_ring_doorbell(qp, qp->batch.first);
     return 0;

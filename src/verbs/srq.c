@@ -67,7 +67,7 @@ static void leave_domain(struct srq *srq)
     if (!srq->host->is_inherited) {
         host_enter(srq->host);
         host_srq_remove(srq->host, srq->number);
-        cq_purge(srq->cq, 0, &srq->receives);
+        cq_purge_srq(srq->cq, &srq->receives);
         host_leave(srq->host);
     }
     srq->xrcd->users--;

@@ -201,9 +201,6 @@ static struct host_face face;
 
 static void build_face(void)
 {
-    struct site site;
-
-    site_take(&site); /* the first loads a library, which must not happen under the host's lock */
     face = *plain;
     face.hca.send_at = send_at;
     face.hca.complete = complete;

@@ -1,5 +1,6 @@
 /* What softhca promises of its queues, beyond the rules that `softhca conform` asks of any device.
  */
+#include "base/random.h"
 #include "cases.h"
 #include "loopback.h"
 
@@ -8,6 +9,7 @@
 #include <stdbool.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 static struct ibv_pd *pd;
@@ -232,6 +234,141 @@ static void overwritten_handles(void)
     REQUIRE(!ibv_dealloc_pd(pd));
 }
 
+static double cpu_seconds(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+static void flush_one(struct ibv_qp *qp, uint64_t id)
+{
+    struct ibv_recv_wr wr = {.wr_id = id}, *bad;
+
+    REQUIRE(!ibv_post_recv(qp, &wr, &bad));
+}
+
+/* In a scattered order, with a poll now and then. Returns the time for each QP. */
+static double destroy_flushed_qps(unsigned count)
+{
+    struct ibv_cq *cq = ibv_create_cq(pd->context, (int)count * 2, NULL, NULL, 0);
+    struct ibv_qp **qps = calloc(count, sizeof(struct ibv_qp *));
+    struct ibv_wc wc;
+
+    for (unsigned i = 0; i < count; i++) {
+        REQUIRE(!move_to(qps[i] = make_qp(cq, NULL, 2), IBV_QPS_ERR));
+        flush_one(qps[i], i);
+        flush_one(qps[i], i);
+    }
+
+    double start = cpu_seconds();
+
+    for (unsigned i = 0; i < count; i++) {
+        REQUIRE(!ibv_destroy_qp(qps[i * 7919 % count]));
+        qps[i * 7919 % count] = NULL;
+        REQUIRE(i % 4 || !ibv_poll_cq(cq, 1, &wc) || qps[wc.wr_id]);
+    }
+
+    double time = cpu_seconds() - start;
+
+    REQUIRE(!ibv_poll_cq(cq, 1, &wc) && !ibv_destroy_cq(cq));
+    free(qps);
+    return time / count;
+}
+
+static void purging_is_linear(void)
+{
+    REQUIRE(destroy_flushed_qps(30000) < 8 * destroy_flushed_qps(1000));
+}
+
+/* Flushes, resets, polls and resizes at random, on a CQ that is often exactly full. */
+static void purging_keeps_order_and_room(void)
+{
+    enum { QPS = 200, ROOM = 600 };
+    struct ibv_cq *cq = ibv_create_cq(pd->context, ROOM, NULL, NULL, 0);
+    struct ibv_qp *qps[QPS];
+    static uint64_t expected[ROOM];
+    unsigned count = 0;
+    struct random random = {1};
+    struct ibv_wc wc;
+
+    for (unsigned i = 0; i < QPS; i++)
+        REQUIRE(!move_to(qps[i] = make_qp(cq, NULL, ROOM), IBV_QPS_ERR));
+    for (uint64_t step = 0; step < 200000; step++) {
+        unsigned chosen = random_next(&random) % QPS, dice = random_next(&random) % 1000, kept = 0;
+        bool is_draining = step % 10000 > 8500;
+
+        if (dice < (is_draining ? 100 : 800)) {
+            if (count < ROOM)
+                flush_one(qps[chosen], expected[count++] = step * QPS + chosen);
+        } else if (dice < 900) {
+            REQUIRE(ibv_poll_cq(cq, 1, &wc) == (count > 0));
+            REQUIRE(!count || wc.wr_id == expected[0]);
+            if (count)
+                memmove(expected, expected + 1, --count * sizeof(*expected));
+        } else if (dice < 999) {
+            REQUIRE(!move_to(qps[chosen], IBV_QPS_RESET));
+            connect_qp(qps[chosen], qps[chosen]->qp_num);
+            REQUIRE(!move_to(qps[chosen], IBV_QPS_ERR));
+            for (unsigned i = 0; i < count; i++)
+                if (expected[i] % QPS != chosen)
+                    expected[kept++] = expected[i];
+            count = kept;
+        } else {
+            REQUIRE(!ibv_resize_cq(cq, count ?: 1) && !ibv_resize_cq(cq, ROOM));
+        }
+    }
+}
+
+/* On a card the WRITE would have arrived before the key was touched. */
+static void key_changes_follow_waiting_packets(void)
+{
+    static char bytes[8];
+    struct ibv_cq *cq = ibv_create_cq(pd->context, 4, NULL, NULL, 0);
+    struct ibv_qp_init_attr_ex init = {.send_cq = cq,
+                                       .recv_cq = cq,
+                                       .cap = {4, 1, 1, 1, 0},
+                                       .qp_type = IBV_QPT_RC,
+                                       .comp_mask =
+                                           IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+                                       .pd = pd,
+                                       .send_ops_flags = IBV_QP_EX_WITH_LOCAL_INV};
+    struct ibv_qp *writer = ibv_create_qp_ex(pd->context, &init),
+                  *owner = ibv_create_qp_ex(pd->context, &init);
+    struct ibv_qp_ex *batch = ibv_qp_to_qp_ex(owner);
+    struct ibv_mr *mr = ibv_reg_mr(pd, bytes, 8, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND);
+    struct ibv_mw *mw = ibv_alloc_mw(pd, IBV_MW_TYPE_2);
+    struct ibv_send_wr *bad,
+        bind = {.opcode = IBV_WR_BIND_MW,
+                .bind_mw = {mw, mw->rkey, {mr, (uintptr_t)bytes, 8, IBV_ACCESS_REMOTE_WRITE}}};
+    struct ibv_send_wr write = {.sg_list = &(struct ibv_sge){(uintptr_t)bytes, 8, mr->lkey},
+                                .num_sge = 1,
+                                .opcode = IBV_WR_RDMA_WRITE,
+                                .send_flags = IBV_SEND_SIGNALED,
+                                .wr.rdma = {(uintptr_t)bytes, mw->rkey}};
+    struct ibv_send_wr invalidate = {
+        .opcode = IBV_WR_LOCAL_INV, .send_flags = IBV_SEND_SIGNALED, .invalidate_rkey = mw->rkey};
+    struct ibv_wc wc;
+
+    connect_qp(writer, owner->qp_num);
+    connect_qp(owner, writer->qp_num);
+    batch->wr_flags = IBV_SEND_SIGNALED;
+    for (int round = 0; round < 1000; round++) {
+        REQUIRE(!ibv_post_send(owner, &bind, &bad) && !ibv_post_send(writer, &write, &bad));
+        if (round % 2) {
+            REQUIRE(!ibv_post_send(owner, &invalidate, &bad));
+        } else {
+            ibv_wr_start(batch);
+            ibv_wr_local_inv(batch, mw->rkey);
+            REQUIRE(!ibv_wr_complete(batch));
+        }
+        for (int done = 0; done < 2;)
+            if (ibv_poll_cq(cq, 1, &wc))
+                REQUIRE(++done && wc.status == IBV_WC_SUCCESS);
+    }
+}
+
 static struct ibv_qp *volatile flushes_during_yield;
 
 /* Hides libc's from the library. It does what another thread might, were it given the CPU. */
@@ -291,6 +428,9 @@ int main(int argc, char **argv)
         {"overrun-fails-idle-qps", overrun_fails_idle_qps},
         {"overwritten-handles", overwritten_handles},
         {"poll-looks-again-after-yielding", poll_looks_again_after_yielding},
+        {"purging-is-linear", purging_is_linear},
+        {"purging-keeps-order-and-room", purging_keeps_order_and_room},
+        {"key-changes-follow-waiting-packets", key_changes_follow_waiting_packets},
         {"mistakes", mistakes},
         {0},
     };
