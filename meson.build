@@ -47,6 +47,7 @@ subdir('src/wire')
 subdir('src/hca')
 subdir('src/cm')
 subdir('src/link')
+subdir('src/memory')
 subdir('src/connectx')
 subdir('src/host')
 

@@ -35,11 +35,10 @@ def test_a_reused_buffer_is_reported_where_it_was_posted(strictly):
     assert "IBV_WR_SEND, 64" in finding(process, "buffer of SEND with wr_id 0x7 changed")
 
 
-@pytest.mark.parametrize("mistake, status", [("unmapped_source", "local protection error"),
-                                             ("unmapped_target", "remote access error")])
-def test_unmapped_memory_is_reported_without_a_crash(strictly, mistake, status):
+@pytest.mark.parametrize("mistake", ["unmapped_source", "unmapped_target"])
+def test_unmapped_memory_is_reported_and_stays_the_regions(strictly, mistake):
     process = strictly(mistake)
-    assert process.stdout == status + "\n"
+    assert process.stdout == "success\n"
     assert "open_" in finding(process, "65536 bytes at .* was unmapped while registered")
 
 

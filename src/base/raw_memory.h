@@ -14,6 +14,16 @@
 #define MREMAP_DONTUNMAP 4
 #endif
 
+static inline uintptr_t page_down(uintptr_t address)
+{
+    return address & -(uintptr_t)getpagesize();
+}
+
+static inline uintptr_t page_up(uintptr_t address)
+{
+    return page_down(address + getpagesize() - 1);
+}
+
 /* These two return the address, or 0. */
 static inline uintptr_t raw_map(uintptr_t address, size_t length, int protection, int flags, int fd,
                                 uint64_t offset)

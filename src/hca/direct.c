@@ -16,7 +16,7 @@ static int copy(struct hca_qp *qp, struct hca_way *way, const struct hca_key_use
     struct hca_finding ignored;
     const struct hca_key *key = hca_key_check(way->peer_keys, use, &ignored);
 
-    if (!key || key->backing == HCA_BACKING_PAGED)
+    if (!key || (key->backing & HCA_BACKING_PAGED))
         return -EACCES;
     request->to_peer = use->right == HCA_REMOTE_WRITE;
     request->pieces = span->pieces;

@@ -30,10 +30,10 @@ enum hca_key_kind {
     HCA_KEY_WINDOW_2,
 };
 
-/* How the bytes behind a key are reached. */
+/* How the bytes behind a key are reached. The last two are flags, and may go together. */
 enum hca_backing {
     HCA_BACKING_LINEAR,  /* at `base` in this process */
-    HCA_BACKING_GUARDED, /* the same, but they may be unmapped: see hca_face.copy_guarded */
+    HCA_BACKING_GUARDED, /* they may be unmapped or protected: see hca_face.copy_guarded */
     HCA_BACKING_PAGED,   /* wherever hca_face.translate says */
 };
 

@@ -37,9 +37,9 @@ static bool append(struct hca_qp *qp, struct span *span, const struct hca_key_us
 
     uint64_t position = key->base + (use->address - key->iova);
 
-    if (unlikely(key->backing == HCA_BACKING_PAGED))
+    span->guarded |= key->backing & HCA_BACKING_GUARDED;
+    if (unlikely(key->backing & HCA_BACKING_PAGED))
         return append_pages(qp, span, key, position, use);
-    span->guarded |= key->backing == HCA_BACKING_GUARDED;
     return append_piece(qp, span, (void *)(uintptr_t)position, use->length);
 }
 

@@ -232,6 +232,30 @@ static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *p
     return EXECUTED;
 }
 
+/* No CPU can store to a word that the program has protected, so two copies are atomic. */
+static RARE enum verdict execute_atomic_by_copies(struct hca_qp *qp,
+                                                  const struct wire_packet *packet, uint64_t *word,
+                                                  uint64_t *original)
+{
+    struct hca *hca = qp->hca;
+    uint8_t operation = packet->opcode & WIRE_OPERATION_MASK;
+    uint64_t before, after = packet->swap_add;
+
+    if (!hca->face->copy_guarded(hca, &before, word, sizeof(before)))
+        return refuse(qp, ACCESS_VIOLATION, HCA_CAUSE_UNMAPPED, 0, 0);
+    if (operation == WIRE_ATOMIC_WRITE)
+        memcpy(&after, packet->payload, sizeof(after));
+    else
+        *original = before;
+    if (operation == WIRE_FETCH_ADD)
+        after += before;
+    else if (operation == WIRE_COMPARE_SWAP && before != packet->compare)
+        after = before;
+    return hca->face->copy_guarded(hca, word, &after, sizeof(after))
+               ? EXECUTED
+               : refuse(qp, ACCESS_VIOLATION, HCA_CAUSE_UNMAPPED, 0, 0);
+}
+
 static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *packet,
                                    const struct hca_key_use *use, uint64_t *original)
 {
@@ -245,7 +269,7 @@ static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *
     if ((uintptr_t)word % sizeof(*word) || span.count != 1)
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNALIGNED, use->address, 0);
     if (span.guarded && !qp->hca->face->is_writable(qp->hca, word, sizeof(*word)))
-        return refuse(qp, ACCESS_VIOLATION, HCA_CAUSE_UNMAPPED, 0, 0);
+        return execute_atomic_by_copies(qp, packet, word, original);
 
     switch (packet->opcode & WIRE_OPERATION_MASK) {
     case WIRE_FETCH_ADD:

@@ -161,10 +161,10 @@ struct adapter {
     struct progress progress;
     struct numbers numbers;
     struct key_slots key_slots;
-    struct page_file pages; /* for --zero-copy; otherwise its fd is -1 */
-    struct list shared_regions;
-    struct net *net; /* NULL without --net */
-    struct tap *tap; /* NULL without faults, capture and strict mode */
+    struct page_file pages;                      /* for --zero-copy; otherwise its fd is -1 */
+    struct intervals shared_pages, shared_slots; /* of the regions that are on it */
+    struct net *net;                             /* NULL without --net */
+    struct tap *tap;                             /* NULL without faults, capture and strict mode */
 
     struct host_watch listener;
     int spare_descriptor; /* given up to turn a caller away, when there is no other */
@@ -295,6 +295,6 @@ void multicast_deliver(struct adapter *adapter, const struct wire_packet *packet
                        const struct wire_path *path);
 void multicast_forget_members(struct adapter *adapter);
 
-/* guarded.c */
-bool guarded_copy(struct hca *hca, void *to, const void *from, size_t length);
-bool guarded_is_writable(struct hca *hca, void *address, size_t length);
+/* key_slots.c: walks a region's windows, from a cursor of 0. NULL after the last. */
+struct hca_key *key_next_window(struct adapter *adapter, const struct hca_key *region,
+                                uint32_t *cursor);

@@ -3,6 +3,7 @@
 #include "base/descriptor.h"
 #include "base/fork.h"
 #include "host/adapter.h"
+#include "host/regions.h"
 #include "host/tap.h"
 #include "host/thread_setup.h"
 #include "link/rendezvous.h"
@@ -74,15 +75,15 @@ static void prepare(struct adapter *adapter, const struct host_face *face)
     host->max_group_qps = HOST_MAX_GROUP_QPS;
 
     adapter->engine_face = face->hca;
-    adapter->engine_face.copy_guarded = guarded_copy;
-    adapter->engine_face.is_writable = guarded_is_writable;
+    adapter->engine_face.copy_guarded = region_copy_guarded;
+    adapter->engine_face.is_writable = region_is_writable;
+    adapter->engine_face.translate = region_translate;
     host->hca.face = &adapter->engine_face;
     host->hca.link = &host_link;
     hca_init(&host->hca);
 
     adapter->spare_descriptor = -1;
     adapter->tables_fd = adapter->listener.fd = adapter->pages.fd = -1;
-    list_init(&adapter->shared_regions);
     adapter->progress.epoll = adapter->progress.doorbell = -1;
     adapter->pid_namespace = host->settings->link == LINK_RING ? 0 : gate_pid_namespace();
     adapter->retry_at = TIME_NEVER;
@@ -204,6 +205,7 @@ static int start_running(const struct host_face *face)
         abandon(adapter);
         return error;
     }
+    regions_init(adapter);
     running = adapter;
     running_in = getpid();
     log_call("process %d is member %d of the fabric %s", running_in, adapter->host.fabric.member,

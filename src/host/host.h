@@ -20,6 +20,7 @@
 
 struct host;
 struct peer;
+struct pin;
 
 /* Faces embed this. */
 struct host_qp {
@@ -70,10 +71,11 @@ struct host_watch {
 
 /* What a face gives the host. */
 struct host_face {
-    struct hca_face hca; /* the host supplies copy_guarded and is_writable */
+    struct hca_face hca; /* the host supplies translate, copy_guarded and is_writable */
     void (*port_changed)(unsigned device, bool is_up);
     void (*posted)(struct host_qp *qp); /* may be NULL; runs at the start of host_post() */
     void (*gids_changed)(unsigned device);
+    void (*stale_region)(uint32_t key); /* may be NULL; takes the place of the line in the log */
     void (*xrc_event)(struct host_xrc_handle *handle, enum hca_event event);
     /* Gives back a receive that an XRC responder has claimed, and will not complete. */
     void (*abandon_receive)(struct hca_qp *qp, uint32_t srq_number, uint32_t index);
@@ -193,8 +195,10 @@ void host_xrc_raise(struct host_qp *qp, enum hca_event event);
 
 /* A key entry, not yet valid, with `kind` and a fresh `key`; NULL if there is none left. */
 struct hca_key *host_key_create(struct host *host, enum hca_key_kind kind);
-void host_key_publish(struct host *host, struct hca_key *key); /* a filled region */
 void host_key_destroy(struct host *host, struct hca_key *key); /* withdraws it first */
+
+/* Makes a filled region valid, and starts its pin if it has one. End that once it is withdrawn. */
+void host_region_publish(struct host *host, struct hca_key *key, struct pin *pin, bool is_writable);
 
 /* Multicast. Attaching twice is harmless. Return 0 or -errno: -EINVAL if not attached. */
 #define HOST_MAX_GROUPS    8192

@@ -48,3 +48,17 @@ void host_key_destroy(struct host *host, struct hca_key *key)
         slots->free_first = slot;
     slots->free_last = slot;
 }
+
+struct hca_key *key_next_window(struct adapter *adapter, const struct hca_key *region,
+                                uint32_t *cursor)
+{
+    struct hca_key *keys = adapter->tables->keys;
+
+    while (region->windows && *cursor < adapter->key_slots.used) {
+        struct hca_key *key = &keys[(*cursor)++];
+
+        if (key->kind >= HCA_KEY_WINDOW_1 && key->valid && &keys[key->region] == region)
+            return key;
+    }
+    return NULL;
+}

@@ -13,7 +13,6 @@ host = static_library(
     'fabric.c',
     'faults.c',
     'greetings.c',
-    'guarded.c',
     'host.c',
     'interface.c',
     'ip_route.c',
@@ -24,6 +23,7 @@ host = static_library(
     'peers.c',
     'progress.c',
     'qp_life.c',
+    'regions.c',
     'roster.c',
     'route.c',
     'tap.c',
@@ -37,6 +37,6 @@ host = static_library(
     'zero_copy.c',
   ),
   dependencies: dependency('threads'),
-  link_with: [hca, cm, link],
+  link_with: [hca, cm, link, memory],
   kwargs: layer,
 )

@@ -27,7 +27,7 @@ struct range {
 };
 
 struct shared_region {
-    struct list node;
+    struct interval pages, slot;
     struct hca_key *key;
 };
 
@@ -88,30 +88,19 @@ static struct range stopped_copy(const struct gate *gate)
 /* Gives back the pages of a range that no region holds. */
 static void release(struct adapter *adapter, struct range range)
 {
-    while (range.start < range.end) {
-        uintptr_t held_until = range.start, free_until = range.end;
-
-        list_for_each (node, &adapter->shared_regions) {
-            struct range held = pages_of(container_of(node, struct shared_region, node)->key);
-
-            if (held.start <= range.start)
-                held_until = MAX(held_until, held.end);
-            else
-                free_until = MIN(free_until, held.start);
-        }
-        if (held_until == range.start &&
-            !page_file_give_back(&adapter->pages, range.start, free_until))
-            log_error("the pages at %p stay shared: out of memory", (void *)range.start);
-        range.start = held_until == range.start ? free_until : held_until;
-    }
+    for (uint64_t from = range.start, to;
+         (to = intervals_find_gap(&adapter->shared_pages, &from, range.end)); from = to)
+        if (!page_file_give_back(&adapter->pages, from, to))
+            log_error("the pages at %p stay shared: out of memory", (void *)(uintptr_t)from);
 }
 
 static void drop(struct adapter *adapter, struct shared_region *region)
 {
-    struct range pages = pages_of(region->key);
+    struct range pages = {region->pages.start, region->pages.end};
 
     atomic_store(&region->key->is_shared, false);
-    list_remove(&region->node);
+    intervals_remove(&adapter->shared_pages, &region->pages);
+    intervals_remove(&adapter->shared_slots, &region->slot);
     free(region);
     list_for_each (node, &adapter->peers)
         if (overlap(stopped_copy(gate_of(node)), pages))
@@ -119,19 +108,23 @@ static void drop(struct adapter *adapter, struct shared_region *region)
     release(adapter, pages);
 }
 
+static void hide_from_peers(struct adapter *adapter, struct hca_key *region)
+{
+    struct hca_key *window;
+
+    atomic_store(&region->is_shared, false);
+    for (uint32_t cursor = 0; (window = key_next_window(adapter, region, &cursor));)
+        atomic_store(&window->is_shared, false);
+}
+
 /* Ends zero copy for every region that touches a range, and for their windows. */
 static void drop_all_in(struct adapter *adapter, struct range range)
 {
-    struct hca_key *keys = adapter->tables->keys;
+    for (struct interval *pages;
+         (pages = intervals_first(&adapter->shared_pages, range.start, range.end));) {
+        struct shared_region *region = container_of(pages, struct shared_region, pages);
 
-    list_for_each (node, &adapter->shared_regions) {
-        struct shared_region *region = container_of(node, struct shared_region, node);
-
-        if (!overlap(pages_of(region->key), range))
-            continue;
-        for (uint32_t slot = 0; region->key->windows && slot < adapter->key_slots.used; slot++)
-            if (keys[slot].kind >= HCA_KEY_WINDOW_1 && &keys[keys[slot].region] == region->key)
-                atomic_store(&keys[slot].is_shared, false);
+        hide_from_peers(adapter, region->key);
         log_call("MR %#x: no more zero copy, since a stopped peer was copying", region->key->key);
         drop(adapter, region);
     }
@@ -139,10 +132,9 @@ static void drop_all_in(struct adapter *adapter, struct range range)
 
 void zero_copy_revoke(struct adapter *adapter, uint32_t key, bool a_copy_is_stopped)
 {
-    struct hca_key *entry = &adapter->tables->keys[hca_key_slot(&adapter->host.hca.keys, key)];
-    bool ends_region = key && entry->is_shared && entry->kind == HCA_KEY_REGION;
+    uint32_t slot = hca_key_slot(&adapter->host.hca.keys, key);
 
-    if (!ends_region && !a_copy_is_stopped)
+    if (!(key && intervals_find(&adapter->shared_slots, slot)) && !a_copy_is_stopped)
         return;
 
     int saved_errno = errno;
@@ -151,11 +143,26 @@ void zero_copy_revoke(struct adapter *adapter, uint32_t key, bool a_copy_is_stop
     list_for_each (node, &adapter->peers)
         if (gate_is_cut(gate_of(node)))
             drop_all_in(adapter, stopped_copy(gate_of(node)));
-    list_for_each (node, &adapter->shared_regions)
-        if (ends_region && container_of(node, struct shared_region, node)->key == entry)
-            drop(adapter, container_of(node, struct shared_region, node));
+
+    struct interval *ending = key ? intervals_find(&adapter->shared_slots, slot) : NULL;
+
+    if (ending)
+        drop(adapter, container_of(ending, struct shared_region, slot));
     open_gates(adapter);
     errno = saved_errno;
+}
+
+/* Their other pages stay on the file, since other threads may be storing to them. */
+void zero_copy_withdraw(struct adapter *adapter, uintptr_t start, uintptr_t end,
+                        bool as_one_mapping)
+{
+    if (!intervals_first(&adapter->shared_pages, start, end))
+        return;
+    intervals_for_each(pages, &adapter->shared_pages, start, end)
+        hide_from_peers(adapter, container_of(pages, struct shared_region, pages)->key);
+    page_file_give_back(&adapter->pages, start, end);
+    if (as_one_mapping)
+        page_file_rejoin(start, end);
 }
 
 static const char *take_pages(struct adapter *adapter, struct range pages)
@@ -195,23 +202,23 @@ static const char *share(struct adapter *adapter, struct hca_key *key)
         free(region);
         return obstacle;
     }
-    region->key = key;
-    list_append(&adapter->shared_regions, &region->node);
+    *region = (struct shared_region){.pages = {.start = pages.start, .end = pages.end},
+                                     .slot = {.start = key->handle, .end = key->handle + 1ULL},
+                                     .key = key};
+    intervals_add(&adapter->shared_pages, &region->pages);
+    intervals_add(&adapter->shared_slots, &region->slot);
     return NULL;
 }
 
-void host_key_publish(struct host *host, struct hca_key *key)
+void zero_copy_share(struct adapter *adapter, struct hca_key *key)
 {
-    if (host->settings->zero_copy) {
-        int saved_errno = errno;
-        const char *obstacle = share(adapter_of(host), key);
+    int saved_errno = errno;
+    const char *obstacle = share(adapter, key);
 
-        if (obstacle)
-            log_call("MR %#x: no zero copy: %s", key->key, obstacle);
-        atomic_store(&key->is_shared, !obstacle);
-        errno = saved_errno;
-    }
-    hca_key_publish(key);
+    if (obstacle)
+        log_call("MR %#x: no zero copy: %s", key->key, obstacle);
+    atomic_store(&key->is_shared, !obstacle);
+    errno = saved_errno;
 }
 
 void zero_copy_meet(struct peer *peer, int fd)

@@ -43,8 +43,10 @@ static bool parse(char *line, struct mapping *mapping, const struct mapping *bel
     mapping->device = makedev(device_major, strtoul(line + 1, &line, 16));
     mapping->inode = strtoull(line, &line, 10);
 
-    mapping->is_shared = rights[3] != 'p';
-    mapping->is_segment = strstr(line, " /memfd:softhca-") && mapping->offset != mapping->start;
+    bool is_ours = strstr(line, " /memfd:softhca-");
+
+    mapping->is_shared = rights[3] != 'p' && !is_ours;
+    mapping->is_segment = is_ours && mapping->offset != mapping->start;
     if (mapping->inode || mapping->is_shared)
         mapping->kind = MAPPING_OTHER;
     else if (strstr(line, "stack") || is_guard_below(below, mapping))

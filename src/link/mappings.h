@@ -18,7 +18,7 @@ struct mapping {
     ino_t inode;
     int protection;
     enum mapping_kind kind;
-    bool is_shared;
+    bool is_shared;  /* by the program's own wish */
     bool is_segment; /* the library's own (rendezvous.h), and not the program's pages in one */
 };
 

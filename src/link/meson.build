@@ -7,6 +7,7 @@ link = static_library(
     'fault_line.c',
     'fault_rules.c',
     'gate.c',
+    'guarded.c',
     'mappings.c',
     'page_file.c',
     'rendezvous.c',

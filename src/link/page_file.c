@@ -3,6 +3,7 @@
 #include "base/descriptor.h"
 #include "base/file_growth.h"
 #include "base/raw_memory.h"
+#include "link/guarded.h"
 #include "link/rendezvous.h"
 
 #include <errno.h>
@@ -94,6 +95,30 @@ bool page_file_give_back(struct page_file *file, uintptr_t start, uintptr_t end)
         syscall(SYS_fallocate, file->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, start,
                 end - start);
     return is_private;
+}
+
+void page_file_rejoin(uintptr_t start, uintptr_t end)
+{
+    struct mappings mappings;
+    uintptr_t plain_until = start;
+    unsigned parts = 0;
+
+    mappings_read(&mappings, end);
+    for (const struct mapping *at = mappings.list; at < mappings.list + mappings.count; at++) {
+        if (at->start <= plain_until && at->end > plain_until && at->kind != MAPPING_OTHER &&
+            at->protection == (PROT_READ | PROT_WRITE)) {
+            plain_until = at->end;
+            parts++;
+        }
+    }
+    mappings_free(&mappings);
+
+    uintptr_t copy = plain_until >= end && parts > 1 ? raw_map_unlocked(end - start, -1, 0) : 0;
+
+    if (copy && guarded_copy((void *)copy, (void *)start, end - start))
+        put_in_place(copy, start, end - start);
+    else if (copy)
+        raw_unmap(copy, end - start);
 }
 
 static const char *find_obstacle(const struct page_file *file, const struct mappings *mappings,

@@ -27,6 +27,9 @@ const char *page_file_take(struct page_file *file, uintptr_t start, uintptr_t en
 /* Makes private again what is mapped from this part of the file, wherever it is mapped by now. */
 bool page_file_give_back(struct page_file *file, uintptr_t start, uintptr_t end);
 
+/* Makes plain memory one mapping again, after parts of it were given back: mremap() needs that. */
+void page_file_rejoin(uintptr_t start, uintptr_t end);
+
 /* A child gets private copies, as they were at the fork. */
 void page_file_before_fork(struct page_file *file);
 void page_file_after_fork(struct page_file *file, bool in_child);

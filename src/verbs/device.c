@@ -188,7 +188,7 @@ EXPORT int ibv_close_device(struct ibv_context *ibv)
     return 0;
 }
 
-/* Nothing is pinned, so a fork needs no preparation. */
+/* A region follows its process's own copy of a page, so a fork needs no preparation. */
 EXPORT int ibv_fork_init(void)
 {
     return 0;

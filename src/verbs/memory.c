@@ -1,6 +1,8 @@
 /* Memory regions and windows. */
 #include "verbs/memory.h"
 
+#include "memory/pins.h"
+#include "verbs/disk_mappings.h"
 #include "verbs/limits.h"
 #include "verbs/pages.h"
 #include "verbs/verb.h"
@@ -25,6 +27,7 @@ struct held_key {
     struct hca_key *entry;
     struct handle handle;
     struct list node; /* in its context, unless the host is inherited */
+    struct pin *pin;  /* while it has one */
 };
 
 struct region {
@@ -32,6 +35,7 @@ struct region {
     struct held_key key;
     struct extent extent;
     atomic_uint *holder;
+    struct pin pin;
 };
 
 struct window {
@@ -105,6 +109,14 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
     return true;
 }
 
+static void withdraw(struct held_key *key)
+{
+    hca_key_withdraw(&key->host->hca, key->entry);
+    if (key->pin)
+        pin_end(key->pin);
+    key->pin = NULL;
+}
+
 /* Returns 0, or -EBUSY for a region that has windows. */
 static int drop_key(struct held_key *key, struct ibv_pd *pd, struct quota *quota)
 {
@@ -113,6 +125,7 @@ static int drop_key(struct held_key *key, struct ibv_pd *pd, struct quota *quota
         host_take_in(key->host);
         if (key->entry->windows)
             return verb_leave(key->host, refuse(EBUSY, "a window is bound to the region"));
+        withdraw(key);
         host_key_destroy(key->host, key->entry);
         list_remove(&key->node);
         host_leave(key->host);
@@ -129,8 +142,12 @@ void memory_withdraw_all(struct context *context)
     if (!host || host->is_inherited)
         return;
     host_enter(host);
+    /* Windows first: they use their regions' pins. */
     list_for_each (node, &context->keys)
-        hca_key_withdraw(&host->hca, container_of(node, struct held_key, node)->entry);
+        if (!container_of(node, struct held_key, node)->pin)
+            withdraw(container_of(node, struct held_key, node));
+    list_for_each (node, &context->keys)
+        withdraw(container_of(node, struct held_key, node));
     host_leave(host);
 }
 
@@ -175,6 +192,8 @@ static int prepare(const struct extent *extent, bool is_device_memory)
     if (!on_demand && pages_fault_in(extent->start, MAX(extent->length, 1), writing))
         return refuse(EFAULT, "not all %zu bytes at %p are mapped and %s", extent->length,
                       (void *)extent->start, writing ? "writable" : "readable");
+    if (!on_demand && writing && disk_mappings_overlap(extent->start, extent->length))
+        return refuse(EFAULT, "a shared mapping of a file on disk cannot be pinned for writing");
     return 0;
 }
 
@@ -193,7 +212,8 @@ static void publish(struct region *region)
     entry->base = extent->start;
     entry->local_flip = is_strict() ? 0x55 : 0;
     region->ibv.lkey = entry->key ^ entry->local_flip;
-    host_key_publish(region->key.host, entry);
+    region->key.pin = entry->is_on_demand || region->holder ? NULL : &region->pin;
+    host_region_publish(region->key.host, entry, region->key.pin, extent->flags & WRITING_FLAGS);
     region->ibv.addr = region->holder ? NULL : (void *)extent->start;
     region->ibv.length = extent->length;
     log_call("ibv_reg_mr: MR %#x: %zu bytes at %p, access %#x", entry->key, extent->length,
@@ -280,7 +300,7 @@ static int register_again(struct region *region, struct ibv_pd *pd, const struct
     if (memlock_take(extent->start, extent->length, extent->flags))
         return verb_leave(host, -ENOMEM);
     memlock_release(region->extent.start, region->extent.length, region->extent.flags);
-    hca_key_withdraw(&host->hca, region->key.entry);
+    withdraw(&region->key);
     pd_of(pd)->users++;
     pd_of(region->ibv.pd)->users--;
     region->ibv.pd = pd;

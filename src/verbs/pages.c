@@ -1,6 +1,7 @@
 #include "verbs/pages.h"
 
 #include "base/portable.h"
+#include "base/raw_memory.h"
 
 #include <errno.h>
 #include <linux/futex.h>
@@ -26,9 +27,9 @@ static bool populate(uintptr_t first, size_t length, bool writing)
 
     if (madvise((void *)first, length, advice) == 0)
         return true;
-    /* Linux has known this advice since 5.14. If it takes it for no bytes, the range is at fault.
-     */
-    if (errno != EINTR && madvise((void *)first, 0, advice) == 0)
+    /* Linux before 5.14 and gVisor refuse this advice for any page. Otherwise the range is at
+     * fault. */
+    if (errno != EINTR && madvise((void *)page_down((uintptr_t)&page), page, advice) == 0)
         return false;
     for (size_t offset = 0; offset < length; offset += page) {
         if (!touch(first + offset, writing))

@@ -145,6 +145,8 @@ static struct record *visited(const void *node, VISIT visit)
     return (visit == postorder || visit == leaf) && !record->is_inherited ? record : NULL;
 }
 
+static uint32_t stale_key; /* during a walk */
+
 static void report_if_unmapped(const void *node, VISIT visit, int depth)
 {
     struct record *record = visited(node, visit);
@@ -157,8 +159,8 @@ static void report_if_unmapped(const void *node, VISIT visit, int depth)
     uintptr_t offset = (uintptr_t)mr->addr % getpagesize();
 
     /* This msync does nothing, but fails on a hole. */
-    if (!mr->addr ||
-        syscall(SYS_msync, (char *)mr->addr - offset, mr->length + offset, MS_ASYNC) == 0)
+    if (!mr->addr || (mr->rkey != stale_key && syscall(SYS_msync, (char *)mr->addr - offset,
+                                                       mr->length + offset, MS_ASYNC) == 0))
         return;
     record->is_reported = true;
     strict_report(
@@ -167,11 +169,12 @@ static void report_if_unmapped(const void *node, VISIT visit, int depth)
         mr->rkey, mr->length, mr->addr);
 }
 
-void strict_report_unmapped(void)
+void strict_report_unmapped(uint32_t key)
 {
     int saved_errno = errno;
 
     enter();
+    stale_key = key;
     twalk(records, report_if_unmapped);
     leave();
     errno = saved_errno;

@@ -27,7 +27,7 @@ void *strict_made(const char *kind, void *object);
 void strict_gone(const void *object);
 
 /* For an access to registered memory that failed: reports the regions that have holes. */
-void strict_report_unmapped(void);
+void strict_report_unmapped(uint32_t key /* of one that is known to be; or 0 */);
 
 /* strict_queues.c: late sends, arming, and failed completions. */
 

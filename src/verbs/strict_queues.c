@@ -179,7 +179,7 @@ static const struct hca_send *send_at(struct hca_qp *engine, uint32_t index)
 static void notice_failure(const struct hca_qp *engine)
 {
     if (engine->shared->finding.cause == HCA_CAUSE_UNMAPPED)
-        strict_report_unmapped();
+        strict_report_unmapped(0);
 }
 
 static void complete(struct hca_qp *engine, const struct hca_completion *completion)
@@ -206,6 +206,7 @@ static void build_face(void)
     face.hca.complete = complete;
     face.hca.event = raise_event;
     face.posted = posted;
+    face.stale_region = strict_report_unmapped;
 }
 
 const struct host_face *strict_face(const struct host_face *given)

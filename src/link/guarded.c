@@ -1,14 +1,16 @@
-/* Touching memory that may not be mapped, without a signal handler: the kernel does the touching.
- */
+#include "link/guarded.h"
+
 #include "base/descriptor.h"
 #include "base/portable.h"
-#include "host/adapter.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+
+static bool uses_pipes;
 
 /* For where a sandbox refuses process_vm_readv. */
 static bool copy_through_pipe(uint8_t *to, const uint8_t *from, size_t length)
@@ -31,10 +33,15 @@ static bool copy_through_pipe(uint8_t *to, const uint8_t *from, size_t length)
     return is_whole;
 }
 
-bool guarded_copy(struct hca *hca, void *to, const void *from, size_t length)
+void guarded_use_pipes(void)
+{
+    uses_pipes = true;
+}
+
+bool guarded_copy(void *to, const void *from, size_t length)
 {
     struct iovec local = {to, length}, remote = {(void *)from, length};
-    bool may_call = container_of(hca, struct host, hca)->settings->link != LINK_RING;
+    bool may_call = !uses_pipes;
     int saved_errno = errno;
 
     if (!length)
@@ -50,14 +57,12 @@ bool guarded_copy(struct hca *hca, void *to, const void *from, size_t length)
 }
 
 /* Has the kernel add 0 to the word atomically, which faults it in and changes nothing. */
-bool guarded_is_writable(struct hca *hca, void *address, size_t length)
+bool guarded_is_writable(void *word)
 {
     int saved_errno = errno, nobody = 0;
-    long result = syscall(SYS_futex, &nobody, FUTEX_WAKE_OP_PRIVATE, 0, NULL, address,
+    long result = syscall(SYS_futex, &nobody, FUTEX_WAKE_OP_PRIVATE, 0, NULL, word,
                           FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_LT, 0));
 
-    (void)hca;
-    (void)length; /* an aligned word lies within one page */
     errno = saved_errno;
     return result >= 0;
 }
