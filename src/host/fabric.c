@@ -2,6 +2,8 @@
 
 #include "base/descriptor.h"
 #include "base/file_growth.h"
+#include "base/lock.h"
+#include "host/fabric_sweep.h"
 #include "link/rendezvous.h"
 
 #include <errno.h>
@@ -16,7 +18,6 @@
 /* Names the layout of all shared memory: the records file, the tables and the rings. */
 #define FABRIC_LAYOUT 3
 #define RECORDS_FILE  "records-3"
-#define CLAIMS_FILE   "claims"
 
 /* Open to all, for a member that changes its user. The fabric's own mode keeps strangers out. */
 #define MEMBERS      "members"
@@ -40,6 +41,15 @@ struct records_header {
 };
 
 #define COUNTERS_SIZE (MAX_DEVICES * sizeof(struct hca_counters))
+
+#define NO_FABRIC                                                                                  \
+    ((struct fabric){.directory = -1, .members = -1, .claims = -1, .records = -1, .member = -1})
+
+/* A sweep is brief, unless its process is stopped. */
+#define SWEEP_WAITS 5000
+
+/* Then we must not sweep: closing any descriptor of our own claims file would drop them all. */
+static atomic_bool holds_claims;
 
 static int complain(const char *path, const char *doing)
 {
@@ -79,8 +89,16 @@ void fabric_path(const struct settings *settings, char path[PATH_MAX])
 
 int fabric_directory(const struct settings *settings, char path[PATH_MAX])
 {
+    bool is_given = strchr(settings->fabric, '/');
+
     fabric_path(settings, path);
-    return make_private_directory(path, strchr(settings->fabric, '/'));
+
+    bool is_new = !is_given && !holds_claims && access(path, F_OK);
+    int error = make_private_directory(path, is_given);
+
+    if (!error && is_new)
+        fabric_sweep(path, strchr(strchr(path, '-') + 1, '-') + 1 - path); /* up to the user's id */
+    return error;
 }
 
 static off_t cell_offset(enum claim_kind kind, uint64_t cell)
@@ -244,14 +262,8 @@ static void *map_record(const struct fabric *fabric, int index, size_t size)
     return record;
 }
 
-static int declare_layout(struct fabric *fabric)
+static int check_layout(struct fabric *fabric)
 {
-    int error = set_lock(fabric, cells(F_RDLCK, CLAIM_LAYOUT, FABRIC_LAYOUT, FABRIC_LAYOUT, 0));
-
-    if (error) {
-        errno = -error;
-        return complain(fabric->path, "lock");
-    }
     if (fabric_owner(fabric, CLAIM_LAYOUT, 0, FABRIC_LAYOUT - 1) < 0 &&
         fabric_owner(fabric, CLAIM_LAYOUT, FABRIC_LAYOUT + 1, LAST_CELL) < 0)
         return 0;
@@ -277,20 +289,44 @@ static int take_member_number(struct fabric *fabric, struct records_header *head
     return -ENOSPC;
 }
 
+static bool is_at_its_path(const struct fabric *fabric)
+{
+    struct stat opened, named;
+
+    return !fstat(fabric->directory, &opened) && !stat(fabric->path, &named) &&
+           opened.st_dev == named.st_dev && opened.st_ino == named.st_ino;
+}
+
+/* Our lock on the layout's byte keeps a sweep away. Returns 0, or -ENOENT if one came first. */
+static int open_and_hold(struct fabric *fabric)
+{
+    holds_claims = true;
+    fabric->directory = descriptor_keep(open(fabric->path, O_PATH | O_DIRECTORY | O_CLOEXEC));
+    if (fabric->directory < 0 || (fabric->claims = open_file(fabric, FABRIC_CLAIMS_FILE)) < 0 ||
+        (fabric->members = open_members(fabric)) < 0)
+        return -errno;
+
+    int error = set_lock(fabric, cells(F_RDLCK, CLAIM_LAYOUT, FABRIC_LAYOUT, FABRIC_LAYOUT, 0));
+
+    return error == -EADDRINUSE || (!error && !is_at_its_path(fabric)) ? -ENOENT : error;
+}
+
 int fabric_look(struct fabric *fabric, const struct settings *settings)
 {
-    *fabric =
-        (struct fabric){.directory = -1, .members = -1, .claims = -1, .records = -1, .member = -1};
+    *fabric = NO_FABRIC;
+    for (int waits = 0;; waits++) {
+        int error = fabric_directory(settings, fabric->path);
 
-    int error = fabric_directory(settings, fabric->path);
-
-    if (error)
-        return error;
-    fabric->directory = descriptor_keep(open(fabric->path, O_PATH | O_DIRECTORY | O_CLOEXEC));
-    if (fabric->directory < 0 || (fabric->claims = open_file(fabric, CLAIMS_FILE)) < 0 ||
-        (fabric->members = open_members(fabric)) < 0)
-        return complain(fabric->path, "open");
-    return declare_layout(fabric);
+        if (error)
+            return error;
+        if (!(error = open_and_hold(fabric)))
+            return check_layout(fabric);
+        errno = -error;
+        if (error != -ENOENT || waits == SWEEP_WAITS)
+            return complain(fabric->path, "open");
+        fabric_leave(fabric);
+        nap(MILLISECOND);
+    }
 }
 
 int fabric_next_member(const struct fabric *fabric, int after, pid_t *process)
@@ -336,6 +372,11 @@ int fabric_join(struct fabric *fabric, const struct settings *settings)
     return error;
 }
 
+void fabric_note_use(const struct fabric *fabric)
+{
+    utimensat(AT_FDCWD, fabric->path, NULL, 0);
+}
+
 void fabric_leave(struct fabric *fabric)
 {
     if (fabric->counters)
@@ -347,8 +388,7 @@ void fabric_leave(struct fabric *fabric)
     descriptor_close(fabric->claims);
     descriptor_close(fabric->members);
     descriptor_close(fabric->directory);
-    *fabric =
-        (struct fabric){.directory = -1, .members = -1, .claims = -1, .records = -1, .member = -1};
+    *fabric = NO_FABRIC;
 }
 
 void fabric_read_member_counters(const struct fabric *fabric, int member,

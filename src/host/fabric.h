@@ -47,6 +47,9 @@ int fabric_directory(const struct settings *settings, char path[PATH_MAX]);
 int fabric_join(struct fabric *fabric, const struct settings *settings);
 void fabric_leave(struct fabric *fabric);
 
+/* At exit: the fabrics that were used last are kept longest (fabric_sweep.h). */
+void fabric_note_use(const struct fabric *fabric);
+
 /* Like fabric_join(), for a process that only looks and is no member. */
 int fabric_look(struct fabric *fabric, const struct settings *settings);
 

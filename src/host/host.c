@@ -255,5 +255,6 @@ __attribute__((destructor)) static void say_goodbye(void)
         if (service->exiting)
             service->exiting(service);
     }
+    fabric_note_use(&host->fabric);
     host_leave(host);
 }

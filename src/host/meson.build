@@ -11,6 +11,7 @@ host = static_library(
     'devices.c',
     'explain.c',
     'fabric.c',
+    'fabric_sweep.c',
     'faults.c',
     'greetings.c',
     'host.c',

@@ -72,7 +72,7 @@ void host_region_publish(struct host *host, struct hca_key *key, struct pin *pin
     if (host->settings->zero_copy)
         zero_copy_share(adapter_of(host), key);
     if (pin)
-        pin_start(pin, key->handle, key->base, key->length, is_writable);
+        pin_start(pin, key->handle, key->base, key->length, is_writable, key->is_shared);
     hca_key_publish(key);
 }
 

@@ -38,16 +38,17 @@ static bool concerns(const struct change *change, const struct piece *piece)
         return false;
     if (change->kind == CHANGE_PROTECT)
         return piece->change || (piece->pin->needs & ~(piece->protection & change->protection));
+    if (change->kind == CHANGE_UNSHARE)
+        return piece->is_shared;
     return change->kind != CHANGE_MAY_DROP_FREED || piece->was_freed;
 }
 
 /* The first such piece, or with `is_taken` the first that another change has. */
 static struct piece *find_concerned(const struct change *change, bool is_taken)
 {
-    intervals_for_each(
-        place, &registry.places, change->start,
-        change->end) if (concerns(change, piece_at(place)) &&
-                         (!is_taken || piece_at(place)->change)) return piece_at(place);
+    intervals_for_each (place, &registry.places, change->start, change->end)
+        if (concerns(change, piece_at(place)) && (!is_taken || piece_at(place)->change))
+            return piece_at(place);
     return NULL;
 }
 
@@ -68,8 +69,8 @@ bool range_note_freed(uintptr_t start, uintptr_t end)
 
     if (!registry_may_overlap(start, end) || !registry_lock())
         return false;
-    intervals_for_each(place, &registry.places, start, end) is_pinned = piece_at(place)->was_freed =
-        true;
+    intervals_for_each (place, &registry.places, start, end)
+        is_pinned = piece_at(place)->was_freed = true;
     registry_unlock();
     return is_pinned;
 }
@@ -87,10 +88,9 @@ static void take_pieces(struct change *change)
     struct list found;
 
     list_init(&found);
-    intervals_for_each(place, &registry.places, change->start,
-                       change->end) if (concerns(change, piece_at(place)) &&
-                                        !piece_at(place)->change)
-        list_append(&found, &piece_at(place)->change_node);
+    intervals_for_each (place, &registry.places, change->start, change->end)
+        if (concerns(change, piece_at(place)) && !piece_at(place)->change)
+            list_append(&found, &piece_at(place)->change_node);
     for (struct list *node; (node = list_pop(&found));) {
         struct piece *whole = container_of(node, struct piece, change_node);
         struct piece *piece = clip(whole, change->start, change->end);
@@ -144,9 +144,10 @@ static void begin(struct change *change)
     review_pins();
     if (list_is_empty(&change->pieces) || change->kind == CHANGE_PROTECT)
         return;
-    if (change->kind == CHANGE_UNMAP || change->kind == CHANGE_MOVE)
+    if (change->kind == CHANGE_UNMAP || change->kind == CHANGE_MOVE ||
+        change->kind == CHANGE_UNSHARE)
         registry.keeper->unshare(change->start, change->end, change->kind == CHANGE_MOVE);
-    if (change->kind != CHANGE_MOVE)
+    if (change->kind != CHANGE_MOVE && change->kind != CHANGE_UNSHARE)
         save_pages(change);
 }
 
@@ -189,8 +190,9 @@ void changes_begin(struct change *changes, unsigned count)
 
 static struct piece *own_piece_in(const struct change *change, uintptr_t start, uintptr_t end)
 {
-    intervals_for_each(place, &registry.places, start,
-                       end) if (piece_at(place)->change == change) return piece_at(place);
+    intervals_for_each (place, &registry.places, start, end)
+        if (piece_at(place)->change == change)
+            return piece_at(place);
     return NULL;
 }
 
@@ -241,6 +243,8 @@ static void settle_piece(const struct change *change, struct piece *piece)
         piece_move(piece, change->to + (start - change->start), change->cause);
     else if (change->kind == CHANGE_PROTECT)
         piece_protect(piece, change->protection);
+    else if (change->kind == CHANGE_UNSHARE)
+        piece->is_shared = false;
     else if (!is_uncertain(change) || find_dropped(&start, piece->place.end))
         piece->pin->is_lost = true; /* it is gone, and was not saved */
 }

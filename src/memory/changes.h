@@ -17,6 +17,7 @@ enum change_kind {
     CHANGE_MAY_DROP_FREED, /* the same, for those only that the program has freed */
     CHANGE_MOVE,
     CHANGE_PROTECT,
+    CHANGE_UNSHARE, /* ours: the pages stay, but peers may no longer map them */
 };
 
 struct change {

@@ -51,8 +51,9 @@ void heap_meet_allocator(void (*next_free)(void *))
 {
     Dl_info allocator, libc;
 
-    /* No allocator brings a confstr() of its own. */
-    is_libcs = dladdr((void *)next_free, &allocator) && dladdr((void *)confstr, &libc) &&
+    /* No allocator or sanitizer brings this function along. */
+    is_libcs = dladdr((void *)next_free, &allocator) &&
+               dladdr(dlsym(RTLD_NEXT, "__errno_location"), &libc) &&
                allocator.dli_fbase == libc.dli_fbase;
     if (__sanitizer_install_malloc_and_free_hooks)
         __sanitizer_install_malloc_and_free_hooks(ignore_allocation, keep_from_sanitizer);
@@ -124,7 +125,9 @@ static struct change foresee_trim(const struct chunk *chunk, const char *cause)
 
     if (end - start <= CACHED_SIZE)
         return (struct change){0};
-    range_note_freed((uintptr_t)chunk, end);
+    /* Pages that peers map would outlast a trim. Only now is nobody storing to them. */
+    if (range_note_freed((uintptr_t)chunk, end))
+        announce(change_of(CHANGE_UNSHARE, page_up((uintptr_t)(chunk + 1)), page_down(end), cause));
 
     uintptr_t heap_end = heap_end_of(chunk);
     bool reaches_top = end_of((const struct chunk *)end) == heap_end;

@@ -187,14 +187,19 @@ void registry_release(uintptr_t start, uintptr_t end)
         raw_unmap(from, to - from);
 }
 
-void pin_start(struct pin *pin, uint32_t number, uintptr_t start, size_t length, bool is_writable)
+void pin_start(struct pin *pin, uint32_t number, uintptr_t start, size_t length, bool is_writable,
+               bool is_shared)
 {
     struct interval pages = {.start = page_down(start), .end = page_up(start + MAX(length, 1))};
     uint8_t needs = PROT_READ | (is_writable ? PROT_WRITE : 0);
 
     *pin = (struct pin){
         .name = {.start = number, .end = number + 1ULL},
-        .first = {.home = pages, .place = pages, .pin = pin, .protection = needs},
+        .first = {.home = pages,
+                  .place = pages,
+                  .pin = pin,
+                  .protection = needs,
+                  .is_shared = is_shared},
         .needs = needs,
     };
     list_init(&pin->review_node);
@@ -263,11 +268,9 @@ void *pin_locate(uint32_t number, uintptr_t address, uint32_t *length)
 /* Returns the protection that the program gave the address, or -1 if that does not lack `needs`. */
 static int protection_lacking(const void *address, int needs)
 {
-    intervals_for_each(place, &registry.places, (uintptr_t)address,
-                       (uintptr_t)address +
-                           1) if (!(needs & ~piece_at(place)->pin->needs) &&
-                                  (needs & ~piece_at(place)->protection)) return piece_at(place)
-        ->protection;
+    intervals_for_each (place, &registry.places, (uintptr_t)address, (uintptr_t)address + 1)
+        if (!(needs & ~piece_at(place)->pin->needs) && (needs & ~piece_at(place)->protection))
+            return piece_at(place)->protection;
     return -1;
 }
 

@@ -24,6 +24,7 @@ struct piece {
     struct list change_node;
     uint8_t protection;
     bool is_aside;  /* in a mapping of ours */
+    bool is_shared; /* peers may map them */
     bool was_freed; /* on the heap, so malloc_trim() may drop them */
 };
 
@@ -61,7 +62,8 @@ struct pin_keeper {
 void pins_set_keeper(const struct pin_keeper *keeper);
 
 /* `number` is the keeper's name for it. Neither can fail. */
-void pin_start(struct pin *pin, uint32_t number, uintptr_t start, size_t length, bool is_writable);
+void pin_start(struct pin *pin, uint32_t number, uintptr_t start, size_t length, bool is_writable,
+               bool is_shared);
 void pin_end(struct pin *pin);
 
 /* Where a registered address is now, or NULL. Lowers `length` to what is contiguous there. */

@@ -246,7 +246,7 @@ static int arm(struct ibv_cq *cq, int solicited_only)
         release_all(host);
         host_poll(host, cq->cqe);
         host_leave(host);
-        nanosleep(&(struct timespec){.tv_nsec = ARMING_PAUSE}, NULL);
+        nap(ARMING_PAUSE);
     }
     return atomic_load(&plain_arm)(cq, solicited_only);
 }

@@ -10,6 +10,11 @@ struct named_case {
     void (*run)(void);
 };
 
+#define CASE(name)                                                                                 \
+    {                                                                                              \
+#name, name                                                                                \
+    }
+
 /* `cases` ends with an empty entry. */
 static inline void run_named_case(int argc, char **argv, const struct named_case *cases)
 {

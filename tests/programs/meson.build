@@ -1,5 +1,6 @@
 # Programs that the pytest suites run: each NAME.c, and the stock libraries that it links to.
 test_programs = {
+  'life_cases': [ibverbs],
   'limits': [ibverbs],
   'mistakes': [ibverbs],
   'puppet': [ibverbs],
@@ -9,6 +10,9 @@ test_programs = {
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
   'path_cases': [ibverbs],
+  'pinned_cases': [ibverbs],
+  'process_cases': [ibverbs],
+  'xrc_cases': [ibverbs],
   'rdma_cm_cases': [ibverbs, rdmacm],
   'rdma_cm_descriptor': [rdmacm, threads],
   'rdma_cm_first_calls': [rdmacm, threads],
@@ -55,6 +59,14 @@ executable(
   'fork_client.c',
   c_args: '-fsanitize=address',
   dependencies: [asan, ibverbs],
+  link_args: '-fsanitize=address',
+)
+
+executable(
+  'pinned_cases_asan',
+  'pinned_cases.c',
+  c_args: '-fsanitize=address',
+  dependencies: [asan, ibverbs, threads],
   link_args: '-fsanitize=address',
 )
 

@@ -4,9 +4,11 @@ unit_tests = {
   'cm_mad': [wire],
   'connectx_frames': [wire],
   'icrc': [wire],
+  'intervals': [base],
   'pacing': [hca],
   'packet': [wire],
   'ring': [link],
+  'spill': [link],
   'timers': [base],
   'udp': [link],
 }
