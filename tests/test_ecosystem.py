@@ -21,8 +21,10 @@ def choose(transport):
     return {"UCX_TLS": "rc_verbs,ud_verbs" if transport == "rc_verbs" else transport}
 
 
-def perftest(fabric, *arguments, program="ucx_perftest", env=None):
-    server = [program, "-p", "{port}"]
+def perftest(fabric, *arguments, program="ucx_perftest", env=None, on_both=()):
+    # Debian 13's is built with MPI, and by default expects to be started by mpirun.
+    has_mpi_mode = "MPI mode" in fabric.spawn(program, "-h").wait(check=False).stdout
+    server = [program, "-p", "{port}", *["-P", "0"] * has_mpi_mode, *on_both]
     _, client = fabric.pair(server, [*server, "127.0.0.1", "-w", "10", *arguments], env=env)
     assert "Final:" in client.stdout, client
     assert "ERROR" not in client.stdout + client.stderr, client
@@ -44,7 +46,9 @@ def test_ucx_lists_both_transports(fabric):
     ("ucp_fadd", 8, 500),
 ])
 def test_ucx_perftest(fabric, transport, test, size, count):
-    perftest(fabric, "-t", test, "-s", size, "-n", count, env=choose(transport))
+    # UCX 1.18's default fence needs a key that only its mlx5 transport makes.
+    env = {**choose(transport), "UCX_FENCE_MODE": "weak"}
+    perftest(fabric, "-t", test, "-s", size, "-n", count, env=env)
     counters = fabric.counters()
     assert counters["sent_messages"] >= count
     assert counters["sent_bytes"] >= size * count
@@ -53,7 +57,7 @@ def test_ucx_perftest(fabric, transport, test, size, count):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_ucx_transport_alone(fabric, transport):
     """Below UCP, which could otherwise have used UD for everything."""
-    perftest(fabric, "-t", "am_lat", "-x", transport, "-d", "softhca0:1", "-n", "1000")
+    perftest(fabric, "-t", "am_lat", "-n", "1000", on_both=["-x", transport, "-d", "softhca0:1"])
     assert fabric.counters()["received_messages"] >= 2000
 
 

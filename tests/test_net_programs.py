@@ -131,7 +131,7 @@ def test_mpi_job_with_two_ranks_on_each_host(cluster):
     settings = {"plm_rsh_agent": agent, "pml": "ucx", "pml_ucx_tls": "any", "btl": "self",
                 "pml_ucx_devices": "any", "mpi_yield_when_idle": 1}
     job = a.spawn("mpirun", "--allow-run-as-root", "--bind-to", "none", "--leave-session-attached",
-                  "--host", f"{a.ipv4}:2,{b.ipv4}:2", "-x", "UCX_TLS=rc_verbs,ud_verbs",
+                  "--host", f"{a.host.name}:2,{b.ipv4}:2", "-x", "UCX_TLS=rc_verbs,ud_verbs",
                   *(word for setting in settings.items() for word in ("--mca", *setting)),
                   "softhca", "run", "mpi_collectives", env={"TMPDIR": str(a.directory)})
     assert "4 ranks, 0 wrong elements" in job.wait().stdout

@@ -15,6 +15,7 @@ KNOWN_SKIPS = re.compile("|".join([
     "RAW QP|Raw Packet QP|QP type 8|Must be run by root on Ethernet",
     "Tag matching|Extended CQ is not supported",  # the tag-matching tests ask for its CQ fields
     "/dev/dri|dma-?buf",
+    "access flags (258|514) is not",  # regions for the FLUSH operation
     "[Ii]mport",
     "[Hh]uge pages",
 ]))
@@ -37,9 +38,18 @@ def unpack(suite, directory):
             (directory / file.name.removesuffix(".gz")).write_bytes(text)
 
 
+def answer_for_rdma_tool(fabric):
+    """Later suites ask `rdma link` before sysfs, and stop if the kernel has no RDMA subsystem."""
+    tool = fabric.directory / "rdma"
+    tool.write_text("#!/bin/sh\necho '[]'\n")
+    tool.chmod(0o755)
+    fabric.environment["PATH"] = f"{fabric.directory}:{fabric.environment['PATH']}"
+
+
 @pytest.mark.unsanitized
 def test_suite_passes(fabric, tmp_path):
     unpack(find_suite(tmp_path), fabric.directory / "tests")
+    answer_for_rdma_tool(fabric)
     report = fabric.run("/usr/bin/python3", "tests/run_tests.py", "--dev", "softhca0", "-v",
                         timeout=600).stderr
 
