@@ -40,6 +40,7 @@ ANSWERS = {
     "state-machine/receive-in-reset.*": "EINVAL",
     "state-machine/send-before-rts.*": "EINVAL",
     "state-machine/send-error-halts-queue.*": "SQE",
+    "windows/new-key-keeps-its-index": "success",
     "windows/send-with-bad-invalidate": "no answer",
 }
 

@@ -93,6 +93,12 @@ def test_the_counts_hold_on_the_network(cluster):
     check_counts(cluster.a, ["--profile=e810"])
 
 
+def test_connectx_3_finds_a_window_by_its_new_key(fabric):
+    report = fabric.run("softhca", "conform", "--json", "windows/new-key-keeps-its-index",
+                        options=["--profile=connectx-3"]).stdout
+    assert "memory management operation error" in report
+
+
 def test_will_it_start_on_that_card(fabric):
     fabric.pair(["ibv_rc_pingpong", "-g", 3, "-n", 10, "-p", "{port}"], options=["--profile=e810"])
     process = fabric.run("ibv_srq_pingpong", "-g", 3, check=False,

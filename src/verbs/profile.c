@@ -58,7 +58,8 @@ static const struct profile profiles[] = {
             .srq_sges = 31,
             .groups = 8192,
             .group_qps = 248,
-            .lacks = ALL_CARDS_LACK | ONLY_CONNECTX_5_HAS | FEATURE_IGNORED_OVERRUN,
+            .lacks = ALL_CARDS_LACK | ONLY_CONNECTX_5_HAS | FEATURE_IGNORED_OVERRUN |
+                     FEATURE_BIND_BY_TAG,
             .oversize_error = ENOMEM,
         },
     [PROFILE_CONNECTX_5] =

@@ -19,6 +19,7 @@ enum feature {
     FEATURE_PATH_BITS = 1 << 12, /* in an extended completion */
     FEATURE_EMPTY_REGIONS = 1 << 13,
     FEATURE_UNRELIABLE_ON_DEMAND = 1 << 14, /* but for sends and SRQs of UD */
+    FEATURE_BIND_BY_TAG = 1 << 15,          /* of a window's new key, only the low byte counts */
 };
 
 struct profile {

@@ -143,9 +143,11 @@ static inline int slot_set_bind(const struct qp *qp, struct send_slot *slot, enu
         return qp_refuse(qp, EINVAL, "this way to bind needs a window of type %d", type);
     if (!info->mr && info->length)
         return qp_refuse(qp, EINVAL, "a bind needs a region");
+    if (!(profile()->lacks & FEATURE_BIND_BY_TAG))
+        new_key = (window->rkey & ~0xffU) | (new_key & 0xff);
     slot->send.bind = (struct hca_bind){
         .window_key = window->rkey,
-        .new_key = (window->rkey & ~0xffU) | (new_key & 0xff), /* the index is not the caller's */
+        .new_key = new_key,
         .region_key = info->mr ? info->mr->lkey : 0,
         .access = access_from_ibv(info->mw_access_flags & ~IBV_ACCESS_ZERO_BASED) |
                   (info->mw_access_flags & IBV_ACCESS_ZERO_BASED ? HCA_ZERO_BASED : 0),

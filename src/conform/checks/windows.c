@@ -328,8 +328,8 @@ CHECK(send_with_bad_invalidate, PAIR,
 }
 
 CHECK(new_key_keeps_its_index, PAIR,
-      "A bind takes only the low byte of the key that it is given. The rest stays the window's.",
-      RXE_MW "; " RDMA_CORE("providers/mlx5/qp.c"))
+      "A bind with a wrong index fails, or takes only the low byte of the key that it is given.",
+      RXE_MW "; " RDMA_CORE("providers/mlx4/qp.c and mlx5/qp.c"))
 {
     struct opening opening = prepare(IBV_MW_TYPE_2, IBV_ACCESS_REMOTE_WRITE);
     struct end *end = opening.end;
@@ -339,7 +339,14 @@ CHECK(new_key_keeps_its_index, PAIR,
     wr->bind_mw.mw = opening.window;
     wr->bind_mw.rkey = key & 0xff;
     wr->bind_mw.bind_info = opening.info;
-    perform(end, wr);
+    post(end, wr);
+
+    struct ibv_wc wc = next_completion(end->send_cq);
+    expect_status(&wc, IBV_WC_SUCCESS, IBV_WC_MW_BIND_ERR);
+    ON (A)
+        note("%s", ibv_wc_status_str(wc.status));
+    if (wc.status != IBV_WC_SUCCESS)
+        return;
     offer(end, B, (uintptr_t)end->buffer, key);
     expect_access(end, WRITE, START, 64, true);
 }
