@@ -128,13 +128,13 @@ void hca_keys_forget_qp(struct hca_qp *qp)
 {
     const struct hca_key_table *table = &qp->hca->keys;
 
-    for (uint32_t slot = 0; slot < qp->window_slots; slot++) {
+    for (uint32_t slot = qp->first_window; slot < qp->windows_end; slot++) {
         struct hca_key *entry = &table->entries[slot];
 
         if (entry->kind == HCA_KEY_WINDOW_2 && entry->qpn == qp->shared->qpn)
             hca_key_withdraw(qp->hca, entry);
     }
-    qp->window_slots = 0;
+    qp->windows_end = 0;
 }
 
 bool hca_key_invalidate(struct hca_qp *qp, uint32_t pd, uint32_t key)
@@ -198,8 +198,12 @@ bool hca_key_bind(struct hca_qp *qp, const struct hca_bind *bind)
     window->length = bind->length;
     window->base = region->base + (bind->address - region->iova);
     region->windows++;
-    if (window->kind == HCA_KEY_WINDOW_2)
-        qp->window_slots = MAX(qp->window_slots, (uint32_t)(window - table->entries) + 1);
+    if (window->kind == HCA_KEY_WINDOW_2) {
+        uint32_t slot = window - table->entries;
+
+        qp->first_window = qp->windows_end ? MIN(qp->first_window, slot) : slot;
+        qp->windows_end = MAX(qp->windows_end, slot + 1);
+    }
     hca_key_publish(window);
     return true;
 }

@@ -154,11 +154,11 @@ struct hca_qp {
     struct hca_counters *counters;
     uint8_t type;
     bool uses_srq;
-    bool failing;            /* hca_qp_fail_soon() was called */
-    bool has_explained_drop; /* of an unreliable message */
-    uint32_t window_slots;   /* every type 2 window that it bound has a slot below this */
-    bool is_first_in_share;  /* during this turn */
-    uint32_t share_held;     /* packets */
+    bool failing;                       /* hca_qp_fail_soon() was called */
+    bool has_explained_drop;            /* of an unreliable message */
+    uint32_t first_window, windows_end; /* the slots of all type 2 windows that it bound lie here */
+    bool is_first_in_share;             /* during this turn */
+    uint32_t share_held;                /* packets */
     uint32_t send_key_slot, receive_key_slot; /* of the keys last used; only hints */
     struct hca_runner runner;
     struct list ack_node, timer_node, share_node;

@@ -261,7 +261,8 @@ void peers_retry(struct adapter *adapter, uint64_t now);
 int peer_say_hello_first(struct peer *peer, int pair_fd);
 void peer_say(struct peer *peer, enum greeting_kind kind); /* now, or as soon as it can */
 void peer_say_what_is_owed(struct peer *peer);
-void peer_say_xrc_event(struct peer *peer, uint32_t qpn, enum hca_event event);
+bool peer_say_about_qp(struct peer *peer, enum greeting_kind kind, uint32_t qpn,
+                       unsigned event);    /* now, or false */
 int peer_read_greeting(struct peer *peer); /* -EAGAIN if there is none */
 void peer_catch_hello(struct peer *peer);  /* a poller can see its packets before that is read */
 void peer_stop_copying(struct peer *peer);

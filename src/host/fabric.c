@@ -153,24 +153,6 @@ int fabric_owner(const struct fabric *fabric, enum claim_kind kind, uint64_t fir
     return find_claim(fabric, kind, &first, &last);
 }
 
-void fabric_visit_claims(const struct fabric *fabric, enum claim_kind kind, uint64_t first,
-                         uint64_t last, void (*visit)(void *context, uint64_t cell, int member),
-                         void *context)
-{
-    while (first <= last) {
-        uint64_t start = first, end = last;
-        int member = find_claim(fabric, kind, &start, &end);
-
-        if (member < 0)
-            return;
-        /* The kernel names any one of them, so look before it too. */
-        if (start > first)
-            fabric_visit_claims(fabric, kind, first, start - 1, visit, context);
-        visit(context, start, member);
-        first = end + 1;
-    }
-}
-
 /* The ways to name a member's socket: by the path, by the open directory, and within that. */
 enum naming { BY_PATH, BY_DESCRIPTOR, RELATIVE };
 

@@ -18,11 +18,9 @@ enum claim_kind {
     CLAIM_LAYOUT,
     CLAIM_MEMBER,
     CLAIM_QP_BLOCK,
-    CLAIM_MULTICAST,
-    CLAIM_CM_PORT,
+    CLAIM_ROSTER,
     CLAIM_XRC_DOMAIN,
     CLAIM_NETWORK,
-    CLAIM_XRC_QP,
     CLAIM_TABLES,
 };
 
@@ -73,11 +71,6 @@ void fabric_release(struct fabric *fabric, enum claim_kind kind, uint64_t first,
 
 /* Another member that holds one of these cells, or -ENOENT. */
 int fabric_owner(const struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last);
-
-/* Calls `visit` with the first cell and the owner of each claim by another member in a range. */
-void fabric_visit_claims(const struct fabric *fabric, enum claim_kind kind, uint64_t first,
-                         uint64_t last, void (*visit)(void *context, uint64_t cell, int member),
-                         void *context);
 
 /*
  * The counters of all members, past and present, summed for each of MAX_DEVICES devices. Needs no

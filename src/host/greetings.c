@@ -15,7 +15,7 @@ struct greeting {
     uint32_t member;
     uint64_t pid_namespace;
     uint64_t cookie_address;
-    uint32_t qpn, event; /* of GREETING_XRC_EVENT */
+    uint32_t qpn, event; /* for XRC */
 };
 
 static int send_greeting(struct peer *peer, struct greeting greeting, int pair_fd)
@@ -60,10 +60,10 @@ void peer_say(struct peer *peer, enum greeting_kind kind)
         peer_say_what_is_owed(peer);
 }
 
-void peer_say_xrc_event(struct peer *peer, uint32_t qpn, enum hca_event event)
+bool peer_say_about_qp(struct peer *peer, enum greeting_kind kind, uint32_t qpn, unsigned event)
 {
-    if (send_greeting(peer, (struct greeting){GREETING_XRC_EVENT, .qpn = qpn, .event = event}, -1))
-        log_error("QP %#x: cannot tell process %d of an event", qpn, peer->process);
+    return !rendezvous_is_busy(
+        send_greeting(peer, (struct greeting){kind, .qpn = qpn, .event = event}, -1));
 }
 
 static void try_copying(struct peer *peer, const struct greeting *hello)
@@ -131,7 +131,7 @@ static int take_greeting(struct peer *peer, const struct greeting *greeting, int
         peer_receive_all(peer);
         return 0;
     case GREETING_XRC_CLOSED:
-        xrc_end_abandoned(peer->adapter);
+        xrc_end_abandoned(peer->adapter, greeting->qpn);
         return 0;
     case GREETING_XRC_EVENT:
         xrc_take_event(peer->adapter, greeting->qpn, greeting->event);

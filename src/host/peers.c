@@ -115,7 +115,7 @@ static void part_from(struct adapter *adapter, int member)
         forget(peer);
 
     log_call("member %d left the fabric", member);
-    xrc_end_abandoned(adapter);
+    xrc_end_abandoned(adapter, 0);
     hca_unblock(&adapter->host.hca);
     list_for_each (node, &adapter->host.services) {
         struct host_service *service = container_of(node, struct host_service, node);

@@ -69,14 +69,14 @@ static int writer_of(struct host *host, const struct entry *entry)
 {
     if (entry->life < FIRST_LIFE || entry->life == life_of(host))
         return -ENOENT;
-    return fabric_owner(&host->fabric, CLAIM_CM_PORT, entry->life, entry->life);
+    return fabric_owner(&host->fabric, CLAIM_ROSTER, entry->life, entry->life);
 }
 
 /* Returns -EADDRINUSE if the entry is in use, or somebody is taking it at this moment. */
 static int take(struct host *host, uint64_t index, uint32_t value)
 {
     struct entry ours = {.life = life_of(host), .value = value};
-    int error = fabric_claim(&host->fabric, CLAIM_CM_PORT, index, index);
+    int error = fabric_claim(&host->fabric, CLAIM_ROSTER, index, index);
 
     if (error)
         return error;
@@ -86,13 +86,13 @@ static int take(struct host *host, uint64_t index, uint32_t value)
     error = found.life == ours.life || writer_of(host, &found) >= 0
                 ? -EADDRINUSE
                 : store(host, index, ours, 0, offsetof(struct entry, is_followed));
-    fabric_release(&host->fabric, CLAIM_CM_PORT, index, index);
+    fabric_release(&host->fabric, CLAIM_ROSTER, index, index);
     return error;
 }
 
 int roster_add(struct host *host, uint32_t row, uint32_t value)
 {
-    int error = fabric_claim(&host->fabric, CLAIM_CM_PORT, life_of(host), life_of(host));
+    int error = fabric_claim(&host->fabric, CLAIM_ROSTER, life_of(host), life_of(host));
 
     for (int place = 0; !error; place++) {
         error = take(host, index_of(row, place), value);

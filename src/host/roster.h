@@ -1,7 +1,7 @@
 /*
- * The roster: who in the fabric holds which port, or is in which multicast group. It has rows of
- * entries, which lapse when their writer dies. A claim for each would do the same, but the kernel
- * walks all of a file's locks whenever it is asked about one.
+ * The roster: who in the fabric holds which port or XRC QP, or is in which multicast group. It has
+ * rows of entries, which lapse when their writer dies. A claim for each would do the same, but the
+ * kernel walks all of a file's locks whenever it is asked about one.
  *
  * Nobody waits for anybody. Those who must not both have a thing first add their entry and then
  * look at the others, so that of two who race at least one sees the other.
@@ -13,7 +13,8 @@
 enum {
     ROSTER_FIRST_PORT_ROW = 0,
     ROSTER_FIRST_GROUP_ROW = 4 << 16,
-    ROSTER_ROWS = 5 << 16,
+    ROSTER_FIRST_XRC_ROW = 5 << 16,
+    ROSTER_ROWS = 6 << 16,
 };
 
 /* Returns the entry's place in the row, or a negative errno. */

@@ -27,8 +27,8 @@ void xrc_succeed_proxy(struct host_qp *qp);
 bool xrc_is_open(struct adapter *adapter, uint32_t qpn);
 void xrc_take_event(struct adapter *adapter, uint32_t qpn, unsigned event);
 
-/* Ends our QPs whose last handle, in another process, has gone. */
-void xrc_end_abandoned(struct adapter *adapter);
+/* Ends a QP of ours, or with 0 each, if its last handle in another process has gone. */
+void xrc_end_abandoned(struct adapter *adapter, uint32_t qpn);
 
 /* Takes over the QPs of a member that has died, if we have any of them open. */
 void xrc_inherit(struct peer *dead);

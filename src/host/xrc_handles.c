@@ -1,9 +1,10 @@
 /*
  * An XRC receive QP lives as long as any process has a handle to it. Its *owner* is the process
- * that its number leads to. Any other shows its handles with a claim, in a row that the number
- * picks. When the owner dies, one of those claims the number's block, and so becomes the owner.
+ * that its number leads to. Any other shows its handles with a *claim*, an entry in the roster.
+ * When the owner dies, one of those takes the number's block, and so becomes the owner.
  */
 #include "hca/sequence.h"
+#include "host/roster.h"
 #include "host/xrc.h"
 
 #include <stdlib.h>
@@ -13,6 +14,7 @@ struct xrc_entry {
     struct interval number;
     struct list handles;
     struct list abandoned_node; /* while it is ours, and only others have it open */
+    int place;                  /* of our claim in the roster, unless it is ours */
     bool is_ours;
     struct host_qp qp; /* if so */
 };
@@ -40,28 +42,35 @@ static void add_entry(struct adapter *adapter, struct xrc_entry *entry, uint32_t
     intervals_add(&adapter->xrc.entries, &entry->number);
 }
 
-static uint64_t first_cell(uint32_t qpn)
+static uint32_t row_of(uint32_t qpn)
 {
-    return (uint64_t)qpn * FABRIC_MAX_MEMBERS;
+    return ROSTER_FIRST_XRC_ROW + qpn % (ROSTER_ROWS - ROSTER_FIRST_XRC_ROW);
 }
 
-static int claim(struct host *host, uint32_t qpn)
+static int claim(struct host *host, struct xrc_entry *entry)
 {
-    uint64_t cell = first_cell(qpn) + host->fabric.member;
-
-    return fabric_claim(&host->fabric, CLAIM_XRC_QP, cell, cell);
+    entry->place = roster_add(host, row_of(number_of(entry)), number_of(entry));
+    return MIN(entry->place, 0);
 }
 
-static void release_claim(struct host *host, uint32_t qpn)
+static void release_claim(struct host *host, const struct xrc_entry *entry)
 {
-    uint64_t cell = first_cell(qpn) + host->fabric.member;
-
-    fabric_release(&host->fabric, CLAIM_XRC_QP, cell, cell);
+    if (entry->place >= 0)
+        roster_remove(host, row_of(number_of(entry)), entry->place);
 }
 
-static bool is_claimed_by_another(const struct host *host, uint32_t qpn)
+static bool next_claim(struct host *host, uint32_t qpn, struct roster_walk *walk)
 {
-    return fabric_owner(&host->fabric, CLAIM_XRC_QP, first_cell(qpn), first_cell(qpn + 1) - 1) >= 0;
+    walk->row = row_of(qpn);
+    while (roster_next(host, walk))
+        if (walk->value == qpn)
+            return true;
+    return false;
+}
+
+static bool is_claimed_by_another(struct host *host, uint32_t qpn)
+{
+    return next_claim(host, qpn, &(struct roster_walk){0});
 }
 
 bool xrc_is_open(struct adapter *adapter, uint32_t qpn)
@@ -74,7 +83,7 @@ static void remove_entry(struct adapter *adapter, struct xrc_entry *entry)
     if (entry->is_ours)
         host_qp_destroy(&adapter->host, &entry->qp);
     else
-        release_claim(&adapter->host, number_of(entry));
+        release_claim(&adapter->host, entry);
     intervals_remove(&adapter->xrc.entries, &entry->number);
     list_remove(&entry->abandoned_node);
     free(entry);
@@ -155,7 +164,7 @@ int host_xrc_open(struct host *host, struct host_xrc_handle *handle, uint32_t qp
     if (!known)
         add_entry(adapter, entry, qpn);
 
-    int error = (known ? 0 : claim(host, qpn)) ?: check_opening(adapter, entry, domain);
+    int error = (known ? 0 : claim(host, entry)) ?: check_opening(adapter, entry, domain);
 
     if (!error)
         add_handle(entry, handle);
@@ -173,14 +182,21 @@ static void abandon(struct adapter *adapter, struct xrc_entry *entry)
         remove_entry(adapter, entry);
 }
 
-void xrc_end_abandoned(struct adapter *adapter)
+static void end_if_unused(struct adapter *adapter, struct xrc_entry *entry)
 {
-    list_for_each (node, &adapter->xrc.abandoned) {
-        struct xrc_entry *entry = container_of(node, struct xrc_entry, abandoned_node);
+    if (entry && list_is_linked(&entry->abandoned_node) &&
+        !is_claimed_by_another(&adapter->host, number_of(entry)))
+        remove_entry(adapter, entry);
+}
 
-        if (!is_claimed_by_another(&adapter->host, number_of(entry)))
-            remove_entry(adapter, entry);
+void xrc_end_abandoned(struct adapter *adapter, uint32_t qpn)
+{
+    if (qpn) {
+        end_if_unused(adapter, find_entry(adapter, qpn));
+        return;
     }
+    list_for_each (node, &adapter->xrc.abandoned)
+        end_if_unused(adapter, container_of(node, struct xrc_entry, abandoned_node));
 }
 
 void host_xrc_close(struct host *host, struct host_xrc_handle *handle)
@@ -204,7 +220,8 @@ void host_xrc_close(struct host *host, struct host_xrc_handle *handle)
         return;
     /* It stops at once, however long its owner takes to free it. */
     host_qp_modify(host, proxy, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
-    peer_say(peer_of_number(adapter, qpn), GREETING_XRC_CLOSED);
+    if (!peer_say_about_qp(peer_of_number(adapter, qpn), GREETING_XRC_CLOSED, qpn, 0))
+        peer_say(peer_of_number(adapter, qpn), GREETING_XRC_CLOSED);
 }
 
 void xrc_take_event(struct adapter *adapter, uint32_t qpn, unsigned event)
@@ -217,32 +234,24 @@ void xrc_take_event(struct adapter *adapter, uint32_t qpn, unsigned event)
         adapter->host.face->xrc_event(container_of(node, struct host_xrc_handle, node), event);
 }
 
-struct news {
-    struct adapter *adapter;
-    uint32_t qpn;
-    enum hca_event event;
-};
-
-static void tell(void *context, uint64_t cell, int member)
+static void tell(struct adapter *adapter, int member, uint32_t qpn, enum hca_event event)
 {
-    const struct news *news = context;
-    struct peer *peer = peer_of_member(news->adapter, member);
+    struct peer *peer = peer_of_member(adapter, member);
 
-    (void)cell;
-    if (peer)
-        peer_say_xrc_event(peer, news->qpn, news->event);
+    if (peer && !peer_say_about_qp(peer, GREETING_XRC_EVENT, qpn, event))
+        log_error("QP %#x: cannot tell process %d of an event", qpn, peer->process);
 }
 
 void host_xrc_raise(struct host_qp *qp, enum hca_event event)
 {
-    struct news news = {adapter_of_qp(qp), qp->hca.shared->qpn, event};
-    struct host *host = &news.adapter->host;
+    struct adapter *adapter = adapter_of_qp(qp);
+    uint32_t qpn = qp->hca.shared->qpn;
 
-    xrc_take_event(news.adapter, news.qpn, event);
+    xrc_take_event(adapter, qpn, event);
     if (qp->is_proxy)
-        tell(&news, 0, host_block_owner(host, news.qpn >> HOST_BLOCK_BITS));
-    fabric_visit_claims(&host->fabric, CLAIM_XRC_QP, first_cell(news.qpn),
-                        first_cell(news.qpn + 1) - 1, tell, &news);
+        tell(adapter, host_block_owner(&adapter->host, qpn >> HOST_BLOCK_BITS), qpn, event);
+    for (struct roster_walk walk = {0}; next_claim(&adapter->host, qpn, &walk);)
+        tell(adapter, walk.member, qpn, event);
 }
 
 static void adopt(struct adapter *adapter, struct hca_qp_shared *old)
@@ -257,7 +266,7 @@ static void adopt(struct adapter *adapter, struct hca_qp_shared *old)
         return;
     }
     if (known)
-        release_claim(&adapter->host, qpn);
+        release_claim(&adapter->host, entry);
     else
         add_entry(adapter, entry, qpn);
     entry->is_ours = true;

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -82,9 +83,10 @@ static void serve_orders(void)
     for (struct order order; HEAR(order);) {
         memset(source, order.value, order.length);
         if (order.stops_halfway) {
-            /* A fault in its source stops the writer in the middle of its memcpy. */
+            /* A fault in its source stops the writer in its memcpy, if softhca does not expect it.
+             */
             signal(SIGSEGV, stop_and_then_go_on);
-            REQUIRE(mprotect(source + SIZE / 2, PAGE_ALIGNMENT, PROT_NONE) == 0);
+            REQUIRE(syscall(SYS_mprotect, source + SIZE / 2, PAGE_ALIGNMENT, PROT_NONE) == 0);
         }
         sge.length = order.length;
         wr.wr.rdma.remote_addr = order.address;
