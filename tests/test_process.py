@@ -34,7 +34,8 @@ def test_within_limits_on_memory(make_fabric, way, case):
 @pytest.mark.skipif(not IS_ROOT, reason="needs root")
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("case", [
-    "changes_user", "changes_user_and_root", "real_time_spinner", "locked_before", "locked_after"])
+    "changes_user", "changes_user_and_root", "real_time_from_the_start", "real_time_later",
+    "locked_before", "locked_after"])
 def test_as_root(fabric, case):
     fabric.run("process_cases", case, as_user=False)
 

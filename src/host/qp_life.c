@@ -8,6 +8,7 @@
  *   - A new life sends nothing while answers to the old one may still come.
  */
 #include "host/tap.h"
+#include "host/thread_setup.h"
 #include "host/xrc.h"
 
 #define HOLD_RECHECK_TIME MILLISECOND
@@ -178,6 +179,8 @@ int host_qp_modify(struct host *host, struct host_qp *qp, enum hca_qp_state to,
         route_forget(qp);
     else if (mask & HCA_ATTR_PATH)
         route_qp(qp);
+    if (to == HCA_RTR)
+        thread_outrank_caller(); /* which may spin for the first WRITE next */
     if (from == HCA_RTR && to == HCA_RTS && !qp->is_proxy)
         begin_sending(qp);
     hca_send_acks(&host->hca);

@@ -1,5 +1,6 @@
 #include "host/thread_setup.h"
 
+#include "base/portable.h"
 #include "link/task_stat.h"
 
 #include <link.h>
@@ -16,6 +17,7 @@
 #define STACK_SIZE   (512U << 10)
 #define THREAD_SLICE (100 * MICROSECOND)
 
+static _Atomic pid_t our_thread;
 static pthread_key_t main_key;
 static atomic_bool main_has_left;
 static void (*_Atomic notify_of_main)(void);
@@ -72,25 +74,55 @@ static void leave_single_cpu(void)
     sched_setaffinity(0, sizeof(cpus), &cpus);
 }
 
+struct schedule {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+};
+
+static struct schedule schedule_of(pid_t thread)
+{
+    struct schedule schedule = {0};
+
+    syscall(SYS_sched_getattr, thread, &schedule, sizeof(schedule), 0);
+    return schedule;
+}
+
+/* Its own priority is the next best, where the limit allows no higher. */
+void thread_outrank(int priority)
+{
+    int saved_errno = errno;
+    pid_t thread = our_thread;
+
+    for (int wanted = priority + 1; thread && priority > 0 && wanted >= priority; wanted--)
+        if (schedule_of(thread).priority >= (uint32_t)wanted ||
+            !syscall(SYS_sched_setscheduler, thread, SCHED_FIFO,
+                     &(struct sched_param){.sched_priority = wanted}))
+            break;
+    errno = saved_errno;
+}
+
+void thread_outrank_caller(void)
+{
+    int saved_errno = errno;
+
+    thread_outrank((int)schedule_of(0).priority);
+    errno = saved_errno;
+}
+
 void thread_ask_for_cpu(void)
 {
-    struct {
-        uint32_t size, policy;
-        uint64_t flags;
-        int32_t nice;
-        uint32_t priority;
-        uint64_t runtime, deadline, period;
-    } attributes = {0};
+    struct schedule schedule = schedule_of(0);
 
+    our_thread = gettid();
     leave_single_cpu();
-    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0))
-        return;
-    /* Either lets it preempt the program; a short slice does from Linux 6.12. */
-    if (attributes.policy == SCHED_FIFO || attributes.policy == SCHED_RR)
-        attributes.priority++;
-    else if (attributes.policy == SCHED_OTHER)
-        attributes.runtime = THREAD_SLICE;
-    syscall(SYS_sched_setattr, 0, &attributes, 0);
+    thread_outrank((int)schedule.priority);
+    /* From Linux 6.12, a short slice lets it preempt a program that spins on its memory. */
+    schedule.runtime = THREAD_SLICE;
+    if (schedule.size && schedule.policy == SCHED_OTHER)
+        syscall(SYS_sched_setattr, 0, &schedule, 0);
 }
 
 static void note_main_leaving(void *unused)
@@ -111,6 +143,7 @@ __attribute__((constructor)) static void mark_first_thread(void)
 
 void thread_mark_main(void)
 {
+    our_thread = 0;
     main_has_left = false;
     pthread_setspecific(main_key, &main_key);
 }

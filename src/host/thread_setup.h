@@ -9,6 +9,10 @@ int thread_start(void *(*run)(void *), void *argument);
 /* On that thread: asks the scheduler to run it also while the program spins. */
 void thread_ask_for_cpu(void);
 
+/* From any thread: keeps ours above a real-time priority of the program's, or the caller's. */
+void thread_outrank(int priority);
+void thread_outrank_caller(void);
+
 /* In a forked child, where the caller has become the main thread. */
 void thread_mark_main(void);
 

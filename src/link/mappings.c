@@ -4,8 +4,10 @@
 #include "base/raw_memory.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/sysmacros.h>
 
 /* Larger inaccessible mappings are reserved address space, such as malloc's arenas have. */
@@ -18,6 +20,33 @@ static bool is_guard_below(const struct mapping *below, const struct mapping *ma
 {
     return below && below->end == mapping->start && below->protection == PROT_NONE &&
            below->end - below->start <= MAX_GUARD_SIZE;
+}
+
+/* Linux 6.11 and later answer this on the file of mappings, in logarithmic time. */
+struct query {
+    uint64_t size, flags, address;
+    uint64_t start, end, rights, page_size, offset, inode;
+    uint32_t device_major, device_minor, name_size, build_id_size;
+    uint64_t name, build_id;
+};
+
+#define QUERY_MAPPING _IOWR('f', 17, struct query)
+
+enum { IS_READABLE = 1, IS_WRITABLE = 2, IS_EXECUTABLE = 4, IS_SHARED = 8, OR_THE_NEXT = 16 };
+
+static void classify(struct mapping *mapping, bool is_shared, const char *name,
+                     const struct mapping *below)
+{
+    bool is_ours = strstr(name, "/memfd:softhca-");
+
+    mapping->is_shared = is_shared && !is_ours;
+    mapping->is_segment = is_ours && mapping->offset != mapping->start;
+    if (mapping->inode || is_shared)
+        mapping->kind = MAPPING_OTHER;
+    else if (strstr(name, "stack") || is_guard_below(below, mapping))
+        mapping->kind = MAPPING_STACK;
+    else
+        mapping->kind = MAPPING_ANONYMOUS;
 }
 
 /* A line is "START-END rwxp OFFSET MAJOR:MINOR INODE NAME". */
@@ -42,17 +71,7 @@ static bool parse(char *line, struct mapping *mapping, const struct mapping *bel
         return false;
     mapping->device = makedev(device_major, strtoul(line + 1, &line, 16));
     mapping->inode = strtoull(line, &line, 10);
-
-    bool is_ours = strstr(line, " /memfd:softhca-");
-
-    mapping->is_shared = rights[3] != 'p' && !is_ours;
-    mapping->is_segment = is_ours && mapping->offset != mapping->start;
-    if (mapping->inode || mapping->is_shared)
-        mapping->kind = MAPPING_OTHER;
-    else if (strstr(line, "stack") || is_guard_below(below, mapping))
-        mapping->kind = MAPPING_STACK;
-    else
-        mapping->kind = MAPPING_ANONYMOUS;
+    classify(mapping, rights[3] != 'p', line, below);
     return true;
 }
 
@@ -104,14 +123,58 @@ static bool read_lines(int fd, struct mappings *mappings, uintptr_t limit)
     return count == 0;
 }
 
-bool mappings_read(struct mappings *mappings, uintptr_t limit)
+static bool query_range(int fd, struct mappings *mappings, uintptr_t start, uintptr_t end)
+{
+    char name[PATH_MAX];
+
+    for (struct query query; start < end; start = query.end) {
+        query = (struct query){sizeof(query), OR_THE_NEXT, start, .name_size = sizeof(name),
+                               .name = (uintptr_t)name};
+        name[0] = '\0';
+        if (syscall(SYS_ioctl, fd, QUERY_MAPPING, &query))
+            return errno == ENOENT;
+        if (mappings->count == mappings->capacity && !grow(mappings))
+            return false;
+
+        struct mapping *mapping = &mappings->list[mappings->count++];
+
+        *mapping = (struct mapping){
+            .start = query.start,
+            .end = query.end,
+            .offset = query.offset,
+            .device = makedev(query.device_major, query.device_minor),
+            .inode = query.inode,
+            .protection = (query.rights & IS_READABLE ? PROT_READ : 0) |
+                          (query.rights & IS_WRITABLE ? PROT_WRITE : 0) |
+                          (query.rights & IS_EXECUTABLE ? PROT_EXEC : 0),
+        };
+        classify(mapping, query.rights & IS_SHARED, name, mappings->count > 1 ? mapping - 1 : NULL);
+    }
+    return true;
+}
+
+/* With the one below the first, which shows whether that is a stack. */
+static bool query_around(int fd, struct mappings *mappings, uintptr_t start, uintptr_t end)
+{
+    bool is_answered = query_range(fd, mappings, start, start + 1);
+    uintptr_t first = mappings->count ? MIN(mappings->list->start, start) : start;
+
+    mappings->count = 0;
+    is_answered = is_answered && query_range(fd, mappings, first - 1, end);
+    if (!is_answered)
+        mappings->count = 0;
+    return is_answered;
+}
+
+bool mappings_read_range(struct mappings *mappings, uintptr_t start, uintptr_t end)
 {
     *mappings = (struct mappings){0};
     descriptors_lock();
 
     /* /proc/self is the main thread, which shows no mappings once it has left. */
     int fd = (int)syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/maps", O_RDONLY | O_CLOEXEC);
-    bool is_whole = fd >= 0 && read_lines(fd, mappings, limit);
+    bool is_whole = fd >= 0 && ((start && query_around(fd, mappings, start, end)) ||
+                                read_lines(fd, mappings, end));
 
     if (fd >= 0)
         syscall(SYS_close, fd);

@@ -29,8 +29,13 @@ struct mappings {
 };
 
 /*
- * Reads those that start below `limit`. Returns false if they cannot be read; free them either way.
- * Neither call uses malloc, so an allocator or a fork handler may be the caller.
+ * Reads those in a range, and perhaps others. Returns false if they cannot be read; free them
+ * either way. No call here uses malloc, so an allocator or a fork handler may be the caller.
  */
-bool mappings_read(struct mappings *mappings, uintptr_t limit);
+bool mappings_read_range(struct mappings *mappings, uintptr_t start, uintptr_t end);
 void mappings_free(struct mappings *mappings);
+
+static inline bool mappings_read(struct mappings *mappings, uintptr_t limit)
+{
+    return mappings_read_range(mappings, 0, limit);
+}

@@ -13,7 +13,8 @@
 /* A move needs this much memory twice over. */
 #define MOVE_STEP (64U << 20)
 /* Half of Linux's default limit: each move may split a mapping in three. */
-#define MAX_MAPPINGS 32000
+#define MAX_MAPPINGS         32000
+#define TAKES_BETWEEN_COUNTS 512
 
 static bool transfer(long call, int fd, uintptr_t address, size_t length, uint64_t offset)
 {
@@ -82,10 +83,38 @@ static bool make_private(const struct page_file *file, const struct mapping *map
     return true;
 }
 
+static bool has_data(const struct page_file *file, uintptr_t start, uintptr_t end)
+{
+    off_t data = start < end ? lseek(file->fd, (off_t)start, SEEK_DATA) : -1;
+
+    return data >= 0 && (uintptr_t)data < end;
+}
+
+/* Reads all mappings only if part of the file's range is not mapped at its own address. */
+static bool read_mappings_of(const struct page_file *file, struct mappings *mappings,
+                             uintptr_t start, uintptr_t end)
+{
+    bool is_read = mappings_read_range(mappings, start, end), may_be_elsewhere = false;
+
+    for (size_t i = 0; i < mappings->count && start < end; i++) {
+        const struct mapping *mapping = &mappings->list[i];
+
+        if (!is_of_file(file, mapping) || mapping->offset != mapping->start ||
+            mapping->end <= start)
+            continue;
+        may_be_elsewhere |= has_data(file, start, MIN(mapping->start, end));
+        start = mapping->end;
+    }
+    if (!may_be_elsewhere && !has_data(file, start, end))
+        return is_read;
+    mappings_free(mappings);
+    return mappings_read(mappings, UINTPTR_MAX);
+}
+
 bool page_file_give_back(struct page_file *file, uintptr_t start, uintptr_t end)
 {
     struct mappings mappings;
-    bool is_private = mappings_read(&mappings, UINTPTR_MAX);
+    bool is_private = read_mappings_of(file, &mappings, start, end);
 
     for (size_t i = 0; is_private && i < mappings.count; i++)
         if (is_of_file(file, &mappings.list[i]))
@@ -103,7 +132,7 @@ void page_file_rejoin(uintptr_t start, uintptr_t end)
     uintptr_t plain_until = start;
     unsigned parts = 0;
 
-    mappings_read(&mappings, end);
+    mappings_read_range(&mappings, start, end);
     for (const struct mapping *at = mappings.list; at < mappings.list + mappings.count; at++) {
         if (at->start <= plain_until && at->end > plain_until && at->kind != MAPPING_OTHER &&
             at->protection == (PROT_READ | PROT_WRITE)) {
@@ -126,8 +155,6 @@ static const char *find_obstacle(const struct page_file *file, const struct mapp
 {
     uintptr_t this_stack = (uintptr_t)__builtin_frame_address(0), covered = start;
 
-    if (mappings->count > MAX_MAPPINGS)
-        return "the process has too many mappings";
     for (size_t i = 0; i < mappings->count; i++) {
         const struct mapping *mapping = &mappings->list[i];
         bool is_ours = is_of_file(file, mapping);
@@ -167,10 +194,29 @@ static bool move_in(const struct page_file *file, uintptr_t start, uintptr_t end
     return true;
 }
 
+/* Counting takes long, so it is done again only when half of the room may have been used up. */
+static bool has_room_for_mappings(struct page_file *file)
+{
+    if (!file->takes_until_count) {
+        struct mappings mappings;
+
+        mappings_read(&mappings, UINTPTR_MAX);
+        file->has_room = mappings.count <= MAX_MAPPINGS;
+        file->takes_until_count =
+            TAKES_BETWEEN_COUNTS + (file->has_room ? (MAX_MAPPINGS - mappings.count) / 4 : 0);
+        mappings_free(&mappings);
+    }
+    file->takes_until_count--;
+    return file->has_room;
+}
+
 const char *page_file_take(struct page_file *file, uintptr_t start, uintptr_t end)
 {
+    if (!has_room_for_mappings(file))
+        return "the process has too many mappings";
+
     struct mappings mappings;
-    const char *obstacle = mappings_read(&mappings, UINTPTR_MAX)
+    const char *obstacle = read_mappings_of(file, &mappings, start, end)
                                ? find_obstacle(file, &mappings, start, end)
                                : "/proc/self/maps cannot be read";
     bool growth = file_growth_begin(); /* the limit may have been lowered since the start */

@@ -14,6 +14,8 @@ struct page_file {
     int fd;
     dev_t device;
     ino_t inode;
+    unsigned takes_until_count;
+    bool has_room; /* for more mappings, at the last count */
     /* During a fork: the file's mappings, each with the address of its private copy as `offset`. */
     struct mappings copies;
 };

@@ -82,7 +82,7 @@ bool disk_mappings_overlap(uintptr_t start, size_t length)
     struct mappings mappings;
     bool overlaps = false;
 
-    mappings_read(&mappings, start + length);
+    mappings_read_range(&mappings, start, start + length);
     for (const struct mapping *at = mappings.list; at < mappings.list + mappings.count; at++)
         overlaps |= at->is_shared && at->end > start && at->start < start + length && is_noted(at);
     mappings_free(&mappings);

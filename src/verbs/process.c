@@ -1,9 +1,11 @@
 /* Stand-ins for the libc functions that act on the whole process, the adapter's parts included. */
 #include "base/fork.h"
+#include "host/thread_setup.h"
 #include "link/mappings.h"
 #include "verbs/context.h"
 #include "verbs/next.h"
 
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -32,6 +34,28 @@ EXPORT int pthread_atfork(void (*before)(void), void (*in_parent)(void), void (*
     return next_pthread_atfork()(before, in_parent, in_child);
 }
 #endif
+
+NEXT(sched_setscheduler)
+NEXT(pthread_setschedparam)
+
+/* A card needs no CPU, but a real-time thread that spins would keep ours from running. */
+EXPORT int sched_setscheduler(pid_t thread, int policy, const struct sched_param *parameters)
+{
+    int result = next_sched_setscheduler()(thread, policy, parameters);
+
+    if (!result && (!thread || !syscall(SYS_tgkill, getpid(), thread, 0)))
+        thread_outrank(parameters->sched_priority);
+    return result;
+}
+
+EXPORT int pthread_setschedparam(pthread_t thread, int policy, const struct sched_param *parameters)
+{
+    int error = next_pthread_setschedparam()(thread, policy, parameters);
+
+    if (!error)
+        thread_outrank(parameters->sched_priority);
+    return error;
+}
 
 NEXT(mlockall)
 

@@ -3,6 +3,7 @@
 #include "cases.h"
 #include "duo.h"
 
+#include <dirent.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <poll.h>
@@ -301,8 +302,27 @@ static void changes_user_and_root(void)
     drop_privileges(true);
 }
 
-/* It spins on one CPU at a real-time priority, and so never lets a thread like itself run there. */
-static void real_time_spinner(void)
+static void take_real_time_priority(void)
+{
+    REQUIRE(!pthread_setschedparam(pthread_self(), SCHED_FIFO,
+                                   &(struct sched_param){.sched_priority = 1}));
+}
+
+/* The adapter's thread is the only other, and the kernel may in the end lend it the CPU anyway. */
+static void expect_to_be_outranked(void)
+{
+    DIR *threads = opendir("/proc/self/task");
+    struct sched_param parameters;
+    int highest = 0;
+
+    for (const struct dirent *entry; threads && (entry = readdir(threads));)
+        if (!syscall(SYS_sched_getparam, strtol(entry->d_name, NULL, 10), &parameters) &&
+            parameters.sched_priority > highest)
+            highest = parameters.sched_priority;
+    REQUIRE(highest == 2 && !closedir(threads));
+}
+
+static void spin_in_real_time(bool from_the_start)
 {
     struct child writer = spawn(write_often);
     cpu_set_t cpus;
@@ -310,15 +330,28 @@ static void real_time_spinner(void)
     CPU_ZERO(&cpus);
     CPU_SET(sched_getcpu(), &cpus);
     REQUIRE(!sched_setaffinity(0, sizeof(cpus), &cpus));
-    REQUIRE(!pthread_setschedparam(pthread_self(), SCHED_FIFO,
-                                   &(struct sched_param){.sched_priority = 1}));
+    if (from_the_start)
+        take_real_time_priority();
     open_end(&end, IBV_QPT_RC, false);
     meet(writer.line, &end);
+    if (!from_the_start)
+        take_real_time_priority();
+    expect_to_be_outranked();
     wake(writer.line);
     for (double since = seconds_on(CLOCK_MONOTONIC);
          !((volatile uint8_t *)end.buffer)[BUFFER_SIZE - 1];)
         REQUIRE(seconds_on(CLOCK_MONOTONIC) - since < 10);
     kill_and_reap(writer);
+}
+
+static void real_time_from_the_start(void)
+{
+    spin_in_real_time(true);
+}
+
+static void real_time_later(void)
+{
+    spin_in_real_time(false);
 }
 
 /* As under gVisor: MADV_POPULATE_* is EINVAL, unless the length is 0. */
@@ -444,7 +477,8 @@ int main(int argc, char **argv)
         CASE(locked_after),
         CASE(changes_user),
         CASE(changes_user_and_root),
-        CASE(real_time_spinner),
+        CASE(real_time_from_the_start),
+        CASE(real_time_later),
         CASE(cannot_populate),
         CASE(registers_files),
         CASE(closes_with_a_cq),
