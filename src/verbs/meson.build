@@ -47,10 +47,11 @@ verbs_sources = verbs_rdma_cm_sources + files(
 verbs_arguments = ['-DSOFTHCA_VERSION="@0@"'.format(meson.project_version())]
 verbs_exports = meson.current_source_dir() / 'exports.map'
 
-# It must end in a tail call, which any instrumentation would prevent.
+# They must end in a tail call, which any instrumentation would prevent.
 verbs_dlopen = static_library(
   'dlopen',
   'dlopen.c',
+  'dlsym.c',
   c_args: [
     '-O2',
     '-foptimize-sibling-calls',
