@@ -8,12 +8,13 @@ MAPPING_CASES = {
     "unmapped": "munmap", "partly_unmapped": "munmap", "mapped_over": "mmap", "remapped": "mremap",
     "remapped_over": "mremap", "shrunk": "mremap", "dropped": "madvise", "removed": "madvise",
     "detached": "shmdt", "mapping_fails": None, "dropped_but_shared": None, "protected": None,
-    "deregistered": None,
+    "deregistered": None, "unmapped_in_turn": "munmap", "unmapped_with_a_hole": "munmap",
 }
 HEAP_CASES = {
     "freed": "free", "reallocated": "realloc", "trimmed": "free", "trimmed_later": "free",
     "trimmed_on_request": "malloc_trim", "break_lowered": "sbrk", "kept_by_the_heap": None,
-    "trimmed_in_a_thread": "free",
+    "trimmed_in_a_thread": "free", "arena_emptied": "free", "freed_beside": "free",
+    "freed_beside_in_a_thread": "free",
 }
 WAYS = ["default", "ring", "seccomp", "zero-copy"]
 

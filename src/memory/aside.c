@@ -7,6 +7,35 @@ enum { PAGES_AT_ONCE = 512 };
 
 #define COPY_STEP (1U << 20)
 
+#define FAR_DISTANCE (64UL << 30)
+#define FAR_ATTEMPTS 16
+
+/*
+ * The kernel's own choice is often a hole that the program has just made, and is about to map or
+ * unmap again. So this goes round a stretch far below the libraries, where new mappings begin.
+ */
+uintptr_t map_far_away(size_t length)
+{
+    static size_t offset;
+    uintptr_t library = page_down((uintptr_t)&offset);
+    size_t page = getpagesize();
+
+    for (int i = 0; i < FAR_ATTEMPTS && library > 4 * FAR_DISTANCE; i++) {
+        uintptr_t wish = library - 2 * FAR_DISTANCE + offset;
+        uintptr_t seed =
+            raw_map(wish, page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+        offset = (offset + length + i * (FAR_DISTANCE / 256)) % FAR_DISTANCE;
+        if (!seed)
+            break;
+        syscall(SYS_munlock, seed, page); /* see raw_map_unlocked() */
+        if (seed == wish && raw_remap(seed, page, length, 0, 0))
+            return seed;
+        raw_unmap(seed, page);
+    }
+    return raw_map_unlocked(length, -1, 0);
+}
+
 static void copy_pages(uintptr_t to, uintptr_t from, size_t length)
 {
     size_t page = getpagesize();
@@ -46,7 +75,7 @@ static bool move_pages(uintptr_t to, uintptr_t from, size_t length, bool *has_mo
 
 bool aside_take(struct aside *aside, uintptr_t start, size_t length, bool may_move)
 {
-    *aside = (struct aside){.address = raw_map_unlocked(length, -1, 0), .has_copied = true};
+    *aside = (struct aside){.address = map_far_away(length), .has_copied = true};
     if (!aside->address)
         return false;
     if (may_move)

@@ -8,6 +8,9 @@ struct aside {
     bool has_moved, has_copied; /* any of its pages */
 };
 
+/* Private zeroes, out of the program's way; or 0. With the registry's lock. */
+uintptr_t map_far_away(size_t length);
+
 /*
  * Moves the pages if it may and the kernel can, and otherwise copies them; those that cannot be
  * read become zeroes. Their old addresses stay mapped. Returns false if there is no memory.

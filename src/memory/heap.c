@@ -1,5 +1,7 @@
 #include "memory/heap.h"
 
+#include "link/guarded.h"
+
 #include <dlfcn.h>
 #include <malloc.h>
 #include <stdlib.h>
@@ -90,10 +92,16 @@ struct chunk {
 
 enum { BEFORE_IS_USED = 1, IS_MAPPED = 2, IS_IN_ARENA = 4, CHUNK_FLAGS = 7 };
 
-/* Up to this size a chunk goes to a cache, and trims nothing. */
+/* Up to this size a chunk goes to a cache if there is room, and then trims nothing. */
 #define CACHED_SIZE 1040
-/* Other threads' arenas lie in heaps of this size and alignment, whose third word is their use. */
+/* Other threads' arenas lie in heaps of this size and alignment. */
 #define ARENA_HEAP_SIZE (64UL << 20)
+
+struct arena_heap {
+    const void *arena;
+    const struct arena_heap *before;
+    size_t size; /* in use */
+};
 
 static const struct chunk *chunk_of(const void *block)
 {
@@ -110,56 +118,104 @@ uintptr_t heap_break(void)
     return (uintptr_t)__atomic_load_n(&__curbrk, __ATOMIC_RELAXED);
 }
 
-static uintptr_t heap_end_of(const struct chunk *chunk)
+static const struct arena_heap *arena_heap_of(const struct chunk *chunk)
 {
-    const size_t *heap = (const size_t *)((uintptr_t)chunk & -ARENA_HEAP_SIZE);
-
-    return chunk->size & IS_IN_ARENA ? (uintptr_t)heap + heap[2] : heap_break();
+    return chunk->size & IS_IN_ARENA ? (void *)((uintptr_t)chunk & -ARENA_HEAP_SIZE) : NULL;
 }
 
 /* The heap shrinks by a free that reaches its top: the last chunk, which is always free. */
-static struct change foresee_trim(const struct chunk *chunk, const char *cause)
+struct trim {
+    const struct arena_heap *heap; /* or NULL, for the main one */
+    uintptr_t top, end;            /* of the top that the free makes; or 0 */
+    struct change change;
+};
+
+/* glibc trims only a top above some size, which it raises by itself but never lowers. */
+static atomic_size_t largest_top_kept;
+
+void heap_forget_tuning(void)
+{
+    largest_top_kept = 0;
+}
+
+/* A change copies the pinned pages at the top, so there is one only if a trim is likely. */
+static void begin_trim(struct trim *trim, const struct chunk *chunk, const char *cause)
 {
     uintptr_t start = (uintptr_t)chunk - (chunk->size & BEFORE_IS_USED ? 0 : chunk->before);
     uintptr_t end = end_of(chunk);
+    const struct arena_heap *heap = arena_heap_of(chunk);
 
+    *trim = (struct trim){.heap = heap};
     if (end - start <= CACHED_SIZE)
-        return (struct change){0};
+        return;
     /* Pages that peers map would outlast a trim. Only now is nobody storing to them. */
     if (range_note_freed((uintptr_t)chunk, end))
         announce(change_of(CHANGE_UNSHARE, page_up((uintptr_t)(chunk + 1)), page_down(end), cause));
 
-    uintptr_t heap_end = heap_end_of(chunk);
-    bool reaches_top = end_of((const struct chunk *)end) == heap_end;
+    uintptr_t heap_end = heap ? (uintptr_t)heap + heap->size : heap_break();
 
-    return change_of(CHANGE_MAY_DROP, start, reaches_top ? heap_end : 0, cause);
+    if (end_of((const struct chunk *)end) != heap_end)
+        return;
+    /* A later heap that is empty goes at any size, and the free then reaches the one before it. */
+    if (heap && heap->before && page_down(start) == (uintptr_t)heap)
+        trim->change = change_of(CHANGE_MAY_DROP_FREED, 0, PTRDIFF_MAX, cause);
+    else if (range_is_pinned(start, heap_end))
+        *trim = (struct trim){.heap = heap, .top = start, .end = heap_end};
+    if (trim->end - trim->top > largest_top_kept && end - (uintptr_t)chunk > CACHED_SIZE)
+        trim->change = change_of(CHANGE_MAY_DROP, start, heap_end, cause);
+    changes_begin(&trim->change, 1);
 }
 
-/* It also shrinks when cached chunks are merged. That shows only afterwards, with the contents
- * gone. */
-static void notice_trim(uintptr_t old_end)
+/* Another thread may have unmapped it by now, and then it is 0. */
+static size_t peek(const size_t *word)
 {
-    if (unlikely(heap_break() < old_end))
-        announce(change_of(CHANGE_MAY_DROP, page_up(heap_break()), old_end, "free"));
+    size_t value;
+
+    return guarded_copy(&value, word, sizeof(value)) ? value : 0;
 }
 
-static OUT_OF_LINE void free_with_care(void *block, void (*next)(void *))
+/* An unforeseen trim shows only afterwards, with the contents gone. */
+static void notice_trim(uintptr_t new_end, uintptr_t old_end)
+{
+    if (unlikely(new_end < old_end))
+        announce(change_of(CHANGE_MAY_DROP, page_up(new_end), old_end, "free"));
+}
+
+static void end_trim(struct trim *trim)
+{
+    size_t size = trim->end - trim->top;
+
+    changes_end(&trim->change, 1, true);
+    if (size && trim->change.is_under_way) {
+        if ((peek(&((const struct chunk *)trim->top)->size) & ~CHUNK_FLAGS) == size)
+            largest_top_kept = size;
+    } else if (size && trim->heap) {
+        notice_trim((uintptr_t)trim->heap + peek(&trim->heap->size), trim->end);
+    }
+}
+
+static OUT_OF_LINE void free_mapping(void *block, void (*next)(void *))
 {
     const struct chunk *chunk = chunk_of(block);
-    struct change changes[2] = {0};
     uintptr_t header_end = page_up((uintptr_t)block);
+    /* free() has yet to read the header, so that page cannot be moved. */
+    struct change changes[] = {
+        change_of(CHANGE_DISCARD, (uintptr_t)chunk - chunk->before, header_end, "free"),
+        change_of(CHANGE_UNMAP, header_end, end_of(chunk), "free"),
+    };
 
-    if (chunk->size & IS_MAPPED) {
-        /* free() has yet to read the header, so that page cannot be moved. */
-        changes[0] =
-            change_of(CHANGE_DISCARD, (uintptr_t)chunk - chunk->before, header_end, "free");
-        changes[1] = change_of(CHANGE_UNMAP, header_end, end_of(chunk), "free");
-    } else {
-        changes[0] = foresee_trim(chunk, "free");
-    }
     changes_begin(changes, ARRAY_SIZE(changes));
     next(block);
     changes_end(changes, ARRAY_SIZE(changes), true);
+}
+
+static OUT_OF_LINE void free_on_heap(void *block, void (*next)(void *))
+{
+    struct trim trim;
+
+    begin_trim(&trim, chunk_of(block), "free");
+    next(block);
+    end_trim(&trim);
 }
 
 void heap_free(void *block, void (*next)(void *))
@@ -169,9 +225,11 @@ void heap_free(void *block, void (*next)(void *))
     if (!is_libcs ||
         (chunk_of(block)->size < CACHED_SIZE && (chunk_of(block)->size & BEFORE_IS_USED)))
         next(block);
+    else if (chunk_of(block)->size & IS_MAPPED)
+        free_mapping(block, next);
     else
-        free_with_care(block, next);
-    notice_trim(heap_end);
+        free_on_heap(block, next);
+    notice_trim(heap_break(), heap_end); /* merging cached chunks may also lead to one */
 }
 
 void *heap_reallocate(void *block, size_t size, void *(*next)(void *, size_t))
@@ -193,14 +251,14 @@ void *heap_reallocate(void *block, size_t size, void *(*next)(void *, size_t))
                                   (uintptr_t)chunk + needed, end_of(chunk));
     }
 
-    struct change change = foresee_trim(chunk, "realloc");
+    struct trim trim;
 
-    changes_begin(&change, 1);
+    begin_trim(&trim, chunk, "realloc");
 
     void *result = next(block, size);
 
-    changes_end(&change, 1, true);
-    notice_trim(heap_end);
+    end_trim(&trim);
+    notice_trim(heap_break(), heap_end);
     return result;
 }
 

@@ -15,6 +15,9 @@ void heap_meet_allocator(void (*next_free)(void *));
 /* Where glibc's main heap ends. */
 uintptr_t heap_break(void);
 
+/* For when the program has changed glibc's thresholds. */
+void heap_forget_tuning(void);
+
 /* These call `next` and see to the pins. Only for when anything is pinned. */
 void heap_free(void *block, void (*next)(void *));
 void *heap_reallocate(void *block, size_t size, void *(*next)(void *, size_t));

@@ -3,6 +3,7 @@
 #include "base/fork.h"
 #include "base/lock.h"
 #include "base/raw_memory.h"
+#include "memory/aside.h"
 #include "memory/changes.h"
 #include "memory/registry.h"
 
@@ -74,7 +75,7 @@ void record_free(void *record)
 
 void *record_allocate(void)
 {
-    struct piece *fresh = free_records ? NULL : (void *)raw_map_unlocked(RECORDS_SIZE, -1, 0);
+    struct piece *fresh = free_records ? NULL : (void *)map_far_away(RECORDS_SIZE);
 
     for (size_t i = 0; fresh && i < RECORDS_SIZE / sizeof(*fresh); i++)
         record_free(&fresh[i]);

@@ -50,7 +50,16 @@ EXPORT void *realloc(void *block, size_t size)
 #ifdef __GLIBC__
 
 NEXT(malloc_trim)
+NEXT(mallopt)
 NEXT(brk)
+
+EXPORT int mallopt(int parameter, int value)
+{
+    int result = next_mallopt()(parameter, value);
+
+    heap_forget_tuning();
+    return result;
+}
 
 EXPORT int malloc_trim(size_t pad)
 {

@@ -176,6 +176,27 @@ static void mapped_over(void)
     expect_apart(0);
 }
 
+/* The program takes a hole that it has made for its own, so no pages may be kept there. */
+static void unmapped_in_turn(void)
+{
+    enum { SIZE = 16 * BLOCK + 4096 * 16 }; /* larger than any earlier hole */
+    uint8_t *whole = map(NULL, 2 * SIZE, MAP_PRIVATE), *block = pin(whole, SIZE);
+
+    REQUIRE(!munmap(whole + SIZE, SIZE) && !munmap(block, SIZE));
+    memset(map(whole, 2 * SIZE, MAP_PRIVATE | MAP_FIXED_NOREPLACE), FOREIGN, 2 * SIZE);
+    expect_apart(0);
+    REQUIRE(is_all(whole, 2 * SIZE, FOREIGN));
+}
+
+static void unmapped_with_a_hole(void)
+{
+    enum { SIZE = 16 * BLOCK + 4096 * 16 };
+    uint8_t *whole = map(NULL, 2 * SIZE, MAP_PRIVATE), *block = pin(whole, SIZE);
+
+    REQUIRE(!munmap(whole + SIZE, SIZE) && !munmap(whole, 2 * SIZE));
+    use_every_way(block, OLD);
+}
+
 static void mapping_fails(void)
 {
     uint8_t *block = pin_mapping(MAP_PRIVATE);
@@ -413,11 +434,85 @@ static void *trim_arena(void *unused)
     return unused;
 }
 
-static void trimmed_in_a_thread(void)
+static void in_a_thread(void *(*run)(void *))
 {
     pthread_t thread;
 
-    REQUIRE(!pthread_create(&thread, NULL, trim_arena, NULL) && !pthread_join(thread, NULL));
+    REQUIRE(!pthread_create(&thread, NULL, run, NULL) && !pthread_join(thread, NULL));
+}
+
+static void trimmed_in_a_thread(void)
+{
+    in_a_thread(trim_arena);
+}
+
+/* A thread's arena grows by heaps of 64 MiB, and one free() may unmap several. */
+static void *empty_arena(void *unused)
+{
+    enum { SIZE = 24 * BLOCK, COUNT = 6, HEAP = 64 * BLOCK };
+    uint8_t *hole = malloc(BLOCK / 16), *blocks[COUNT];
+
+    REQUIRE(mallopt(M_MMAP_THRESHOLD, 32 * BLOCK));
+    for (int i = 0; i < COUNT; i++)
+        REQUIRE((blocks[i] = malloc(SIZE)));
+    free(hole);
+
+    uint8_t *block = pin(blocks[2] + BLOCK, BLOCK);
+
+    for (int i = 0; i < COUNT; i++)
+        free(blocks[i]);
+    map(block - (uintptr_t)block % HEAP, HEAP, MAP_PRIVATE | MAP_FIXED_NOREPLACE);
+    expect_apart(0);
+    return unused;
+}
+
+static void arena_emptied(void)
+{
+    in_a_thread(empty_arena);
+}
+
+/* A cache keeps freed blocks registered. Other blocks beside them must stay cheap to free. */
+static void *free_beside_a_region(void *unused)
+{
+    enum { SIZE = 6 * BLOCK };
+    void *volatile hole = malloc(BLOCK / 16), *volatile fence = malloc(BLOCK / 16);
+
+    REQUIRE(fence && mallopt(M_MMAP_THRESHOLD, 8 * BLOCK) && mallopt(M_TRIM_THRESHOLD, 16 * BLOCK));
+
+    uint8_t *block = malloc(SIZE), *volatile other = malloc(BLOCK / 4);
+
+    free(hole);
+    pin(block, SIZE);
+    other = realloc(other, 1000);
+    free(region->addr);
+
+    double start = seconds_on(CLOCK_THREAD_CPUTIME_ID);
+
+    /* First one that stays in the thread's cache, just below the top; then the top itself. */
+    for (int i = 0; i < 500; i++) {
+        free(other);
+        other = malloc(1000);
+    }
+    free(realloc(other, BLOCK / 4));
+    for (int i = 0; i < 500; i++)
+        free((other = malloc(BLOCK / 4)));
+    REQUIRE(seconds_on(CLOCK_THREAD_CPUTIME_ID) - start < 0.2);
+
+    REQUIRE(mallopt(M_TRIM_THRESHOLD, BLOCK / 8));
+    free((other = malloc(BLOCK / 4)));
+    REQUIRE((other = malloc(SIZE)) == region->addr);
+    expect_apart(SIZE / 2);
+    return unused;
+}
+
+static void freed_beside(void)
+{
+    free_beside_a_region(NULL);
+}
+
+static void freed_beside_in_a_thread(void)
+{
+    in_a_thread(free_beside_a_region);
 }
 
 /* No unmapping tells a registration cache otherwise, so it uses the old key for the next block. */
@@ -485,6 +580,8 @@ int main(int argc, char **argv)
         CASE(unmapped),
         CASE(partly_unmapped),
         CASE(mapped_over),
+        CASE(unmapped_in_turn),
+        CASE(unmapped_with_a_hole),
         CASE(mapping_fails),
         CASE(remapped),
         CASE(remapped_over),
@@ -505,6 +602,9 @@ int main(int argc, char **argv)
         CASE(trimmed_later),
         CASE(trimmed_on_request),
         CASE(trimmed_in_a_thread),
+        CASE(arena_emptied),
+        CASE(freed_beside),
+        CASE(freed_beside_in_a_thread),
         CASE(kept_by_the_heap),
         CASE(break_lowered),
 #endif
