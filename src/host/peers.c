@@ -97,22 +97,15 @@ static void forget(struct peer *peer)
     free_peer(peer);
 }
 
-static struct peer *any_connection_to(struct adapter *adapter, int member)
-{
-    list_for_each (node, &adapter->peers)
-        if (container_of(node, struct peer, node)->member == member)
-            return container_of(node, struct peer, node);
-    return NULL;
-}
-
 /* Two members that connected to each other at the same moment have two connections. */
 static void part_from(struct adapter *adapter, int member)
 {
     list_for_each (node, &adapter->peers)
         if (container_of(node, struct peer, node)->member == member)
             peer_receive_all(container_of(node, struct peer, node));
-    for (struct peer *peer; (peer = any_connection_to(adapter, member));)
-        forget(peer);
+    list_for_each (node, &adapter->peers)
+        if (container_of(node, struct peer, node)->member == member)
+            forget(container_of(node, struct peer, node));
 
     log_call("member %d left the fabric", member);
     xrc_end_abandoned(adapter, 0);
