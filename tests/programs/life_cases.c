@@ -87,19 +87,17 @@ static void serve_two(int line)
     open_end(&second, IBV_QPT_RC, false);
     REQUIRE(!post_receive(&end, 64));
     meet(line, &end);
-    REQUIRE(!join(&second, end.peer));
     tell(line, &second.card, sizeof(second.card));
     await(line);
 }
 
-/* The first QP's ACK must not complete a request to the second, which has no receive. */
+/* The first QP's ACK must not complete a request to the second, which is not even connected. */
 static void old_answer(void)
 {
     struct child child = spawn(serve_two);
     struct card second;
 
     open_end(&end, IBV_QPT_RC, false);
-    end.attr.rnr_retry = 0;
     meet(child.line, &end);
     hear(child.line, &second, sizeof(second));
     stop(child);
@@ -107,7 +105,7 @@ static void old_answer(void)
     reset_and_rejoin(&end, second, false);
     send_byte(&end, NEW);
     resume(child);
-    REQUIRE(await_completion(&end).status == IBV_WC_RNR_RETRY_EXC_ERR);
+    REQUIRE(await_completion(&end).status == IBV_WC_RETRY_EXC_ERR);
     wake(child.line);
     reap(child);
 }
@@ -119,14 +117,11 @@ static void reregister(int line)
     exchange(line, &end);
     REQUIRE(!post_receive(&end, 8));
     spin(&end);
-    raise(SIGSTOP);
-
-    static uint8_t other[8];
-
-    REQUIRE(!ibv_dereg_mr(end.mr) && (end.mr = ibv_reg_mr(end.pd, other, 8, ALL_RIGHTS)));
+    in_step(line); /* the lease outlasts this, so the message stays in the ring */
+    REQUIRE(!ibv_dereg_mr(end.mr));
     expect_success(&end);
     REQUIRE(end.buffer[0] == OLD);
-    await(line);
+    in_step(line);
 }
 
 /* A message that was sent before a deregistration has arrived before it. */
@@ -137,9 +132,9 @@ static void old_key(void)
     open_end(&end, IBV_QPT_RC, false);
     meet(child.line, &end);
     exchange(child.line, &end);
-    await_stop(child);
+    await(child.line);
     send_byte(&end, OLD);
-    resume(child);
+    in_step(child.line);
     expect_success(&end);
     wake(child.line);
     reap(child);
