@@ -87,7 +87,7 @@ static int move_up(int fd, int floor)
     return -1;
 }
 
-/* The table is whole at every moment, for a signal handler. A fork handler may not use malloc. */
+/* The table is whole at every moment, for a signal handler. An allocator may be the caller. */
 static bool make_room(int fd)
 {
     if ((unsigned)fd < capacity)

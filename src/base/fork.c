@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdlib.h>
 
 static struct fork_handlers watchers[FORK_RANKS];
 
@@ -38,8 +39,14 @@ void fork_register(void)
 {
     static atomic_bool is_registered;
 
-    if (!atomic_exchange(&is_registered, true))
-        pthread_atfork(before, in_parent, in_child);
+    if (atomic_exchange(&is_registered, true))
+        return;
+
+    /* An allocator registers its handlers at its first use. */
+    void *volatile block = malloc(1);
+
+    free(block);
+    pthread_atfork(before, in_parent, in_child);
 }
 
 void fork_watch(enum fork_rank rank, struct fork_handlers handlers)

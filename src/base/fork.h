@@ -1,7 +1,7 @@
 /*
- * The library's fork handlers. They are registered before any of the program's, so they run last
- * before a fork and first after it, and the program's own may call verbs or wait for threads that
- * do. An allocator may hold all its locks by then, so a handler must not call malloc() or free().
+ * The library's fork handlers. They are registered after the allocator's and before any of the
+ * program's. So the program's own may call verbs, or wait for threads that do; and whoever holds a
+ * lock of ours can still allocate while a fork waits for it.
  */
 #pragma once
 

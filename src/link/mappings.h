@@ -30,7 +30,7 @@ struct mappings {
 
 /*
  * Reads those in a range, and perhaps others. Returns false if they cannot be read; free them
- * either way. No call here uses malloc, so an allocator or a fork handler may be the caller.
+ * either way. No call here uses malloc, so an allocator may be the caller.
  */
 bool mappings_read_range(struct mappings *mappings, uintptr_t start, uintptr_t end);
 void mappings_free(struct mappings *mappings);

@@ -314,7 +314,7 @@ static void part_from_parent(struct context *context)
     struct async_queue *queue = &context->async;
     int *fd = &context->verbs.context.async_fd;
 
-    start_queue(queue); /* the parent's events stay allocated: a fork handler may not free */
+    start_queue(queue); /* the parent's events are about objects that are dead here */
     queue->bell = -1;   /* closed already, like all that is kept */
     if (!has_descriptor(context))
         return;

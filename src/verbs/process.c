@@ -6,32 +6,42 @@
 #include "verbs/next.h"
 
 #include <sched.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Another library's constructor may run before ours, and must not get its handlers in first. */
-#ifdef __GLIBC__
-/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
-int __register_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void),
-                      void *library);
+/* A sanitizer registers its handlers before it can run code that it has instrumented. */
+#define UNSANITIZED __attribute__((no_sanitize("address", "thread")))
 
-NEXT(__register_atfork)
-
-EXPORT int __register_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void),
-                             void *library)
+/* Another library's constructor may run before ours. Only the allocator's may get in first. */
+static UNSANITIZED void register_ours_before(void (*handler)(void))
 {
-    fork_register();
-    return next___register_atfork()(before, in_parent, in_child, library);
+    Dl_info caller, allocator;
+
+    if (!dladdr((void *)handler, &caller) || !dladdr((void *)malloc, &allocator) ||
+        caller.dli_fbase != allocator.dli_fbase)
+        fork_register();
 }
-/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
-#else
-NEXT(pthread_atfork)
 
-EXPORT int pthread_atfork(void (*before)(void), void (*in_parent)(void), void (*in_child)(void))
+#ifdef __GLIBC__
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+EXPORT UNSANITIZED int __register_atfork(void (*before)(void), void (*in_parent)(void),
+                                         void (*in_child)(void), void *library)
 {
-    fork_register();
-    return next_pthread_atfork()(before, in_parent, in_child);
+    __typeof__(__register_atfork) *next = dlsym(RTLD_NEXT, "__register_atfork");
+
+    register_ours_before(before ?: in_child ?: in_parent);
+    return next(before, in_parent, in_child, library);
+}
+#else
+EXPORT UNSANITIZED int pthread_atfork(void (*before)(void), void (*in_parent)(void),
+                                      void (*in_child)(void))
+{
+    __typeof__(pthread_atfork) *next = dlsym(RTLD_NEXT, "pthread_atfork");
+
+    register_ours_before(before ?: in_child ?: in_parent);
+    return next(before, in_parent, in_child);
 }
 #endif
 
