@@ -18,6 +18,12 @@ static int rank;
 static unsigned transfers, wrong;
 static double longest_renewal;
 
+/* A pointer to malloc() itself would pass UCX's relocation hooks by. */
+static void *allocate(size_t size)
+{
+    return malloc(size);
+}
+
 static void release(void *block, size_t size)
 {
     (void)size;
@@ -76,11 +82,11 @@ static const struct way {
     void *(*get)(size_t), *(*renew)(void *, size_t);
     void (*put)(void *, size_t);
 } ways[] = {
-    {"freed on the heap", HEAP_BLOCK, malloc, freed, release},
-    {"trimmed", HEAP_BLOCK, malloc, trimmed, release},
-    {"reallocated on the heap", HEAP_BLOCK, malloc, reallocated, release},
-    {"freed", MAPPED_BLOCK, malloc, freed, release},
-    {"reallocated", MAPPED_BLOCK, malloc, reallocated, release},
+    {"freed on the heap", HEAP_BLOCK, allocate, freed, release},
+    {"trimmed", HEAP_BLOCK, allocate, trimmed, release},
+    {"reallocated on the heap", HEAP_BLOCK, allocate, reallocated, release},
+    {"freed", MAPPED_BLOCK, allocate, freed, release},
+    {"reallocated", MAPPED_BLOCK, allocate, reallocated, release},
     {"unmapped", MAPPED_BLOCK, map, unmapped, unmap},
     {"dropped", MAPPED_BLOCK, map, dropped, unmap},
 };
