@@ -127,7 +127,7 @@ static const struct arena_heap *arena_heap_of(const struct chunk *chunk)
 struct trim {
     const struct arena_heap *heap; /* or NULL, for the main one */
     uintptr_t top, end;            /* of the top that the free makes; or 0 */
-    struct change change;
+    struct change changes[2];      /* at the top, and in earlier heaps */
 };
 
 /* glibc trims only a top above some size, which it raises by itself but never lowers. */
@@ -156,14 +156,18 @@ static void begin_trim(struct trim *trim, const struct chunk *chunk, const char 
 
     if (end_of((const struct chunk *)end) != heap_end)
         return;
+
     /* A later heap that is empty goes at any size, and the free then reaches the one before it. */
-    if (heap && heap->before && page_down(start) == (uintptr_t)heap)
-        trim->change = change_of(CHANGE_MAY_DROP_FREED, 0, PTRDIFF_MAX, cause);
+    bool empties_heap = heap && heap->before && page_down(start) == (uintptr_t)heap;
+
+    if (empties_heap)
+        trim->changes[1] = change_of(CHANGE_MAY_DROP_FREED, 0, PTRDIFF_MAX, cause);
     else if (range_is_pinned(start, heap_end))
         *trim = (struct trim){.heap = heap, .top = start, .end = heap_end};
-    if (trim->end - trim->top > largest_top_kept && end - (uintptr_t)chunk > CACHED_SIZE)
-        trim->change = change_of(CHANGE_MAY_DROP, start, heap_end, cause);
-    changes_begin(&trim->change, 1);
+    if (empties_heap ||
+        (trim->end - trim->top > largest_top_kept && end - (uintptr_t)chunk > CACHED_SIZE))
+        trim->changes[0] = change_of(CHANGE_MAY_DROP, start, heap_end, cause);
+    changes_begin(trim->changes, ARRAY_SIZE(trim->changes));
 }
 
 /* Another thread may have unmapped it by now, and then it is 0. */
@@ -185,8 +189,8 @@ static void end_trim(struct trim *trim)
 {
     size_t size = trim->end - trim->top;
 
-    changes_end(&trim->change, 1, true);
-    if (size && trim->change.is_under_way) {
+    changes_end(trim->changes, ARRAY_SIZE(trim->changes), true);
+    if (size && trim->changes[0].is_under_way) {
         if ((peek(&((const struct chunk *)trim->top)->size) & ~CHUNK_FLAGS) == size)
             largest_top_kept = size;
     } else if (size && trim->heap) {
