@@ -136,6 +136,7 @@ static void write_often(int line)
 }
 
 static pthread_t main_thread;
+static sem_t main_may_leave;
 
 static void *outlive_main(void *unused)
 {
@@ -147,7 +148,7 @@ static void *outlive_main(void *unused)
         in_step(writer.line);
         REQUIRE(is_all(end.buffer, BUFFER_SIZE, value));
         if (value == 2)
-            REQUIRE(!pthread_cancel(main_thread) && !pthread_join(main_thread, NULL));
+            REQUIRE(!sem_post(&main_may_leave) && !pthread_join(main_thread, NULL));
     }
     kill_and_reap(writer);
     puts("goodbye");
@@ -159,8 +160,9 @@ static void main_leaves_first(void)
     pthread_t thread;
 
     main_thread = pthread_self();
-    REQUIRE(!pthread_create(&thread, NULL, outlive_main, NULL));
-    pause();
+    REQUIRE(!sem_init(&main_may_leave, 0, 0) && !pthread_create(&thread, NULL, outlive_main, NULL));
+    REQUIRE(!sem_wait(&main_may_leave));
+    pthread_exit(NULL);
 }
 
 /* Each verb that may make a system call under the lock, with a cancellation pending. */
