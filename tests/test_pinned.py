@@ -63,6 +63,13 @@ def test_with_jemalloc(fabric, case):
                                           "MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0"})
 
 
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("case", ["freed", "churning", "unmapped", "mapped_over"])
+def test_with_tcmalloc(fabric, case):
+    fabric.run("pinned_cases", case, env={"LD_PRELOAD": installed("libtcmalloc_minimal.so.4"),
+                                          "TCMALLOC_AGGRESSIVE_DECOMMIT": "1"})
+
+
 @pytest.mark.parametrize("case", ["freed", "churning", "unmapped", "protected"])
 def test_with_address_sanitizer(fabric, case):
     fabric.run("pinned_cases_asan", case,

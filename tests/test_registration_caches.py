@@ -16,6 +16,9 @@ OWN_HOOKS = {"OMPI_MCA_memory": "^patcher", "OMPI_MCA_opal_common_ucx_opal_mem_h
 HOOKS = {
     "open-mpi": OVER_UCX,
     "ucx-bistro": {**OVER_UCX, **OWN_HOOKS},
+    # Loaded any later, it deadlocks in this mode, with any adapter or none.
+    "ucx-reloc": {**OVER_UCX, **OWN_HOOKS, "UCX_MEM_MMAP_HOOK_MODE": "reloc",
+                  "LD_PRELOAD": "libucm.so.0:libucs.so.0"},
     "libfabric": {**OVER_LIBFABRIC, **OWN_HOOKS, "FI_MR_CACHE_MONITOR": "memhooks"},
 }
 SMALLEST_BLOCK = 512 << 10

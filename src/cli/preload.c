@@ -41,11 +41,14 @@ static char *link_from_plain_path(const char *library)
     return link;
 }
 
-/* Ours goes last, since a sanitizer's runtime must be first. An outer softhca's is replaced. */
+/*
+ * Ours goes after the others, since a sanitizer's runtime must be first; but before tcmalloc, whose
+ * munmap() goes straight to the kernel. An outer softhca's is replaced.
+ */
 static void append_to_preload(const char *library)
 {
     char *inherited = format_text("%s", getenv("LD_PRELOAD") ?: "");
-    char *others = format_text("%s", "");
+    char *before = format_text("%s", ""), *after = format_text("%s", "");
     char *rest = inherited;
 
     for (char *entry; (entry = strsep(&rest, SEPARATORS));) {
@@ -54,17 +57,20 @@ static void append_to_preload(const char *library)
         if (!*entry || strcmp(slash ? slash + 1 : entry, LIBRARY) == 0)
             continue;
 
-        char *longer = format_text("%s%s:", others, entry);
+        bool is_after = strstr(slash ?: entry, "libtcmalloc");
+        char **others = is_after ? &after : &before;
+        char *longer = format_text(is_after ? "%s:%s" : "%s%s:", *others, entry);
 
-        free(others);
-        others = longer;
+        free(*others);
+        *others = longer;
     }
 
-    char *list = format_text("%s%s", others, library);
+    char *list = format_text("%s%s%s", before, library, after);
 
     set_variable("LD_PRELOAD", list);
     free(list);
-    free(others);
+    free(before);
+    free(after);
     free(inherited);
 }
 

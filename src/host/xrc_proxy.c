@@ -2,6 +2,7 @@
  * A *proxy* is a second responder for an XRC receive QP of another process, on that one's published
  * state. It executes the packets for an SRQ that is here, and serves queries and changes.
  */
+#include "base/aligned.h"
 #include "hca/sequence.h"
 #include "host/xrc.h"
 
@@ -48,7 +49,7 @@ static void sweep(struct adapter *adapter)
 
 static struct proxy *create(struct adapter *adapter, struct hca_qp_shared *shared, uint32_t qpn)
 {
-    struct proxy *proxy = aligned_alloc(CACHE_LINE, sizeof(*proxy));
+    struct proxy *proxy = allocate_lines(sizeof(*proxy));
 
     if (!proxy)
         return NULL;

@@ -1,5 +1,6 @@
 #include "link/udp_receiver.h"
 
+#include "base/aligned.h"
 #include "base/portable.h"
 #include "wire/icrc.h"
 
@@ -74,7 +75,7 @@ int udp_receiver_create(const struct udp_socket *socket, struct udp_receiver **r
             return error;
     }
 
-    struct udp_receiver *receiver = aligned_alloc(CACHE_LINE, sizeof(*receiver));
+    struct udp_receiver *receiver = allocate_lines(sizeof(*receiver));
 
     if (!receiver)
         return -ENOMEM;

@@ -1,5 +1,6 @@
 #include "verbs/buffer.h"
 
+#include "base/aligned.h"
 #include "verbs/context.h"
 
 #include <stdlib.h>
@@ -13,7 +14,7 @@ int buffer_allocate(struct buffer *buffer, struct ibv_pd *pd, enum buffer_kind k
     if (parent && parent->alloc)
         bytes = parent->alloc(pd, parent->pd_context, size, CACHE_LINE, kind);
     if (bytes == IBV_ALLOCATOR_USE_DEFAULT)
-        *buffer = (struct buffer){aligned_alloc(CACHE_LINE, size), NULL, kind};
+        *buffer = (struct buffer){allocate_lines(size), NULL, kind};
     else
         *buffer = (struct buffer){bytes, pd, kind};
     return buffer->bytes ? 0 : -ENOMEM;

@@ -1,4 +1,5 @@
 /* To be preloaded: at exit, it says how often the process has allocated memory. */
+#include <malloc.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,7 +29,7 @@ void *realloc(void *old, size_t size)
     return __libc_realloc(old, size);
 }
 
-void *aligned_alloc(size_t alignment, size_t size)
+void *memalign(size_t alignment, size_t size)
 {
     allocations++;
     return __libc_memalign(alignment, size);

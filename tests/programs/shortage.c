@@ -115,7 +115,7 @@ void *realloc(void *old, size_t size)
     return UNLESS_REFUSED(__libc_realloc(old, size));
 }
 
-void *aligned_alloc(size_t alignment, size_t size)
+void *memalign(size_t alignment, size_t size)
 {
     return UNLESS_REFUSED(__libc_memalign(alignment, size));
 }
