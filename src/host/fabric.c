@@ -218,7 +218,7 @@ int fabric_find_tables(const struct fabric *fabric, int member)
 static int open_members(const struct fabric *fabric)
 {
     if (mkdirat(fabric->directory, MEMBERS, MEMBERS_MODE) == 0)
-        fchmodat(fabric->directory, MEMBERS, MEMBERS_MODE, 0); /* whatever the umask */
+        (void)!fchmodat(fabric->directory, MEMBERS, MEMBERS_MODE, 0); /* whatever the umask */
     return descriptor_keep(
         openat(fabric->directory, MEMBERS, O_PATH | O_DIRECTORY | O_CLOEXEC | O_NOFOLLOW));
 }
