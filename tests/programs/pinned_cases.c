@@ -383,12 +383,21 @@ static void reallocated(void)
 
 #ifdef __GLIBC__
 
-/* A block at the top of the heap. Holes below it take what registering allocates. */
+/* Once it is freed, it takes what registering allocates. */
+static void *make_fenced_hole(void)
+{
+    static void *volatile hole, *volatile fence;
+
+    REQUIRE((hole = malloc(BLOCK / 16)) && (fence = malloc(BLOCK / 16)));
+    return hole;
+}
+
+/* A block at the top of the heap. */
 static uint8_t *pin_on_heap(void)
 {
-    void *volatile hole = malloc(BLOCK / 16), *volatile fence = malloc(BLOCK / 16);
+    void *hole = make_fenced_hole();
 
-    REQUIRE(fence && mallopt(M_MMAP_THRESHOLD, 8 * BLOCK) && mallopt(M_TRIM_THRESHOLD, BLOCK / 8));
+    REQUIRE(mallopt(M_MMAP_THRESHOLD, 8 * BLOCK) && mallopt(M_TRIM_THRESHOLD, BLOCK / 8));
 
     uint8_t *block = malloc(BLOCK);
 
@@ -450,7 +459,7 @@ static void trimmed_in_a_thread(void)
 static void *empty_arena(void *unused)
 {
     enum { SIZE = 24 * BLOCK, COUNT = 6, HEAP = 64 * BLOCK };
-    uint8_t *hole = malloc(BLOCK / 16), *blocks[COUNT];
+    uint8_t *hole = make_fenced_hole(), *blocks[COUNT];
 
     REQUIRE(mallopt(M_MMAP_THRESHOLD, 32 * BLOCK));
     for (int i = 0; i < COUNT; i++)
@@ -475,9 +484,9 @@ static void arena_emptied(void)
 static void *free_beside_a_region(void *unused)
 {
     enum { SIZE = 6 * BLOCK };
-    void *volatile hole = malloc(BLOCK / 16), *volatile fence = malloc(BLOCK / 16);
+    void *hole = make_fenced_hole();
 
-    REQUIRE(fence && mallopt(M_MMAP_THRESHOLD, 8 * BLOCK) && mallopt(M_TRIM_THRESHOLD, 16 * BLOCK));
+    REQUIRE(mallopt(M_MMAP_THRESHOLD, 8 * BLOCK) && mallopt(M_TRIM_THRESHOLD, 16 * BLOCK));
 
     uint8_t *block = malloc(SIZE), *volatile other = malloc(BLOCK / 4);
 
@@ -529,11 +538,11 @@ static void kept_by_the_heap(void)
 
 static void break_lowered(void)
 {
-    uint8_t *hole = malloc(BLOCK / 16), *volatile fence = malloc(BLOCK / 16);
+    void *hole = make_fenced_hole();
 
     free(hole);
     pin(sbrk(BLOCK), BLOCK);
-    REQUIRE(fence && sbrk(-BLOCK) != (void *)-1 && sbrk(BLOCK) == region->addr);
+    REQUIRE(sbrk(-BLOCK) != (void *)-1 && sbrk(BLOCK) == region->addr);
     expect_apart(BLOCK / 2);
 }
 
