@@ -74,3 +74,10 @@ def test_with_tcmalloc(fabric, case):
 def test_with_address_sanitizer(fabric, case):
     fabric.run("pinned_cases_asan", case,
                env={"ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=1"})
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("case", ["freed", "unmapped", "mapped_over", "protected"])
+def test_with_thread_sanitizer(fabric, case):
+    # Its runtime cannot place its shadow memory where a kernel randomises addresses widely.
+    fabric.run("setarch", "-R", "pinned_cases_tsan", case)

@@ -4,16 +4,10 @@
  * would put it out of action.
  */
 #include "base/util.h"
+#include "verbs/hooks.h"
 
 #include <dlfcn.h>
 #include <link.h>
-
-/* Each processor has its own first version of glibc. These two can make the tail call below. */
-#if defined(__GLIBC__) && defined(__x86_64__)
-#define DLSYM_VERSION "GLIBC_2.2.5"
-#elif defined(__GLIBC__) && defined(__aarch64__)
-#define DLSYM_VERSION "GLIBC_2.17"
-#endif
 
 #ifdef DLSYM_VERSION
 

@@ -1,6 +1,7 @@
 /* Stand-ins for the functions that give heap memory back: see memory/heap.h. */
 #include "memory/heap.h"
 #include "verbs/context.h"
+#include "verbs/hooks.h"
 #include "verbs/next.h"
 
 #include <malloc.h>
@@ -83,7 +84,7 @@ static struct change lowering_break(uintptr_t to, const char *cause)
     return change_of(CHANGE_MAY_DROP, page_up(to), anything_is_pinned() ? heap_break() : 0, cause);
 }
 
-EXPORT void *sbrk(intptr_t increment)
+EXPORT_HOOKED void *sbrk(intptr_t increment)
 {
     struct change change = lowering_break(heap_break() + MIN(increment, 0), "sbrk");
 
@@ -95,7 +96,7 @@ EXPORT void *sbrk(intptr_t increment)
     return result;
 }
 
-EXPORT int brk(void *address)
+EXPORT_HOOKED int brk(void *address)
 {
     struct change change = lowering_break((uintptr_t)address ?: heap_break(), "brk");
 

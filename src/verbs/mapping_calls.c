@@ -11,6 +11,7 @@
 #include "memory/changes.h"
 #include "verbs/context.h"
 #include "verbs/disk_mappings.h"
+#include "verbs/hooks.h"
 
 #include <dlfcn.h>
 #include <stdarg.h>
@@ -59,7 +60,7 @@ static struct change change_at(enum change_kind kind, const void *address, size_
     return change_of(kind, start, is_legal && anything_is_pinned() ? start + length : 0, cause);
 }
 
-EXPORT int munmap(void *address, size_t length)
+EXPORT_HOOKED int munmap(void *address, size_t length)
 {
     struct change change = change_at(CHANGE_UNMAP, address, length, "munmap");
 
@@ -71,7 +72,8 @@ EXPORT int munmap(void *address, size_t length)
     return result;
 }
 
-EXPORT void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t offset)
+EXPORT_HOOKED void *mmap(void *address, size_t length, int protection, int flags, int fd,
+                         off_t offset)
 {
     bool replaces = (flags & MAP_FIXED) && !(flags & MAP_FIXED_NOREPLACE);
     struct change change = change_at(CHANGE_UNMAP, address, replaces ? length : 0, "mmap");
@@ -87,11 +89,11 @@ EXPORT void *mmap(void *address, size_t length, int protection, int flags, int f
 }
 
 #ifdef __GLIBC__
-EXPORT void *mmap64(void *address, size_t length, int protection, int flags, int fd, off64_t offset)
-    __attribute__((alias("mmap")));
+EXPORT_HOOKED void *mmap64(void *address, size_t length, int protection, int flags, int fd,
+                           off64_t offset) __attribute__((alias("mmap")));
 #endif
 
-EXPORT void *mremap(void *address, size_t length, size_t new_length, int flags, ...)
+EXPORT_HOOKED void *mremap(void *address, size_t length, size_t new_length, int flags, ...)
 {
     va_list arguments;
 
@@ -133,7 +135,7 @@ static bool is_all_shared(uintptr_t start, uintptr_t end)
 }
 
 /* MADV_FREE is not among these: the kernel never takes a pinned page for it. */
-EXPORT int madvise(void *address, size_t length, int advice)
+EXPORT_HOOKED int madvise(void *address, size_t length, int advice)
 {
     struct change change = change_at(advice == MADV_REMOVE ? CHANGE_DISCARD : CHANGE_UNMAP, address,
                                      length, "madvise");
@@ -183,7 +185,7 @@ EXPORT int pkey_mprotect(void *address, size_t length, int protection, int key)
     return result;
 }
 
-EXPORT void *shmat(int segment, const void *address, int flags)
+EXPORT_HOOKED void *shmat(int segment, const void *address, int flags)
 {
     struct shmid_ds status = {0};
 
@@ -223,7 +225,7 @@ static size_t attached_length(uintptr_t address)
     return length;
 }
 
-EXPORT int shmdt(const void *address)
+EXPORT_HOOKED int shmdt(const void *address)
 {
     struct change change =
         change_at(CHANGE_UNMAP, address,

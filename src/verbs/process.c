@@ -119,3 +119,12 @@ EXPORT int mlockall(int flags)
     mappings_free(&mappings);
     return result;
 }
+
+#ifndef __SANITIZE_THREAD__
+/* ThreadSanitizer cannot see our locks, and so would take our calls of libc for races. */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+EXPORT const char *__tsan_default_suppressions(void)
+{
+    return "called_from_lib:libsofthca.so\n";
+}
+#endif

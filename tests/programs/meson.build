@@ -71,6 +71,17 @@ executable(
   link_args: '-fsanitize=address',
 )
 
+tsan = cc.find_library('tsan', required: get_option('test_libraries'), disabler: true)
+if get_option('b_sanitize') == 'none'
+  executable(
+    'pinned_cases_tsan',
+    'pinned_cases.c',
+    c_args: '-fsanitize=thread',
+    dependencies: [tsan, ibverbs, threads],
+    link_args: '-fsanitize=thread',
+  )
+endif
+
 executable(
   'reconnect',
   meson.project_source_root() / 'examples/reconnect.c',
