@@ -65,7 +65,8 @@ install:
 deb:
 	$(NEED) build deb
 	rm -rf $(BUILD)/deb && mkdir -p $(BUILD)/deb/source
-	cp -R debian docs LICENSE meson.build meson_options.txt README.md src $(BUILD)/deb/source
+	cp -R CHANGELOG.md debian docs LICENSE meson.build meson_options.txt README.md src \
+	    $(BUILD)/deb/source
 	cd $(BUILD)/deb/source && dpkg-buildpackage --build=binary --no-sign
 
 test:

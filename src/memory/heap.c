@@ -53,9 +53,9 @@ void heap_meet_allocator(void (*next_free)(void *))
 {
     Dl_info allocator, libc;
 
-    /* No allocator or sanitizer brings this function along. */
+    /* No allocator or sanitizer brings this function along, and nor does an old libpthread. */
     is_libcs = dladdr((void *)next_free, &allocator) &&
-               dladdr(dlsym(RTLD_NEXT, "__errno_location"), &libc) &&
+               dladdr(dlsym(RTLD_NEXT, "__ctype_b_loc"), &libc) &&
                allocator.dli_fbase == libc.dli_fbase;
     if (__sanitizer_install_malloc_and_free_hooks)
         __sanitizer_install_malloc_and_free_hooks(ignore_allocation, keep_from_sanitizer);
