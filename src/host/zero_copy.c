@@ -158,7 +158,7 @@ void zero_copy_withdraw(struct adapter *adapter, uintptr_t start, uintptr_t end,
 {
     if (!intervals_first(&adapter->shared_pages, start, end))
         return;
-    intervals_for_each(pages, &adapter->shared_pages, start, end)
+    intervals_for_each (pages, &adapter->shared_pages, start, end)
         hide_from_peers(adapter, container_of(pages, struct shared_region, pages)->key);
     page_file_give_back(&adapter->pages, start, end);
     if (as_one_mapping)
