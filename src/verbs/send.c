@@ -43,7 +43,8 @@ int send_check_state(const struct qp *qp)
     return 0;
 }
 
-static int set_payload(const struct qp *qp, struct send_slot *slot, const struct ibv_send_wr *wr)
+static ALWAYS_INLINE int set_payload(const struct qp *qp, struct send_slot *slot,
+                                     const struct ibv_send_wr *wr)
 {
     if (!(wr->send_flags & IBV_SEND_INLINE))
         return slot_set_sges(qp, slot, wr->sg_list, wr->num_sge);
