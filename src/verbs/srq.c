@@ -170,12 +170,11 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
     const uint32_t *limit = mask & IBV_SRQ_LIMIT ? &attr->srq_limit : NULL;
     int error = 0;
 
-    if (srq_check(ibv_srq))
+    if (srq_check(ibv_srq) ||
+        (resized && profile_require(FEATURE_SRQ_RESIZING, "way to resize an SRQ")))
         error = -EINVAL;
     else if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
         error = refuse(EINVAL, "mask %#x of an SRQ has unknown bits", mask);
-    else if (resized && profile_require(FEATURE_SRQ_RESIZING, "way to resize an SRQ"))
-        error = -EINVAL;
     else if (resized)
         error =
             check_size(attr->max_wr, 0)
