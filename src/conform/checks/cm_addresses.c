@@ -18,6 +18,16 @@ static union ip address_of(struct rdma_cm_id *id)
     return (union ip){.storage = id->route.addr.src_storage};
 }
 
+/* Linux treats a loopback address like the wildcard. */
+static int error_of_a_clash(union ip address)
+{
+    bool is_loopback = address.any.sa_family == AF_INET
+                           ? ntohl(address.v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET
+                           : IN6_IS_ADDR_LOOPBACK(&address.v6.sin6_addr);
+
+    return is_loopback ? EADDRNOTAVAIL : EADDRINUSE;
+}
+
 static void set_option(struct rdma_cm_id *id, int name, int value)
 {
     MUST_SYS(rdma_set_option(id, RDMA_OPTION_ID, name, &value, sizeof(value)));
@@ -58,7 +68,7 @@ CHECK(port_in_use, PAIR,
 
     SHARE(B, taken);
     set_port(&wildcard, taken.v4.sin_port);
-    EXPECT_ERRNO(try_bind_to(make_id(channel, RDMA_PS_TCP), taken), EADDRINUSE);
+    EXPECT_ERRNO(try_bind_to(make_id(channel, RDMA_PS_TCP), taken), error_of_a_clash(taken));
     EXPECT_EITHER(try_bind_to(make_id(channel, RDMA_PS_TCP), wildcard), EADDRNOTAVAIL, EADDRINUSE);
     ON (A)
         bound_id(channel, RDMA_PS_UDP, taken);
@@ -102,9 +112,10 @@ CHECK(reuse_address, PAIR,
     }
     SHARE(B, address);
     ON (A) {
-        EXPECT_ERRNO(try_bind_to(make_id(channel, RDMA_PS_TCP), address), EADDRINUSE);
+        EXPECT_ERRNO(try_bind_to(make_id(channel, RDMA_PS_TCP), address),
+                     error_of_a_clash(address));
         MUST(try_bind_to(id, address));
-        EXPECT_ERRNO(IF_MINUS(rdma_listen(id, 1)), EADDRINUSE);
+        EXPECT_ERRNO(IF_MINUS(rdma_listen(id, 1)), error_of_a_clash(address));
     }
 }
 
