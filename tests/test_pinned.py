@@ -9,6 +9,7 @@ MAPPING_CASES = {
     "remapped_over": "mremap", "shrunk": "mremap", "dropped": "madvise", "removed": "madvise",
     "detached": "shmdt", "mapping_fails": None, "dropped_but_shared": None, "protected": None,
     "deregistered": None, "unmapped_in_turn": "munmap", "unmapped_with_a_hole": "munmap",
+    "unmapped_in_a_bare_child": None,
 }
 HEAP_CASES = {
     "freed": "free", "reallocated": "realloc", "trimmed": "free", "trimmed_later": "free",

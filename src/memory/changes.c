@@ -151,14 +151,16 @@ static void begin(struct change *change)
         save_pages(change);
 }
 
-/* Another thread may have unmapped these addresses a moment ago, and not yet have said so. */
 static bool is_needed(const struct change *change)
 {
-    if (!registry_may_overlap(change->start, change->end) || !registry_lock())
+    /* A child of _Fork() or clone() has run no fork handler, and still sees its parent's pins. */
+    if (!registry_may_overlap(change->start, change->end) || getpid() != registry.process ||
+        !registry_lock())
         return false;
 
     const struct piece *piece;
 
+    /* Another thread may have unmapped these addresses a moment ago, and not yet have said so. */
     for (uint64_t since = 0; (piece = find_concerned(change, true));)
         if (!change_await(piece->change, &since))
             break;

@@ -36,6 +36,7 @@ void registry_unlock(void)
 void pins_set_keeper(const struct pin_keeper *keeper)
 {
     registry.keeper = keeper;
+    registry.process = getpid();
 }
 
 static uintptr_t granules_in(uintptr_t start, uintptr_t end)

@@ -3,8 +3,11 @@
 
 #include "memory/pins.h"
 
+#include <sys/types.h>
+
 extern struct registry {
     const struct pin_keeper *keeper;
+    pid_t process;           /* the keeper's */
     struct intervals places; /* of all pieces */
     struct intervals asked;  /* pins, by number */
     struct list to_review;   /* pins that a change has touched */

@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/shm.h>
+#include <sys/syscall.h>
 
 enum { BLOCK = 1 << 20, SMALL = 24, OLD = 'o', NEW = 'n', FOREIGN = 'f' };
 
@@ -324,6 +325,19 @@ static void deregistered(void)
     REQUIRE(mapped_pages() - before < BLOCK / getpagesize());
 }
 
+/* Such a child runs no fork handler. */
+static void unmapped_in_a_bare_child(void)
+{
+    uint8_t *block = pin_mapping(MAP_PRIVATE);
+    pid_t child = (pid_t)syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+    int status;
+
+    if (!child)
+        _exit(munmap(block, BLOCK));
+    REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+    use_every_way(block, OLD);
+}
+
 /* The peer never pauses, so some of its requests meet the change itself. */
 static void under_fire(void)
 {
@@ -602,6 +616,7 @@ int main(int argc, char **argv)
         CASE(protected),
         CASE(overlapping_regions_and_a_window),
         CASE(deregistered),
+        CASE(unmapped_in_a_bare_child),
         CASE(under_fire),
         CASE(freed),
         CASE(reallocated),
