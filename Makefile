@@ -55,7 +55,7 @@ demo:
 demo-guest:
 	$(NEED) build guest
 	@$(MAKE) all
-	@PYTHONPATH=tests $(PYTHON) tests/guest/demo.py
+	@PYTHONPATH=tests/support $(PYTHON) tests/guest/demo.py
 
 install:
 	$(NEED) build

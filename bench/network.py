@@ -1,1 +1,1 @@
-../tests/network.py
+../tests/support/network.py

@@ -22,7 +22,7 @@ def test_ci_fails_on_a_skip_that_is_not_listed(tmp_path, source, is_allowed):
     shutil.copy(ROOT / "tests/conftest.py", tmp_path)
     (tmp_path / "test_it.py").write_text(f"import pytest\n{source}\n")
     run = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, text=True,
-                         env={"FORBID_SKIPS": "1", "PYTHONPATH": str(ROOT / "tests"),
+                         env={"FORBID_SKIPS": "1", "PYTHONPATH": str(ROOT / "tests/support"),
                               "PATH": os.defpath}, capture_output=True)
     assert (run.returncode == 0) == is_allowed, run.stdout
     assert ("may not be skipped" in run.stdout) != is_allowed

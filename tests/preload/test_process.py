@@ -6,12 +6,12 @@ import pytest
 from processes import IS_ROOT
 
 
-@pytest.mark.parametrize("way", ["default", "zero-copy"])
+@pytest.mark.parametrize("mode", ["default", "zero-copy"])
 @pytest.mark.parametrize("case", [
     "fork_handlers_call_verbs", "fork_handlers_wait_for_verbs", "cancelled", "log_reader_is_gone",
     "cannot_populate", "closes_with_a_cq", "bare_close"])
-def test_the_program_goes_on(make_fabric, way, case):
-    make_fabric(way).run("process_cases", case)
+def test_the_program_goes_on(make_fabric, mode, case):
+    make_fabric(mode).run("process_cases", case)
 
 
 @pytest.mark.parametrize("option", ["--strict", "--pcap=all.pcap", "--log=packets"])
@@ -25,10 +25,10 @@ def test_a_process_ends_with_its_own_last_thread(fabric, case):
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("way", ["default", "zero-copy"])
+@pytest.mark.parametrize("mode", ["default", "zero-copy"])
 @pytest.mark.parametrize("case", ["locked_before", "locked_after", "events_without_memory"])
-def test_within_limits_on_memory(make_fabric, way, case):
-    make_fabric(way).run("process_cases", case)
+def test_within_limits_on_memory(make_fabric, mode, case):
+    make_fabric(mode).run("process_cases", case)
 
 
 @pytest.mark.skipif(not IS_ROOT, reason="needs root")

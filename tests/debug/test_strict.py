@@ -11,8 +11,8 @@ FOR_CI = ["--strict", "--strict-exit", "9"]
 SOURCE = (ROOT / "tests/programs/mistakes.c").read_text().splitlines()
 
 
-def finding(process, pattern):
-    """The source lines that a finding names as its call site."""
+def reported_lines(process, pattern):
+    """The source lines that a report of --strict names as its call site."""
     match = re.search(f"strict: .*{pattern}.* at (.*mistakes\\+.*)", process.stderr)
     assert match, process
     offsets = re.findall(r"mistakes\+(\w+)", match[1])
@@ -32,14 +32,14 @@ def strictly(fabric):
 
 def test_a_reused_buffer_is_reported_where_it_was_posted(strictly):
     process = strictly("buffer_reused")
-    assert "IBV_WR_SEND, 64" in finding(process, "buffer of SEND with wr_id 0x7 changed")
+    assert "IBV_WR_SEND, 64" in reported_lines(process, "buffer of SEND with wr_id 0x7 changed")
 
 
 @pytest.mark.parametrize("mistake", ["unmapped_source", "unmapped_target"])
 def test_unmapped_memory_is_reported_and_stays_the_regions(strictly, mistake):
     process = strictly(mistake)
     assert process.stdout == "success\n"
-    assert "open_" in finding(process, "65536 bytes at .* was unmapped while registered")
+    assert "open_" in reported_lines(process, "65536 bytes at .* was unmapped while registered")
 
 
 @pytest.mark.parametrize("mistake, outcome, words", [
@@ -59,11 +59,11 @@ def test_a_completion_slips_in_before_the_arming(strictly):
 
 def test_leaks_are_listed_by_call_site(strictly):
     process = strictly("leak")
-    assert "the leak" in finding(process, "PDs? leaked")
+    assert "the leak" in reported_lines(process, "PDs? leaked")
     assert sum(map(int, re.findall(r"strict: (\d+) ", process.stderr))) == 3
 
 
-def test_findings_can_decide_the_exit_status(fabric):
+def test_reports_can_decide_the_exit_status(fabric):
     assert fabric.run("mistakes", "leak", options=FOR_CI, check=False).returncode == 9
     assert fabric.run("mistakes", "none", options=FOR_CI).stderr == ""
 
@@ -75,12 +75,12 @@ PERFTESTS = [[f"ib_{kind}", "-x", 3, "-F", "-n", 200, "-s", 4096, *more] for kin
 
 
 @pytest.mark.parametrize("command", PINGPONGS + PERFTESTS, ids=str)
-def test_sound_programs_raise_no_finding(fabric, command):
+def test_sound_programs_get_no_report(fabric, command):
     for process in fabric.pair([*command, "-p", "{port}"], options=FOR_CI):
         assert "softhca:" not in process.stderr
 
 
-def test_rping_raises_no_finding(fabric):
+def test_rping_gets_no_report(fabric):
     common = ["rping", "-C", 20, "-V", "-a", "127.0.0.1"]
     for process in fabric.pair([*common, "-s"], [*common, "-c"], options=[*FOR_CI, "--log=calls"],
                                ready=lambda server: "LISTEN: ok" in server.stderr):

@@ -33,7 +33,7 @@ def is_roce(frame):
             and frame[udp + 2:udp + 4] == ROCE_PORT.to_bytes(2, "big"))
 
 
-class Tap:
+class Sniffer:
     """Calls `take` with each frame that passes an interface, while its `with` block runs."""
 
     def __init__(self, namespace, interface, take, incoming_only=False):

@@ -12,7 +12,7 @@ import pytest
 
 from machines import MIB, TCP_PORT, Peer, make_connection, run_rounds
 from network import ROCE_PORT
-from roce import Tap, is_roce
+from roce import Sniffer, is_roce
 
 OPERATIONS = ["send", "write", "read"]
 SYS_PIDFD_GETFD = 438
@@ -67,8 +67,8 @@ def test_duplication_and_reordering(cluster, operation):
     for host in cluster.hosts:
         cluster.switch.configure(f"ip link set {host.port} nomaster")
         host.configure(f"ethtool -K {host.interface} tx off")  # whole frames, with their checksums
-    from_a = Tap(cluster.switch, a.host.port, there, incoming_only=True)
-    from_b = Tap(cluster.switch, b.host.port, back, incoming_only=True)
+    from_a = Sniffer(cluster.switch, a.host.port, there, incoming_only=True)
+    from_b = Sniffer(cluster.switch, b.host.port, back, incoming_only=True)
     with from_a.socket.dup() as back.output, from_b.socket.dup() as there.output, from_a, from_b:
         run_rounds(make_connection(a, b, operation=operation, size=20000, psn=0xffffe0), 30)
     assert b.counters()["duplicate_request"] > 0 and b.counters()["out_of_sequence"] > 0

@@ -10,7 +10,7 @@ import pytest
 import roce
 from machines import Peer, connect, make_connection, run_rounds
 from processes import wait_until
-from roce import ETHERNET_SIZE, HandmadePeer, Tap
+from roce import ETHERNET_SIZE, HandmadePeer, Sniffer
 
 ACKED, NAK_SEQUENCE, NAK_ACCESS = 0x1f, 0x60, 0x62
 BUFFER_SIZE = 16 * 65536
@@ -20,7 +20,7 @@ BUFFER_SIZE = 16 * 65536
 def capture(cluster):
     frames = []
     cluster.show_single_packets()
-    with Tap(cluster.switch, cluster.a.host.port, frames.append):
+    with Sniffer(cluster.switch, cluster.a.host.port, frames.append):
         yield frames
     frames[:] = filter(roce.is_roce, frames)
 

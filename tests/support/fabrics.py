@@ -8,7 +8,7 @@ from pathlib import Path
 
 from processes import AS_USER, GROUP, TIMEOUT, USER, Process, free_port
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("BUILD", "build")
 
 # The ways that data can travel between two processes. All must give the same results.

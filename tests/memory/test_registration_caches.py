@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-pytestmark = [pytest.mark.unsanitized, pytest.mark.parametrize("way", ["default", "zero-copy"])]
+pytestmark = [pytest.mark.unsanitized, pytest.mark.parametrize("mode", ["default", "zero-copy"])]
 
 OVER_UCX = {"OMPI_MCA_pml": "ucx", "OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any",
             "UCX_TLS": "rc_verbs,ud_verbs", "UCX_RNDV_THRESH": "64k"}
@@ -42,14 +42,14 @@ def reuse_blocks(fabric, *arguments, **start_arguments):
 
 
 @pytest.mark.parametrize("hooks", HOOKS)
-def test_with_hooks(make_fabric, way, hooks):
-    reuse_blocks(make_fabric(way), env=HOOKS[hooks])
+def test_with_hooks(make_fabric, mode, hooks):
+    reuse_blocks(make_fabric(mode), env=HOOKS[hooks])
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-def test_with_userfaultfd(make_fabric, way):
-    fabric = make_fabric(way)
+def test_with_userfaultfd(make_fabric, mode):
+    fabric = make_fabric(mode)
     # libfabric 1.17 never answers a page fault in a mapping that has grown, with any adapter.
     reuse_blocks(fabric, "reallocated", as_user=False,
                  env={**OVER_LIBFABRIC, **OWN_HOOKS, "FI_MR_CACHE_MONITOR": "userfaultfd"})

@@ -5,10 +5,10 @@ CLOSINGS = ["close", "close_range", "closefrom"]
 
 
 @pytest.mark.parametrize("when", ["before", "after", "daemon"])
-@pytest.mark.parametrize("way", [*CLOSINGS, "dup2", "dup3", "syscall"])
-def test_files_on_freed_numbers_stay_untouched(fabric, way, when):
+@pytest.mark.parametrize("call", [*CLOSINGS, "dup2", "dup3", "syscall"])
+def test_files_on_freed_numbers_stay_untouched(fabric, call, when):
     for trap in "file", "socket":
-        fabric.run("close_everything", way, when, trap)
+        fabric.run("close_everything", call, when, trap)
 
 
 @pytest.mark.parametrize("options", [
@@ -22,9 +22,9 @@ def test_the_sockets_of_the_network_are_spared_too(cluster):
     assert cluster.a.received_from_network()
 
 
-@pytest.mark.parametrize("way", CLOSINGS)
-def test_peers_may_arrive_during_the_closing(fabric, way):
-    fabric.run("close_everything", way, "meanwhile", "file")
+@pytest.mark.parametrize("call", CLOSINGS)
+def test_peers_may_arrive_during_the_closing(fabric, call):
+    fabric.run("close_everything", call, "meanwhile", "file")
 
 
 OPENS_A_DEVICE = """

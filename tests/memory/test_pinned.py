@@ -17,7 +17,7 @@ HEAP_CASES = {
     "trimmed_in_a_thread": "free", "arena_emptied": "free", "freed_beside": "free",
     "freed_beside_in_a_thread": "free",
 }
-WAYS = ["default", "ring", "seccomp", "zero-copy"]
+MODES = ["default", "ring", "seccomp", "zero-copy"]
 
 
 def expect_line(process, call):
@@ -31,23 +31,23 @@ def installed(library):
     return library
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", MAPPING_CASES)
-def test_after_a_change_of_mappings(make_fabric, way, case):
-    expect_line(make_fabric(way).run("pinned_cases", case), MAPPING_CASES[case])
+def test_after_a_change_of_mappings(make_fabric, mode, case):
+    expect_line(make_fabric(mode).run("pinned_cases", case), MAPPING_CASES[case])
 
 
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", HEAP_CASES)
-def test_after_the_heap_has_taken_a_block_back(make_fabric, way, case):
-    expect_line(make_fabric(way).run("pinned_cases", case), HEAP_CASES[case])
+def test_after_the_heap_has_taken_a_block_back(make_fabric, mode, case):
+    expect_line(make_fabric(mode).run("pinned_cases", case), HEAP_CASES[case])
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", ["overlapping_regions_and_a_window", "under_fire", "churning"])
-def test_with_much_else_going_on(make_fabric, way, case):
-    make_fabric(way).run("pinned_cases", case)
+def test_with_much_else_going_on(make_fabric, mode, case):
+    make_fabric(mode).run("pinned_cases", case)
 
 
 @pytest.mark.parametrize("case", ["partly_unmapped", "protected", "under_fire"])
