@@ -124,9 +124,7 @@ def test_eight_senders_into_one_small_socket_buffer(cluster, operation):
     assert overruns(cluster.a) > 0
 
 
-@pytest.mark.parametrize("program", ["ib_write_bw", "ib_read_bw"])
-def test_hundreds_of_qps_into_one_small_socket_buffer(cluster, program):
-    a, b = cluster.a, cluster.b
+def run_hundreds_of_qps_into_small_buffers(a, b, program):
     command = [program, "-F", "-N", "-q", 200, "-n", 10, "-u", 16, "-x", a.gid_index(a.ipv4)]
     server = a.start(*command)
     server.wait_for_listener(TCP_PORT)
@@ -137,6 +135,17 @@ def test_hundreds_of_qps_into_one_small_socket_buffer(cluster, program):
     limit_socket_buffers(client, 208 << 9)
     server.send_signal(signal.SIGCONT)
     client.wait()
+    server.wait()
+
+
+@pytest.mark.parametrize("program", ["ib_write_bw", "ib_read_bw"])
+def test_hundreds_of_qps_into_one_small_socket_buffer(cluster, program):
+    a, b = cluster.a, cluster.b
+    # A receiver that happens to keep up loses nothing, and that run shows nothing.
+    for _ in range(10):
+        run_hundreds_of_qps_into_small_buffers(a, b, program)
+        if overruns(a) + overruns(b) > 0:
+            break
     assert overruns(a) + overruns(b) > 0
 
 
