@@ -45,11 +45,13 @@ layer = {'include_directories': src, 'pic': true, 'gnu_symbol_visibility': 'hidd
 subdir('src/base')
 subdir('src/wire')
 subdir('src/hca')
-subdir('src/cm')
-subdir('src/link')
 subdir('src/memory')
-subdir('src/connectx')
-subdir('src/host')
+subdir('src/fabric')
+subdir('src/link')
+subdir('src/mad')
+subdir('src/debug')
+subdir('src/adapter')
+subdir('src/card')
 
 if not get_option('products')
   subdir('tests/unit')
@@ -87,7 +89,7 @@ shared_library(
   ],
   link_depends: verbs_exports,
   link_whole: verbs_dlopen,
-  link_with: [host, cm],
+  link_with: adapter,
   install: true,
   install_dir: library_directory,
 )
@@ -99,7 +101,7 @@ executable(
   c_args: cli_arguments,
   dependencies: [jansson, threads],
   include_directories: src,
-  link_with: [connectx, host],
+  link_with: card,
   install: true,
 )
 
@@ -107,6 +109,7 @@ executable(
   'softhca-bench',
   bench_sources,
   dependencies: [ibverbs, jansson, libm],
+  link_with: base,
   include_directories: src,
   install: true,
   install_dir: helper_directory,

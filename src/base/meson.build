@@ -1,6 +1,7 @@
 base = static_library(
   'base',
   files(
+    'clock.c',
     'descriptor.c',
     'errno_names.c',
     'favoured_lock.c',
@@ -9,8 +10,12 @@ base = static_library(
     'intervals.c',
     'lock.c',
     'log.c',
+    'segment.c',
     'settings.c',
+    'task_stat.c',
     'timers.c',
+    'unix_socket.c',
+    'watch.c',
   ),
   dependencies: dependency('threads'),
   kwargs: layer,

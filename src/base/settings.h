@@ -23,7 +23,7 @@ struct settings {
     enum link_choice link;
     bool zero_copy;
     enum log_level log;
-    char faults[MAX_FAULT_TEXT]; /* unchecked: see link/fault_rules.h */
+    char faults[MAX_FAULT_TEXT]; /* unchecked: see debug/fault_rules.h */
     uint64_t seed;
     double time_scale; /* 0 if it is not set */
     char pcap[PATH_MAX];

@@ -1,6 +1,6 @@
 /* softhca counters: what the processes of a fabric have done, summed for each device. */
 #include "cli/cli.h"
-#include "host/fabric.h"
+#include "fabric/fabric.h"
 
 #include <jansson.h>
 #include <stdio.h>
@@ -17,20 +17,20 @@ static int print_help(const struct setting *fabric_option)
     return EXIT_SUCCESS;
 }
 
-static json_t *describe_device(const struct hca_counters *counters)
+static json_t *describe_device(const struct port_counters *counters)
 {
     json_t *device = json_object();
 
 #define X(name) json_object_set_new(device, #name, json_integer((json_int_t)counters->name));
-    HCA_COUNTERS(X)
+    PORT_COUNTERS(X)
 #undef X
     return device;
 }
 
 /* The devices that are set here, and any other that has counted something. */
-static json_t *describe_devices(const struct hca_counters totals[MAX_DEVICES], unsigned count)
+static json_t *describe_devices(const struct port_counters totals[MAX_DEVICES], unsigned count)
 {
-    static const struct hca_counters unused;
+    static const struct port_counters unused;
     json_t *devices = json_object();
 
     for (unsigned i = 0; i < MAX_DEVICES; i++) {
@@ -60,7 +60,7 @@ static void print_text(json_t *devices)
 int counters_main(int argc, char **argv)
 {
     const struct setting *fabric_option = find_option("--fabric");
-    struct hca_counters totals[MAX_DEVICES];
+    struct port_counters totals[MAX_DEVICES];
     struct settings settings;
     bool json = false;
 

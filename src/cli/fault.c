@@ -1,8 +1,7 @@
 /* softhca fault: rules for the processes of a running fabric. */
+#include "adapter/faults.h"
 #include "cli/cli.h"
-#include "host/faults.h"
-#include "link/capture.h"
-#include "link/rendezvous.h"
+#include "debug/capture.h"
 
 #include <errno.h>
 #include <poll.h>

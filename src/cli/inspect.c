@@ -4,8 +4,8 @@
  */
 #include "cli/inspect.h"
 
+#include "adapter/adapter.h"
 #include "hca/sequence.h"
-#include "host/adapter.h"
 #include "verbs/qp.h"
 
 #include <dirent.h>
@@ -119,9 +119,9 @@ static json_t *last_error(const struct hca_qp_shared *qp)
 {
     char text[200];
 
-    hca_explain(&qp->finding, text, sizeof(text));
+    hca_explain(&qp->diagnosis, text, sizeof(text));
     if (!qp->last_status)
-        return qp->finding.cause ? json_string(text) : json_null();
+        return qp->diagnosis.cause ? json_string(text) : json_null();
     if (qp->last_status >= HCA_REMOTE_INVALID_REQUEST)
         return json_string(hca_status_name(qp->last_status));
     return json_sprintf("%s: %s", hca_status_name(qp->last_status), text);
@@ -149,7 +149,7 @@ static json_t *describe_qps(const struct subject *subject)
 {
     json_t *qps = json_array();
 
-    for (uint32_t block = 0; block < HOST_BLOCKS; block++) {
+    for (uint32_t block = 0; block < FABRIC_BLOCKS; block++) {
         int first = place_of_number(subject->tables, block * BLOCK_SIZE);
 
         for (uint32_t i = 0; first >= 0 && i < BLOCK_SIZE; i++)
@@ -191,7 +191,7 @@ static json_t *describe_regions(const struct tables *tables)
 {
     json_t *regions = json_array();
 
-    for (uint32_t slot = 0; slot < MIN(tables->keys_used, HOST_MAX_KEYS); slot++) {
+    for (uint32_t slot = 0; slot < MIN(tables->keys_used, TABLES_MAX_KEYS); slot++) {
         const struct hca_key *key = &tables->keys[slot];
         char rights[] = "lwrab";
 

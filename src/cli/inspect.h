@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "host/fabric.h"
+#include "fabric/fabric.h"
 
 #include <jansson.h>
 

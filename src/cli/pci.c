@@ -2,8 +2,8 @@
 #include "cli/cli.h"
 
 #include "base/random.h"
-#include "connectx/server.h"
-#include "connectx/tap.h"
+#include "card/mlx4/server.h"
+#include "card/mlx4/tap.h"
 
 #include <errno.h>
 #include <getopt.h>

@@ -1,8 +1,9 @@
 /* softhca top: what each process of a fabric does in a second. */
+#include "adapter/shard.h"
+#include "base/clock.h"
 #include "base/numbers.h"
 #include "cli/cli.h"
 #include "cli/inspect.h"
-#include "host/host.h"
 
 #include <stdio.h>
 #include <time.h>
@@ -15,7 +16,7 @@ static const struct column {
     size_t counters[2]; /* offsets of two that are summed, or of one twice */
     double unit;
 } columns[] = {
-#define AT(name) offsetof(struct hca_counters, name)
+#define AT(name) offsetof(struct port_counters, name)
     {"REQUESTS/s", {AT(sent_messages), AT(sent_messages)}, 1},
     {"MB/s", {AT(sent_bytes), AT(sent_bytes)}, 1e6},
     {"RECEIVES/s", {AT(received_messages), AT(received_messages)}, 1},
@@ -44,14 +45,14 @@ static int print_help(const struct setting *fabric_option)
 
 static struct sample take_sample(const struct fabric *fabric, int member, pid_t process)
 {
-    struct sample sample = {.process = process, .time = host_now()};
-    struct hca_counters devices[MAX_DEVICES];
+    struct sample sample = {.process = process, .time = clock_now()};
+    struct port_counters devices[MAX_DEVICES];
 
     fabric_read_member_counters(fabric, member, devices);
     for (size_t i = 0; i < ARRAY_SIZE(columns); i++) {
         const size_t *at = columns[i].counters;
 
-        for (const struct hca_counters *device = devices; device < devices + MAX_DEVICES; device++)
+        for (const struct port_counters *device = devices; device < devices + MAX_DEVICES; device++)
             for (int part = 0; part < 1 + (at[0] != at[1]); part++)
                 sample.values[i] += *(const uint64_t *)((const char *)device + at[part]);
     }

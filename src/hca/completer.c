@@ -1,9 +1,9 @@
 /* The requester's other half: answers, retries, and the completion of send requests. */
+#include "hca/congestion.h"
 #include "hca/engine.h"
 #include "hca/memory.h"
 #include "hca/pacing.h"
 #include "hca/sequence.h"
-#include "hca/share.h"
 
 static const struct hca_send *oldest_send(struct hca_qp *qp)
 {
@@ -63,7 +63,7 @@ void completer_flush(struct hca_qp *qp)
     for (const struct hca_send *send; (send = oldest_send(qp));)
         completer_complete_oldest(qp, send, HCA_FLUSHED);
 
-    share_leave(qp);
+    congestion_leave(qp);
 
     /* From SQE, sending resumes here. */
     *requester = (struct hca_requester){
@@ -126,11 +126,11 @@ static void recover_from_loss(struct hca_qp *qp, uint64_t *counter)
         return;
     qp->requester.recovering = true;
     (*counter)++;
-    if (qp->way->lossy) {
+    if (qp->route->lossy) {
         pacing_lost(&qp->requester.pacing);
-        share_lost(qp);
+        congestion_lost(qp);
     }
-    if (qp->way->max_run > WIRE_MAX_MTU && !qp->requester.plain_packets)
+    if (qp->route->max_burst > WIRE_MAX_MTU && !qp->requester.plain_packets)
         retransmit(qp); /* nothing is lost on such a way: the peer could not fetch a loan */
     else
         retry(qp);
@@ -145,9 +145,9 @@ static void acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uin
     requester->unacked_psn = psn_add(requester->unacked_psn, psn_count);
     requester->retries = requester->rnr_retries = 0;
     requester->recovering = false;
-    if (qp->way->lossy) {
+    if (qp->route->lossy) {
         pacing_acknowledged(&requester->pacing, psn_count);
-        share_acknowledged(qp, psn_count);
+        congestion_acknowledged(qp, psn_count);
     }
     if (psn_distance(requester->oldest_psn, requester->unacked_psn) >= send_psn_count(qp, send))
         completer_finish_oldest(qp, send);
@@ -163,7 +163,7 @@ void completer_after_progress(struct hca_qp *qp)
         return;
     if (requester->unacked_psn != requester->fresh_psn)
         qp_start_timer(qp, HCA_TIMER_ACK);
-    else if (qp->way->lossy)
+    else if (qp->route->lossy)
         qp_start_timer(qp, HCA_TIMER_OFF); /* so that pacing learns the time */
     else
         requester->timer_kind = HCA_TIMER_OFF;
@@ -219,7 +219,7 @@ static void wait_for_receiver(struct hca_qp *qp, uint8_t timer_code)
     requester->retries = 0; /* the peer answers */
     requester->recovering = false;
     requester->rnr_code = timer_code;
-    share_leave(qp);
+    congestion_leave(qp);
     go_back(qp);
     qp_start_timer(qp, HCA_TIMER_RNR);
 }
@@ -251,10 +251,10 @@ static enum hca_status store_response(struct hca_qp *qp, const struct hca_send *
     uint32_t length = is_atomic_ack ? sizeof(packet->original) : packet->length;
     struct span span;
 
-    if (!send_is_read_or_atomic(send) || packet->loan || offset > send->length ||
+    if (!send_is_read_or_atomic(send) || packet->reference || offset > send->length ||
         is_atomic_ack !=
             (send->operation == HCA_COMPARE_SWAP || send->operation == HCA_FETCH_ADD)) {
-        hca_find(qp_finding(qp), HCA_CAUSE_OPCODE_ORDER, packet->opcode, 0, 0);
+        hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_OPCODE_ORDER, packet->opcode, 0, 0);
         return HCA_BAD_RESPONSE;
     }
     if (send->operation == HCA_ATOMIC_WRITE)
@@ -263,7 +263,7 @@ static enum hca_status store_response(struct hca_qp *qp, const struct hca_send *
     uint32_t left = send->length - offset;
 
     if (!packet_fits_mtu(packet, mtu) || length != MIN(left, packet_psn_count(packet) * mtu)) {
-        hca_find(qp_finding(qp), HCA_CAUSE_PACKET_SIZE, length, mtu, 0);
+        hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_PACKET_SIZE, length, mtu, 0);
         return HCA_BAD_RESPONSE;
     }
     if (!span_of_send(qp, &span, send, offset, length, HCA_LOCAL_WRITE) ||
@@ -315,7 +315,7 @@ static const struct hca_qp_shared *find_peer(struct hca_qp *qp)
 {
     const struct hca_link *link = qp->hca->link;
     const struct hca_qp_shared *peer =
-        link->peer_qp ? link->peer_qp(qp->way, qp_attributes(qp)->peer_qpn) : NULL;
+        link->peer_qp ? link->peer_qp(qp->route, qp_attributes(qp)->peer_qpn) : NULL;
 
     return peer && peer->peer_is_local && peer->attributes.peer_qpn == qp->shared->qpn ? peer
                                                                                        : NULL;
@@ -370,10 +370,10 @@ void completer_expire(struct hca_qp *qp, uint64_t now)
                     now + MAX(wire_timeout(qp_attributes(qp)->timeout), MILLISECOND));
         return;
     }
-    if (qp->way->lossy) {
+    if (qp->route->lossy) {
         pacing_silent(&requester->pacing);
-        if (qp->share_held)
-            share_lost(qp);
+        if (qp->packets_in_window)
+            congestion_lost(qp);
     }
     if (now < requester->expires) {
         retransmit(qp); /* a probe, which is not one of the retries */
@@ -382,6 +382,6 @@ void completer_expire(struct hca_qp *qp, uint64_t now)
         return;
     }
     qp->counters->local_ack_timeout_err++;
-    share_leave(qp);
+    congestion_leave(qp);
     retry(qp);
 }

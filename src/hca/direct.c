@@ -10,11 +10,11 @@
 #include <errno.h>
 
 /* Checks a use of the peer's memory, and copies between it and `span`. */
-static int copy(struct hca_qp *qp, struct hca_way *way, const struct hca_key_use *use,
+static int copy(struct hca_qp *qp, struct hca_route *route, const struct hca_key_use *use,
                 const struct span *span, struct hca_copy *request)
 {
-    struct hca_finding ignored;
-    const struct hca_key *key = hca_key_check(way->peer_keys, use, &ignored);
+    struct hca_diagnosis ignored;
+    const struct hca_key *key = hca_key_check(route->peer_keys, use, &ignored);
 
     if (!key || (key->backing & HCA_BACKING_PAGED))
         return -EACCES;
@@ -27,7 +27,7 @@ static int copy(struct hca_qp *qp, struct hca_way *way, const struct hca_key_use
     request->counters = qp->counters;
     request->shared_key = key->is_shared && !span->guarded ? key : NULL;
 
-    int error = qp->hca->link->copy(way, request);
+    int error = qp->hca->link->copy(route, request);
 
     if (!error)
         qp->counters->direct_bytes += request->length;
@@ -51,10 +51,10 @@ static bool is_in_step(const struct hca_qp *qp, const struct hca_qp_shared *peer
 enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
 {
     struct hca_requester *requester = &qp->requester;
-    struct hca_copy request = {.revocations = atomic_load(qp->way->peer_revocations)};
-    struct hca_qp_shared *peer = qp->hca->link->peer_qp(qp->way, qp_attributes(qp)->peer_qpn);
+    struct hca_copy request = {.revocations = atomic_load(qp->route->peer_revocations)};
+    struct hca_qp_shared *peer = qp->hca->link->peer_qp(qp->route, qp_attributes(qp)->peer_qpn);
     bool is_read = send->operation == HCA_READ;
-    struct hca_finding ignored;
+    struct hca_diagnosis ignored;
     struct span span;
 
     if (!peer || !send->length)
@@ -77,7 +77,7 @@ enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t
                       is_read ? HCA_LOCAL_WRITE : 0))
         return DIRECT_REFUSED;
 
-    int error = copy(qp, qp->way, &use, &span, &request);
+    int error = copy(qp, qp->route, &use, &span, &request);
 
     if (error)
         return error == -EAGAIN ? DIRECT_MORE : DIRECT_REFUSED;
@@ -97,34 +97,34 @@ enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t
     return DIRECT_DONE;
 }
 
-bool direct_fetch(struct hca_qp *qp, struct hca_way *way, const struct wire_packet *packet,
+bool direct_fetch(struct hca_qp *qp, struct hca_route *route, const struct wire_packet *packet,
                   const struct span *to, bool ends_message)
 {
-    const struct wire_loan *loan = packet->loan;
-    int error = way && way->peer_keys && packet->length ? -EAGAIN : -EOPNOTSUPP;
+    const struct wire_reference *reference = packet->reference;
+    int error = route && route->peer_keys && packet->length ? -EAGAIN : -EOPNOTSUPP;
 
     while (error == -EAGAIN) {
         struct hca_copy request = {
-            .revocations = atomic_load(way->peer_revocations),
+            .revocations = atomic_load(route->peer_revocations),
             .length = packet->length,
             .ends_message = ends_message,
         };
-        const struct hca_qp_shared *lender = qp->hca->link->peer_qp(way, loan->qpn);
+        const struct hca_qp_shared *sender = qp->hca->link->peer_qp(route, reference->qpn);
 
         /* A request that was flushed has given its buffer back to the program. */
-        if (!lender || sequence_generation(sequence_load(lender)) != loan->generation ||
-            !state_sends(atomic_load(&lender->state)))
+        if (!sender || sequence_generation(sequence_load(sender)) != reference->generation ||
+            !state_sends(atomic_load(&sender->state)))
             return false;
 
         struct hca_key_use use = {
-            .key = loan->key,
-            .pd = lender->pd,
-            .qpn = loan->qpn,
-            .address = loan->address,
+            .key = reference->key,
+            .pd = sender->pd,
+            .qpn = reference->qpn,
+            .address = reference->address,
             .length = packet->length,
         };
 
-        error = copy(qp, way, &use, to, &request);
+        error = copy(qp, route, &use, to, &request);
     }
     return !error;
 }

@@ -40,11 +40,12 @@ void completer_check_drained(struct hca_qp *qp);
 void completer_expire(struct hca_qp *qp, uint64_t now);
 
 /* responder.c executes requests; replies.c sends their answers. */
-void responder_receive(struct hca_qp *qp, const struct wire_packet *packet, struct hca_way *way);
+void responder_receive(struct hca_qp *qp, const struct wire_packet *packet,
+                       struct hca_route *route);
 void responder_receive_datagram(struct hca_qp *qp, const struct wire_packet *packet,
                                 const struct wire_path *path);
 void responder_flush(struct hca_qp *qp);
-bool responder_permits(const struct hca_qp_shared *qp, uint32_t right, struct hca_finding *why);
+bool responder_permits(const struct hca_qp_shared *qp, uint32_t right, struct hca_diagnosis *why);
 void reply_ack(struct hca_qp *qp);
 void reply_nak(struct hca_qp *qp, uint8_t syndrome);
 void reply_with(struct hca_qp *qp, const struct hca_response *response);
@@ -60,7 +61,7 @@ void explain_dropped_message(struct hca_qp *qp);
 enum direct { DIRECT_DONE, DIRECT_MORE, DIRECT_REFUSED };
 struct span;
 enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget);
-bool direct_fetch(struct hca_qp *qp, struct hca_way *way, const struct wire_packet *packet,
+bool direct_fetch(struct hca_qp *qp, struct hca_route *route, const struct wire_packet *packet,
                   const struct span *to, bool ends_message);
 
 static inline const struct hca_qp_attributes *qp_attributes(const struct hca_qp *qp)
@@ -68,9 +69,9 @@ static inline const struct hca_qp_attributes *qp_attributes(const struct hca_qp 
     return &qp->shared->attributes;
 }
 
-static inline struct hca_finding *qp_finding(const struct hca_qp *qp)
+static inline struct hca_diagnosis *qp_diagnosis(const struct hca_qp *qp)
 {
-    return &qp->shared->finding;
+    return &qp->shared->diagnosis;
 }
 
 static inline uint8_t qp_transport(const struct hca_qp *qp)
@@ -105,13 +106,13 @@ static inline uint32_t send_psn_count(const struct hca_qp *qp, const struct hca_
 /* How many PSNs a packet stands for. */
 static inline uint32_t packet_psn_count(const struct wire_packet *packet)
 {
-    return packet->run_mtu ? wire_packet_count(packet->length, packet->run_mtu) : 1;
+    return packet->burst_mtu ? wire_packet_count(packet->length, packet->burst_mtu) : 1;
 }
 
 /* Whether a payload has the size that the path MTU dictates: full, unless it is the last. */
 static inline bool packet_fits_mtu(const struct wire_packet *packet, uint32_t mtu)
 {
-    if (packet->run_mtu ? packet->run_mtu != mtu : packet->length > mtu)
+    if (packet->burst_mtu ? packet->burst_mtu != mtu : packet->length > mtu)
         return false;
     return (wire_traits[packet->opcode] & WIRE_IS_LAST) ||
            (packet->length && (packet->length & (mtu - 1)) == 0);

@@ -1,11 +1,11 @@
 /* The engine's entry points: which QP runs next, when timers fire, and where a packet goes. */
 #include "base/log.h"
+#include "hca/congestion.h"
 #include "hca/engine.h"
 #include "hca/pacing.h"
 #include "hca/predicted.h"
-#include "hca/share.h"
 
-#define LINE_TURNS 256 /* in one hca_run() */
+#define WAITLIST_TURNS 256 /* in one hca_run() */
 
 void hca_init(struct hca *hca)
 {
@@ -29,27 +29,27 @@ void qp_schedule(struct hca_qp *qp)
         list_append(&qp->hca->runnable, &qp->runner.node);
 }
 
-void hca_line_init(struct hca_line *line)
+void hca_waitlist_init(struct hca_waitlist *waitlist)
 {
-    line->runner.is_line = true;
-    list_init(&line->runner.node);
-    list_init(&line->qps);
+    waitlist->runner.is_waitlist = true;
+    list_init(&waitlist->runner.node);
+    list_init(&waitlist->qps);
 }
 
-void hca_line_end(struct hca *hca, struct hca_line *line)
+void hca_waitlist_end(struct hca *hca, struct hca_waitlist *waitlist)
 {
-    list_remove(&line->runner.node);
-    list_splice(&hca->blocked, &line->qps);
+    list_remove(&waitlist->runner.node);
+    list_splice(&hca->blocked, &waitlist->qps);
 }
 
 OUT_OF_LINE void qp_block(struct hca_qp *qp)
 {
     struct hca *hca = qp->hca;
-    struct hca_line *line = hca->link->line_for ? hca->link->line_for(qp) : NULL;
+    struct hca_waitlist *waitlist = hca->link->waitlist_for ? hca->link->waitlist_for(qp) : NULL;
 
-    list_append(line ? &line->qps : &hca->blocked, &qp->runner.node);
-    if (line && !list_is_linked(&line->runner.node))
-        list_append(&hca->blocked, &line->runner.node);
+    list_append(waitlist ? &waitlist->qps : &hca->blocked, &qp->runner.node);
+    if (waitlist && !list_is_linked(&waitlist->runner.node))
+        list_append(&hca->blocked, &waitlist->runner.node);
 }
 
 static OUT_OF_LINE void take_turn(struct hca_qp *qp)
@@ -70,12 +70,12 @@ static OUT_OF_LINE void take_turn(struct hca_qp *qp)
 
     enum hca_qp_state state = hca_qp_state(qp);
 
-    if (likely(state_sends(state)) && !qp->way->share) {
+    if (likely(state_sends(state)) && !qp->route->congestion) {
         requests = requester_run(qp);
     } else if (state_sends(state)) {
-        share_begin_turn(qp);
+        congestion_begin_turn(qp);
         requests = requester_run(qp);
-        share_end_turn(qp);
+        congestion_end_turn(qp);
     } else if (state >= HCA_SQE) {
         completer_flush(qp);
     }
@@ -103,14 +103,14 @@ void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
 }
 
 /* A QP that is refused again puts the line back among the blocked. */
-static void serve_line(struct hca *hca, struct hca_line *line)
+static void serve_waitlist(struct hca *hca, struct hca_waitlist *waitlist)
 {
-    for (int turns = 0; !list_is_linked(&line->runner.node) && !list_is_empty(&line->qps);
+    for (int turns = 0; !list_is_linked(&waitlist->runner.node) && !list_is_empty(&waitlist->qps);
          turns++) {
-        if (turns == LINE_TURNS)
-            list_append(&hca->runnable, &line->runner.node);
+        if (turns == WAITLIST_TURNS)
+            list_append(&hca->runnable, &waitlist->runner.node);
         else
-            take_turn(container_of(list_pop(&line->qps), struct hca_qp, runner.node));
+            take_turn(container_of(list_pop(&waitlist->qps), struct hca_qp, runner.node));
     }
 }
 
@@ -123,8 +123,8 @@ OUT_OF_LINE bool hca_run(struct hca *hca)
     while ((node = list_pop(&round))) {
         struct hca_runner *runner = container_of(node, struct hca_runner, node);
 
-        if (unlikely(runner->is_line))
-            serve_line(hca, container_of(runner, struct hca_line, runner));
+        if (unlikely(runner->is_waitlist))
+            serve_waitlist(hca, container_of(runner, struct hca_waitlist, runner));
         else
             take_turn(container_of(runner, struct hca_qp, runner));
     }
@@ -160,7 +160,7 @@ static void start_timer(struct hca_qp *qp, uint64_t now)
     uint8_t timeout = qp_attributes(qp)->timeout;
 
     /* No round trip is timed in the middle of going back. */
-    if (qp->way->lossy)
+    if (qp->route->lossy)
         pacing_clock(&requester->pacing, now,
                      requester->next_psn == requester->fresh_psn
                          ? psn_distance(requester->unacked_psn, requester->next_psn)
@@ -231,13 +231,13 @@ static bool is_acceptable(struct hca_qp *qp, const struct wire_packet *packet,
     }
     if (qp->type != HCA_UD && path && !wire_gid_equal(&path->remote, &attributes->path.remote)) {
         qp->counters->wrong_source++;
-        return hca_find(qp_finding(qp), HCA_CAUSE_WRONG_SOURCE, 0, 0, 0);
+        return hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_SOURCE, 0, 0, 0);
     }
-    return qp->type != HCA_UD || (path && !packet->loan && !packet->run_mtu);
+    return qp->type != HCA_UD || (path && !packet->reference && !packet->burst_mtu);
 }
 
 void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
-                 struct hca_way *way)
+                 struct hca_route *route)
 {
     bool is_response = wire_traits[packet->opcode] & WIRE_IS_RESPONSE;
 
@@ -257,5 +257,5 @@ void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const stru
     else if (qp->type == HCA_UD)
         responder_receive_datagram(qp, packet, path);
     else
-        responder_receive(qp, packet, way);
+        responder_receive(qp, packet, route);
 }

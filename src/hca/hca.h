@@ -13,9 +13,9 @@
  */
 #pragma once
 
+#include "base/counters.h"
 #include "base/list.h"
 #include "base/timers.h"
-#include "hca/counters.h"
 #include "hca/keys.h"
 #include "wire/packet.h"
 
@@ -27,7 +27,7 @@
 #define HCA_MAX_PIECES (2 * HCA_MAX_SGES + 16)
 
 struct hca_qp_shared;
-struct hca_share;
+struct hca_congestion;
 
 /* A pointer that a callback returns must stay good until the face is next called. */
 struct hca_face {
@@ -66,10 +66,11 @@ struct hca_face {
 };
 
 /* What the route to a peer can do. The owner keeps it, and may change it between calls. */
-struct hca_way {
-    bool lossy;       /* packets get lost: keep to a window, and ask for READs in parts */
-    uint32_t max_run; /* bytes in a run of packets, a multiple of the largest MTU; 0 for no runs */
-    struct hca_share *share; /* of a lossy way to one receiver; may be NULL */
+struct hca_route {
+    bool lossy; /* packets get lost: keep to a window, and ask for READs in parts */
+    uint32_t
+        max_burst; /* bytes in a run of packets, a multiple of the largest MTU; 0 for no runs */
+    struct hca_congestion *congestion; /* of a lossy way to one receiver; may be NULL */
 
     /* Set where hca_link.copy works: the peer's keys, and the count of its revocations. */
     const struct hca_key_table *peer_keys;
@@ -87,29 +88,29 @@ struct hca_copy {
     uint32_t length;
     uint32_t key, qpn;    /* the peer's: what it may revoke */
     unsigned revocations; /* the peer's count before the check */
-    struct hca_counters *counters;
+    struct port_counters *counters;
     const struct hca_key *shared_key; /* the peer's entry, if memcpy may be used */
 };
 
 /* What waits for a turn: a QP, or a line of them. */
 struct hca_runner {
     struct list node;
-    bool is_line;
+    bool is_waitlist;
 };
 
 /*
  * QPs that wait for room in one place. They take their turns in order until one is refused again,
  * so that the cost of trying does not grow with their number.
  */
-struct hca_line {
+struct hca_waitlist {
     struct hca_runner runner;
     struct list qps;
 };
 
-void hca_line_init(struct hca_line *line);
+void hca_waitlist_init(struct hca_waitlist *waitlist);
 
 /* Before it is freed. Its QPs try again after the next hca_unblock(). */
-void hca_line_end(struct hca *hca, struct hca_line *line);
+void hca_waitlist_end(struct hca *hca, struct hca_waitlist *waitlist);
 
 struct hca_link {
     /*
@@ -124,16 +125,16 @@ struct hca_link {
     /* The rest are for peers on this host, and may be NULL. */
 
     /* Where a QP that was just refused waits; with NULL it tries at every hca_unblock(). */
-    struct hca_line *(*line_for)(struct hca_qp *qp);
+    struct hca_waitlist *(*waitlist_for)(struct hca_qp *qp);
 
     /* Whether a live peer has yet to take in what the QP sent, or we to take in its answer. */
     bool (*is_in_transit)(struct hca_qp *qp);
 
     /* The published state of a peer's QP, or NULL. */
-    struct hca_qp_shared *(*peer_qp)(struct hca_way *way, uint32_t qpn);
+    struct hca_qp_shared *(*peer_qp)(struct hca_route *route, uint32_t qpn);
 
     /* Returns 0, -EAGAIN if the peer revoked something since the check, or another error. */
-    int (*copy)(struct hca_way *way, const struct hca_copy *copy);
+    int (*copy)(struct hca_route *route, const struct hca_copy *copy);
 
     /* Returns once no peer can copy through this key, or this QP; the other is 0. */
     void (*revoke)(struct hca *hca, uint32_t key, uint32_t qpn);
@@ -144,9 +145,9 @@ struct hca {
     const struct hca_face *face;
     const struct hca_link *link;
     struct hca_key_table keys;
-    struct hca_counters *counters; /* one for each port */
-    double time_scale;             /* multiplies retry timers, unless it is 0 */
-    bool never_predicts;           /* for tests: see predicted.h */
+    struct port_counters *counters; /* one for each port */
+    double time_scale;              /* multiplies retry timers, unless it is 0 */
+    bool never_predicts;            /* for tests: see predicted.h */
 
     struct list runnable;        /* QPs with something to send */
     struct list blocked;         /* QPs that a link held back, and their lines */
@@ -167,7 +168,7 @@ void hca_destroy(struct hca *hca);
  * is needed only to fetch a loan.
  */
 void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
-                 struct hca_way *way);
+                 struct hca_route *route);
 
 /* Gives each runnable QP one bounded turn. Returns whether any is still runnable. */
 bool hca_run(struct hca *hca);

@@ -53,18 +53,18 @@ static uint32_t local_key(const struct hca_key *entry)
 }
 
 static ALWAYS_INLINE bool refuse_key(const struct hca_key *entry, const struct hca_key_use *use,
-                                     struct hca_finding *why)
+                                     struct hca_diagnosis *why)
 {
     if (!entry || (entry->key != use->key && local_key(entry) != use->key))
-        return hca_find(why, HCA_CAUSE_UNKNOWN_KEY, use->key, 0, 0);
+        return hca_diagnose(why, HCA_CAUSE_UNKNOWN_KEY, use->key, 0, 0);
     if (entry->kind == HCA_KEY_FREE && entry->length)
-        return hca_find(why, HCA_CAUSE_DEREGISTERED, use->key, 0, 0);
-    return hca_find(why, is_valid(entry) ? HCA_CAUSE_OTHER_KEY : HCA_CAUSE_UNKNOWN_KEY, use->key,
-                    use->right & HCA_REMOTE_ACCESS, 0);
+        return hca_diagnose(why, HCA_CAUSE_DEREGISTERED, use->key, 0, 0);
+    return hca_diagnose(why, is_valid(entry) ? HCA_CAUSE_OTHER_KEY : HCA_CAUSE_UNKNOWN_KEY,
+                        use->key, use->right & HCA_REMOTE_ACCESS, 0);
 }
 
 static ALWAYS_INLINE bool permits(const struct hca_key *entry, const struct hca_key_use *use,
-                                  struct hca_finding *why)
+                                  struct hca_diagnosis *why)
 {
     /* A window has no local key. */
     if (!entry || !is_valid(entry) ||
@@ -72,23 +72,23 @@ static ALWAYS_INLINE bool permits(const struct hca_key *entry, const struct hca_
                                         : local_key(entry) != use->key || is_window(entry)))
         return refuse_key(entry, use, why);
     if (entry->pd != use->pd)
-        return hca_find(why, HCA_CAUSE_WRONG_PD, use->key, 0, 0);
+        return hca_diagnose(why, HCA_CAUSE_WRONG_PD, use->key, 0, 0);
     if (entry->kind == HCA_KEY_WINDOW_2 && entry->qpn != use->qpn)
-        return hca_find(why, HCA_CAUSE_WINDOW_ELSEWHERE, use->key, entry->qpn, 0);
+        return hca_diagnose(why, HCA_CAUSE_WINDOW_ELSEWHERE, use->key, entry->qpn, 0);
     if (use->right & ~entry->access)
-        return hca_find(why, HCA_CAUSE_REGION_RIGHT, use->key, use->right & ~entry->access, 0);
+        return hca_diagnose(why, HCA_CAUSE_REGION_RIGHT, use->key, use->right & ~entry->access, 0);
     if (use->address < entry->iova)
-        return hca_find(why, HCA_CAUSE_BEFORE_REGION, use->key, entry->iova - use->address,
-                        use->length);
+        return hca_diagnose(why, HCA_CAUSE_BEFORE_REGION, use->key, entry->iova - use->address,
+                            use->length);
     if (!range_fits(use->address - entry->iova, use->length, entry->length))
-        return hca_find(why, HCA_CAUSE_PAST_REGION, use->key,
-                        use->address - entry->iova + use->length - entry->length, use->length);
+        return hca_diagnose(why, HCA_CAUSE_PAST_REGION, use->key,
+                            use->address - entry->iova + use->length - entry->length, use->length);
     return true;
 }
 
 OUT_OF_LINE const struct hca_key *hca_key_check(const struct hca_key_table *table,
                                                 const struct hca_key_use *use,
-                                                struct hca_finding *why)
+                                                struct hca_diagnosis *why)
 {
     const struct hca_key *entry = entry_of(table, use->key);
 
@@ -99,7 +99,7 @@ ALWAYS_INLINE const struct hca_key *hca_key_check_local(const struct hca_key_tab
                                                         const struct hca_key_use *use,
                                                         uint32_t *slot_hint)
 {
-    struct hca_finding unwanted;
+    struct hca_diagnosis unwanted;
 
     if (unlikely(*slot_hint >= table->count ||
                  local_key(&table->entries[*slot_hint]) != use->key)) {
@@ -140,16 +140,16 @@ void hca_keys_forget_qp(struct hca_qp *qp)
 bool hca_key_invalidate(struct hca_qp *qp, uint32_t pd, uint32_t key)
 {
     struct hca_key *entry = entry_of(&qp->hca->keys, key);
-    struct hca_finding *why = qp_finding(qp);
+    struct hca_diagnosis *why = qp_diagnosis(qp);
 
     if (!entry || entry->kind == HCA_KEY_FREE || (is_valid(entry) && entry->key != key))
-        return hca_find(why, HCA_CAUSE_UNKNOWN_KEY, key, 0, 0);
+        return hca_diagnose(why, HCA_CAUSE_UNKNOWN_KEY, key, 0, 0);
     if (entry->pd != pd)
-        return hca_find(why, HCA_CAUSE_WRONG_PD, key, 0, 0);
+        return hca_diagnose(why, HCA_CAUSE_WRONG_PD, key, 0, 0);
     if ((entry->kind != HCA_KEY_FAST_REGION && entry->kind != HCA_KEY_WINDOW_2) || entry->windows)
-        return hca_find(why, HCA_CAUSE_NOT_INVALIDATABLE, key, 0, 0);
+        return hca_diagnose(why, HCA_CAUSE_NOT_INVALIDATABLE, key, 0, 0);
     if (entry->kind == HCA_KEY_WINDOW_2 && is_valid(entry) && entry->qpn != qp->shared->qpn)
-        return hca_find(why, HCA_CAUSE_WINDOW_ELSEWHERE, key, entry->qpn, 0);
+        return hca_diagnose(why, HCA_CAUSE_WINDOW_ELSEWHERE, key, entry->qpn, 0);
     hca_key_withdraw(qp->hca, entry);
     return true;
 }
@@ -157,12 +157,12 @@ bool hca_key_invalidate(struct hca_qp *qp, uint32_t pd, uint32_t key)
 static bool may_bind(struct hca_qp *qp, const struct hca_key *window, const struct hca_bind *bind)
 {
     if (!window || !is_window(window) || bind->new_key >> 8 != window->key >> 8)
-        return hca_find(qp_finding(qp), HCA_CAUSE_UNKNOWN_KEY, bind->new_key, 0, 0);
+        return hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_UNKNOWN_KEY, bind->new_key, 0, 0);
     if (window->pd != qp->shared->pd)
-        return hca_find(qp_finding(qp), HCA_CAUSE_WRONG_PD, bind->window_key, 0, 0);
+        return hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_PD, bind->window_key, 0, 0);
     if (window->kind == HCA_KEY_WINDOW_2 ? is_valid(window) || !bind->length
                                          : bind->access & HCA_ZERO_BASED)
-        return hca_find(qp_finding(qp), HCA_CAUSE_BAD_BIND, bind->window_key, 0, 0);
+        return hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_BAD_BIND, bind->window_key, 0, 0);
     return true;
 }
 
@@ -180,7 +180,7 @@ bool hca_key_bind(struct hca_qp *qp, const struct hca_bind *bind)
     };
     struct hca_key *region = entry_of(table, bind->region_key);
 
-    if (!may_bind(qp, window, bind) || (bind->length && !permits(region, &use, qp_finding(qp))))
+    if (!may_bind(qp, window, bind) || (bind->length && !permits(region, &use, qp_diagnosis(qp))))
         return false;
 
     hca_key_withdraw(qp->hca, window);

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "hca/finding.h"
+#include "hca/diagnosis.h"
 
 #include <stdatomic.h>
 
@@ -80,7 +80,7 @@ struct hca_key_use {
 
 /* The one rule of memory protection. Returns the entry, or NULL and the reason. */
 const struct hca_key *hca_key_check(const struct hca_key_table *table,
-                                    const struct hca_key_use *use, struct hca_finding *why);
+                                    const struct hca_key_use *use, struct hca_diagnosis *why);
 
 /* The same for a local key, with no reason. It looks at `*slot_hint` first, and updates that. */
 const struct hca_key *hca_key_check_local(const struct hca_key_table *table,

@@ -6,7 +6,7 @@
 static bool append_piece(struct hca_qp *qp, struct span *span, void *bytes, uint32_t length)
 {
     if (unlikely(!bytes || !length || span->count == HCA_MAX_PIECES))
-        return hca_find(qp_finding(qp), HCA_CAUSE_UNMAPPED, 0, 0, 0);
+        return hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_UNMAPPED, 0, 0, 0);
     span->pieces[span->count++] = (struct iovec){bytes, length};
     return true;
 }
@@ -30,7 +30,7 @@ static bool append_pages(struct hca_qp *qp, struct span *span, const struct hca_
 static bool append(struct hca_qp *qp, struct span *span, const struct hca_key_use *use)
 {
     struct hca *hca = qp->hca;
-    const struct hca_key *key = hca_key_check(&hca->keys, use, qp_finding(qp));
+    const struct hca_key *key = hca_key_check(&hca->keys, use, qp_diagnosis(qp));
 
     if (!key)
         return false;
@@ -85,14 +85,14 @@ bool span_of_list(struct hca_qp *qp, struct span *span, const struct hca_receive
         offset = 0;
     }
     /* Only a guest that rewrites a request under way can get here with bytes left. */
-    return !length || hca_find(qp_finding(qp), HCA_CAUSE_MALFORMED, 0, 0, 0);
+    return !length || hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_MALFORMED, 0, 0, 0);
 }
 
 bool span_of_send(struct hca_qp *qp, struct span *span, const struct hca_send *send,
                   uint32_t offset, uint32_t length, uint32_t right)
 {
     if (!range_fits(offset, length, send->length) || (send->inline_data && right))
-        return hca_find(qp_finding(qp), HCA_CAUSE_MALFORMED, 0, 0, 0);
+        return hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_MALFORMED, 0, 0, 0);
 
     if (send->inline_data) {
         clear(span);
@@ -109,7 +109,7 @@ bool span_of_send(struct hca_qp *qp, struct span *span, const struct hca_send *s
 static bool copy_guarded(struct hca_qp *qp, void *to, const void *from, size_t length)
 {
     return qp->hca->face->copy_guarded(qp->hca, to, from, length) ||
-           hca_find(qp_finding(qp), HCA_CAUSE_UNMAPPED, 0, 0, 0);
+           hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_UNMAPPED, 0, 0, 0);
 }
 
 bool span_steady(struct hca_qp *qp, struct span *span)

@@ -2,8 +2,9 @@ hca = static_library(
   'hca',
   files(
     'completer.c',
+    'congestion.c',
+    'diagnosis.c',
     'direct.c',
-    'finding.c',
     'hca.c',
     'keys.c',
     'memory.c',
@@ -13,7 +14,6 @@ hca = static_library(
     'replies.c',
     'requester.c',
     'responder.c',
-    'share.c',
     'states.c',
   ),
   link_with: wire,

@@ -28,7 +28,7 @@ static bool is_streaming(const struct hca_qp *qp)
 {
     const struct hca_requester *requester = &qp->requester;
 
-    return qp->type == HCA_RC && hca_qp_state(qp) == HCA_RTS && !qp->way->lossy &&
+    return qp->type == HCA_RC && hca_qp_state(qp) == HCA_RTS && !qp->route->lossy &&
            requester->next_psn == requester->fresh_psn && requester->timer_kind < HCA_TIMER_RNR;
 }
 
@@ -61,8 +61,8 @@ bool predicted_turn(struct hca_qp *qp, uint32_t index, const struct hca_send *se
     packet.psn = psn;
     packet.immediate = send->immediate;
     packet.length = send->length;
-    packet.run_mtu = 0;
-    packet.loan = NULL;
+    packet.burst_mtu = 0;
+    packet.reference = NULL;
     qp_note_service(qp);
     if (unlikely(qp_transmit(qp, &attributes->path, &packet, &piece, 1))) {
         qp_block(qp);
@@ -84,7 +84,7 @@ bool predicted_request(struct hca_qp *qp, const struct wire_packet *packet)
     uint32_t length = packet->length;
 
     if (unlikely((packet->opcode != (WIRE_RC | WIRE_SEND_ONLY) && !has_immediate) ||
-                 packet->psn != sequence_psn(sequence) || packet->loan || packet->run_mtu ||
+                 packet->psn != sequence_psn(sequence) || packet->reference || packet->burst_mtu ||
                  length - 1 >= qp_attributes(qp)->mtu || !qp->shared->established ||
                  responder->message || responder->has_receive || responder->nak_given))
         return false;
@@ -124,7 +124,7 @@ bool predicted_answer(struct hca_qp *qp, const struct wire_packet *packet)
     uint32_t outstanding = psn_distance(requester->unacked_psn, requester->fresh_psn);
     uint32_t count = psn_distance(requester->unacked_psn, packet->psn) + 1;
 
-    if (unlikely(packet->opcode != (WIRE_RC | WIRE_ACK) || packet->run_mtu ||
+    if (unlikely(packet->opcode != (WIRE_RC | WIRE_ACK) || packet->burst_mtu ||
                  (packet->syndrome & WIRE_SYNDROME_KIND) != WIRE_SYNDROME_ACK ||
                  !is_streaming(qp) || count > outstanding ||
                  outstanding != requester->current - requester->oldest ||

@@ -1,11 +1,11 @@
 /* A QP's life: creation, changes of state, and destruction. */
+#include "hca/congestion.h"
 #include "hca/engine.h"
 #include "hca/sequence.h"
-#include "hca/share.h"
 
 #include <errno.h>
 
-static struct hca_way plain_way;
+static struct hca_route plain_route;
 
 static void set_state(struct hca_qp *qp, enum hca_qp_state state)
 {
@@ -25,7 +25,7 @@ static void begin_generation(struct hca_qp_shared *shared)
     atomic_store(&shared->owes_reply, false);
     shared->established = false;
     shared->peer_is_local = false;
-    shared->finding = (struct hca_finding){0};
+    shared->diagnosis = (struct hca_diagnosis){0};
     shared->last_status = HCA_SUCCESS;
 }
 
@@ -34,14 +34,14 @@ int hca_qp_attach(struct hca *hca, struct hca_qp *qp, struct hca_qp_shared *shar
     *qp = (struct hca_qp){
         .hca = hca,
         .shared = shared,
-        .way = &plain_way,
+        .route = &plain_route,
         .counters = &hca->counters[shared->attributes.port % HCA_MAX_PORTS],
         .type = shared->type,
     };
     list_init(&qp->runner.node);
     list_init(&qp->ack_node);
     list_init(&qp->timer_node);
-    list_init(&qp->share_node);
+    list_init(&qp->congestion_node);
     return timer_init(&hca->timers, &qp->timer);
 }
 
@@ -64,7 +64,7 @@ int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *
 
 static void stop_work(struct hca_qp *qp)
 {
-    share_leave(qp);
+    congestion_leave(qp);
     list_remove(&qp->runner.node);
     list_remove(&qp->ack_node);
     list_remove(&qp->timer_node);
@@ -83,7 +83,7 @@ static void reset(struct hca_qp *qp)
     *attributes = (struct hca_qp_attributes){.mtu = attributes->mtu, .port = attributes->port};
     qp->requester = (struct hca_requester){0};
     qp->responder = (struct hca_responder){0};
-    qp->way = &plain_way;
+    qp->route = &plain_route;
     qp->failing = false;
 }
 
@@ -207,11 +207,11 @@ struct hca_qp_attributes hca_qp_query(const struct hca_qp *qp)
     return attributes;
 }
 
-void hca_qp_set_way(struct hca_qp *qp, struct hca_way *way)
+void hca_qp_set_route(struct hca_qp *qp, struct hca_route *route)
 {
-    share_leave(qp);
-    qp->way = way ? way : &plain_way;
-    qp->shared->peer_is_local = qp->way->max_run;
+    congestion_leave(qp);
+    qp->route = route ? route : &plain_route;
+    qp->shared->peer_is_local = qp->route->max_burst;
 }
 
 bool hca_qp_send_answers(struct hca_qp *qp)
@@ -233,7 +233,7 @@ void hca_qp_fail_soon(struct hca_qp *qp, enum hca_cause cause)
 {
     if (hca_qp_state(qp) == HCA_ERR || hca_qp_state(qp) == HCA_RESET)
         return;
-    hca_find(qp_finding(qp), cause, 0, 0, 0);
+    hca_diagnose(qp_diagnosis(qp), cause, 0, 0, 0);
     qp->failing = true;
     qp_schedule(qp);
 }

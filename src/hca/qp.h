@@ -65,8 +65,8 @@ struct hca_qp_shared {
     uint32_t pd;
     atomic_bool is_abandoned; /* XRC: the process that has it keeps it only for others */
     struct hca_qp_attributes attributes;
-    uint8_t last_status;        /* of the latest completion that failed, flushes aside */
-    struct hca_finding finding; /* the latest */
+    uint8_t last_status;            /* of the latest completion that failed, flushes aside */
+    struct hca_diagnosis diagnosis; /* the latest */
 };
 
 /* With the last two, no request is sent. */
@@ -85,13 +85,13 @@ struct hca_pacing {
 };
 
 /* A window that several QPs share: see share.h. */
-struct hca_share {
+struct hca_congestion {
     struct hca_pacing pacing;
     uint32_t in_flight;
     struct list waiting;
 };
 
-void hca_share_init(struct hca_share *share);
+void hca_congestion_init(struct hca_congestion *congestion);
 
 /* Requests keep no PSN of their own: it follows from the lengths of those before. */
 struct hca_requester {
@@ -115,8 +115,8 @@ struct hca_requester {
     struct hca_pacing pacing;
 
     /* For an owner that injects faults. */
-    uint32_t examined; /* one past the last request that it has seen */
-    uint8_t doom;      /* if not 0, the status of a malformed request */
+    uint32_t examined;       /* one past the last request that it has seen */
+    uint8_t injected_status; /* if not 0, the status of a malformed request */
 };
 
 /* A READ or atomic that the responder accepted, kept to be answered again. */
@@ -150,18 +150,18 @@ struct hca_responder {
 struct hca_qp {
     struct hca *hca;
     struct hca_qp_shared *shared;
-    struct hca_way *way;
-    struct hca_counters *counters;
+    struct hca_route *route;
+    struct port_counters *counters;
     uint8_t type;
     bool uses_srq;
     bool failing;                       /* hca_qp_fail_soon() was called */
     bool has_explained_drop;            /* of an unreliable message */
     uint32_t first_window, windows_end; /* the slots of all type 2 windows that it bound lie here */
-    bool is_first_in_share;             /* during this turn */
-    uint32_t share_held;                /* packets */
+    bool is_first_for_window;           /* during this turn */
+    uint32_t packets_in_window;         /* packets */
     uint32_t send_key_slot, receive_key_slot; /* of the keys last used; only hints */
     struct hca_runner runner;
-    struct list ack_node, timer_node, share_node;
+    struct list ack_node, timer_node, congestion_node;
     struct timer timer;
     struct hca_requester requester;
     struct hca_responder responder;
@@ -204,7 +204,7 @@ int hca_qp_modify(struct hca_qp *qp, enum hca_qp_state to,
 struct hca_qp_attributes hca_qp_query(const struct hca_qp *qp);
 
 /* Says how the peer is reached. NULL, as at first, means single packets that are not lost. */
-void hca_qp_set_way(struct hca_qp *qp, struct hca_way *way);
+void hca_qp_set_route(struct hca_qp *qp, struct hca_route *route);
 
 /* Gives the QP a turn now. In ERR and SQE that flushes what was posted since, receives too. */
 void hca_qp_doorbell(struct hca_qp *qp);

@@ -59,7 +59,7 @@ void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate)
             uint32_t asked = wire_packet_count(duplicate->dma_length, qp_attributes(qp)->mtu);
 
             if (response->is_atomic || asked > response->psn_count - skipped ||
-                !responder_permits(qp->shared, HCA_REMOTE_READ, qp_finding(qp)))
+                !responder_permits(qp->shared, HCA_REMOTE_READ, qp_diagnosis(qp)))
                 return;
             /* A stale duplicate must not skip what has yet to be sent for the first time. */
             if ((responder->unanswered & 1U << slot) &&
@@ -89,8 +89,8 @@ static void begin_reply(const struct hca_qp *qp, struct wire_packet *packet, uin
     packet->syndrome = WIRE_ACK_NO_CREDITS;
     packet->msn = sequence_msn(sequence_load(qp->shared));
     packet->length = 0;
-    packet->run_mtu = 0;
-    packet->loan = NULL;
+    packet->burst_mtu = 0;
+    packet->reference = NULL;
 }
 
 static int send_acknowledgement(struct hca_qp *qp, uint8_t syndrome, uint32_t psn)
@@ -140,7 +140,7 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
         .qpn = qp->shared->qpn,
         .right = HCA_REMOTE_READ,
         .address = response->address + response->sent,
-        .length = MIN(left, MAX(qp->way->max_run, mtu)),
+        .length = MIN(left, MAX(qp->route->max_burst, mtu)),
     };
     struct wire_packet packet;
     struct span span;
@@ -160,7 +160,7 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
                 psn);
     packet.original = response->address;
     packet.length = use.length;
-    packet.run_mtu = use.length > mtu ? mtu : 0;
+    packet.burst_mtu = use.length > mtu ? mtu : 0;
 
     int error = qp_transmit(qp, &qp_attributes(qp)->path, &packet, span.pieces, span.count);
 

@@ -1,14 +1,14 @@
 /* Turns send requests into packets. */
+#include "hca/congestion.h"
 #include "hca/engine.h"
 #include "hca/memory.h"
 #include "hca/pacing.h"
 #include "hca/sequence.h"
-#include "hca/share.h"
 
 /* From this size, one copy with a system call beats two copies through a ring. */
 #define BULK_BYTES (16U << 10)
 /* A loan takes one slot of a ring, but other QPs' packets wait for all its bytes. */
-#define LOANS_AHEAD 3
+#define REFERENCES_AHEAD 3
 /* An ACK is asked for so many times in a window, within these bounds on their distance. */
 enum { ACKS_PER_WINDOW = 4, LEAST_ACK_DISTANCE = 8, MOST_ACK_DISTANCE = 64 };
 /* A request whose Q_Key has this bit sends the QP's own instead. */
@@ -92,15 +92,15 @@ static uint32_t psns_outstanding(const struct hca_qp *qp)
 
 static uint32_t window(const struct hca_qp *qp)
 {
-    return qp->way->lossy ? qp->requester.pacing.window : MAX_PSNS_OUTSTANDING;
+    return qp->route->lossy ? qp->requester.pacing.window : MAX_PSNS_OUTSTANDING;
 }
 
 static bool is_time_for_ack(const struct hca_qp *qp)
 {
     uint32_t room = window(qp);
 
-    if (qp->way->share)
-        room = MIN(room, qp->way->share->pacing.window);
+    if (qp->route->congestion)
+        room = MIN(room, qp->route->congestion->pacing.window);
 
     uint32_t distance = MIN(MAX(room / ACKS_PER_WINDOW, LEAST_ACK_DISTANCE), MOST_ACK_DISTANCE);
 
@@ -121,8 +121,8 @@ static void begin_packet(const struct hca_qp *qp, const struct hca_send *send,
     packet->rkey = send->remote.key;
     packet->dma_length = send->length;
     packet->length = 0;
-    packet->run_mtu = 0;
-    packet->loan = NULL;
+    packet->burst_mtu = 0;
+    packet->reference = NULL;
 }
 
 static enum step transmit(struct hca_qp *qp, const struct wire_packet *packet,
@@ -130,8 +130,8 @@ static enum step transmit(struct hca_qp *qp, const struct wire_packet *packet,
 {
     if (qp_transmit(qp, &qp_attributes(qp)->path, packet, span->pieces, span->count))
         return STEP_BLOCKED;
-    if (qp->way->share && qp->requester.next_psn == qp->requester.fresh_psn)
-        share_sent(qp, psn_count);
+    if (qp->route->congestion && qp->requester.next_psn == qp->requester.fresh_psn)
+        congestion_sent(qp, psn_count);
     qp->requester.unasked = packet->ack_request ? 0 : qp->requester.unasked + 1;
     advance(qp, psn_count, ends_request);
     if (!hca_qp_is_reliable(qp))
@@ -155,12 +155,12 @@ static uint8_t data_operation(const struct hca_send *send, bool is_first, bool i
 }
 
 /* Finds a bulk stretch of one SGE for the peer to fetch. Returns its length, or 0. */
-static uint32_t find_loan(const struct hca_qp *qp, const struct hca_send *send, uint32_t offset,
-                          struct wire_loan *loan)
+static uint32_t find_reference(const struct hca_qp *qp, const struct hca_send *send,
+                               uint32_t offset, struct wire_reference *reference)
 {
     uint32_t left = send->length - offset;
 
-    if (left < BULK_BYTES || !qp->way->peer_fetches || qp->type != HCA_RC || send->inline_data ||
+    if (left < BULK_BYTES || !qp->route->peer_fetches || qp->type != HCA_RC || send->inline_data ||
         qp->requester.plain_packets)
         return 0;
 
@@ -172,8 +172,8 @@ static uint32_t find_loan(const struct hca_qp *qp, const struct hca_send *send, 
 
         uint32_t length = MIN(sge->length - offset, bulk_step(qp));
 
-        *loan = (struct wire_loan){sge->address + offset, sge->key, qp->shared->qpn,
-                                   sequence_generation(sequence_load(qp->shared))};
+        *reference = (struct wire_reference){sge->address + offset, sge->key, qp->shared->qpn,
+                                             sequence_generation(sequence_load(qp->shared))};
         if (length < left)
             length &= -(uint32_t)qp_attributes(qp)->mtu;
         return length < BULK_BYTES ? 0 : length;
@@ -186,22 +186,22 @@ static enum step send_data(struct hca_qp *qp, const struct hca_send *send, uint3
 {
     uint32_t mtu = qp_attributes(qp)->mtu, left = send->length - offset;
     struct wire_packet packet;
-    struct wire_loan loan;
+    struct wire_reference reference;
     struct span span;
 
     begin_packet(qp, send, &packet);
-    packet.length = find_loan(qp, send, offset, &loan);
-    if (packet.length && psns_outstanding(qp) >= LOANS_AHEAD * bulk_step(qp) / mtu)
+    packet.length = find_reference(qp, send, offset, &reference);
+    if (packet.length && psns_outstanding(qp) >= REFERENCES_AHEAD * bulk_step(qp) / mtu)
         return STEP_WAIT;
     if (packet.length)
-        packet.loan = &loan;
+        packet.reference = &reference;
     else
-        packet.length = MIN(left, MAX(qp->way->max_run, mtu));
+        packet.length = MIN(left, MAX(qp->route->max_burst, mtu));
 
     if (!span_of_send(qp, &span, send, offset, packet.length, 0))
         return fail_in_turn(qp, HCA_LOCAL_PROTECTION_ERROR);
     if (unlikely(span.guarded)) {
-        packet.loan = NULL;
+        packet.reference = NULL;
         packet.length = MIN(left, mtu);
         if (!span_of_send(qp, &span, send, offset, packet.length, 0) || !span_steady(qp, &span))
             return fail_in_turn(qp, HCA_LOCAL_PROTECTION_ERROR);
@@ -211,12 +211,12 @@ static enum step send_data(struct hca_qp *qp, const struct hca_send *send, uint3
     uint32_t psn_count = wire_packet_count(packet.length, mtu);
 
     packet.opcode = qp_transport(qp) | data_operation(send, !offset, is_last);
-    packet.run_mtu = psn_count > 1 ? mtu : 0;
+    packet.burst_mtu = psn_count > 1 ? mtu : 0;
     packet.solicited = is_last && (send->flags & HCA_SOLICITED) &&
                        (send->operation == HCA_SEND || (send->flags & HCA_WITH_IMMEDIATE));
     packet.ack_request =
         hca_qp_is_reliable(qp) && (is_last || psn_count > 1 || is_time_for_ack(qp));
-    turn_spend(budget, packet.loan ? 0 : packet.length);
+    turn_spend(budget, packet.reference ? 0 : packet.length);
     return transmit(qp, &packet, &span, psn_count, is_last);
 }
 
@@ -259,7 +259,7 @@ static enum step send_read_or_atomic(struct hca_qp *qp, const struct hca_send *s
         /* Parts start at fixed places, so that a retry stays within the request that it repeats. */
         uint32_t part = PACING_READ_PART * mtu;
 
-        if (qp->way->lossy)
+        if (qp->route->lossy)
             length = MIN(length, part - offset % part);
         packet.opcode = WIRE_READ_REQUEST;
         packet.address += offset;
@@ -289,16 +289,16 @@ static enum hca_status check_request(struct hca_qp *qp, const struct hca_send *s
     uint32_t limit = is_atomic ? 8 : qp->type == HCA_UD ? qp_attributes(qp)->mtu : HCA_MAX_MESSAGE;
 
     if ((send->flags & HCA_MALFORMED) || !hca_qp_supports(qp->type, send->operation, send->flags)) {
-        if (qp->requester.doom) {
-            hca_find(qp_finding(qp), HCA_CAUSE_INJECTED, 0, 0, 0);
-            return qp->requester.doom;
+        if (qp->requester.injected_status) {
+            hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_INJECTED, 0, 0, 0);
+            return qp->requester.injected_status;
         }
-        hca_find(qp_finding(qp), HCA_CAUSE_MALFORMED, 0, 0, 0);
+        hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_MALFORMED, 0, 0, 0);
         return HCA_LOCAL_OPERATION_ERROR;
     }
     if (send->operation < HCA_INVALIDATE &&
         (is_atomic ? send->length != limit : send->length > limit)) {
-        hca_find(qp_finding(qp), HCA_CAUSE_MESSAGE_SIZE, send->length, limit, 0);
+        hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_MESSAGE_SIZE, send->length, limit, 0);
         return HCA_LOCAL_LENGTH_ERROR;
     }
     return HCA_SUCCESS;
@@ -306,17 +306,17 @@ static enum hca_status check_request(struct hca_qp *qp, const struct hca_send *s
 
 static bool may_copy_directly(const struct hca_qp *qp, const struct hca_send *send)
 {
-    return qp->way->peer_keys && !qp->requester.plain_packets && qp->type <= HCA_UC &&
+    return qp->route->peer_keys && !qp->requester.plain_packets && qp->type <= HCA_UC &&
            (send->operation == HCA_READ ||
             (send->operation == HCA_WRITE && !(send->flags & HCA_WITH_IMMEDIATE)));
 }
 
 /* A QP waits only after a packet that will be answered, or the room that it holds would stay held.
  */
-static bool waits_for_share(struct hca_qp *qp)
+static bool waits_for_window(struct hca_qp *qp)
 {
     return qp->requester.next_psn == qp->requester.fresh_psn && !qp->requester.unasked &&
-           !share_admits(qp);
+           !congestion_admits(qp);
 }
 
 static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
@@ -353,7 +353,7 @@ static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint3
         }
     }
 
-    if (psns_outstanding(qp) >= window(qp) || (qp->way->share && waits_for_share(qp)))
+    if (psns_outstanding(qp) >= window(qp) || (qp->route->congestion && waits_for_window(qp)))
         return STEP_WAIT;
     if (send_is_read_or_atomic(send))
         return send_read_or_atomic(qp, send, offset);
@@ -365,7 +365,7 @@ enum turn requester_run(struct hca_qp *qp)
     struct hca_requester *requester = &qp->requester;
 
     /* On a network, the end of each turn leaves a batch of packets short. */
-    uint32_t budget = qp->way->lossy ? bulk_step(qp) : TURN_BYTES;
+    uint32_t budget = qp->route->lossy ? bulk_step(qp) : TURN_BYTES;
 
     while (requester->timer_kind < HCA_TIMER_RNR && !qp->failing) {
         if (requester->current == requester->fresh && hca_qp_state(qp) != HCA_RTS)

@@ -7,7 +7,7 @@
 enum verdict {
     EXECUTED,
     NOT_READY, /* no receive is posted */
-    LOAN_FAILED,
+    FETCH_FAILED,
     INVALID_REQUEST,
     ACCESS_VIOLATION,
     IMMEDIATE_REFUSED, /* the same, by a packet that takes a receive */
@@ -31,7 +31,7 @@ static const struct {
 static enum verdict refuse(struct hca_qp *qp, enum verdict verdict, enum hca_cause cause,
                            uint64_t a, uint64_t b)
 {
-    hca_find(qp_finding(qp), cause, a, b, 0);
+    hca_diagnose(qp_diagnosis(qp), cause, a, b, 0);
     return verdict;
 }
 
@@ -108,22 +108,23 @@ static void fail(struct hca_qp *qp, enum verdict verdict)
     qp_enter_error(qp);
 }
 
-bool responder_permits(const struct hca_qp_shared *qp, uint32_t right, struct hca_finding *why)
+bool responder_permits(const struct hca_qp_shared *qp, uint32_t right, struct hca_diagnosis *why)
 {
     if (!(qp->attributes.access & right))
-        return hca_find(why, HCA_CAUSE_QP_RIGHT, right, 0, 0);
+        return hca_diagnose(why, HCA_CAUSE_QP_RIGHT, right, 0, 0);
     if (right != HCA_REMOTE_WRITE && !qp->attributes.responder_depth)
-        return hca_find(why, HCA_CAUSE_READ_DEPTH, 0, 0, 0);
+        return hca_diagnose(why, HCA_CAUSE_READ_DEPTH, 0, 0, 0);
     return true;
 }
 
-static enum verdict place(struct hca_qp *qp, const struct wire_packet *packet, struct hca_way *way,
-                          const struct span *span, enum verdict if_unmapped)
+static enum verdict place(struct hca_qp *qp, const struct wire_packet *packet,
+                          struct hca_route *route, const struct span *span,
+                          enum verdict if_unmapped)
 {
     bool is_last = wire_traits[packet->opcode] & WIRE_IS_LAST;
 
-    if (packet->loan)
-        return direct_fetch(qp, way, packet, span, is_last) ? EXECUTED : LOAN_FAILED;
+    if (packet->reference)
+        return direct_fetch(qp, route, packet, span, is_last) ? EXECUTED : FETCH_FAILED;
     return span_fill(qp, span, packet->payload, is_last) ? EXECUTED : if_unmapped;
 }
 
@@ -134,11 +135,11 @@ static bool has_room(struct hca_qp *qp, const struct hca_receive *receive, uint6
     for (unsigned i = 0; i < receive->sge_count; i++)
         room += receive->sges[i].length;
     return length <= MIN(room, HCA_MAX_MESSAGE) ||
-           hca_find(qp_finding(qp), HCA_CAUSE_RECEIVE_TOO_SMALL, length, room, 0);
+           hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_RECEIVE_TOO_SMALL, length, room, 0);
 }
 
 static enum verdict execute_send(struct hca_qp *qp, const struct wire_packet *packet,
-                                 struct hca_way *way, uint32_t pd)
+                                 struct hca_route *route, uint32_t pd)
 {
     struct hca_responder *responder = &qp->responder;
     unsigned traits = wire_traits[packet->opcode];
@@ -154,7 +155,7 @@ static enum verdict execute_send(struct hca_qp *qp, const struct wire_packet *pa
     if (!span_of_list(qp, &span, receive, offset, packet->length, HCA_LOCAL_WRITE))
         return RECEIVE_UNUSABLE;
 
-    enum verdict verdict = place(qp, packet, way, &span, RECEIVE_UNUSABLE);
+    enum verdict verdict = place(qp, packet, route, &span, RECEIVE_UNUSABLE);
 
     if (verdict)
         return verdict;
@@ -167,11 +168,11 @@ static enum verdict execute_send(struct hca_qp *qp, const struct wire_packet *pa
 /* Checks a whole one-sided request, so that a bad one touches nothing. */
 static enum verdict check_target(struct hca_qp *qp, const struct hca_key_use *use)
 {
-    if (!responder_permits(qp->shared, use->right, qp_finding(qp)))
-        return qp_finding(qp)->cause == HCA_CAUSE_QP_RIGHT ? ACCESS_VIOLATION : INVALID_REQUEST;
+    if (!responder_permits(qp->shared, use->right, qp_diagnosis(qp)))
+        return qp_diagnosis(qp)->cause == HCA_CAUSE_QP_RIGHT ? ACCESS_VIOLATION : INVALID_REQUEST;
     if (use->length > HCA_MAX_MESSAGE)
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MESSAGE_SIZE, use->length, HCA_MAX_MESSAGE);
-    if (use->length && !hca_key_check(&qp->hca->keys, use, qp_finding(qp)))
+    if (use->length && !hca_key_check(&qp->hca->keys, use, qp_diagnosis(qp)))
         return ACCESS_VIOLATION;
     return EXECUTED;
 }
@@ -192,7 +193,7 @@ static RARE enum verdict blame_write(struct hca_qp *qp, const struct wire_packet
 }
 
 static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *packet,
-                                  struct hca_way *way, uint32_t pd)
+                                  struct hca_route *route, uint32_t pd)
 {
     struct hca_responder *responder = &qp->responder;
     unsigned traits = wire_traits[packet->opcode];
@@ -224,7 +225,7 @@ static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *p
         return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
 
     use.length = packet->length;
-    verdict = span_of_use(qp, &span, &use) ? place(qp, packet, way, &span, ACCESS_VIOLATION)
+    verdict = span_of_use(qp, &span, &use) ? place(qp, packet, route, &span, ACCESS_VIOLATION)
                                            : ACCESS_VIOLATION;
     if (verdict)
         return blame_write(qp, packet, verdict);
@@ -325,7 +326,7 @@ static enum verdict execute_read_or_atomic(struct hca_qp *qp, const struct wire_
     if (__builtin_popcount(qp->responder.never_answered) >= depth)
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_READ_DEPTH, depth, 0);
     if (is_write &&
-        (packet->loan || packet->length != use.length || packet->dma_length != use.length))
+        (packet->reference || packet->length != use.length || packet->dma_length != use.length))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MESSAGE_SIZE, packet->length, use.length);
     if (!is_read && (verdict = execute_atomic(qp, packet, &use, &response.address)))
         return verdict;
@@ -335,7 +336,7 @@ static enum verdict execute_read_or_atomic(struct hca_qp *qp, const struct wire_
 }
 
 static enum verdict execute(struct hca_qp *qp, const struct wire_packet *packet,
-                            struct hca_way *way, uint32_t *psn_count)
+                            struct hca_route *route, uint32_t *psn_count)
 {
     unsigned traits = wire_traits[packet->opcode], kind = traits & (WIRE_IS_SEND | WIRE_IS_WRITE);
     uint32_t mtu = qp_attributes(qp)->mtu, pd = qp->shared->pd;
@@ -345,14 +346,14 @@ static enum verdict execute(struct hca_qp *qp, const struct wire_packet *packet,
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_OPCODE_ORDER, packet->opcode, 0);
     if (!packet_fits_mtu(packet, mtu))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_PACKET_SIZE,
-                      packet->run_mtu ? packet->run_mtu : packet->length, mtu);
+                      packet->burst_mtu ? packet->burst_mtu : packet->length, mtu);
     if (qp->type == HCA_XRC_RECEIVE && !qp->hca->face->find_xrc_srq(qp, packet->srq_number, &pd))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNKNOWN_SRQ, packet->srq_number, 0);
 
     if (kind == WIRE_IS_SEND)
-        return execute_send(qp, packet, way, pd);
+        return execute_send(qp, packet, route, pd);
     if (kind == WIRE_IS_WRITE)
-        return execute_write(qp, packet, way, pd);
+        return execute_write(qp, packet, route, pd);
     return execute_read_or_atomic(qp, packet, pd, psn_count);
 }
 
@@ -375,7 +376,7 @@ static bool take_out_of_order(struct hca_qp *qp, const struct wire_packet *packe
         return traits & WIRE_IS_FIRST;
     }
     if (!qp->shared->established) /* later, it is only the wake of a loss or a NAK */
-        hca_find(qp_finding(qp), HCA_CAUSE_WRONG_PSN, packet->psn, expected, 0);
+        hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_PSN, packet->psn, expected, 0);
     if (psn_is_before(packet->psn, expected)) {
         qp->counters->duplicate_request++;
         if (traits & (WIRE_IS_SEND | WIRE_IS_WRITE))
@@ -398,14 +399,14 @@ static void reject(struct hca_qp *qp, enum verdict verdict)
         qp->responder.message = 0;
     else if (verdict == NOT_READY)
         ask_again(qp, WIRE_SYNDROME_RNR | qp_attributes(qp)->rnr_timer);
-    else if (verdict == LOAN_FAILED)
+    else if (verdict == FETCH_FAILED)
         ask_again(qp, WIRE_NAK_SEQUENCE); /* a retry carries its own payload */
     else
         fail(qp, verdict);
 }
 
 OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *packet,
-                                   struct hca_way *way)
+                                   struct hca_route *route)
 {
     struct hca_responder *responder = &qp->responder;
     unsigned traits = wire_traits[packet->opcode], kind = traits & (WIRE_IS_SEND | WIRE_IS_WRITE);
@@ -426,7 +427,7 @@ OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *
     if (qp->type == HCA_UC && (traits & WIRE_IS_FIRST))
         responder->message = 0;
 
-    enum verdict verdict = execute(qp, packet, way, &psn_count);
+    enum verdict verdict = execute(qp, packet, route, &psn_count);
 
     if (unlikely(verdict)) {
         reject(qp, verdict);
@@ -454,7 +455,7 @@ static enum verdict execute_datagram(struct hca_qp *qp, const struct wire_packet
         return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
     if (!has_room(qp, receive, sizeof(grh) + packet->length))
         return refuse(qp, RECEIVE_TOO_SMALL, HCA_CAUSE_DATAGRAM_TOO_LARGE, packet->length,
-                      qp_finding(qp)->numbers[1]);
+                      qp_diagnosis(qp)->numbers[1]);
 
     wire_grh_encode(path,
                     wire_headers_size(packet->opcode) + packet->length +
@@ -472,7 +473,8 @@ OUT_OF_LINE void responder_receive_datagram(struct hca_qp *qp, const struct wire
 {
     if (packet->qkey != qp_attributes(qp)->qkey) {
         qp->counters->qkey_violations++;
-        hca_find(qp_finding(qp), HCA_CAUSE_WRONG_QKEY, packet->qkey, qp_attributes(qp)->qkey, 0);
+        hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_QKEY, packet->qkey, qp_attributes(qp)->qkey,
+                     0);
         explain_dropped_message(qp);
         return;
     }

@@ -1,7 +1,7 @@
 #include "memory/aside.h"
 
 #include "base/raw_memory.h"
-#include "link/guarded.h"
+#include "memory/guarded.h"
 
 enum { PAGES_AT_ONCE = 512 };
 

@@ -1,6 +1,6 @@
 #include "memory/heap.h"
 
-#include "link/guarded.h"
+#include "memory/guarded.h"
 
 #include <dlfcn.h>
 #include <malloc.h>

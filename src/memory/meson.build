@@ -3,10 +3,13 @@ memory = static_library(
   files(
     'aside.c',
     'changes.c',
+    'guarded.c',
     'heap.c',
+    'mappings.c',
+    'page_file.c',
     'pins.c',
   ),
   dependencies: meson.get_compiler('c').find_library('dl'),
-  link_with: link,
+  link_with: hca,
   kwargs: layer,
 )

@@ -1,5 +1,5 @@
 /* Address handles, and the translation between address vectors and paths. */
-#include "host/ip_route.h"
+#include "adapter/ip_route.h"
 #include "verbs/limits.h"
 #include "verbs/verb.h"
 
@@ -14,7 +14,7 @@ static atomic_uint ah_count;
 static bool needs_route(const struct device *device, const struct wire_path *path)
 {
     return !device_with_gid(&path->remote) &&
-           (device_is_on_network(device) || !strchr(host_settings()->fabric, '/'));
+           (device_is_on_network(device) || !strchr(process_settings()->fabric, '/'));
 }
 
 /* As Linux's ib_resolve_eth_dmac(), which leaves unicast paths to the IP stack. */

@@ -31,12 +31,12 @@ static void make_unreadable(struct channel *channel)
 
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
-    struct host *host = injected(create_comp_channel, context, 0) ? NULL : verb_host();
-    struct channel *channel = host ? malloc(sizeof(*channel)) : NULL;
+    struct shard *shard = injected(create_comp_channel, context, 0) ? NULL : verb_shard();
+    struct channel *channel = shard ? malloc(sizeof(*channel)) : NULL;
 
     if (!channel)
         return NULL;
-    *channel = (struct channel){.ibv = {context, -1, 0}, .host = host};
+    *channel = (struct channel){.ibv = {context, -1, 0}, .shard = shard};
     channel->own_fd = descriptor_keep(eventfd(0, EFD_CLOEXEC));
     if (channel->own_fd >= 0)
         channel->ibv.fd = descriptor_lend(fcntl(channel->own_fd, F_DUPFD_CLOEXEC, 0), channel);
@@ -57,7 +57,7 @@ EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
     strict_gone(channel);
     log_call("ibv_destroy_comp_channel: descriptor %d", channel->fd);
     descriptor_close_lent(channel->fd, channel_of(channel));
-    if (!channel_of(channel)->host->is_inherited)
+    if (!channel_of(channel)->shard->is_inherited)
         descriptor_close(channel_of(channel)->own_fd);
     free(channel_of(channel));
     return 0;
@@ -83,12 +83,12 @@ void channel_remove_cq(struct cq *cq)
 {
     struct channel *channel = channel_of(cq->ibv.channel);
 
-    if (!cq->host->is_inherited) {
-        host_enter(cq->host);
+    if (!cq->shard->is_inherited) {
+        shard_enter(cq->shard);
         list_remove(&cq->channel_node);
         if (cq->events_waiting && list_is_empty(&channel->waiting))
             make_unreadable(channel);
-        host_leave(cq->host);
+        shard_leave(cq->shard);
         await_acks(cq);
     }
     __atomic_fetch_sub(&channel->ibv.refcnt, 1, __ATOMIC_RELEASE);
@@ -128,7 +128,7 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq 
     struct channel *channel = channel_of(ibv_channel);
     struct cq *cq = NULL;
 
-    if (channel->host->is_inherited) {
+    if (channel->shard->is_inherited) {
         errno = EIO;
         return -1;
     }
@@ -139,9 +139,9 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq 
             return fail_minus_one(EBADF);
         if (eventfd_read(channel->own_fd, &count))
             return -1;
-        host_enter(channel->host);
+        shard_enter(channel->shard);
         cq = take_event(channel);
-        host_leave(channel->host);
+        shard_leave(channel->shard);
     }
     *ibv_cq = &cq->ibv;
     *cq_context = cq->ibv.cq_context;
@@ -150,7 +150,7 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq 
 
 EXPORT void ibv_ack_cq_events(struct ibv_cq *cq, unsigned int nevents)
 {
-    if (cq_of(cq)->host->is_inherited)
+    if (cq_of(cq)->shard->is_inherited)
         return;
     pthread_mutex_lock(&cq->mutex);
     cq->comp_events_completed += nevents;

@@ -6,7 +6,7 @@
 struct channel {
     struct ibv_comp_channel ibv; /* its fd is an eventfd, readable while a CQ is waiting */
     int own_fd;                  /* the same eventfd, at a number that the program cannot close */
-    struct host *host;
+    struct shard *shard;
     struct list waiting; /* CQs with events that the program has not taken */
 };
 

@@ -1,8 +1,8 @@
 /* The objects of the verbs face that its queues refer to, and what the face's files share. */
 #pragma once
 
+#include "adapter/shard.h"
 #include "base/later_verbs.h"
-#include "host/host.h"
 #include "verbs/async.h"
 #include "verbs/handle.h"
 
@@ -15,9 +15,9 @@
 struct context {
     const struct device *device;
     struct async_queue async;
-    struct list keys;      /* its regions and windows, under the lock of... */
-    struct host *key_host; /* ...the host that they are on; NULL before the first */
-    atomic_uint users;     /* its CQs and domains: all that can outlive a close refers to those */
+    struct list keys;        /* its regions and windows, under the lock of... */
+    struct shard *key_shard; /* ...the host that they are on; NULL before the first */
+    atomic_uint users;       /* its CQs and domains: all that can outlive a close refers to those */
     /* Later releases of verbs.h grow this at the front, and `verbs.sz` tells them how far. */
     struct verbs_context verbs;
     char vendor_room[VENDOR_ROOM];
@@ -91,7 +91,7 @@ static inline int fail_minus_one(int error)
 }
 
 /* This process's host, locked, and started if need be. NULL with errno on failure. */
-struct host *verbs_host_open(void);
+struct shard *verbs_shard_open(void);
 
 /* Resets the QPs that a closing context leaves behind, so that their peers get no more answers. */
 void qp_stop_all(struct context *context);
@@ -121,7 +121,7 @@ unsigned access_to_ibv(unsigned access);
  */
 void async_post(struct ibv_context *context, const struct ibv_async_event *event);
 
-/* Tells every context of a device: for host_face.port_changed. */
+/* Tells every context of a device: for adapter_face.port_changed. */
 void async_broadcast(unsigned device, enum ibv_event_type type);
 void async_port_changed(unsigned device, bool is_up);
 void async_gids_changed(unsigned device);

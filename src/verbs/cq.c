@@ -16,11 +16,11 @@ static int check_size(int64_t entries)
     return 0;
 }
 
-static int check_request(const struct host *host, const struct ibv_cq_init_attr_ex *init)
+static int check_request(const struct shard *shard, const struct ibv_cq_init_attr_ex *init)
 {
     if (init->comp_vector >= LIMIT_COMP_VECTORS)
         return refuse(EINVAL, "there is no completion vector %d", (int)init->comp_vector);
-    if (init->channel && channel_of(init->channel)->host != host)
+    if (init->channel && channel_of(init->channel)->shard != shard)
         return refuse(EIO, "the completion channel was made before a fork");
     return check_size(init->cqe);
 }
@@ -33,12 +33,12 @@ static int allocate_ring(struct buffer *buffer, struct ibv_pd *parent_domain, ui
 
 struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *init)
 {
-    struct host *host = verb_host();
+    struct shard *shard = verb_shard();
 
-    if (!host)
+    if (!shard)
         return NULL;
 
-    int error = injected(create_cq, context, 0) ?: check_request(host, init) ?: quota_take(&cq_count, profile()->cqs, "CQs");
+    int error = injected(create_cq, context, 0) ?: check_request(shard, init) ?: quota_take(&cq_count, profile()->cqs, "CQs");
 
     if (error)
         return fail_null(-error);
@@ -56,14 +56,14 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     cq->ibv.cqe = init->cqe;
     pthread_mutex_init(&cq->ibv.mutex, NULL);
     pthread_cond_init(&cq->ibv.cond, NULL);
-    cq->host = host;
+    cq->shard = shard;
     cq->parent_domain = init->parent_domain;
     list_init(&cq->qps);
     list_init(&cq->channel_node);
     if (cq->parent_domain)
         pd_of(cq->parent_domain)->users++;
     context_of(context)->users++;
-    cq->ibv.handle = queue_enrol(host, CENSUS_CQ, context, cq);
+    cq->ibv.handle = queue_enrol(shard, CENSUS_CQ, context, cq);
     cq->handle = handle_seen_in(&cq->ibv);
     if (init->channel)
         channel_add_cq(cq);
@@ -91,10 +91,10 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
         return verb_result(refuse(EBUSY, "a QP or an SRQ still uses the CQ"));
     strict_gone(cq);
     log_call("ibv_destroy_cq: CQ %u", ibv_cq->handle);
-    queue_withdraw(cq->host, ibv_cq->handle);
+    queue_withdraw(cq->shard, ibv_cq->handle);
     if (ibv_cq->channel)
         channel_remove_cq(cq);
-    if (!cq->host->is_inherited)
+    if (!cq->shard->is_inherited)
         async_forget(ibv_cq->context, &cq->events);
     buffer_free(&cq->buffer);
     if (cq->parent_domain)
@@ -131,16 +131,16 @@ EXPORT int ibv_resize_cq(struct ibv_cq *ibv_cq, int cqe)
 
     if (error)
         return verb_result(error);
-    error = verb_enter(cq->host) ?: verb_leave(cq->host, move_entries(cq, &ring, cqe));
+    error = verb_enter(cq->shard) ?: verb_leave(cq->shard, move_entries(cq, &ring, cqe));
     buffer_free(&ring);
     return verb_result(error);
 }
 
-int cq_check_usable(struct ibv_cq *cq, const struct host *host, struct ibv_context *context)
+int cq_check_usable(struct ibv_cq *cq, const struct shard *shard, struct ibv_context *context)
 {
     if (!cq || cq_check(cq) || context_of(cq->context)->device != context_of(context)->device)
         return refuse(EINVAL, "a CQ is missing, or is on another device");
-    if (cq_of(cq)->host != host)
+    if (cq_of(cq)->shard != shard)
         return refuse(EIO, "the CQ was made before a fork");
     return 0;
 }
@@ -184,36 +184,36 @@ static ALWAYS_INLINE int take_completions(struct cq *cq, int wanted, struct ibv_
 
 static OUT_OF_LINE int poll_after_yield(struct cq *cq, int wanted, struct ibv_wc *wcs)
 {
-    host_enter(cq->host);
+    shard_enter(cq->shard);
     return cq_leave_second_look(cq, take_completions(cq, wanted, wcs));
 }
 
 static int poll_cq(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
 {
     struct cq *cq = cq_of(ibv_cq);
-    int error = unlikely(wanted < 0) ? -EINVAL : injected(poll_cq, ibv_cq->context, 0) ?: verb_enter(cq->host);
+    int error = unlikely(wanted < 0) ? -EINVAL : injected(poll_cq, ibv_cq->context, 0) ?: verb_enter(cq->shard);
 
     if (unlikely(error))
         return -fail_with(-error);
 
     int taken = take_completions(cq, wanted, wcs);
 
-    return unlikely(host_leave_poll(cq->host, taken)) ? poll_after_yield(cq, wanted, wcs) : taken;
+    return unlikely(shard_leave_poll(cq->shard, taken)) ? poll_after_yield(cq, wanted, wcs) : taken;
 }
 
 static int arm(struct ibv_cq *ibv_cq, int solicited_only)
 {
     struct cq *cq = cq_of(ibv_cq);
-    int error = injected(req_notify_cq, ibv_cq->context, 0) ?: verb_enter(cq->host);
+    int error = injected(req_notify_cq, ibv_cq->context, 0) ?: verb_enter(cq->shard);
 
     if (error)
         return verb_result(error);
     if (ibv_cq->channel) {
         if (cq->arming != HCA_ARMED)
             cq->arming = solicited_only ? HCA_ARMED_SOLICITED : HCA_ARMED;
-        host_expect_sleep(cq->host);
+        shard_expect_sleep(cq->shard);
     }
-    return verb_leave(cq->host, 0);
+    return verb_leave(cq->shard, 0);
 }
 
 void cq_install_ops(struct verbs_context *verbs)

@@ -1,6 +1,7 @@
 /* Completion queues. Except where it says otherwise, a function needs the host's lock. */
 #pragma once
 
+#include "base/clock.h"
 #include "verbs/receive.h"
 #include "verbs/send.h"
 #include "verbs/verb.h"
@@ -28,7 +29,7 @@ struct cq {
         struct ibv_cq ibv;
         struct ibv_cq_ex ex;
     };
-    struct host *host;
+    struct shard *shard;
     struct buffer buffer; /* a ring of ibv.cqe entries */
     uint32_t oldest, count;
     struct cq_chains *chains; /* mostly NULL: see cq_purge.c */
@@ -112,7 +113,7 @@ static inline struct cq_entry *cq_add(struct cq *cq)
     struct cq_entry *entry = cq_entry_at(cq, cq->count++);
 
     if (unlikely(cq->keeps_time))
-        entry->time = host_now();
+        entry->time = clock_now();
     return entry;
 }
 
@@ -124,16 +125,16 @@ static inline int cq_check(struct ibv_cq *cq)
 /* Runs the engine for a poll that wants this many entries. */
 static inline void cq_gather(struct cq *cq, uint32_t wanted)
 {
-    host_poll(cq->host, wanted > cq->count ? wanted - cq->count : 0);
+    shard_poll(cq->shard, wanted > cq->count ? wanted - cq->count : 0);
 }
 
 /* Leaves the host without another yield, and passes `taken` through. */
 static inline int cq_leave_second_look(struct cq *cq, int taken)
 {
     if (taken)
-        host_leave_poll(cq->host, true);
+        shard_leave_poll(cq->shard, true);
     else
-        host_leave(cq->host);
+        shard_leave(cq->shard);
     return taken;
 }
 
@@ -142,4 +143,4 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
 struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_init_attr_ex *init);
 
 /* Whether a QP or SRQ of this host and device may use the CQ. Returns 0, -EINVAL or -EIO. */
-int cq_check_usable(struct ibv_cq *cq, const struct host *host, struct ibv_context *context);
+int cq_check_usable(struct ibv_cq *cq, const struct shard *shard, struct ibv_context *context);

@@ -1,4 +1,5 @@
 /* Extended CQs. A batch copies out one entry at a time, so the program may post in between. */
+#include "base/clock.h"
 #include "verbs/cq.h"
 
 #include <time.h>
@@ -32,7 +33,7 @@ static bool take_current(struct cq *cq)
 static ALWAYS_INLINE bool begin_batch(struct cq *cq)
 {
     lock_acquire(&cq->batch_lock);
-    host_enter(cq->host);
+    shard_enter(cq->shard);
     cq_gather(cq, 1);
 
     bool found = take_current(cq);
@@ -53,14 +54,14 @@ static int start_poll(struct ibv_cq_ex *ex, struct ibv_poll_cq_attr *attr)
 
     if (unlikely(attr && attr->comp_mask))
         return EINVAL;
-    if (unlikely(cq->host->is_inherited))
+    if (unlikely(cq->shard->is_inherited))
         return EIO;
     if (injected(poll_cq, ex->context, 0))
         return errno;
 
     bool found = begin_batch(cq);
 
-    if (unlikely(host_leave_poll(cq->host, found)))
+    if (unlikely(shard_leave_poll(cq->shard, found)))
         found = start_after_yield(cq);
     return found ? 0 : ENOENT;
 }
@@ -69,11 +70,11 @@ static int next_poll(struct ibv_cq_ex *ex)
 {
     struct cq *cq = cq_of_ex(ex);
 
-    if (verb_enter(cq->host))
+    if (verb_enter(cq->shard))
         return EIO;
     if (!cq->count)
         cq_gather(cq, 1);
-    return verb_leave(cq->host, take_current(cq) ? 0 : ENOENT);
+    return verb_leave(cq->shard, take_current(cq) ? 0 : ENOENT);
 }
 
 static void end_poll(struct ibv_cq_ex *ex)
@@ -105,7 +106,7 @@ READERS(X)
 
 static uint64_t read_wall_clock(struct ibv_cq_ex *ex)
 {
-    uint64_t age = host_now() - read_completion_ts(ex);
+    uint64_t age = clock_now() - read_completion_ts(ex);
     struct timespec now;
 
     clock_gettime(CLOCK_REALTIME, &now);

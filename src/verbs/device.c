@@ -31,7 +31,7 @@ static const struct device *device_of(struct ibv_device *device)
 static void describe_devices(void)
 {
     unsigned count;
-    const struct device *devices = host_devices(&count);
+    const struct device *devices = process_devices(&count);
 
     for (unsigned i = 0; i < count; i++) {
         struct ibv_device *ibv = &listed[i].ibv;
@@ -54,7 +54,7 @@ EXPORT struct ibv_device **ibv_get_device_list(int *num_devices)
 
     if (num_devices)
         *num_devices = 0;
-    if (!host_devices(&count))
+    if (!process_devices(&count))
         return NULL;
     pthread_once(&once, describe_devices);
 
@@ -140,7 +140,7 @@ static void install_ops(struct verbs_context *verbs)
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     /* On the network, the port's events need the host's thread, and a busy port shows at once. */
-    if (*host_settings()->net && !verb_host())
+    if (*process_settings()->net && !verb_shard())
         return NULL;
 
     struct context *context =

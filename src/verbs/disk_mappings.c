@@ -4,7 +4,7 @@
  */
 #include "verbs/disk_mappings.h"
 
-#include "link/mappings.h"
+#include "memory/mappings.h"
 
 #include <linux/magic.h>
 #include <stdatomic.h>

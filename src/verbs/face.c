@@ -1,6 +1,6 @@
 #include "verbs/face.h"
 
-#include "host/cm_service.h"
+#include "adapter/cm/service.h"
 #include "verbs/channel.h"
 #include "verbs/qp.h"
 
@@ -11,9 +11,9 @@
 /* On RoCE, mlx5 puts the kind of packet in a completion's `sl`, and UCX depends on that. */
 enum packet_kind { PACKET_ROCE_V1, PACKET_IPV6, PACKET_IPV4 };
 
-static struct host *host_of(const struct hca_qp *engine)
+static struct shard *shard_of(const struct hca_qp *engine)
 {
-    return container_of(engine->hca, struct host, hca);
+    return container_of(engine->hca, struct shard, hca);
 }
 
 /* Not for an XRC receive QP, which no handle embeds. */
@@ -24,7 +24,7 @@ static struct qp *owner_of(struct hca_qp *engine)
 
 static struct srq *xrc_srq(const struct hca_qp *engine, uint32_t number)
 {
-    struct srq *srq = host_srq_find(host_of(engine), number);
+    struct srq *srq = shard_srq_find(shard_of(engine), number);
 
     return srq && srq->xrcd->number == engine->shared->pd ? srq : NULL;
 }
@@ -171,10 +171,10 @@ static RARE void log_failure(struct hca_qp *engine, uint64_t id,
         owner_of(engine)->has_logged_error = true;
     }
     if (completion->status >= HCA_REMOTE_INVALID_REQUEST)
-        host_explain_failure(host_of(engine), &owner_of(engine)->engine, completion->status, text,
-                             sizeof(text));
+        shard_explain_failure(shard_of(engine), &owner_of(engine)->engine, completion->status, text,
+                              sizeof(text));
     else
-        hca_explain(&engine->shared->finding, text, sizeof(text));
+        hca_explain(&engine->shared->diagnosis, text, sizeof(text));
     log_error("QP %#x: %s with wr_id %#llx failed with %s: %s", engine->shared->qpn,
               hca_operation_name(completion->operation), (unsigned long long)id,
               hca_status_name(completion->status), text);
@@ -248,7 +248,7 @@ static void post_event(struct qp *qp, enum hca_event event)
                &(struct ibv_async_event){.element.qp = &qp->ibv, .event_type = types[event]});
 }
 
-static void post_xrc_event(struct host_xrc_handle *handle, enum hca_event event)
+static void post_xrc_event(struct xrc_handle *handle, enum hca_event event)
 {
     post_event(container_of(handle, struct qp, xrc), event);
 }
@@ -259,16 +259,16 @@ static void raise_event(struct hca_qp *engine, enum hca_event event)
 
     if (event >= HCA_EVENT_INVALID_REQUEST)
         log_error("QP %#x: goes to ERR on %s: %s", engine->shared->qpn, hca_event_name(event),
-                  hca_explain(&engine->shared->finding, text, sizeof(text)));
+                  hca_explain(&engine->shared->diagnosis, text, sizeof(text)));
     if (engine->type == HCA_XRC_RECEIVE)
-        host_xrc_raise(container_of(engine, struct host_qp, hca), event);
+        xrc_raise(container_of(engine, struct shard_qp, hca), event);
     else
         post_event(owner_of(engine), event);
 }
 
-struct host *verbs_host_open(void)
+struct shard *verbs_shard_open(void)
 {
-    static const struct host_face face = {
+    static const struct adapter_face face = {
         .hca.send_at = send_at,
         .hca.claim_receive = claim_receive,
         .hca.receive_at = receive_at,
@@ -281,12 +281,13 @@ struct host *verbs_host_open(void)
         .break_down = faults_break_down,
         .gids_changed = async_gids_changed,
     };
-    struct host *host = host_open(host_settings() && is_strict() ? strict_face(&face) : &face);
+    struct shard *shard =
+        shard_open(process_settings() && is_strict() ? strict_face(&face) : &face);
 
-    if (!host)
+    if (!shard)
         return NULL;
-    host->max_groups = profile()->groups;
-    host->max_group_qps = profile()->group_qps;
-    cm_service_attach(host);
-    return host;
+    shard->max_groups = profile()->groups;
+    shard->max_group_qps = profile()->group_qps;
+    cm_service_attach(shard);
+    return shard;
 }

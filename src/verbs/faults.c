@@ -5,8 +5,8 @@
 
 int count_call(enum fault_verb verb, const struct device *device, uint32_t qpn)
 {
-    struct host *host = verbs_host_open();
-    int error = host ? verb_leave(host, faults_on_call(host, verb, device->index, qpn)) : 0;
+    struct shard *shard = verbs_shard_open();
+    int error = shard ? verb_leave(shard, faults_on_call(shard, verb, device->index, qpn)) : 0;
 
     return error ? -fail_with(-error) : 0;
 }
@@ -15,30 +15,30 @@ int faults_on_open(const struct device *device)
 {
     int saved_errno = errno;
 
-    if (faults_may_be_waiting(host_settings()) && !verb_host())
+    if (faults_may_be_waiting(process_settings()) && !verb_shard())
         return -errno;
     errno = saved_errno;
     return faults_touch_calls ? count_call(VERB_open_device, device, 0) : 0;
 }
 
-uint32_t queue_enrol(struct host *host, enum census_kind kind, struct ibv_context *context,
+uint32_t queue_enrol(struct shard *shard, enum census_kind kind, struct ibv_context *context,
                      void *queue)
 {
-    host_enter(host);
-    return verb_leave(host,
-                      census_add(host->census, kind, context_of(context)->device->index, queue));
+    shard_enter(shard);
+    return verb_leave(shard,
+                      census_add(shard->census, kind, context_of(context)->device->index, queue));
 }
 
-void queue_withdraw(struct host *host, uint32_t number)
+void queue_withdraw(struct shard *shard, uint32_t number)
 {
-    if (host->is_inherited)
+    if (shard->is_inherited)
         return;
-    host_enter(host);
-    census_remove(host->census, number);
-    host_leave(host);
+    shard_enter(shard);
+    census_remove(shard->census, number);
+    shard_leave(shard);
 }
 
-static const struct ibv_qp *handle_of(const struct host_qp *qp)
+static const struct ibv_qp *handle_of(const struct shard_qp *qp)
 {
     static const struct ibv_qp none;
 
@@ -48,7 +48,7 @@ static const struct ibv_qp *handle_of(const struct host_qp *qp)
 
 static void break_cq(struct cq *cq, uint32_t qpn)
 {
-    const struct ibv_qp *chosen = handle_of(host_qp_find(cq->host, qpn));
+    const struct ibv_qp *chosen = handle_of(shard_qp_find(cq->shard, qpn));
 
     if (cq->has_overrun || (qpn && chosen->send_cq != &cq->ibv && chosen->recv_cq != &cq->ibv))
         return;
@@ -58,28 +58,28 @@ static void break_cq(struct cq *cq, uint32_t qpn)
 
 static void break_srq(struct srq *srq, uint32_t qpn)
 {
-    struct host_qp *qp;
+    struct shard_qp *qp;
 
-    if (qpn && handle_of(host_qp_find(srq->host, qpn))->srq != &srq->ibv)
+    if (qpn && handle_of(shard_qp_find(srq->shard, qpn))->srq != &srq->ibv)
         return;
     log_error("SRQ %u: fails, and its QPs with it: a fault rule said so", srq->census_number);
     async_post(srq->ibv.context, &(struct ibv_async_event){.element.srq = &srq->ibv,
                                                            .event_type = IBV_EVENT_SRQ_ERR});
-    for (uint32_t cursor = 0; (qp = host_qp_next(srq->host, &cursor));)
+    for (uint32_t cursor = 0; (qp = shard_qp_next(srq->shard, &cursor));)
         if (handle_of(qp)->srq == &srq->ibv)
             hca_qp_fail_soon(&qp->hca, HCA_CAUSE_INJECTED);
 }
 
-void faults_break_down(struct host *host, unsigned kind, unsigned device, uint32_t qpn)
+void faults_break_down(struct shard *shard, unsigned kind, unsigned device, uint32_t qpn)
 {
     if (kind == FAULT_DEVICE_FATAL) {
         log_error("%s: fails, and its QPs with it: a fault rule said so",
-                  host_devices(NULL)[device].name);
+                  process_devices(NULL)[device].name);
         async_broadcast(device, IBV_EVENT_DEVICE_FATAL);
         return;
     }
-    for (uint32_t i = 0; i < host->census->used; i++) {
-        const struct census_entry *entry = &host->census->entries[i];
+    for (uint32_t i = 0; i < shard->census->used; i++) {
+        const struct census_entry *entry = &shard->census->entries[i];
         void *queue = (void *)(uintptr_t)entry->address;
 
         if (entry->device == device && entry->kind == CENSUS_CQ && kind == FAULT_CQ_FATAL)

@@ -1,7 +1,7 @@
 /* Where fault rules reach the verbs face. */
 #pragma once
 
-#include "host/faults.h"
+#include "adapter/faults.h"
 #include "verbs/context.h"
 
 /* Counts a call of a verb. Yields 0, or the negative errno that a rule wants. Takes the lock. */
@@ -17,9 +17,9 @@ RARE int count_call(enum fault_verb verb, const struct device *device, uint32_t 
 int faults_on_open(const struct device *device);
 
 /* Enters a CQ or SRQ in the host's census, and takes it out. They take the lock. */
-uint32_t queue_enrol(struct host *host, enum census_kind kind, struct ibv_context *context,
+uint32_t queue_enrol(struct shard *shard, enum census_kind kind, struct ibv_context *context,
                      void *queue);
-void queue_withdraw(struct host *host, uint32_t number);
+void queue_withdraw(struct shard *shard, uint32_t number);
 
-/* For host_face.break_down. */
-void faults_break_down(struct host *host, unsigned kind, unsigned device, uint32_t qpn);
+/* For adapter_face.break_down. */
+void faults_break_down(struct shard *shard, unsigned kind, unsigned device, uint32_t qpn);

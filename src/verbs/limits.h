@@ -1,6 +1,7 @@
 /* What the verbs face advertises and enforces. None is below a ConnectX-3's. */
 #pragma once
 
+#include "base/clock.h"
 #include "hca/work.h"
 
 #define LIMIT_QPS           131072
@@ -19,4 +20,4 @@
 #define LIMIT_PKEYS         1
 #define LIMIT_MR_SIZE       (1ULL << 56)
 #define DEVICE_PORT         1       /* the number of each device's only port */
-#define DEVICE_CLOCK_KHZ    1000000 /* completion timestamps are host_now() */
+#define DEVICE_CLOCK_KHZ    1000000 /* completion timestamps are clock_now() */

@@ -7,8 +7,8 @@
 #undef _FILE_OFFSET_BITS
 #undef _TIME_BITS
 
-#include "link/mappings.h"
 #include "memory/changes.h"
+#include "memory/mappings.h"
 #include "verbs/context.h"
 #include "verbs/disk_mappings.h"
 #include "verbs/hooks.h"

@@ -23,7 +23,7 @@
 
 /* An entry of a host's key table. */
 struct held_key {
-    struct host *host;
+    struct shard *shard;
     struct hca_key *entry;
     struct handle handle;
     struct list node; /* in its context, unless the host is inherited */
@@ -74,10 +74,10 @@ unsigned access_to_ibv(unsigned access)
 }
 
 /* A forked child starts the list afresh: what its parent put there has no entry here. */
-static struct list *keys_of(struct context *context, struct host *host)
+static struct list *keys_of(struct context *context, struct shard *shard)
 {
-    if (context->key_host != host) {
-        context->key_host = host;
+    if (context->key_shard != shard) {
+        context->key_shard = shard;
         list_init(&context->keys);
     }
     return &context->keys;
@@ -90,20 +90,20 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
 
     if (pd_check(pd))
         return fail_null(EINVAL);
-    key->host = verbs_host_open();
-    if (!key->host)
+    key->shard = verbs_shard_open();
+    if (!key->shard)
         return false;
     key->entry = quota->count < (quota == &regions ? profile()->mrs : LIMIT_MWS)
-                     ? host_key_create(key->host, kind)
+                     ? shard_key_create(key->shard, kind)
                      : NULL;
     if (!key->entry) {
-        host_leave(key->host);
+        shard_leave(key->shard);
         errno = ENOMEM;
         return false;
     }
     key->entry->pd = pd_of(pd)->number;
     key->handle = (struct handle){pd->context, key->entry->key};
-    list_append(keys_of(context_of(pd->context), key->host), &key->node);
+    list_append(keys_of(context_of(pd->context), key->shard), &key->node);
     quota->count++;
     pd_of(pd)->users++;
     return true;
@@ -111,7 +111,7 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
 
 static void withdraw(struct held_key *key)
 {
-    hca_key_withdraw(&key->host->hca, key->entry);
+    hca_key_withdraw(&key->shard->hca, key->entry);
     if (key->pin)
         pin_end(key->pin);
     key->pin = NULL;
@@ -120,15 +120,15 @@ static void withdraw(struct held_key *key)
 /* Returns 0, or -EBUSY for a region that has windows. */
 static int drop_key(struct held_key *key, struct ibv_pd *pd, struct quota *quota)
 {
-    if (!key->host->is_inherited) {
-        host_enter(key->host);
-        host_take_in(key->host);
+    if (!key->shard->is_inherited) {
+        shard_enter(key->shard);
+        shard_take_in(key->shard);
         if (key->entry->windows)
-            return verb_leave(key->host, refuse(EBUSY, "a window is bound to the region"));
+            return verb_leave(key->shard, refuse(EBUSY, "a window is bound to the region"));
         withdraw(key);
-        host_key_destroy(key->host, key->entry);
+        shard_key_destroy(key->shard, key->entry);
         list_remove(&key->node);
-        host_leave(key->host);
+        shard_leave(key->shard);
     }
     quota->count--;
     pd_of(pd)->users--;
@@ -137,18 +137,18 @@ static int drop_key(struct held_key *key, struct ibv_pd *pd, struct quota *quota
 
 void memory_withdraw_all(struct context *context)
 {
-    struct host *host = context->key_host;
+    struct shard *shard = context->key_shard;
 
-    if (!host || host->is_inherited)
+    if (!shard || shard->is_inherited)
         return;
-    host_enter(host);
+    shard_enter(shard);
     /* Windows first: they use their regions' pins. */
     list_for_each (node, &context->keys)
         if (!container_of(node, struct held_key, node)->pin)
             withdraw(container_of(node, struct held_key, node));
     list_for_each (node, &context->keys)
         withdraw(container_of(node, struct held_key, node));
-    host_leave(host);
+    shard_leave(shard);
 }
 
 static int check_flags(unsigned flags)
@@ -213,7 +213,7 @@ static void publish(struct region *region)
     entry->local_flip = is_strict() ? 0x55 : 0;
     region->ibv.lkey = entry->key ^ entry->local_flip;
     region->key.pin = entry->is_on_demand || region->holder ? NULL : &region->pin;
-    host_region_publish(region->key.host, entry, region->key.pin, extent->flags & WRITING_FLAGS);
+    shard_region_publish(region->key.shard, entry, region->key.pin, extent->flags & WRITING_FLAGS);
     region->ibv.addr = region->holder ? NULL : (void *)extent->start;
     region->ibv.length = extent->length;
     log_call("ibv_reg_mr: MR %#x: %zu bytes at %p, access %#x", entry->key, extent->length,
@@ -242,7 +242,7 @@ struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_u
     if (holder)
         ++*holder;
     publish(region);
-    host_leave(region->key.host);
+    shard_leave(region->key.shard);
     return strict_made("region", &region->ibv);
 }
 
@@ -283,22 +283,22 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 /* The region keeps its keys. On failure it is as it was. */
 static int register_again(struct region *region, struct ibv_pd *pd, const struct extent *extent)
 {
-    struct host *host = region->key.host;
+    struct shard *shard = region->key.shard;
 
     if (region->holder)
         return -EOPNOTSUPP;
-    if (host->is_inherited || pd->context != region->ibv.context)
+    if (shard->is_inherited || pd->context != region->ibv.context)
         return -EINVAL;
 
     int error = prepare(extent, false);
     if (error)
         return error;
-    host_enter(host);
-    host_take_in(host);
+    shard_enter(shard);
+    shard_take_in(shard);
     if (region->key.entry->windows)
-        return verb_leave(host, refuse(EBUSY, "a window is bound to the region"));
+        return verb_leave(shard, refuse(EBUSY, "a window is bound to the region"));
     if (memlock_take(extent->start, extent->length, extent->flags))
-        return verb_leave(host, -ENOMEM);
+        return verb_leave(shard, -ENOMEM);
     memlock_release(region->extent.start, region->extent.length, region->extent.flags);
     withdraw(&region->key);
     pd_of(pd)->users++;
@@ -306,7 +306,7 @@ static int register_again(struct region *region, struct ibv_pd *pd, const struct
     region->ibv.pd = pd;
     region->extent = *extent;
     publish(region);
-    host_leave(host);
+    shard_leave(shard);
     return 0;
 }
 
@@ -341,14 +341,14 @@ static int locate_on_demand(struct ibv_pd *pd, const struct ibv_sge *sge, unsign
 {
     struct hca_key_use use = {
         .key = sge->lkey, .pd = pd_of(pd)->number, .address = sge->addr, .length = sge->length};
-    struct hca_finding why;
-    struct host *host = verbs_host_open();
+    struct hca_diagnosis why;
+    struct shard *shard = verbs_shard_open();
     int error = 0;
 
-    if (!host)
+    if (!shard)
         return -errno;
 
-    const struct hca_key *entry = hca_key_check(&host->hca.keys, &use, &why);
+    const struct hca_key *entry = hca_key_check(&shard->hca.keys, &use, &why);
     if (!entry)
         error = -EFAULT;
     else if (!entry->is_on_demand)
@@ -357,7 +357,7 @@ static int locate_on_demand(struct ibv_pd *pd, const struct ibv_sge *sge, unsign
         error = -EPERM;
     else
         *start = entry->base + (sge->addr - entry->iova);
-    host_leave(host);
+    shard_leave(shard);
     return error;
 }
 
@@ -401,7 +401,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
     uint32_t key = window->key.entry->key;
     window->ibv =
         (struct ibv_mw){.context = pd->context, .pd = pd, .rkey = key, .handle = key, .type = type};
-    host_leave(window->key.host);
+    shard_leave(window->key.shard);
     log_call("ibv_alloc_mw: window %#x", key);
     return strict_made("window", &window->ibv);
 }

@@ -1,7 +1,7 @@
 /* Stand-ins for the libc functions that act on the whole process, the adapter's parts included. */
+#include "adapter/thread_setup.h"
 #include "base/fork.h"
-#include "host/thread_setup.h"
-#include "link/mappings.h"
+#include "memory/mappings.h"
 #include "verbs/context.h"
 #include "verbs/next.h"
 

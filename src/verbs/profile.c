@@ -34,8 +34,8 @@ static const struct profile profiles[] = {
             .srqs = LIMIT_SRQS,
             .srq_wrs = LIMIT_WRS,
             .srq_sges = LIMIT_SGES,
-            .groups = HOST_MAX_GROUPS,
-            .group_qps = HOST_MAX_GROUP_QPS,
+            .groups = ADAPTER_MAX_GROUPS,
+            .group_qps = ADAPTER_MAX_GROUP_QPS,
             .oversize_error = EINVAL,
         },
     [PROFILE_CONNECTX_3] =
@@ -80,8 +80,8 @@ static const struct profile profiles[] = {
             .srqs = LIMIT_SRQS,
             .srq_wrs = LIMIT_WRS,
             .srq_sges = LIMIT_SGES,
-            .groups = HOST_MAX_GROUPS,
-            .group_qps = HOST_MAX_GROUP_QPS,
+            .groups = ADAPTER_MAX_GROUPS,
+            .group_qps = ADAPTER_MAX_GROUP_QPS,
             .lacks = ALL_CARDS_LACK,
             .oversize_error = ENOMEM,
         },
@@ -113,7 +113,7 @@ static _Atomic uint64_t locked_bytes;
 
 const struct profile *profile(void)
 {
-    return &profiles[host_settings()->profile];
+    return &profiles[process_settings()->profile];
 }
 
 int profile_require(enum feature feature, const char *what)
@@ -183,7 +183,7 @@ static uint64_t pinned_size(uintptr_t start, size_t length, unsigned flags)
 
 int memlock_take(uintptr_t start, size_t length, unsigned flags)
 {
-    const struct settings *settings = host_settings();
+    const struct settings *settings = process_settings();
     uint64_t size = pinned_size(start, length, flags);
     uint64_t before = atomic_fetch_add(&locked_bytes, size);
 

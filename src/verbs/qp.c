@@ -1,6 +1,7 @@
 /* Queue pairs: creation, handles, multicast groups and destruction. */
 #include "verbs/qp.h"
 
+#include "base/clock.h"
 #include "verbs/face.h"
 #include "verbs/limits.h"
 
@@ -11,7 +12,7 @@
 static atomic_uint qp_count;
 static struct list all_handles = {&all_handles, &all_handles}; /* under the host's lock */
 
-static struct qp *new_handle(struct host *host, struct ibv_context *context,
+static struct qp *new_handle(struct shard *shard, struct ibv_context *context,
                              const struct ibv_qp_init_attr_ex *init, enum hca_qp_type type)
 {
     if (quota_take(&qp_count, profile()->qps, "QPs"))
@@ -32,7 +33,7 @@ static struct qp *new_handle(struct host *host, struct ibv_context *context,
         .srq = init->srq,
         .qp_type = init->qp_type,
     };
-    qp->host = host;
+    qp->shard = shard;
     qp->type = type;
     qp->xrcd = init->xrcd ? xrcd_of(init->xrcd) : NULL;
     list_init(&qp->send_cq_use.node);
@@ -88,8 +89,8 @@ static int start_engine(struct qp *qp)
         .port = context_of(qp->ibv.context)->device->index,
         .uses_srq = qp->ibv.srq,
     };
-    int number = qp->type == HCA_XRC_RECEIVE ? host_xrc_create(qp->host, &qp->xrc, config)
-                 : host_qp_create(qp->host, &qp->engine, config) ?: (int)qp->engine.hca.shared->qpn;
+    int number = qp->type == HCA_XRC_RECEIVE ? xrc_create(qp->shard, &qp->xrc, config)
+                 : shard_qp_create(qp->shard, &qp->engine, config) ?: (int)qp->engine.hca.shared->qpn;
 
     if (number < 0)
         return number;
@@ -114,19 +115,19 @@ struct ibv_qp_cap qp_capacities(const struct qp *qp)
 
 static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *given)
 {
-    struct host *host = verb_host();
+    struct shard *shard = verb_shard();
     struct ibv_qp_init_attr_ex init;
     enum hca_qp_type type;
-    int error = host ? qp_read_request(host, context, given, &init, &type) : -errno;
+    int error = shard ? qp_read_request(shard, context, given, &init, &type) : -errno;
 
-    if (!host || error || (error = injected(create_qp, context, 0)))
+    if (!shard || error || (error = injected(create_qp, context, 0)))
         return fail_null(-error);
 
-    struct qp *qp = new_handle(host, context, &init, type);
+    struct qp *qp = new_handle(shard, context, &init, type);
 
     if (!qp)
         return fail_null(ENOMEM);
-    error = allocate_queues(qp, &init) ?: verb_enter(host) ?: verb_leave(host, start_engine(qp));
+    error = allocate_queues(qp, &init) ?: verb_enter(shard) ?: verb_leave(shard, start_engine(qp));
     if (error) {
         free_handle(qp);
         return fail_null(-error);
@@ -165,26 +166,26 @@ EXPORT struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
 }
 
 /* Lets other threads have the lock, while another process has yet to answer. */
-static bool wait_for_other_process(struct host *host, uint64_t since)
+static bool wait_for_other_process(struct shard *shard, uint64_t since)
 {
-    if (host_now() - since > XRC_PATIENCE)
+    if (clock_now() - since > XRC_PATIENCE)
         return false;
-    host_leave(host);
+    shard_leave(shard);
     nap(MILLISECOND);
-    host_enter(host);
+    shard_enter(shard);
     return true;
 }
 
-struct host_qp *qp_engine(struct qp *qp)
+struct shard_qp *qp_engine(struct qp *qp)
 {
-    struct host_qp *found = &qp->engine;
+    struct shard_qp *found = &qp->engine;
 
     if (qp->type != HCA_XRC_RECEIVE)
         return found;
-    for (uint64_t since = host_now(); qp->xrc.entry;) {
-        if (!host_xrc_find(qp->host, &qp->xrc, &found))
+    for (uint64_t since = clock_now(); qp->xrc.entry;) {
+        if (!xrc_find(qp->shard, &qp->xrc, &found))
             return found;
-        if (!wait_for_other_process(qp->host, since))
+        if (!wait_for_other_process(qp->shard, since))
             break;
     }
     return NULL;
@@ -192,18 +193,18 @@ struct host_qp *qp_engine(struct qp *qp)
 
 static int attach_handle(struct qp *qp)
 {
-    uint64_t since = host_now();
-    struct host_qp *found;
+    uint64_t since = clock_now();
+    struct shard_qp *found;
     int error;
 
-    while ((error = host_xrc_open(qp->host, &qp->xrc, qp->ibv.qp_num, qp->xrcd->number)) == -EAGAIN)
-        if (!wait_for_other_process(qp->host, since))
+    while ((error = xrc_open(qp->shard, &qp->xrc, qp->ibv.qp_num, qp->xrcd->number)) == -EAGAIN)
+        if (!wait_for_other_process(qp->shard, since))
             return qp_refuse(qp, ETIMEDOUT, "the process that has it does not answer");
     if (error == -EINVAL)
         return qp_refuse(qp, EINVAL, "no XRC receive QP of the domain has this number");
     if (error)
         return error;
-    if (!host_xrc_find(qp->host, &qp->xrc, &found))
+    if (!xrc_find(qp->shard, &qp->xrc, &found))
         qp->ibv.state = (enum ibv_qp_state)hca_qp_state(&found->hca);
     list_append(&all_handles, &qp->node);
     return 0;
@@ -222,15 +223,15 @@ static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_at
         .qp_type = IBV_QPT_XRC_RECV,
         .xrcd = attr->xrcd,
     };
-    struct host *host = verb_host();
-    struct qp *qp = host ? new_handle(host, context, &init, HCA_XRC_RECEIVE) : NULL;
+    struct shard *shard = verb_shard();
+    struct qp *qp = shard ? new_handle(shard, context, &init, HCA_XRC_RECEIVE) : NULL;
 
     if (!qp)
-        return fail_null(host ? ENOMEM : errno);
+        return fail_null(shard ? ENOMEM : errno);
     qp->ibv.handle = qp->ibv.qp_num = attr->qp_num;
     qp->handle = handle_seen_in(&qp->ibv);
 
-    int error = verb_enter(host) ?: verb_leave(host, attach_handle(qp));
+    int error = verb_enter(shard) ?: verb_leave(shard, attach_handle(qp));
 
     if (error) {
         free_handle(qp);
@@ -260,21 +261,21 @@ void qp_empty(struct qp *qp)
 /* Returns 0 or -EBUSY. */
 static int stop_engine(struct qp *qp)
 {
-    if (qp->host->is_inherited) {
+    if (qp->shard->is_inherited) {
         list_remove(&qp->node);
         return 0;
     }
     if (qp->engine.groups)
         return qp_refuse(qp, EBUSY, "it is still attached to a multicast group");
     list_remove(&qp->node);
-    host_take_in(qp->host);
+    shard_take_in(qp->shard);
     if (qp->type == HCA_XRC_RECEIVE) {
         if (qp->xrc.entry)
-            host_xrc_close(qp->host, &qp->xrc);
+            xrc_close(qp->shard, &qp->xrc);
         return 0;
     }
     qp_empty(qp);
-    host_qp_destroy(qp->host, &qp->engine);
+    shard_qp_destroy(qp->shard, &qp->engine);
     list_remove(&qp->send_cq_use.node);
     list_remove(&qp->receive_cq_use.node);
     return 0;
@@ -288,13 +289,13 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
         return fail_with(ENOENT);
     if (injected(destroy_qp, ibv_qp->context, ibv_qp->qp_num))
         return errno;
-    host_enter(qp->host);
+    shard_enter(qp->shard);
 
-    int error = verb_leave(qp->host, stop_engine(qp));
+    int error = verb_leave(qp->shard, stop_engine(qp));
 
     if (error)
         return verb_result(error);
-    if (!qp->host->is_inherited)
+    if (!qp->shard->is_inherited)
         async_forget(ibv_qp->context, &qp->events);
     strict_gone(ibv_qp);
     log_call("ibv_destroy_qp: QP %#x: destroyed", ibv_qp->qp_num);
@@ -310,28 +311,28 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
 
 void qp_stop_all(struct context *context)
 {
-    struct host *host = qp_count ? verbs_host_open() : NULL;
+    struct shard *shard = qp_count ? verbs_shard_open() : NULL;
 
-    if (!host)
+    if (!shard)
         return;
-    host_take_in(host);
+    shard_take_in(shard);
     list_for_each (node, &all_handles) {
         struct qp *qp = container_of(node, struct qp, node);
 
-        if (qp->host != host || qp->ibv.context != &context->verbs.context)
+        if (qp->shard != shard || qp->ibv.context != &context->verbs.context)
             continue;
         if (qp->xrc.entry) {
-            host_xrc_close(host, &qp->xrc);
+            xrc_close(shard, &qp->xrc);
         } else if (qp->type != HCA_XRC_RECEIVE) {
             qp_empty(qp);
-            host_qp_modify(host, &qp->engine, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
+            shard_qp_modify(shard, &qp->engine, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
         }
     }
-    host_leave(host);
+    shard_leave(shard);
 }
 
 static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
-                             int (*change)(struct host *, struct host_qp *,
+                             int (*change)(struct shard *, struct shard_qp *,
                                            const struct wire_gid *))
 {
     struct qp *qp = qp_of(ibv_qp);
@@ -342,7 +343,7 @@ static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
         return -EINVAL;
     if (qp->type != HCA_UD || !wire_gid_is_multicast(&group))
         return qp_refuse(qp, EINVAL, "multicast needs a UD QP and a multicast GID");
-    return verb_enter(qp->host) ?: verb_leave(qp->host, change(qp->host, &qp->engine, &group));
+    return verb_enter(qp->shard) ?: verb_leave(qp->shard, change(qp->shard, &qp->engine, &group));
 }
 
 EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
@@ -350,7 +351,7 @@ EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_
     (void)lid; /* RoCE has none */
     log_call("ibv_attach_mcast: QP %#x", qp->qp_num);
 
-    int error = change_membership(qp, gid, host_attach);
+    int error = change_membership(qp, gid, multicast_attach);
 
     if (!error)
         log_call("QP %#x: attached to a multicast group", qp->qp_num);
@@ -361,7 +362,7 @@ EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_
 {
     (void)lid;
     log_call("ibv_detach_mcast: QP %#x", qp->qp_num);
-    return verb_result(change_membership(qp, gid, host_detach));
+    return verb_result(change_membership(qp, gid, multicast_detach));
 }
 
 void qp_install_ops(struct verbs_context *verbs)

@@ -20,7 +20,7 @@ struct qp {
     /* Later releases of verbs.h add operations here. */
     void *later_operations[8];
 
-    struct host *host;
+    struct shard *shard;
     enum hca_qp_type type;
     bool is_extended;
     bool has_logged_error;
@@ -28,7 +28,7 @@ struct qp {
     struct send_queue sends;
     struct receive_queue receives; /* its own, if it has one */
     struct send_batch batch;
-    struct host_qp engine;
+    struct shard_qp engine;
 
     struct handle handle;
     struct cq_user send_cq_use, receive_cq_use;
@@ -36,7 +36,7 @@ struct qp {
     struct late_sends *late; /* see strict_queues.c */
     struct async_source events;
     struct xrcd *xrcd;
-    struct host_xrc_handle xrc;
+    struct xrc_handle xrc;
 };
 
 #define qp_refuse(qp, error, format, ...)                                                          \
@@ -53,7 +53,7 @@ static inline int qp_check(struct ibv_qp *qp)
 }
 
 /* With the lock, which it may release for a while. NULL if an XRC QP's process does not answer. */
-struct host_qp *qp_engine(struct qp *qp);
+struct shard_qp *qp_engine(struct qp *qp);
 
 /* With the lock: empties its queues and CQs, just before a reset or its destruction. */
 void qp_empty(struct qp *qp);
@@ -61,6 +61,6 @@ void qp_empty(struct qp *qp);
 struct ibv_qp_cap qp_capacities(const struct qp *qp);
 
 /* Checks a request for a QP, and copies it with zeroes for what its comp_mask leaves out. */
-int qp_read_request(const struct host *host, struct ibv_context *context,
+int qp_read_request(const struct shard *shard, struct ibv_context *context,
                     const struct ibv_qp_init_attr_ex *given, struct ibv_qp_init_attr_ex *init,
                     enum hca_qp_type *type);

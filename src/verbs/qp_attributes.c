@@ -163,9 +163,9 @@ static void explain_refusal(const struct qp *qp, const struct change *change)
 
 static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
 {
-    host_take_in(qp->host);
+    shard_take_in(qp->shard);
 
-    struct host_qp *engine = qp_engine(qp);
+    struct shard_qp *engine = qp_engine(qp);
 
     if (!engine)
         return qp_refuse(qp, ETIMEDOUT, "the process that has it does not answer");
@@ -180,7 +180,7 @@ static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
         return error;
     if (change.to == HCA_RESET && !change.mask && qp->type != HCA_XRC_RECEIVE)
         qp_empty(qp); /* such a change cannot fail */
-    error = host_qp_modify(qp->host, engine, change.to, &change.values, change.mask);
+    error = shard_qp_modify(qp->shard, engine, change.to, &change.values, change.mask);
     if (error == -EINVAL)
         explain_refusal(qp, &change);
     if (error)
@@ -189,7 +189,7 @@ static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
     log_call("ibv_modify_qp: QP %#x: %s to %s", qp->ibv.qp_num, hca_qp_state_name(change.from),
              hca_qp_state_name(change.to));
     if (change.to == HCA_RTR)
-        host_qp_await_peer(qp->host, &qp->engine);
+        shard_qp_await_peer(qp->shard, &qp->engine);
     return 0;
 }
 
@@ -199,12 +199,12 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int at
 
     if (qp_check(ibv_qp))
         return fail_with(EINVAL);
-    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(qp->host) ?: verb_leave(qp->host, modify(qp, attr, attr_mask)));
+    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(qp->shard) ?: verb_leave(qp->shard, modify(qp, attr, attr_mask)));
 }
 
 static int query(struct qp *qp, struct ibv_qp_attr *attr)
 {
-    const struct host_qp *engine = qp_engine(qp);
+    const struct shard_qp *engine = qp_engine(qp);
 
     if (!engine)
         return qp_refuse(qp, ETIMEDOUT, "the process that has it does not answer");
@@ -242,7 +242,7 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int att
                         struct ibv_qp_init_attr *init_attr)
 {
     struct qp *qp = qp_of(ibv_qp);
-    int error = qp_check(ibv_qp) ? -EINVAL : verb_enter(qp->host) ?: verb_leave(qp->host, query(qp, attr));
+    int error = qp_check(ibv_qp) ? -EINVAL : verb_enter(qp->shard) ?: verb_leave(qp->shard, query(qp, attr));
 
     (void)attr_mask; /* the least that is wanted */
     if (error)

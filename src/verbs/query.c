@@ -1,4 +1,5 @@
 /* What a device and its port say about themselves. */
+#include "base/clock.h"
 #include "verbs/context.h"
 #include "verbs/identity.h"
 #include "verbs/limits.h"
@@ -55,9 +56,9 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
         .max_qp_init_rd_atom = HCA_MAX_REQUESTER_DEPTH,
         .atomic_cap = IBV_ATOMIC_HCA,
         .max_mw = LIMIT_MWS,
-        .max_mcast_grp = HOST_MAX_GROUPS,
-        .max_mcast_qp_attach = HOST_MAX_GROUP_QPS,
-        .max_total_mcast_qp_attach = HOST_MAX_GROUPS * HOST_MAX_GROUP_QPS,
+        .max_mcast_grp = ADAPTER_MAX_GROUPS,
+        .max_mcast_qp_attach = ADAPTER_MAX_GROUP_QPS,
+        .max_total_mcast_qp_attach = ADAPTER_MAX_GROUPS * ADAPTER_MAX_GROUP_QPS,
         .max_ah = LIMIT_AHS,
         .max_srq = LIMIT_SRQS,
         .max_srq_wr = LIMIT_WRS,
@@ -242,7 +243,7 @@ static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *va
         return fail_with(EINVAL);
     /* As on ConnectX, the whole count of cycles is in tv_nsec: programs read only that. */
     if (values->comp_mask)
-        values->raw_clock = (struct timespec){.tv_nsec = host_now()};
+        values->raw_clock = (struct timespec){.tv_nsec = clock_now()};
     return 0;
 }
 

@@ -9,7 +9,7 @@
 
 #include "verbs/rdma_cm.h"
 
-#include "host/cm_service.h"
+#include "adapter/cm/service.h"
 #include "verbs/context.h"
 #include "verbs/next.h"
 #include "verbs/rdma_cm_commands.h"
@@ -59,7 +59,7 @@ static bool is_channel(int fd)
 
 /* A hold on the host, during which the thread cannot be cancelled. */
 struct visit {
-    struct host *host;
+    struct shard *shard;
     int cancel_state, saved_errno;
 };
 
@@ -67,15 +67,15 @@ static int begin_visit(struct visit *visit)
 {
     visit->saved_errno = errno;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &visit->cancel_state);
-    visit->host = verbs_host_open();
-    return visit->host ? 0 : -errno;
+    visit->shard = verbs_shard_open();
+    return visit->shard ? 0 : -errno;
 }
 
 static void end_visit(const struct visit *visit)
 {
-    if (visit->host) {
+    if (visit->shard) {
         cm_service_settle();
-        host_leave(visit->host);
+        shard_leave(visit->shard);
     }
     pthread_setcancelstate(visit->cancel_state, NULL);
     errno = visit->saved_errno;
@@ -173,11 +173,11 @@ static ssize_t write_command(int fd, const void *bytes, size_t size)
         if (!error)
             error = execute(slot_of(fd), bytes, size);
 
-        bool must_wait = visit.host && error == -EAGAIN;
+        bool must_wait = visit.shard && error == -EAGAIN;
 
         /* One that does not block is likely to go on polling. */
         if (must_wait && !(fcntl(fd, F_GETFL) & O_NONBLOCK))
-            host_expect_sleep(visit.host);
+            shard_expect_sleep(visit.shard);
         end_visit(&visit);
         if (!error)
             return (ssize_t)size;

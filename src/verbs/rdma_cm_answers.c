@@ -57,7 +57,7 @@ static void describe_datagram_notice(const struct cm_notice *notice, struct rdma
  */
 static uint8_t depth_to_offer(uint8_t asked)
 {
-    return host_settings()->profile ? asked : MIN(asked, HCA_MAX_RESPONDER_DEPTH);
+    return process_settings()->profile ? asked : MIN(asked, HCA_MAX_RESPONDER_DEPTH);
 }
 
 static void describe_connection_notice(const struct wire_cm *message,

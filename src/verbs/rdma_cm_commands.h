@@ -1,7 +1,7 @@
 /* The commands of the rdma_cm device: version 4 of Linux's ABI, for IP addresses. */
 #pragma once
 
-#include "host/cm_id.h"
+#include "adapter/cm/id.h"
 
 #include <rdma/rdma_user_cm.h>
 

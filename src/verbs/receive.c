@@ -96,14 +96,14 @@ static int post_to_qp(struct qp *qp, struct ibv_recv_wr **wr)
     int error = receive_queue_post(&qp->receives, wr);
 
     if (unlikely(state == HCA_ERR))
-        host_post(qp->host, &qp->engine);
+        shard_post(qp->shard, &qp->engine);
     return error;
 }
 
 int receive_post(struct ibv_qp *ibv_qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct qp *qp = qp_of(ibv_qp);
-    int error = injected(post_recv, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(qp->host) ?: verb_leave(qp->host, post_to_qp(qp, &wr));
+    int error = injected(post_recv, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(qp->shard) ?: verb_leave(qp->shard, post_to_qp(qp, &wr));
 
     if (unlikely(error) && bad_wr)
         *bad_wr = wr;

@@ -89,11 +89,11 @@ static ALWAYS_INLINE int fill_slot(struct qp *qp, const struct ibv_send_wr *wr,
         send->remote.swap_add = wr->wr.atomic.compare_add;
         break;
     case HCA_INVALIDATE:
-        host_take_in(qp->host);
+        shard_take_in(qp->shard);
         send->immediate = wr->invalidate_rkey;
         return 0;
     case HCA_BIND_WINDOW:
-        host_take_in(qp->host);
+        shard_take_in(qp->shard);
         return slot_set_bind(qp, slot, window_type, wr->bind_mw.mw, wr->bind_mw.rkey,
                              &wr->bind_mw.bind_info);
     default:
@@ -106,12 +106,12 @@ static ALWAYS_INLINE int fill_slot(struct qp *qp, const struct ibv_send_wr *wr,
 static ALWAYS_INLINE int post_list(struct qp *qp, struct ibv_send_wr **wr,
                                    enum ibv_mw_type window_type)
 {
-    if (unlikely(qp->host->is_inherited))
+    if (unlikely(qp->shard->is_inherited))
         return -EIO;
     if (qp->is_extended)
         lock_acquire(&qp->batch.lock);
-    host_enter(qp->host);
-    host_expect_post(&qp->engine);
+    shard_enter(qp->shard);
+    shard_expect_post(&qp->engine);
 
     uint32_t first = qp->sends.posted;
     int error = send_check_state(qp);
@@ -121,7 +121,7 @@ static ALWAYS_INLINE int post_list(struct qp *qp, struct ibv_send_wr **wr,
         *wr = (*wr)->next;
     }
     send_ring_doorbell(qp, first);
-    host_leave(qp->host);
+    shard_leave(qp->shard);
     if (qp->is_extended)
         lock_release(&qp->batch.lock);
     return error;

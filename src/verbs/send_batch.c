@@ -184,7 +184,7 @@ static void start(struct ibv_qp_ex *ex)
 {
     struct qp *qp = qp_of(&ex->qp_base);
 
-    if (unlikely(qp->host->is_inherited)) {
+    if (unlikely(qp->shard->is_inherited)) {
         qp->batch = (struct send_batch){.error = -EIO}; /* the lock's holder may be gone */
         return;
     }
@@ -209,7 +209,7 @@ static int publish(struct qp *qp)
         return qp_refuse(qp, EINVAL, "it was reset during a batch");
     if (unlikely(qp->batch.changes_keys)) {
         qp->batch.changes_keys = false;
-        host_take_in(qp->host);
+        shard_take_in(qp->shard);
     }
     qp->sends.posted += qp->batch.count;
     send_ring_doorbell(qp, qp->batch.first);
@@ -225,9 +225,9 @@ static int complete(struct ibv_qp_ex *ex)
     int error = qp->batch.error ?: injected(post_send, qp->ibv.context, qp->ibv.qp_num);
 
     if (!error && qp->batch.count) {
-        error = verb_enter(qp->host);
+        error = verb_enter(qp->shard);
         if (!error)
-            error = verb_leave(qp->host, publish(qp));
+            error = verb_leave(qp->shard, publish(qp));
     }
     finish(ex);
     return verb_result(error);

@@ -161,7 +161,7 @@ static inline int slot_set_bind(const struct qp *qp, struct send_slot *slot, enu
 static ALWAYS_INLINE void send_ring_doorbell(struct qp *qp, uint32_t first)
 {
     if (likely(qp->sends.posted == first + 1))
-        host_post_one(qp->host, &qp->engine, first, &send_slot_at(&qp->sends, first)->send);
+        shard_post_one(qp->shard, &qp->engine, first, &send_slot_at(&qp->sends, first)->send);
     else if (qp->sends.posted != first)
-        host_post(qp->host, &qp->engine);
+        shard_post(qp->shard, &qp->engine);
 }

@@ -22,7 +22,7 @@ static enum ibv_srq_type type_asked(const struct ibv_srq_init_attr_ex *init)
     return init->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? init->srq_type : IBV_SRQT_BASIC;
 }
 
-static int check_request(const struct host *host, const struct ibv_srq_init_attr_ex *init)
+static int check_request(const struct shard *shard, const struct ibv_srq_init_attr_ex *init)
 {
     if (!profile()->srqs)
         return refuse(EOPNOTSUPP, "%s has no SRQs", profile()->name);
@@ -36,7 +36,7 @@ static int check_request(const struct host *host, const struct ibv_srq_init_attr
         return refuse(EOPNOTSUPP, "an SRQ is basic or XRC; there is no tag matching");
     if ((XRC_NEEDS & ~init->comp_mask) || !init->xrcd)
         return refuse(EINVAL, "an XRC SRQ needs a domain and a CQ");
-    return cq_check_usable(init->cq, host, init->pd->context);
+    return cq_check_usable(init->cq, shard, init->pd->context);
 }
 
 static void free_srq(struct srq *srq)
@@ -51,9 +51,9 @@ static int join_domain(struct srq *srq, const struct ibv_srq_init_attr_ex *init)
 {
     srq->xrcd = xrcd_of(init->xrcd);
     srq->cq = cq_of(init->cq);
-    host_enter(srq->host);
+    shard_enter(srq->shard);
 
-    int error = verb_leave(srq->host, host_srq_add(srq->host, srq, &srq->number));
+    int error = verb_leave(srq->shard, shard_srq_add(srq->shard, srq, &srq->number));
 
     if (!error) {
         srq->xrcd->users++;
@@ -64,47 +64,47 @@ static int join_domain(struct srq *srq, const struct ibv_srq_init_attr_ex *init)
 
 static void leave_domain(struct srq *srq)
 {
-    if (!srq->host->is_inherited) {
-        host_enter(srq->host);
-        host_srq_remove(srq->host, srq->number);
+    if (!srq->shard->is_inherited) {
+        shard_enter(srq->shard);
+        shard_srq_remove(srq->shard, srq->number);
         cq_purge_srq(srq->cq, &srq->receives);
-        host_leave(srq->host);
+        shard_leave(srq->shard);
     }
     srq->xrcd->users--;
     srq->cq->users--;
 }
 
-static int set_up(struct srq *srq, struct host *host, const struct ibv_srq_init_attr_ex *init)
+static int set_up(struct srq *srq, struct shard *shard, const struct ibv_srq_init_attr_ex *init)
 {
     int error = receive_queue_init(&srq->receives, init->pd, init->attr.max_wr, init->attr.max_sge);
 
     srq->ibv.context = init->pd->context;
     srq->ibv.srq_context = init->srq_context;
     srq->ibv.pd = init->pd;
-    srq->host = host;
+    srq->shard = shard;
     return error || type_asked(init) != IBV_SRQT_XRC ? error : join_domain(srq, init);
 }
 
 static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *init)
 {
-    struct host *host = verb_host();
+    struct shard *shard = verb_shard();
 
-    if (!host || injected(create_srq, context, 0))
+    if (!shard || injected(create_srq, context, 0))
         return NULL;
 
-    int error = check_request(host, init) ?: check_size(init->attr.max_wr, init->attr.max_sge);
+    int error = check_request(shard, init) ?: check_size(init->attr.max_wr, init->attr.max_sge);
 
     if (error || (error = quota_take(&srq_count, profile()->srqs, "SRQs")))
         return fail_null(-error);
 
     struct srq *srq = calloc(1, sizeof(*srq));
 
-    error = srq ? set_up(srq, host, init) : -ENOMEM;
+    error = srq ? set_up(srq, shard, init) : -ENOMEM;
     if (error) {
         free_srq(srq);
         return fail_null(-error);
     }
-    srq->ibv.handle = srq->census_number = queue_enrol(host, CENSUS_SRQ, context, srq);
+    srq->ibv.handle = srq->census_number = queue_enrol(shard, CENSUS_SRQ, context, srq);
     srq->handle = handle_seen_in(&srq->ibv);
     pd_of(init->pd)->users++;
     init->attr.max_sge = srq->receives.max_sges;
@@ -137,10 +137,10 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
         return verb_result(refuse(EBUSY, "a QP still uses the SRQ"));
     strict_gone(ibv_srq);
     log_call("ibv_destroy_srq: SRQ %u", srq->census_number);
-    queue_withdraw(srq->host, srq->census_number);
+    queue_withdraw(srq->shard, srq->census_number);
     if (srq->xrcd)
         leave_domain(srq);
-    if (!srq->host->is_inherited)
+    if (!srq->shard->is_inherited)
         async_forget(ibv_srq->context, &srq->events);
     free_srq(srq);
     pd->users--;
@@ -180,7 +180,7 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
             check_size(attr->max_wr, 0)
                 ?: receive_queue_init(resized, ibv_srq->pd, attr->max_wr, srq->receives.max_sges);
     if (!error)
-        error = verb_enter(srq->host) ?: verb_leave(srq->host, modify(srq, resized, limit));
+        error = verb_enter(srq->shard) ?: verb_leave(srq->shard, modify(srq, resized, limit));
     buffer_free(&spare.buffer);
     return verb_result(error);
 }
@@ -188,12 +188,12 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
 EXPORT int ibv_query_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr)
 {
     struct srq *srq = srq_of(ibv_srq);
-    int error = srq_check(ibv_srq) ? -EINVAL : verb_enter(srq->host);
+    int error = srq_check(ibv_srq) ? -EINVAL : verb_enter(srq->shard);
 
     if (error)
         return verb_result(error);
     *attr = (struct ibv_srq_attr){srq->receives.depth, srq->receives.max_sges, srq->limit};
-    return verb_leave(srq->host, 0);
+    return verb_leave(srq->shard, 0);
 }
 
 static int get_number(struct ibv_srq *srq, uint32_t *number)
@@ -208,7 +208,7 @@ static int post(struct ibv_srq *ibv_srq, struct ibv_recv_wr *wr, struct ibv_recv
 {
     struct srq *srq = srq_of(ibv_srq);
     int error =
-        injected(post_srq_recv, ibv_srq->context, 0) ?: verb_enter(srq->host) ?: verb_leave(srq->host, receive_queue_post(&srq->receives, &wr));
+        injected(post_srq_recv, ibv_srq->context, 0) ?: verb_enter(srq->shard) ?: verb_leave(srq->shard, receive_queue_post(&srq->receives, &wr));
 
     if (unlikely(error) && bad_wr)
         *bad_wr = wr;

@@ -5,7 +5,7 @@
 
 struct srq {
     struct ibv_srq ibv;
-    struct host *host;
+    struct shard *shard;
     struct async_source events;
     struct receive_queue receives;
     uint32_t limit;    /* 0 when it is not armed */

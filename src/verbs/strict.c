@@ -211,9 +211,9 @@ static void conclude(int status, void *unused)
                           leak->first->kind, leak->count > 1 ? "s" : "");
         leave();
     }
-    if (findings && !status && host_settings()->strict_exit) {
+    if (findings && !status && process_settings()->strict_exit) {
         fflush(NULL);
-        _exit(host_settings()->strict_exit);
+        _exit(process_settings()->strict_exit);
     }
 }
 

@@ -12,7 +12,7 @@ struct site {
 
 static inline bool is_strict(void)
 {
-    return unlikely(host_settings()->strict);
+    return unlikely(process_settings()->strict);
 }
 
 /* strict.c: findings, and the objects that are alive. */
@@ -34,7 +34,7 @@ void strict_report_unmapped(uint32_t key /* of one that is known to be; or 0 */)
 struct qp;
 
 /* A face that does what `plain` does, and holds sends back. */
-const struct host_face *strict_face(const struct host_face *plain);
+const struct adapter_face *strict_face(const struct adapter_face *plain);
 void strict_install_ops(struct verbs_context *verbs);
 
 /* When a QP's queues are emptied. Needs the host's lock. */

@@ -2,6 +2,7 @@
  * A card may read a send buffer at any time before the completion. Here the engine sees a request
  * only once the program polls or arms, or a while has passed; and a checksum shows a change.
  */
+#include "base/clock.h"
 #include "verbs/qp.h"
 #include "verbs/strict.h"
 
@@ -23,14 +24,14 @@ struct late_sends {
 };
 
 /* Any thread that opens a device or the host sets these, always to the same. */
-static const struct host_face *_Atomic plain;
+static const struct adapter_face *_Atomic plain;
 static int (*_Atomic plain_poll_cq)(struct ibv_cq *cq, int wanted, struct ibv_wc *wcs);
 static int (*_Atomic plain_arm)(struct ibv_cq *cq, int solicited_only);
 
 /* A forked child has a new host, and starts this afresh. */
 static struct holder {
-    struct host *host;
-    struct host_service service;
+    struct shard *shard;
+    struct shard_service service;
     struct list waiting;
     uint64_t due;
     unsigned polls; /* the host's count at the latest post */
@@ -45,12 +46,12 @@ static struct late_sends *late_of(struct hca_qp *engine)
 static bool add_to_checksum(struct qp *qp, const struct hca_sge *sge, struct random *sum)
 {
     static uint64_t words[8192];
-    struct hca *hca = &qp->host->hca;
+    struct hca *hca = &qp->shard->hca;
     struct hca_key_use use = {.key = sge->key,
                               .pd = qp->engine.hca.shared->pd,
                               .address = sge->address,
                               .length = sge->length};
-    struct hca_finding ignored;
+    struct hca_diagnosis ignored;
     const struct hca_key *key = hca_key_check(&hca->keys, &use, &ignored);
 
     for (size_t done = 0, part; done < sge->length; done += part) {
@@ -92,49 +93,49 @@ static void check_unchanged(struct late_sends *late, uint32_t index)
                   (unsigned long long)slot->id);
 }
 
-static void release_all(struct host *host)
+static void release_all(struct shard *shard)
 {
-    for (struct list *node; holder.host == host && (node = list_pop(&holder.waiting));) {
+    for (struct list *node; holder.shard == shard && (node = list_pop(&holder.waiting));) {
         struct late_sends *late = container_of(node, struct late_sends, node);
 
         for (; late->visible != late->noted; late->visible++)
             if (hca_qp_state(&late->qp->engine.hca) == HCA_RTS)
                 check_unchanged(late, late->visible);
-        hca_send_acks(&host->hca);
+        hca_send_acks(&shard->hca);
         hca_qp_doorbell(&late->qp->engine.hca);
     }
 }
 
-static uint64_t advance(struct host_service *service, uint64_t now)
+static uint64_t advance(struct shard_service *service, uint64_t now)
 {
     (void)service;
-    if (now >= holder.due || host_poll_count(holder.host) != holder.polls)
-        release_all(holder.host);
+    if (now >= holder.due || shard_poll_count(holder.shard) != holder.polls)
+        release_all(holder.shard);
     return list_is_empty(&holder.waiting) ? TIME_NEVER : holder.due;
 }
 
-static void exiting(struct host_service *service)
+static void exiting(struct shard_service *service)
 {
     (void)service;
-    release_all(holder.host);
+    release_all(holder.shard);
 }
 
-static void hold(struct host *host, struct late_sends *late)
+static void hold(struct shard *shard, struct late_sends *late)
 {
-    if (holder.host != host) {
-        holder = (struct holder){host, .service = {.advance = advance, .exiting = exiting}};
+    if (holder.shard != shard) {
+        holder = (struct holder){shard, .service = {.advance = advance, .exiting = exiting}};
         list_init(&holder.waiting);
-        host_add_service(host, &holder.service);
+        shard_add_service(shard, &holder.service);
     }
     if (list_is_empty(&holder.waiting))
-        holder.due = host_now() + HOLD_TIME;
+        holder.due = clock_now() + HOLD_TIME;
     if (!list_is_linked(&late->node))
         list_append(&holder.waiting, &late->node);
-    holder.polls = host_poll_count(host);
-    host_deadline_changed(host);
+    holder.polls = shard_poll_count(shard);
+    shard_deadline_changed(shard);
 }
 
-static void posted(struct host_qp *engine)
+static void posted(struct shard_qp *engine)
 {
     struct qp *qp = container_of(engine, struct qp, engine);
     struct late_sends *late = qp->late;
@@ -153,7 +154,7 @@ static void posted(struct host_qp *engine)
         note->checksum = checksum(qp, &send_slot_at(&qp->sends, late->noted)->send);
         site_take(&note->site);
     }
-    hold(qp->host, late);
+    hold(qp->shard, late);
 }
 
 void strict_forget_qp(struct qp *qp)
@@ -178,7 +179,7 @@ static const struct hca_send *send_at(struct hca_qp *engine, uint32_t index)
 
 static void notice_failure(const struct hca_qp *engine)
 {
-    if (engine->shared->finding.cause == HCA_CAUSE_UNMAPPED)
+    if (engine->shared->diagnosis.cause == HCA_CAUSE_UNMAPPED)
         strict_report_unmapped(0);
 }
 
@@ -197,7 +198,7 @@ static void raise_event(struct hca_qp *engine, enum hca_event event)
     notice_failure(engine);
 }
 
-static struct host_face face;
+static struct adapter_face face;
 
 static void build_face(void)
 {
@@ -209,7 +210,7 @@ static void build_face(void)
     face.stale_region = strict_report_unmapped;
 }
 
-const struct host_face *strict_face(const struct host_face *given)
+const struct adapter_face *strict_face(const struct adapter_face *given)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
@@ -240,12 +241,12 @@ static int poll_cq(struct ibv_cq *cq, int wanted, struct ibv_wc *wcs)
 /* What completes just before the arming raises no event: a program must poll again after it. */
 static int arm(struct ibv_cq *cq, int solicited_only)
 {
-    struct host *host = cq_of(cq)->host;
+    struct shard *shard = cq_of(cq)->shard;
 
-    for (int round = 0; round < ARMING_ROUNDS && !verb_enter(host); round++) {
-        release_all(host);
-        host_poll(host, cq->cqe);
-        host_leave(host);
+    for (int round = 0; round < ARMING_ROUNDS && !verb_enter(shard); round++) {
+        release_all(shard);
+        shard_poll(shard, cq->cqe);
+        shard_leave(shard);
         nap(ARMING_PAUSE);
     }
     return atomic_load(&plain_arm)(cq, solicited_only);

@@ -12,18 +12,18 @@
 #define refuse(error, ...) (log_call("refused: " __VA_ARGS__), -(error))
 
 /* Takes the lock and returns 0; or returns -EIO in a forked child, for its parent's objects. */
-static inline int verb_enter(struct host *host)
+static inline int verb_enter(struct shard *shard)
 {
-    if (unlikely(host->is_inherited))
+    if (unlikely(shard->is_inherited))
         return refuse(EIO, "this object was made before a fork, and belongs to the parent");
-    host_enter(host);
+    shard_enter(shard);
     return 0;
 }
 
 /* Releases the lock, and passes `result` through. */
-static inline int verb_leave(struct host *host, int result)
+static inline int verb_leave(struct shard *shard, int result)
 {
-    host_leave(host);
+    shard_leave(shard);
     return result;
 }
 
@@ -34,13 +34,13 @@ static inline int verb_result(int error)
 }
 
 /* This process's host, not locked. NULL with errno on failure. */
-static inline struct host *verb_host(void)
+static inline struct shard *verb_shard(void)
 {
-    struct host *host = verbs_host_open();
+    struct shard *shard = verbs_shard_open();
 
-    if (host)
-        host_leave(host);
-    return host;
+    if (shard)
+        shard_leave(shard);
+    return shard;
 }
 
 /* Counts one more object of a kind. Returns 0 or -ENOMEM. */

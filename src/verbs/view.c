@@ -226,7 +226,7 @@ static int adopt_root(const char *path, uint64_t state)
 static int generate(char scratch[PATH_MAX])
 {
     unsigned count = 0;
-    const struct device *devices = host_devices(&count);
+    const struct device *devices = process_devices(&count);
     const struct root *known = root;
     struct tree tree;
 
@@ -239,7 +239,7 @@ static int generate(char scratch[PATH_MAX])
     if (known && known->state == state && access(known->path, F_OK) == 0)
         return 0;
 
-    int error = fabric_directory(host_settings(), scratch) ?: tree_start(&tree);
+    int error = fabric_directory(process_settings(), scratch) ?: tree_start(&tree);
 
     if (error)
         return error;

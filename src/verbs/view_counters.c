@@ -2,7 +2,7 @@
 
 #include "base/descriptor.h"
 #include "base/file_growth.h"
-#include "host/fabric.h"
+#include "fabric/fabric.h"
 #include "verbs/view_pci.h"
 
 #include <errno.h>
@@ -24,7 +24,7 @@ static const struct counter_file {
     int offset, less;
     unsigned unit;
 } files[] = {
-#define AT(counter)                       offsetof(struct hca_counters, counter)
+#define AT(counter)                       offsetof(struct port_counters, counter)
 #define COUNTER(directory, name, counter) {directory, #name, AT(counter), NONE, 1},
 #define STANDARD(name)                    COUNTER("counters", name, name)
 #define HARDWARE(name)                    COUNTER("hw_counters", name, name)
@@ -101,14 +101,14 @@ static void mark(int fd, bool is_counter)
         view_counter_marks[index / 64] &= ~(1ULL << index % 64);
 }
 
-static uint64_t counter_at(const struct hca_counters *counters, int offset)
+static uint64_t counter_at(const struct port_counters *counters, int offset)
 {
     return offset == NONE ? 0 : *(const uint64_t *)((const char *)counters + offset);
 }
 
 /* The counters are read one after another, so the part may have overtaken the whole. */
 static unsigned long long value_of(const struct counter_file *file,
-                                   const struct hca_counters *counters)
+                                   const struct port_counters *counters)
 {
     uint64_t whole = counter_at(counters, file->offset), part = counter_at(counters, file->less);
 
@@ -169,13 +169,13 @@ static const struct counter_file *identify(int fd, char path[PATH_MAX])
 static OUT_OF_LINE int refresh(int fd)
 {
     char path[PATH_MAX], text[32];
-    struct hca_counters totals[MAX_DEVICES];
+    struct port_counters totals[MAX_DEVICES];
     const struct counter_file *file = identify(fd, path);
 
-    if (!file || !host_settings())
+    if (!file || !process_settings())
         return 0;
 
-    int error = fabric_read_counters(host_settings(), totals);
+    int error = fabric_read_counters(process_settings(), totals);
 
     if (error)
         return error;

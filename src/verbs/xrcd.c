@@ -13,7 +13,7 @@
 
 struct opened_xrcd {
     struct xrcd xrcd;
-    struct host *host;
+    struct shard *shard;
     struct list node;
 };
 
@@ -25,61 +25,61 @@ static uint64_t first_cell(uint32_t number)
     return (uint64_t)(number & ~XRCD_NUMBER_BIT) * FABRIC_MAX_MEMBERS;
 }
 
-static uint64_t own_cell(const struct host *host, uint32_t number)
+static uint64_t own_cell(const struct shard *shard, uint32_t number)
 {
-    return first_cell(number) + host->fabric.member;
+    return first_cell(number) + shard->fabric.member;
 }
 
-static bool is_open_here(const struct host *host, uint32_t number)
+static bool is_open_here(const struct shard *shard, uint32_t number)
 {
     list_for_each (node, &opened) {
         const struct opened_xrcd *domain = container_of(node, struct opened_xrcd, node);
 
-        if (domain->host == host && domain->xrcd.number == number)
+        if (domain->shard == shard && domain->xrcd.number == number)
             return true;
     }
     return false;
 }
 
-static bool is_open_elsewhere(const struct host *host, uint32_t number)
+static bool is_open_elsewhere(const struct shard *shard, uint32_t number)
 {
     uint64_t first = first_cell(number);
 
-    return fabric_owner(&host->fabric, CLAIM_XRC_DOMAIN, first, first + FABRIC_MAX_MEMBERS - 1) >=
+    return fabric_owner(&shard->fabric, CLAIM_XRC_DOMAIN, first, first + FABRIC_MAX_MEMBERS - 1) >=
            0;
 }
 
-static void release_if_unused(struct host *host, uint32_t number)
+static void release_if_unused(struct shard *shard, uint32_t number)
 {
-    uint64_t cell = own_cell(host, number);
+    uint64_t cell = own_cell(shard, number);
 
-    if (!is_open_here(host, number))
-        fabric_release(&host->fabric, CLAIM_XRC_DOMAIN, cell, cell);
+    if (!is_open_here(shard, number))
+        fabric_release(&shard->fabric, CLAIM_XRC_DOMAIN, cell, cell);
 }
 
 /* Claims before it looks, so that two processes can never both pass O_EXCL. */
-static int join(struct host *host, uint32_t number, int flags)
+static int join(struct shard *shard, uint32_t number, int flags)
 {
-    uint64_t cell = own_cell(host, number);
-    bool exists = is_open_here(host, number);
-    int error = exists ? 0 : fabric_claim(&host->fabric, CLAIM_XRC_DOMAIN, cell, cell);
+    uint64_t cell = own_cell(shard, number);
+    bool exists = is_open_here(shard, number);
+    int error = exists ? 0 : fabric_claim(&shard->fabric, CLAIM_XRC_DOMAIN, cell, cell);
 
     if (error)
         return error;
-    exists = exists || is_open_elsewhere(host, number);
+    exists = exists || is_open_elsewhere(shard, number);
     if (exists ? !(flags & O_EXCL) : flags & O_CREAT)
         return 0;
-    release_if_unused(host, number);
+    release_if_unused(shard, number);
     return exists ? -EEXIST : -ENOENT;
 }
 
-static int join_new(struct host *host, uint32_t *number)
+static int join_new(struct shard *shard, uint32_t *number)
 {
     int error;
 
     do {
-        *number = random_next(&host->random) | XRCD_NUMBER_BIT;
-        error = join(host, *number, O_CREAT | O_EXCL);
+        *number = random_next(&shard->random) | XRCD_NUMBER_BIT;
+        error = join(shard, *number, O_CREAT | O_EXCL);
     } while (error == -EEXIST);
     return error;
 }
@@ -118,22 +118,22 @@ static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_i
         return fail_null(-error);
 
     struct opened_xrcd *domain = calloc(1, sizeof(*domain));
-    struct host *host = domain ? verbs_host_open() : NULL;
-    if (!host) {
+    struct shard *shard = domain ? verbs_shard_open() : NULL;
+    if (!shard) {
         free(domain);
         return NULL;
     }
-    error = has_file ? join(host, number, attr->oflags) : join_new(host, &number);
+    error = has_file ? join(shard, number, attr->oflags) : join_new(shard, &number);
     if (error) {
-        host_leave(host);
+        shard_leave(shard);
         free(domain);
         return fail_null(-error);
     }
     domain->xrcd.ibv.context = context;
     domain->xrcd.number = number;
-    domain->host = host;
+    domain->shard = shard;
     list_append(&opened, &domain->node);
-    host_leave(host);
+    shard_leave(shard);
     context_of(context)->users++;
     return &domain->xrcd.ibv;
 }
@@ -141,17 +141,17 @@ static struct ibv_xrcd *open_xrcd(struct ibv_context *context, struct ibv_xrcd_i
 static int close_xrcd(struct ibv_xrcd *ibv)
 {
     struct opened_xrcd *domain = container_of(ibv, struct opened_xrcd, xrcd.ibv);
-    struct host *host = domain->host;
+    struct shard *shard = domain->shard;
 
     if (domain->xrcd.users)
         return fail_with(EBUSY);
     context_of(ibv->context)->users--;
-    if (host->is_inherited)
+    if (shard->is_inherited)
         return 0;
-    host_enter(host);
+    shard_enter(shard);
     list_remove(&domain->node);
-    release_if_unused(host, domain->xrcd.number);
-    host_leave(host);
+    release_if_unused(shard, domain->xrcd.number);
+    shard_leave(shard);
     free(domain);
     return 0;
 }

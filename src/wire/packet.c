@@ -226,8 +226,8 @@ int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t
     packet->srq_number = 0;
     packet->payload = NULL;
     packet->length = 0;
-    packet->run_mtu = 0;
-    packet->loan = NULL;
+    packet->burst_mtu = 0;
+    packet->reference = NULL;
     if ((traits & EXTENDED_HEADERS) == WIRE_HAS_AETH)
         decode_aeth(packet, bytes + WIRE_BTH_SIZE);
     else if (traits & EXTENDED_HEADERS)

@@ -88,7 +88,7 @@ enum wire_syndrome {
 };
 
 /* A payload that stays in the sender's registered memory, for the receiver to fetch. */
-struct wire_loan {
+struct wire_reference {
     uint64_t address;
     uint32_t key;
     uint32_t qpn;
@@ -121,10 +121,10 @@ struct wire_packet {
 
     /*
      * Only on one host; zero otherwise. A *run* is consecutive packets of one message joined into
-     * one: it stands for as many PSNs as its payload fills packets of `run_mtu` bytes.
+     * one: it stands for as many PSNs as its payload fills packets of `burst_mtu` bytes.
      */
-    uint16_t run_mtu;
-    const struct wire_loan *loan;
+    uint16_t burst_mtu;
+    const struct wire_reference *reference;
 };
 
 /* The traits of an opcode; 0 if it is not one that we know. */

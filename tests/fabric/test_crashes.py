@@ -44,7 +44,7 @@ def test_a_fabric_that_others_could_enter_is_refused(fabric):
 def test_another_layout_is_refused_while_it_runs(fabric):
     fabric.run("shortage")
     with open(fabric.path / "claims", "rb") as claims:
-        # What a member of layout 1000 holds: see src/host/fabric.c.
+        # What a member of layout 1000 holds: see src/fabric/layout.h.
         fcntl.lockf(claims, fcntl.LOCK_SH, 1, 1000 << 16)
         assert_refused(fabric.run("shortage", check=False), "another version of softhca")
     fabric.run("shortage")

@@ -1,7 +1,7 @@
 /* Datagrams into the connection manager, whose user connects, accepts and leaves meanwhile. */
 #include "fuzz.h"
 
-#include "cm/cm.h"
+#include "mad/cm.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* A driver that makes no mistake: the fuzzer makes them for it. */
 #include "guest.h"
 
-#include "connectx/cq.h"
-#include "connectx/qp.h"
+#include "card/mlx4/cq.h"
+#include "card/mlx4/qp.h"
 
 #include <linux/pci_regs.h>
 #include <linux/vfio.h>

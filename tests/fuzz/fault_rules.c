@@ -3,8 +3,8 @@
 #include "fuzz.h"
 
 #include "base/settings.h"
+#include "debug/injector.h"
 #include "hca/work.h"
-#include "link/fault_line.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -14,7 +14,7 @@ enum { MAX_BURST = 8 };
 
 const unsigned target_kinds = STEP_KINDS;
 
-static struct fault_line line;
+static struct injector line;
 
 static struct {
     uint64_t now, faults, icrc_errors;
@@ -23,7 +23,7 @@ static struct {
     uint8_t arrivals[MAX_STEPS * MAX_BURST]; /* by PSN */
 } run;
 
-static int emit(struct fault_line *from, const struct outbound *outbound)
+static int emit(struct injector *from, const struct outbound *outbound)
 {
     (void)from;
     if (run.is_blocked)
@@ -74,7 +74,7 @@ static void send_packets(struct input *input)
 
         packet.psn = run.sent;
         store_be32(payload, packet.psn);
-        if (fault_line_send(&line, &outbound, run.now) == 0)
+        if (injector_send(&line, &outbound, run.now) == 0)
             run.sent++;
         else
             REQUIRE(!run.arrivals[packet.psn]);
@@ -102,7 +102,7 @@ void target_step(unsigned kind, struct input *input)
         send_packets(input);
     } else if (kind == STEP_TIME) {
         run.now += 1ULL << take(input, 1) % 44;
-        REQUIRE(fault_line_advance(&line, run.now) > run.now);
+        REQUIRE(injector_advance(&line, run.now) > run.now);
     } else {
         run.is_blocked = take(input, 1) & 1;
     }
@@ -114,7 +114,7 @@ void target_finish(void)
     uint64_t strikes[FAULT_CLEAR + 1] = {0}, lost = 0, doubled = 0;
 
     run.is_blocked = false;
-    REQUIRE(fault_line_advance(&line, TIME_NEVER - SECOND) == TIME_NEVER);
+    REQUIRE(injector_advance(&line, TIME_NEVER - SECOND) == TIME_NEVER);
     REQUIRE(!line.held_count && !line.overtaken);
     for (unsigned i = 0; i < line.rules.count; i++) {
         check_rule(&line.rules.rules[i]);

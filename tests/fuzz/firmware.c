@@ -1,8 +1,8 @@
 /* Commands and their mailboxes, from reset on. Traffic follows, to use what the card accepted. */
 #include "guest.h"
 
-#include "connectx/cq.h"
-#include "connectx/qp.h"
+#include "card/mlx4/cq.h"
+#include "card/mlx4/qp.h"
 
 #include <linux/vfio.h>
 

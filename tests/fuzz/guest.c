@@ -1,7 +1,7 @@
 /* What a guest can do to its card. Nothing here needs the card to be in any state. */
 #include "guest.h"
 
-#include "connectx/qp.h"
+#include "card/mlx4/qp.h"
 
 #include <linux/vfio.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 
 #include "fuzz.h"
 
-#include "connectx/card.h"
+#include "card/mlx4/card.h"
 
 enum guest_step {
     STEP_SEND,

@@ -30,9 +30,9 @@ foreach name : fuzz_targets
       '-fsanitize=fuzzer',
       '-no-pie', # Clang 14's AddressSanitizer cannot cope with every address that a PIE may get
       '-Wl,--undefined=LLVMFuzzerCustomMutator',
-      '-Wl,--wrap=host_now',
+      '-Wl,--wrap=clock_now',
     ],
-    link_with: [fuzz_library, rdma_cm_commands, connectx, host],
+    link_with: [fuzz_library, rdma_cm_commands, card],
     kwargs: harness,
   )
 endforeach

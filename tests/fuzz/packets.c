@@ -66,8 +66,8 @@ struct end {
 static struct {
     struct hca hca;
     struct hca_key keys[KEY_SLOTS];
-    struct hca_counters counters[HCA_MAX_PORTS];
-    struct hca_share share;
+    struct port_counters counters[HCA_MAX_PORTS];
+    struct hca_congestion congestion;
     struct end ends[QPS];
     bool is_revoked[KEYS];
     uint8_t pace;
@@ -217,7 +217,7 @@ static void explain(const struct hca_qp *qp)
 {
     char text[200];
 
-    REQUIRE(*hca_explain(&qp->shared->finding, text, sizeof(text)));
+    REQUIRE(*hca_explain(&qp->shared->diagnosis, text, sizeof(text)));
 }
 
 /* Work completes once, and in order. */
@@ -328,7 +328,7 @@ static void start_qp(unsigned number)
 {
     static const uint8_t types[QPS] = {HCA_RC, HCA_RC,       HCA_RC,         HCA_UC,
                                        HCA_UD, HCA_XRC_SEND, HCA_XRC_RECEIVE};
-    static struct hca_way lossy = {.lossy = true, .share = &run.share};
+    static struct hca_route lossy = {.lossy = true, .congestion = &run.congestion};
     struct end *end = &run.ends[number];
     struct hca_qp_config config = {.shared = &end->shared,
                                    .type = types[number],
@@ -338,7 +338,7 @@ static void start_qp(unsigned number)
                                    .uses_srq = number == RC_CLOSED};
 
     REQUIRE(hca_qp_init(&run.hca, &end->qp, &config) == 0);
-    hca_qp_set_way(&end->qp, number == RC_LOSSY || number == XRC_SEND ? &lossy : NULL);
+    hca_qp_set_route(&end->qp, number == RC_LOSSY || number == XRC_SEND ? &lossy : NULL);
     for (enum hca_qp_state state = HCA_INIT; state <= (number == XRC_RECEIVE ? HCA_RTR : HCA_RTS);
          state++) {
         move(end, state);
@@ -401,7 +401,7 @@ static void receive_packet(struct input *input)
             (wire_traits[packet.opcode] & (WIRE_HAS_RETH | WIRE_HAS_ATOMIC_ETH)))
             packet.address += iova_of(packet.rkey >> 8 & (KEY_SLOTS - 1));
         if ((flags & AS_RUN) && packet.length > 256)
-            packet.run_mtu = 256;
+            packet.burst_mtu = 256;
         deliver(&packet, NULL);
     }
     free(bytes);
@@ -531,7 +531,7 @@ void target_start(void)
     run.hca.keys = (struct hca_key_table){.entries = run.keys, .count = KEY_SLOTS};
     run.hca.counters = run.counters;
     hca_init(&run.hca);
-    hca_share_init(&run.share);
+    hca_congestion_init(&run.congestion);
     for (unsigned number = 0; number < QPS; number++)
         start_qp(number);
     start_keys();
@@ -571,7 +571,7 @@ void target_finish(void)
         REQUIRE(end->receives_completed == end->receives_claimed);
         hca_qp_destroy(&end->qp);
     }
-    REQUIRE(run.share.in_flight == 0);
+    REQUIRE(run.congestion.in_flight == 0);
     hca_destroy(&run.hca);
     check_memory();
 }

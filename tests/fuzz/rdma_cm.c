@@ -4,9 +4,9 @@
  */
 #include "fuzz.h"
 
+#include "adapter/adapter.h"
+#include "adapter/cm/service.h"
 #include "base/settings.h"
-#include "host/adapter.h"
-#include "host/cm_service.h"
 #include "verbs/rdma_cm_commands.h"
 
 #include <arpa/inet.h>
@@ -72,11 +72,11 @@ static struct {
 } run;
 
 static char fabric[PATH_MAX];
-static struct host *host;
+static struct shard *shard;
 static struct cm_channel channels[CHANNELS];
 static uint64_t now = SECOND;
 
-uint64_t __wrap_host_now(void)
+uint64_t __wrap_clock_now(void)
 {
     return now;
 }
@@ -94,9 +94,9 @@ static uint32_t word_at(const uint8_t *bytes)
     return word;
 }
 
-static struct host_service *service(void)
+static struct shard_service *service(void)
 {
-    return container_of(host->services.previous, struct host_service, node);
+    return container_of(shard->services.previous, struct shard_service, node);
 }
 
 /* Returns the next deadline. */
@@ -104,8 +104,8 @@ static uint64_t settle(void)
 {
     cm_service_settle();
     do
-        peers_flush(adapter_of(host));
-    while (peers_receive(adapter_of(host), MAX_STEPS));
+        peers_flush(adapter_of(shard));
+    while (peers_receive(adapter_of(shard), MAX_STEPS));
     return service()->advance(service(), now);
 }
 
@@ -210,19 +210,19 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
 static void remove_fabric(void)
 {
     nftw(fabric, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
-    host_leave(host);
+    shard_leave(shard);
 }
 
 /* A host reaches itself as it does any peer, and only its thread can answer the greeting. */
 static void meet_self(void)
 {
-    const struct peer *self = peer_of_member(adapter_of(host), host->fabric.member);
+    const struct peer *self = peer_of_member(adapter_of(shard), shard->fabric.member);
 
     for (int waited = 0; self && !self->tables; waited++) {
         REQUIRE(waited < 30000);
-        host_leave(host);
+        shard_leave(shard);
         usleep(1000);
-        host_enter(host);
+        shard_enter(shard);
     }
 }
 
@@ -233,18 +233,18 @@ static void ignore_change(unsigned device)
 
 void target_prepare(void)
 {
-    static const struct host_face face = {.gids_changed = ignore_change};
+    static const struct adapter_face face = {.gids_changed = ignore_change};
 
     for (const struct setting *setting = setting_table; setting->option; setting++)
         unsetenv(setting->variable);
     snprintf(fabric, sizeof(fabric), "%s/softhca-fuzz-XXXXXX", getenv("TMPDIR") ?: "/tmp");
     REQUIRE(mkdtemp(fabric) && setenv("SOFTHCA_FABRIC", fabric, 1) == 0);
     REQUIRE(setenv("SOFTHCA_DEVICES", "2", 1) == 0);
-    host = host_open(&face);
-    REQUIRE(host && !adapter_of(host)->net);
+    shard = shard_open(&face);
+    REQUIRE(shard && !adapter_of(shard)->net);
     atexit(remove_fabric);
     meet_self();
-    cm_service_attach(host);
+    cm_service_attach(shard);
     for (int i = 0; i < CHANNELS; i++)
         REQUIRE(cm_channel_init(&channels[i], O_NONBLOCK) == 0);
 }

@@ -1,7 +1,7 @@
 /* vfio-user messages and their descriptors, on a socket pair, while a driver uses the card. */
 #include "guest.h"
 
-#include "connectx/vfio_user.h"
+#include "card/pci/vfio_user.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 /* Send and receive WQEs, doorbells and frames, on a card with a QP of each kind. */
 #include "guest.h"
 
-#include "connectx/cq.h"
-#include "connectx/qp.h"
+#include "card/mlx4/cq.h"
+#include "card/mlx4/qp.h"
 
 #include <linux/vfio.h>
 #include <netinet/in.h>

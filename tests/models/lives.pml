@@ -1,5 +1,5 @@
 /*
- * The rules of src/host/qp_life.c, for Spin. A requester and a responder share two rings, and each
+ * The rules of src/adapter/qp_life.c, for Spin. A requester and a responder share two rings, and each
  * may pause at any step. Every life of the connection starts with the same PSN, so a packet does
  * not show which life it is from: `life` in a packet is only for the assertions.
  *

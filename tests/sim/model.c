@@ -71,7 +71,7 @@ static void check_failure(struct end *end, const struct request *request, enum h
                 "QP %#x: a request fails with \"%s\"", qpn_of(end), hca_status_name(status));
     end->is_flushing = true;
     if (is_reliable(end))
-        doom(end);
+        injected_status(end);
 }
 
 static void complete_send(struct end *end, const struct hca_completion *completion)

@@ -17,7 +17,7 @@ struct flight {
     struct node *from, *to;
     bool is_cm;
     struct wire_packet packet; /* on a local network */
-    struct wire_loan loan;
+    struct wire_reference reference;
     size_t size;
     uint8_t bytes[];
 };
@@ -155,20 +155,20 @@ static int send_locally(struct node *from, struct node *to, const struct wire_pa
     if (*queued(from, to) >= network.room)
         return -EAGAIN;
 
-    struct flight *flight = launch(from, to, packet->loan ? 0 : packet->length);
+    struct flight *flight = launch(from, to, packet->reference ? 0 : packet->length);
     uint8_t headers[WIRE_MAX_HEADERS_SIZE];
 
     REQUIRE(wire_decode_headers(&flight->packet, headers, wire_encode(packet, headers)) > 0,
             "a packet is malformed");
     flight->packet.length = packet->length;
-    flight->packet.run_mtu = packet->run_mtu;
+    flight->packet.burst_mtu = packet->burst_mtu;
     flight->packet.payload = flight->bytes;
-    flight->packet.loan = packet->loan ? &flight->loan : NULL;
-    if (packet->loan)
-        flight->loan = *packet->loan;
+    flight->packet.reference = packet->reference ? &flight->reference : NULL;
+    if (packet->reference)
+        flight->reference = *packet->reference;
     else
         gather(flight->bytes, pieces, count);
-    sim.tally.lent_packets += !!packet->loan;
+    sim.tally.lent_packets += !!packet->reference;
     trace_packet("sent", packet);
     return 0;
 }
@@ -182,7 +182,7 @@ int network_transmit(struct hca_qp *qp, const struct wire_path *path,
            packet->solicited, packet->ack_request);
     if (sim.is_local)
         return send_locally(end_of(qp)->node, destination(path), packet, pieces, count);
-    REQUIRE(packet->length <= WIRE_MAX_MTU && !packet->loan, "a run on a lossy way");
+    REQUIRE(packet->length <= WIRE_MAX_MTU && !packet->reference, "a run on a lossy way");
 
     size_t size = wire_encode(packet, bytes);
 
@@ -250,7 +250,7 @@ static void deliver_packet(struct flight *flight)
 
     trace_packet("took", &flight->packet);
     if (end)
-        hca_receive(&end->qp, &flight->packet, &path, &flight->from->way);
+        hca_receive(&end->qp, &flight->packet, &path, &flight->from->route);
 }
 
 static void deliver(struct flight *flight)

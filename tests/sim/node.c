@@ -43,9 +43,9 @@ static bool copy_guarded(struct hca *hca, void *to, const void *from, size_t len
     return true;
 }
 
-static struct node *node_of(struct hca_way *way)
+static struct node *node_of(struct hca_route *route)
 {
-    return container_of(way, struct node, way);
+    return container_of(route, struct node, route);
 }
 
 struct end *node_find(const struct node *node, uint32_t qpn)
@@ -56,18 +56,18 @@ struct end *node_find(const struct node *node, uint32_t qpn)
     return NULL;
 }
 
-static struct hca_qp_shared *peer_qp(struct hca_way *way, uint32_t qpn)
+static struct hca_qp_shared *peer_qp(struct hca_route *route, uint32_t qpn)
 {
-    struct end *end = sim.is_local ? node_find(node_of(way), qpn) : NULL;
+    struct end *end = sim.is_local ? node_find(node_of(route), qpn) : NULL;
 
     return end ? &end->shared : NULL;
 }
 
-static int copy(struct hca_way *way, const struct hca_copy *request)
+static int copy(struct hca_route *route, const struct hca_copy *request)
 {
     uint8_t *remote = (uint8_t *)(uintptr_t)request->peer_address;
 
-    (void)way;
+    (void)route;
     if (one_in(8))
         return one_in(2) ? -EAGAIN : -EPERM;
     for (unsigned i = 0; i < request->piece_count; remote += request->pieces[i++].iov_len) {
@@ -122,10 +122,10 @@ void node_change_way(struct node *node)
 {
     if (!sim.is_local)
         return;
-    node->way.max_run = one_in(5) ? SMALLEST_MTU : WIRE_MAX_MTU << below(4);
-    node->way.peer_keys = one_in(4) ? NULL : &node->hca.keys;
-    node->way.peer_revocations = &node->revocations;
-    node->way.peer_fetches = !one_in(4);
+    node->route.max_burst = one_in(5) ? SMALLEST_MTU : WIRE_MAX_MTU << below(4);
+    node->route.peer_keys = one_in(4) ? NULL : &node->hca.keys;
+    node->route.peer_revocations = &node->revocations;
+    node->route.peer_fetches = !one_in(4);
 }
 
 void node_start(struct node *node)
@@ -137,11 +137,11 @@ void node_start(struct node *node)
     node->hca.never_predicts = sim.never_predicts;
     hca_init(&node->hca);
     node->wakes_at = TIME_NEVER;
-    node->way = (struct hca_way){.lossy = !sim.is_local};
+    node->route = (struct hca_route){.lossy = !sim.is_local};
     node_change_way(node);
     for (int i = 0; i < NODES; i++) {
-        hca_share_init(&node->shares[i]);
-        node->shared_ways[i] = (struct hca_way){.lossy = true, .share = &node->shares[i]};
+        hca_congestion_init(&node->shares[i]);
+        node->shared_ways[i] = (struct hca_route){.lossy = true, .congestion = &node->shares[i]};
     }
 
     struct hca_key *whole =
@@ -159,7 +159,7 @@ void node_stop(struct node *node)
     hca_destroy(&node->hca);
     memset(node->keys, 0, node->key_count * sizeof(node->keys[0]));
     node->key_count = 0;
-    node->counters = (struct hca_counters){0};
+    node->counters = (struct port_counters){0};
 }
 
 /* The delay lets packets pile up between two turns. */

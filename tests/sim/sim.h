@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/random.h"
-#include "cm/cm.h"
+#include "mad/cm.h"
 
 enum { NODES = 3, MAX_ENDS = 12, MAX_REQUESTS = 48, KEY_SLOTS = 256, PD = 5, SMALLEST_MTU = 256 };
 
@@ -28,13 +28,13 @@ struct tally {
 struct node {
     struct hca hca;
     struct cm cm;
-    struct hca_counters counters;
+    struct port_counters counters;
     struct hca_key keys[KEY_SLOTS];
     uint32_t key_count, whole_key;
     atomic_uint revocations;
-    struct hca_way way;                /* how others reach it */
-    struct hca_way shared_ways[NODES]; /* how it reaches others, if its QPs share windows */
-    struct hca_share shares[NODES];
+    struct hca_route route;              /* how others reach it */
+    struct hca_route shared_ways[NODES]; /* how it reaches others, if its QPs share windows */
+    struct hca_congestion shares[NODES];
     uint64_t wakes_at;
     bool has_cm;
 };
@@ -183,7 +183,7 @@ static inline bool takes_receive(const struct request *request)
     return request->send.operation == HCA_SEND || (request->send.flags & HCA_WITH_IMMEDIATE);
 }
 
-static inline void doom(struct end *end)
+static inline void injected_status(struct end *end)
 {
     end->is_doomed = end->peer->is_doomed = true;
 }

@@ -30,8 +30,8 @@ BUGS = {
         "completer.c", "if (requester->unacked_psn != requester->fresh_psn)", "if (false)"),
     "a key grants one byte too many": (
         "keys.c", "use->length, entry->length))", "use->length - !!use->length, entry->length))"),
-    "a loan is fetched after its request was flushed": (
-        "direct.c", "!state_sends(atomic_load(&lender->state))", "false"),
+    "a reference is fetched after its request was flushed": (
+        "direct.c", "!state_sends(atomic_load(&sender->state))", "false"),
     "a predicted SEND is posted past SQD": (
         "predicted.c", "hca_qp_state(qp) == HCA_RTS", "state_sends(hca_qp_state(qp))"),
     "a predicted ACK leaves the retry timer running": (
@@ -45,7 +45,7 @@ def build_simulator(directory, name, passage, replacement):
     source = (ROOT / "src/hca" / name).read_text()
     assert source.count(passage) == 1, f"{name} has changed; describe the bug anew"
     (directory / name).write_text(source.replace(passage, replacement))
-    objects = [file for layer in ("tests/sim", "src/hca", "src/cm", "src/wire", "src/base")
+    objects = [file for layer in ("tests/sim", "src/hca", "src/mad", "src/wire", "src/base")
                for file in (BUILD / layer).glob("*.p/*.o") if file.name != f"{name}.o"]
     subprocess.run(["cc", "-O1", "-w", "-D_GNU_SOURCE", "-I", ROOT / "src", directory / name,
                     *objects, "-ldeflate", "-o", directory / "sim"], check=True)

@@ -43,9 +43,9 @@ static void open_end(struct end *end, struct hca_qp_attributes values)
     if (end > end->peer && one_in(4))
         send_too_early(end->peer);
     modify(end, HCA_RTR, &values);
-    hca_qp_set_way(&end->qp, sim.is_local || one_in(4)
-                                 ? &end->peer->node->way
-                                 : &end->node->shared_ways[end->peer->node - sim.nodes]);
+    hca_qp_set_route(&end->qp, sim.is_local || one_in(4)
+                                   ? &end->peer->node->route
+                                   : &end->node->shared_ways[end->peer->node - sim.nodes]);
     if (end->type != HCA_XRC_RECEIVE)
         modify(end, HCA_RTS, &values);
 }
@@ -209,7 +209,7 @@ static void spoil(struct end *end, struct request *request)
     }
     request->must_fail = request->flaw;
     if (is_reliable(end))
-        doom(end);
+        injected_status(end);
 }
 
 static enum hca_operation draw_operation(const struct end *end)
@@ -281,13 +281,13 @@ static void revoke_a_target(struct end *end)
         return;
     trace("QP %#x loses the target of request %td", qpn_of(end), request - end->requests);
     request->flaw = HCA_REMOTE_ACCESS_ERROR;
-    doom(end);
+    injected_status(end);
     model_close_grant(end, request);
 }
 
 static void tear_down(struct end *end)
 {
-    doom(end);
+    injected_status(end);
     modify(end, one_in(2) ? HCA_ERR : HCA_RESET, NULL);
     if (hca_qp_state(&end->qp) == HCA_RESET)
         model_forget(end);

@@ -1,6 +1,6 @@
 # Each test_NAME.c, and the layers that it needs.
 unit_tests = {
-  'cm': [cm],
+  'cm': [mad],
   'cm_mad': [wire],
   'connectx_frames': [wire],
   'icrc': [wire],

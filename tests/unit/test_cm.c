@@ -1,6 +1,6 @@
 /* Two connection managers in virtual time, joined by a wire that the tests make misbehave. */
 #include "base/random.h"
-#include "cm/cm.h"
+#include "mad/cm.h"
 
 #include <errno.h>
 #include <setjmp.h>

@@ -1,5 +1,5 @@
 #include "base/random.h"
-#include "link/ring.h"
+#include "link/shm/ring.h"
 #include "unit.h"
 
 #include <errno.h>
@@ -7,7 +7,7 @@
 static struct ring ring;
 static struct ring_producer producer;
 static struct ring_consumer consumer;
-static uint8_t pattern[RING_MAX_RUN + 256];
+static uint8_t pattern[RING_MAX_BURST + 256];
 
 /* What the consumer has seen. A packet's PSN tells where in the pattern its payload starts. */
 static struct {
@@ -61,7 +61,7 @@ static void packets_of_any_size_arrive_whole_and_in_order(void **state)
     /* Long enough for the slots' 16-bit sequence numbers to wrap. */
     while (psn < 100000) {
         bool is_ack = random_below(&random, 4) == 0;
-        uint32_t length = random_below(&random, random_below(&random, 4) ? 64 : RING_MAX_RUN + 1);
+        uint32_t length = random_below(&random, random_below(&random, 4) ? 64 : RING_MAX_BURST + 1);
         uint8_t opcode = random_below(&random, 2) ? WIRE_WRITE_ONLY : WIRE_SEND_ONLY;
 
         if (send_packet(is_ack ? WIRE_ACK : opcode, psn, is_ack ? 0 : length) == 0)
@@ -106,8 +106,8 @@ static void read_payload(void *context, const struct wire_packet *packet,
     (void)envelope;
     if (!packet) {
         seen.malformed++;
-    } else if (!packet->loan) {
-        assert_in_range(packet->length, 0, RING_MAX_RUN);
+    } else if (!packet->reference) {
+        assert_in_range(packet->length, 0, RING_MAX_BURST);
         memcpy(pattern, packet->payload, packet->length); /* AddressSanitizer watches this */
     }
 }

@@ -1,12 +1,12 @@
 #include "base/random.h"
-#include "link/spill.h"
+#include "link/shm/spill.h"
 #include "unit.h"
 
 static struct ring ring;
 static struct spill spill;
 static struct ring_producer producer = {.ring = &ring};
 static struct ring_consumer consumer = {.ring = &ring};
-static uint8_t payload[RING_MAX_RUN];
+static uint8_t payload[RING_MAX_BURST];
 static uint32_t next_psn;
 
 static int send_response(bool spills, uint32_t psn, uint32_t length)

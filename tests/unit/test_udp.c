@@ -1,11 +1,11 @@
 /* The UDP link and its steering, on the loopback interface of a network namespace of its own. */
 #include "base/bytes.h"
 #include "base/clock.h"
-#include "link/udp_filter.h"
-#include "link/udp_groups.h"
-#include "link/udp_receiver.h"
-#include "link/udp_sender.h"
-#include "link/udp_steering.h"
+#include "link/udp/filter.h"
+#include "link/udp/groups.h"
+#include "link/udp/receiver.h"
+#include "link/udp/sender.h"
+#include "link/udp/steering.h"
 #include "unit.h"
 
 #include <errno.h>

@@ -1,0 +1,273 @@
+/* From an address to a connection: binding, resolving, connecting, and taking requests. */
+#include "adapter/cm/id.h"
+
+#include "adapter/cm/ports.h"
+#include "adapter/cm/service.h"
+#include "base/clock.h"
+#include "base/random.h"
+
+#include <errno.h>
+
+/*
+ * Servers bind, announce their port, and only then listen. Between hosts they win that race. Here
+ * the announcement often wakes the client on the server's own core, so we wait for them.
+ */
+#define TIME_TO_LISTEN (500 * MILLISECOND)
+
+enum {
+    DEFAULT_ACK_TIMEOUT = 17, /* 0.5 s, as in Linux */
+    MAX_BACKLOG = 1024,
+    FLOW_LABEL_MASK = 0xfffff,
+};
+
+int cm_id_bind(struct cm_id *id, const struct cm_address *address)
+{
+    if (id->state != CM_ID_IDLE || address->family == AF_UNSPEC)
+        return -EINVAL;
+
+    const struct device *device;
+    int error = cm_device_to_bind(address, &device);
+
+    if (error)
+        return error;
+    id->local = *address;
+    error = cm_port_bind(id);
+    if (error) {
+        id->local = (struct cm_address){0};
+        return error;
+    }
+    id->device = device;
+    id->state = CM_ID_BOUND;
+    id->bound_at = clock_now();
+    return device ? cm_find_path(device, &address->ip, &address->ip, &id->path) : 0;
+}
+
+int cm_id_listen(struct cm_id *id, uint32_t backlog)
+{
+    struct cm_address any = {.ip = wire_gid_from_ipv4(&(in_addr_t){0}), .family = AF_INET};
+    int error = id->state == CM_ID_IDLE ? cm_id_bind(id, &any) : 0;
+
+    if (error)
+        return error;
+    if (id->state != CM_ID_BOUND)
+        return -EINVAL;
+    error = cm_port_listen(id);
+    if (error)
+        return error;
+    id->backlog = backlog && backlog < MAX_BACKLOG ? backlog : MAX_BACKLOG;
+    id->state = CM_ID_LISTENING;
+    host_offer_service(cm_service_shard(), wire_cm_service(id->space, id->local.port), true);
+    return 0;
+}
+
+/* Gives a bound id its device, its path, and in place of a wildcard its source address. */
+static int aim(struct cm_id *id, struct cm_address remote)
+{
+    const struct device *device = id->device ? id->device : cm_default_device();
+    bool has_source = !cm_ip_is_any(&id->local.ip);
+
+    if (cm_ip_is_any(&remote.ip))
+        remote.ip = has_source ? id->local.ip : cm_loopback_ip(&remote.ip);
+    if (has_source && wire_gid_is_ipv4(&id->local.ip) != wire_gid_is_ipv4(&remote.ip))
+        return -ENETUNREACH;
+
+    int error =
+        cm_find_path(device, has_source ? &id->local.ip : &remote.ip, &remote.ip, &id->path);
+
+    if (error)
+        return error;
+    if (!has_source) {
+        bool is_own = wire_gid_equal(&id->path.local, &id->path.remote);
+
+        id->local.ip = is_own ? remote.ip : id->path.local;
+        id->local.scope = remote.scope;
+    }
+    id->remote = remote;
+    id->device = device;
+    id->state = CM_ID_HAS_ADDRESS;
+    return 0;
+}
+
+int cm_id_resolve_address(struct cm_id *id, const struct cm_address *source,
+                          const struct cm_address *destination)
+{
+    struct cm_address any = {.ip = cm_any_ip(&destination->ip), .family = destination->family};
+    const struct cm_address *local = id->state != CM_ID_IDLE       ? &id->local
+                                     : source->family != AF_UNSPEC ? source
+                                                                   : &any;
+
+    if (id->state > CM_ID_BOUND || destination->family == AF_UNSPEC ||
+        destination->family != local->family)
+        return -EINVAL;
+
+    int error = id->state == CM_ID_IDLE ? cm_id_bind(id, local) : 0;
+
+    if (error || (error = cm_id_reserve_notices(id, 1)))
+        return error;
+    error = aim(id, *destination);
+    cm_id_notify(id, error ? CM_ADDRESS_ERROR : CM_ADDRESS_RESOLVED, error);
+    return 0;
+}
+
+int cm_id_resolve_route(struct cm_id *id)
+{
+    uint32_t ports = (uint32_t)id->local.port << 16 | id->remote.port;
+
+    if (id->state != CM_ID_HAS_ADDRESS)
+        return -EINVAL;
+    if (cm_id_reserve_notices(id, 1) < 0)
+        return -ENOMEM;
+    cm_id_notify(id, CM_ROUTE_RESOLVED, 0);
+    id->path.traffic_class = id->type_of_service;
+    id->path.flow_label = random_next(&(struct random){ports}) & FLOW_LABEL_MASK;
+    id->state = CM_ID_HAS_ROUTE;
+    return 0;
+}
+
+uint8_t cm_id_ack_timeout(const struct cm_id *id)
+{
+    if (id->ack_timeout >= 0)
+        return id->ack_timeout;
+    return id->connection ? id->connection->attributes.timeout : DEFAULT_ACK_TIMEOUT;
+}
+
+int cm_id_connect(struct cm_id *id, const struct cm_offer *offer, uint8_t retry_count)
+{
+    uint8_t data[WIRE_CM_MAX_PRIVATE];
+    struct wire_cm_ip ip = {id->local.ip, id->remote.ip, id->local.port};
+
+    if (id->state != CM_ID_HAS_ROUTE || id->type == HCA_QP_TYPES || id->type == HCA_XRC_RECEIVE ||
+        wire_gid_is_multicast(&id->path.remote) ||
+        offer->data.length > sizeof(data) - WIRE_CM_IP_SIZE)
+        return -EINVAL;
+    wire_cm_ip_encode(&ip, data);
+    memcpy(data + WIRE_CM_IP_SIZE, offer->data.bytes, offer->data.length);
+
+    struct cm_request request = {
+        .service = wire_cm_service(id->space, id->remote.port),
+        .type = id->type,
+        .mtu = id->device->mtu,
+        .ack_timeout = cm_id_ack_timeout(id),
+        .retry_count = retry_count,
+        .offer = *offer,
+    };
+
+    request.offer.data = (struct cm_data){data, WIRE_CM_IP_SIZE + offer->data.length};
+
+    int error =
+        cm_id_reserve_notices(id, CM_CONNECTION_NOTICES) ?: cm_service_connect(id, &request);
+
+    if (error)
+        return error;
+    id->connection->user = id;
+    id->state = CM_ID_HAS_CONNECTION;
+    return 0;
+}
+
+int cm_id_qp_attributes(struct cm_id *id, enum hca_qp_state state,
+                        struct hca_qp_attributes *attributes, uint32_t *mask)
+{
+    if (!id->device)
+        return -EINVAL;
+
+    /* Until there is a peer, the answer for any state is what INIT needs. */
+    if (!id->connection || id->type == HCA_UD) {
+        *attributes = (struct hca_qp_attributes){.qkey = CM_QKEY, .pkey = WIRE_DEFAULT_PKEY};
+        *mask =
+            HCA_ATTR_PKEY | HCA_ATTR_PORT | (id->type == HCA_UD ? HCA_ATTR_QKEY : HCA_ATTR_ACCESS);
+        return 0;
+    }
+
+    int error = cm_qp_attributes(id->connection, state, attributes, mask);
+
+    attributes->timeout = cm_id_ack_timeout(id);
+    return error;
+}
+
+static struct cm_address address_for(const struct cm_id *listener, const struct device *device,
+                                     struct wire_gid ip, uint16_t port)
+{
+    bool is_ipv4 = wire_gid_is_ipv4(&ip);
+    uint32_t scope = listener->local.scope ?: device->interface_index;
+
+    return (struct cm_address){
+        .ip = ip,
+        .scope = wire_gid_is_link_local(&ip) ? scope : 0,
+        .port = port,
+        .family = is_ipv4 ? AF_INET : AF_INET6,
+    };
+}
+
+/* Another host reaches only the device's address, and never a listener on loopback. */
+static bool may_reach(const struct cm_route *route, const struct wire_gid *destination,
+                      const struct cm_id *listener)
+{
+    if ((int)route->peer >= 0 || device_with_gid(&route->path.remote))
+        return true;
+    return wire_gid_equal(destination, &route->path.local) &&
+           !cm_ip_is_loopback(&listener->local.ip);
+}
+
+int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *message)
+{
+    const struct device *device = device_with_gid(&connection->route.path.local);
+    struct cm_id *listener = NULL, *id;
+    struct wire_cm_ip ip;
+
+    if (device && wire_cm_ip_decode(&ip, message->private_data) == 0)
+        listener = cm_port_find(message->service, &ip.destination);
+    if (!listener || !may_reach(&connection->route, &ip.destination, listener))
+        return WIRE_REJ_INVALID_SERVICE;
+    if (listener->state != CM_ID_LISTENING)
+        return clock_now() - listener->bound_at < TIME_TO_LISTEN ? -EAGAIN
+                                                                 : WIRE_REJ_INVALID_SERVICE;
+    if (listener->type != connection->type && listener->type != HCA_QP_TYPES)
+        return WIRE_REJ_INVALID_TRANSPORT;
+    if (listener->backlog == 0 || cm_id_create(NULL, listener->space, connection->type, &id) < 0)
+        return -EAGAIN;
+    if (cm_id_reserve_notices(id, CM_CONNECTION_NOTICES) < 0 ||
+        cm_id_reserve_notices(listener, 1) < 0) {
+        cm_id_destroy(id);
+        return -EAGAIN;
+    }
+
+    struct cm_notice *notice = cm_id_notify(listener, CM_CONNECT_REQUEST, 0);
+
+    listener->backlog--;
+    notice->newcomer = id;
+    notice->message = *message;
+    connection->user = id;
+    id->connection = connection;
+    id->state = CM_ID_HAS_CONNECTION;
+    id->device = device;
+    id->path = connection->route.path;
+    id->local = address_for(listener, device, ip.destination, listener->local.port);
+    id->remote = address_for(listener, device, ip.source, ip.source_port);
+    return 0;
+}
+
+void cm_id_take_event(struct cm_connection *connection, enum cm_event event,
+                      const struct wire_cm *message)
+{
+    static const enum cm_notice_type types[] = {
+        [CM_EVENT_REPLY] = CM_CONNECT_RESPONSE,    [CM_EVENT_ESTABLISHED] = CM_CONNECTED,
+        [CM_EVENT_REJECTED] = CM_REJECTED,         [CM_EVENT_UNREACHABLE] = CM_UNREACHABLE,
+        [CM_EVENT_DISCONNECTED] = CM_DISCONNECTED, [CM_EVENT_TIMEWAIT_EXIT] = CM_TIMEWAIT_EXIT,
+        [CM_EVENT_LOOKUP_REPLY] = CM_CONNECTED,
+    };
+    enum cm_notice_type type = types[event];
+    struct cm_id *id = connection->user;
+    bool has_timed_out = connection->has_given_up && event != CM_EVENT_TIMEWAIT_EXIT;
+    int status = has_timed_out ? -ETIMEDOUT : message ? message->reason : 0;
+
+    /* As in Linux, a request has no events until it is accepted. */
+    if (!id->user)
+        return;
+    if (event == CM_EVENT_LOOKUP_REPLY && status != WIRE_SIDR_VALID)
+        type = CM_UNREACHABLE;
+
+    struct cm_notice *notice = cm_id_notify(id, type, status);
+
+    if (message)
+        notice->message = *message;
+}

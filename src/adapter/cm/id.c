@@ -1,0 +1,272 @@
+#include "adapter/cm/id.h"
+
+#include "adapter/cm/ports.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+/* Small numbers for objects: librdmacm indexes an array with them. */
+struct handles {
+    struct handle {
+        void *object;
+        uint32_t next_free;
+    } * slots;
+    uint32_t capacity, first_free; /* which equals the capacity when all are in use */
+};
+
+static struct handles ids, groups;
+
+static int handle_take(struct handles *handles, void *object, uint32_t *handle)
+{
+    if (handles->first_free == handles->capacity) {
+        uint32_t capacity = MAX(2 * handles->capacity, 16);
+        struct handle *slots = reallocarray(handles->slots, capacity, sizeof(*slots));
+
+        if (!slots)
+            return -ENOMEM;
+        for (uint32_t i = handles->capacity; i < capacity; i++)
+            slots[i] = (struct handle){.next_free = i + 1};
+        handles->slots = slots;
+        handles->capacity = capacity;
+    }
+    *handle = handles->first_free;
+    handles->first_free = handles->slots[*handle].next_free;
+    handles->slots[*handle].object = object;
+    return 0;
+}
+
+static void handle_free(struct handles *handles, uint32_t handle)
+{
+    handles->slots[handle] = (struct handle){.next_free = handles->first_free};
+    handles->first_free = handle;
+}
+
+static void *handle_find(const struct handles *handles, uint32_t handle)
+{
+    return handle < handles->capacity ? handles->slots[handle].object : NULL;
+}
+
+struct cm_id *cm_id_find(uint32_t handle)
+{
+    return handle_find(&ids, handle);
+}
+
+struct cm_group *cm_group_find(uint32_t handle)
+{
+    return handle_find(&groups, handle);
+}
+
+static void set_channel(struct cm_id *id, struct cm_channel *channel)
+{
+    list_remove(&id->channel_node);
+    id->channel = channel;
+    if (channel)
+        list_append(&channel->ids, &id->channel_node);
+}
+
+int cm_id_create(struct cm_channel *channel, enum cm_space space, enum hca_qp_type type,
+                 struct cm_id **result)
+{
+    struct cm_id *id = malloc(sizeof(*id));
+
+    if (!id)
+        return -ENOMEM;
+    *id = (struct cm_id){.space = space, .type = type, .family_only = -1, .ack_timeout = -1};
+    if (handle_take(&ids, id, &id->handle) < 0) {
+        free(id);
+        return -ENOMEM;
+    }
+    list_init(&id->channel_node);
+    list_init(&id->port_node);
+    list_init(&id->groups);
+    list_init(&id->notices);
+    list_init(&id->spare_notices);
+    set_channel(id, channel);
+    *result = id;
+    return 0;
+}
+
+/* For an id that has no notices and no groups. */
+static void free_id(struct cm_id *id)
+{
+    if (id->connection)
+        cm_release(id->connection);
+    cm_port_release(id);
+    list_for_each (node, &id->spare_notices)
+        free(cm_notice_at(node));
+    list_remove(&id->channel_node);
+    handle_free(&ids, id->handle);
+    free(id);
+}
+
+static struct cm_notice *notice_of_id_at(struct list *node)
+{
+    return container_of(node, struct cm_notice, id_node);
+}
+
+static void unqueue(struct cm_notice *notice)
+{
+    cm_channel_remove(notice->id->channel, notice);
+    list_remove(&notice->id_node);
+    if (notice->group)
+        notice->group->notice = NULL;
+}
+
+static void withdraw_notice(struct cm_notice *notice)
+{
+    if (notice->newcomer)
+        free_id(notice->newcomer);
+    unqueue(notice);
+    free(notice);
+}
+
+void cm_id_destroy(struct cm_id *id)
+{
+    list_for_each (node, &id->groups)
+        cm_group_leave(container_of(node, struct cm_group, node));
+    list_for_each (node, &id->notices)
+        withdraw_notice(notice_of_id_at(node));
+    free_id(id);
+}
+
+void cm_id_migrate(struct cm_id *id, struct cm_channel *channel)
+{
+    if (channel == id->channel)
+        return;
+    list_for_each (node, &id->notices) {
+        cm_channel_remove(id->channel, notice_of_id_at(node));
+        cm_channel_post(channel, notice_of_id_at(node));
+    }
+    set_channel(id, channel);
+}
+
+int cm_id_set_option(struct cm_id *id, enum cm_option option, int value)
+{
+    switch (option) {
+    case CM_TYPE_OF_SERVICE:
+        id->type_of_service = value;
+        return 0;
+    case CM_REUSE_ADDRESS:
+        if (id->state != CM_ID_IDLE)
+            return value && id->state != CM_ID_LISTENING ? 0 : -EINVAL;
+        id->reuses_address = value;
+        return 0;
+    case CM_FAMILY_ONLY:
+        if (id->state > CM_ID_BOUND)
+            return -EINVAL;
+        return cm_port_set_family_only(id, value);
+    case CM_ACK_TIMEOUT:
+        if ((id->type != HCA_RC && id->type != HCA_XRC_SEND) || value > 31)
+            return -EINVAL;
+        id->ack_timeout = value;
+        return 0;
+    }
+    return -ENOSYS;
+}
+
+int cm_id_reserve_notices(struct cm_id *id, unsigned count)
+{
+    while (count--) {
+        struct cm_notice *notice = malloc(sizeof(*notice));
+
+        if (!notice)
+            return -ENOMEM;
+        list_append(&id->spare_notices, &notice->node);
+    }
+    return 0;
+}
+
+struct cm_notice *cm_id_notify(struct cm_id *id, enum cm_notice_type type, int status)
+{
+    struct cm_notice *notice = cm_notice_at(list_pop(&id->spare_notices));
+
+    *notice = (struct cm_notice){.type = type, .status = status, .id = id};
+    list_append(&id->notices, &notice->id_node);
+    cm_channel_post(id->channel, notice);
+    return notice;
+}
+
+int cm_id_write_notice(struct cm_id *id, uint32_t type, int status, uint64_t argument)
+{
+    if ((type != CM_FROM_PROGRAM && type != CM_FROM_LIBRARY) || !id->user)
+        return -EINVAL;
+    if (cm_id_reserve_notices(id, 1) < 0)
+        return -ENOMEM;
+    cm_id_notify(id, type, status)->argument = argument;
+    return 0;
+}
+
+struct cm_notice *cm_id_take_notice(struct cm_channel *channel)
+{
+    if (list_is_empty(&channel->notices))
+        return NULL;
+
+    struct cm_notice *notice = cm_notice_at(channel->notices.next);
+
+    unqueue(notice);
+    notice->id->reported++;
+    if (notice->group)
+        notice->group->reported++;
+    if (notice->newcomer) {
+        notice->id->backlog++;
+        set_channel(notice->newcomer, channel);
+    }
+    return notice;
+}
+
+/* RoCE has no subnet administrator to ask: the group's GID is its IP address. */
+int cm_id_join(struct cm_id *id, const struct cm_address *address, struct cm_group **result)
+{
+    struct wire_path path;
+
+    if ((id->state != CM_ID_BOUND && id->state != CM_ID_HAS_ADDRESS) || !id->device ||
+        id->type != HCA_UD || !wire_gid_is_multicast(&address->ip))
+        return -EINVAL;
+
+    int error = cm_find_path(id->device, &id->local.ip, &address->ip, &path);
+
+    if (error)
+        return error;
+    path.traffic_class = id->type_of_service;
+
+    struct cm_group *group = malloc(sizeof(*group));
+
+    if (!group)
+        return -ENOMEM;
+    *group = (struct cm_group){.id = id, .path = path};
+    if (cm_id_reserve_notices(id, 1) < 0 || handle_take(&groups, group, &group->handle) < 0) {
+        free(group);
+        return -ENOMEM;
+    }
+    list_append(&id->groups, &group->node);
+    group->notice = cm_id_notify(id, CM_GROUP_JOINED, 0);
+    *result = group->notice->group = group;
+    return 0;
+}
+
+void cm_group_leave(struct cm_group *group)
+{
+    if (group->notice)
+        withdraw_notice(group->notice);
+    list_remove(&group->node);
+    handle_free(&groups, group->handle);
+    free(group);
+}
+
+void cm_ids_after_fork(void)
+{
+    cm_channels_after_fork();
+    for (uint32_t handle = 0; handle < ids.capacity; handle++) {
+        struct cm_id *id = cm_id_find(handle);
+
+        if (!id)
+            continue;
+        id->state = CM_ID_INHERITED;
+        id->connection = NULL;
+        list_for_each (node, &id->groups)
+            container_of(node, struct cm_group, node)->notice = NULL;
+        cm_port_forget(id);
+        if (!id->channel)
+            free_id(id);
+    }
+}

@@ -1,0 +1,124 @@
+/*
+ * The ids of Linux's RDMA connection manager, which are to connections what sockets are: they bind
+ * to IP addresses and ports, listen, connect, and join multicast groups.
+ *
+ * Callers hold the host's lock. Functions return 0 or the negative errno that Linux would.
+ */
+#pragma once
+
+#include "adapter/cm/address.h"
+#include "adapter/cm/channel.h"
+#include "mad/cm.h"
+
+/* A connection has at most an answer, an end, and the end of the wait after that. */
+#define CM_CONNECTION_NOTICES 3
+
+/* Of every datagram QP that an id manages. */
+#define CM_QKEY 0x01234567
+
+/* Part of the service id on the wire. */
+enum cm_space {
+    CM_SPACE_IPOIB = 0x2,
+    CM_SPACE_TCP = 0x106,
+    CM_SPACE_UDP = 0x111,
+    CM_SPACE_IB = 0x13f
+};
+
+enum cm_id_state {
+    CM_ID_IDLE,
+    CM_ID_BOUND,
+    CM_ID_LISTENING,
+    CM_ID_HAS_ADDRESS,
+    CM_ID_HAS_ROUTE,
+    CM_ID_HAS_CONNECTION,
+    CM_ID_INHERITED, /* from before a fork: it can only be destroyed */
+};
+
+enum cm_option { CM_TYPE_OF_SERVICE, CM_REUSE_ADDRESS, CM_FAMILY_ONLY, CM_ACK_TIMEOUT };
+
+struct cm_id {
+    uint32_t handle;
+    uint64_t user;     /* the program's name for it; a request has none until it is accepted */
+    uint32_t reported; /* notices that the program has taken */
+    struct cm_channel *channel; /* NULL for a request that the program has not taken */
+    struct list channel_node;
+
+    enum cm_id_state state;
+    enum cm_space space;
+    enum hca_qp_type type; /* HCA_QP_TYPES lets a listener take any */
+    struct cm_address local, remote;
+    const struct device *device; /* NULL until an address decides it */
+    struct wire_path path;
+    struct cm_connection *connection;
+    struct cm_holding *holding; /* of its port */
+    struct list port_node;
+    struct list groups;
+    struct list notices;       /* its own among the channel's */
+    struct list spare_notices; /* for what cannot be refused when memory is short */
+    uint64_t bound_at;
+    uint32_t backlog; /* room for more requests */
+
+    bool reuses_address;
+    int8_t family_only; /* or -1, which leaves it to the address */
+    uint8_t type_of_service;
+    int8_t ack_timeout; /* or -1 */
+};
+
+struct cm_group {
+    uint32_t handle;
+    uint64_t user;
+    uint32_t reported;
+    struct cm_id *id;
+    struct wire_path path;
+    struct cm_notice *notice; /* until the program takes it */
+    struct list node;
+};
+
+/* cm_id.c: an id's life, and its notices. */
+
+int cm_id_create(struct cm_channel *channel, enum cm_space space, enum hca_qp_type type,
+                 struct cm_id **id);
+
+/* Also rejects or disconnects, and withdraws the notices that the program has not taken. */
+void cm_id_destroy(struct cm_id *id);
+struct cm_id *cm_id_find(uint32_t handle);
+void cm_id_migrate(struct cm_id *id, struct cm_channel *channel);
+int cm_id_set_option(struct cm_id *id, enum cm_option option, int value);
+
+/* Sets aside the memory for more notices. It comes before the step that leads to them. */
+int cm_id_reserve_notices(struct cm_id *id, unsigned count);
+
+/* Queues a notice that was reserved, and returns it. */
+struct cm_notice *cm_id_notify(struct cm_id *id, enum cm_notice_type type, int status);
+
+/* Queues a notice of the program's own. */
+int cm_id_write_notice(struct cm_id *id, uint32_t type, int status, uint64_t argument);
+
+/* Hands the program its next notice, or returns NULL. The caller frees it. */
+struct cm_notice *cm_id_take_notice(struct cm_channel *channel);
+
+int cm_id_join(struct cm_id *id, const struct cm_address *address, struct cm_group **group);
+void cm_group_leave(struct cm_group *group);
+struct cm_group *cm_group_find(uint32_t handle);
+
+/* In a child: every id lets go of what is the parent's. */
+void cm_ids_after_fork(void);
+
+/* cm_connect.c: from an address to a connection. */
+
+int cm_id_bind(struct cm_id *id, const struct cm_address *address);
+int cm_id_listen(struct cm_id *id, uint32_t backlog);
+
+/* `source` may be of no family. The outcome comes as a notice. */
+int cm_id_resolve_address(struct cm_id *id, const struct cm_address *source,
+                          const struct cm_address *destination);
+int cm_id_resolve_route(struct cm_id *id);
+int cm_id_connect(struct cm_id *id, const struct cm_offer *offer, uint8_t retry_count);
+int cm_id_qp_attributes(struct cm_id *id, enum hca_qp_state state,
+                        struct hca_qp_attributes *attributes, uint32_t *mask);
+uint8_t cm_id_ack_timeout(const struct cm_id *id);
+
+/* What the state machine calls: see struct cm_owner. */
+int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *message);
+void cm_id_take_event(struct cm_connection *connection, enum cm_event event,
+                      const struct wire_cm *message);

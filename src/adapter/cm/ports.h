@@ -1,0 +1,25 @@
+/* The connection manager's ports, which all processes of a fabric share. */
+#pragma once
+
+#include "adapter/cm/id.h"
+
+/* Claims the id's local address, and picks its port if that is 0. Returns 0 or -errno. */
+int cm_port_bind(struct cm_id *id);
+
+/* Makes the id the port's only holder, as a listener must be. Returns 0 or -errno. */
+int cm_port_listen(struct cm_id *id);
+
+/* Says whether a wildcard leaves the other family to others. Returns 0 or -errno. */
+int cm_port_set_family_only(struct cm_id *id, bool is_family_only);
+
+/* Harmless on an id that has no port. */
+void cm_port_release(struct cm_id *id);
+
+/* In a child: leaves the port to the parent. */
+void cm_port_forget(struct cm_id *id);
+
+/* This process's id that listens for a service at an address, or is only bound there; or NULL. */
+struct cm_id *cm_port_find(uint64_t service, const struct wire_gid *ip);
+
+/* The other member of the fabric that has the service at the address, or -ENOENT. */
+int cm_port_holder(uint64_t service, const struct wire_gid *ip);

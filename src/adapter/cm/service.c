@@ -1,0 +1,300 @@
+#include "adapter/cm/service.h"
+
+#include "adapter/adapter.h"
+#include "adapter/cm/outbox.h"
+#include "adapter/cm/ports.h"
+#include "adapter/interface.h"
+#include "adapter/ip_route.h"
+
+#include <errno.h>
+#include <sys/random.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum {
+    /* A route's peer is a member, or NETWORK, or with --link udp a member plus BY_NETWORK. */
+    NETWORK = -1,
+    BY_NETWORK = FABRIC_MAX_MEMBERS,
+    UNDECIDED = 2 * FABRIC_MAX_MEMBERS, /* a member that is yet to be found */
+    ID_RANDOM_BITS = 8 + FABRIC_BLOCK_BITS,
+    /* A datagram from the network that one member passes to another is marked by its size. */
+    FORWARDED_SIZE = WIRE_MAD_SIZE + 4,
+};
+
+static struct {
+    struct shard *shard;
+    struct shard_service service;
+    bool has_manager, has_absent;
+    bool is_absent[2 * FABRIC_MAX_MEMBERS]; /* peers whose death the manager has yet to learn of */
+    unsigned random_left;
+    uint64_t random[32];
+} self;
+
+static struct cm manager;
+
+struct shard *cm_service_shard(void)
+{
+    return self.shard;
+}
+
+uint64_t cm_service_random(void)
+{
+    if (!self.random_left &&
+        syscall(SYS_getrandom, self.random, sizeof(self.random), GRND_NONBLOCK) > 0)
+        self.random_left = ARRAY_SIZE(self.random);
+    return self.random_left ? self.random[--self.random_left] : random_next(&self.shard->random);
+}
+
+static uint64_t draw(struct cm *cm)
+{
+    (void)cm;
+    return cm_service_random();
+}
+
+static void log_message(const char *verb, const struct wire_cm *message)
+{
+    log_packet("cm %s %s from id 0x%08x to id 0x%08x", verb, wire_cm_name(message->kind),
+               message->sender_id, message->receiver_id);
+}
+
+static int ring_of(const struct cm_route *route)
+{
+    return route->peer < BY_NETWORK ? (int)route->peer : NETWORK;
+}
+
+/* Only a member that we are connected to is seen to die. */
+static int watched_by_network(int member)
+{
+    return peer_of_member(adapter_of(self.shard), member) ? member + BY_NETWORK : NETWORK;
+}
+
+static void send_message(struct cm *cm, const struct cm_route *route, const struct wire_cm *message)
+{
+    uint8_t mad[WIRE_MAD_SIZE];
+    int member = ring_of(route);
+
+    (void)cm;
+    log_message("sends", message);
+    /* What was delivered must be seen to complete before the peer hears of the end. */
+    if (message->kind == WIRE_CM_DREQ || message->kind == WIRE_CM_DREP)
+        hca_send_acks(&self.shard->hca);
+    wire_cm_encode(message, mad);
+    if (cm_outbox_send(self.shard, member, &route->path, mad, sizeof(mad)) == -EHOSTUNREACH &&
+        member != NETWORK)
+        self.has_absent = self.is_absent[member] = true;
+}
+
+/* So that a breakpoint in one process does not time out the other. */
+static bool is_in_transit(struct cm *cm, const struct cm_route *route)
+{
+    int member = ring_of(route);
+    struct peer *peer = member == NETWORK ? NULL : adapter_of(self.shard)->peer_of_member[member];
+
+    (void)cm;
+    if (!peer)
+        return member != NETWORK && peers_are_congested(adapter_of(self.shard));
+    return !ring_has_passed(&peer->out, peer->out.produced);
+}
+
+/* Whether we have yet to act on the death of an earlier process with this member number. */
+static bool awaits_burial(int member)
+{
+    const struct peer *peer = adapter_of(self.shard)->peer_of_member[member];
+
+    return self.is_absent[member] || self.is_absent[member + BY_NETWORK] ||
+           (peer && peer_has_died(peer));
+}
+
+/*
+ * A request for this host goes to whoever has the port. If nobody does, it waits for one retry, as
+ * some servers close their listener and open another while the client dials. Then it comes to us,
+ * and we reject it.
+ */
+static bool aim(struct cm_connection *connection, const struct wire_cm *request)
+{
+    struct cm_route *route = &connection->route;
+    struct wire_cm_ip ip;
+
+    if (route->peer != UNDECIDED || wire_cm_ip_decode(&ip, request->private_data) < 0)
+        return true;
+
+    int member = cm_port_holder(request->service, &ip.destination);
+
+    if (member < 0) {
+        if (connection->retries == 0 && !cm_port_find(request->service, &ip.destination))
+            return false;
+        member = self.shard->fabric.member;
+    }
+    if (awaits_burial(member))
+        return false;
+    route->peer =
+        host_sends_by_network(self.shard, &route->path) ? watched_by_network(member) : member;
+    return true;
+}
+
+/* Most processes never need the manager's tables. */
+static struct cm *started_manager(void)
+{
+    static const struct cm_owner owner = {
+        .send = send_message,
+        .request = cm_id_take_request,
+        .event = cm_id_take_event,
+        .random = draw,
+        .is_in_transit = is_in_transit,
+        .aim = aim,
+    };
+
+    if (!self.has_manager) {
+        manager.owner = &owner;
+        manager.id_base = self.shard->home_block << ID_RANDOM_BITS;
+        manager.id_mask = (1U << ID_RANDOM_BITS) - 1;
+        cm_init(&manager);
+        self.has_manager = true;
+    }
+    return &manager;
+}
+
+static void bury_absent(void)
+{
+    for (size_t peer = 0; self.has_absent && peer < ARRAY_SIZE(self.is_absent); peer++) {
+        if (self.is_absent[peer])
+            cm_peer_died(&manager, peer);
+        self.is_absent[peer] = false;
+    }
+    self.has_absent = false;
+}
+
+void cm_service_settle(void)
+{
+    bury_absent();
+    if (self.has_manager && !list_is_empty(&manager.starting))
+        shard_deadline_changed(self.shard);
+}
+
+/* Who sent a message that came from the network. */
+static int peer_behind(const struct wire_cm *message, const struct wire_path *path)
+{
+    if (!wire_cm_is_request(message) || !device_with_gid(&path->remote))
+        return NETWORK;
+
+    int member = host_block_owner(self.shard, message->sender_id >> ID_RANDOM_BITS);
+
+    return member < 0 || awaits_burial(member) ? NETWORK : watched_by_network(member);
+}
+
+int cm_service_connect(struct cm_id *id, const struct cm_request *request)
+{
+    struct cm_route route = {
+        .path = id->path,
+        .guid = id->device->guid,
+        .peer = device_with_gid(&id->path.remote) ? UNDECIDED : NETWORK,
+    };
+
+    return cm_connect(started_manager(), &route, request, &id->connection);
+}
+
+/* Returns whether a message from the network was for another member, which now has it. */
+static bool pass_on(const struct wire_cm *message, const uint8_t *mad, const struct wire_path *path)
+{
+    struct wire_cm_ip ip;
+    int member = -ENOENT;
+
+    if (!wire_cm_is_request(message))
+        member = host_block_owner(self.shard, message->receiver_id >> ID_RANDOM_BITS);
+    else if (wire_cm_ip_decode(&ip, message->private_data) == 0)
+        member = cm_port_holder(message->service, &ip.destination);
+    if (member < 0 || !host_member_is_on_network(self.shard, member))
+        return false;
+
+    struct wire_path as_sent = wire_path_reverse(path);
+    uint8_t forwarded[FORWARDED_SIZE] = {0};
+
+    memcpy(forwarded, mad, WIRE_MAD_SIZE);
+    return cm_outbox_send(self.shard, member, &as_sent, forwarded, sizeof(forwarded)) == 0;
+}
+
+static void receive(struct shard_service *service, const struct wire_packet *packet,
+                    const struct wire_path *path, int member)
+{
+    bool is_forwarded = member != NETWORK && packet->length == FORWARDED_SIZE;
+    const struct device *device = device_with_gid(&path->local);
+    struct wire_cm message;
+
+    (void)service;
+    /* The member may have seen a new address of the host before we did. */
+    if (!device && member != NETWORK) {
+        host_follow_interface(self.shard);
+        device = device_with_gid(&path->local);
+    }
+    /* A member with more devices than we have may name one that we lack. */
+    if (!device && member != NETWORK)
+        device = cm_default_device();
+    if (!device || wire_cm_decode(&message, packet->payload,
+                                  is_forwarded ? WIRE_MAD_SIZE : packet->length) < 0) {
+        self.shard->hca.counters[device ? device->index : 0].port_rcv_errors++;
+        return;
+    }
+    if (member == NETWORK && pass_on(&message, packet->payload, path))
+        return;
+
+    int peer = is_forwarded || member == NETWORK ? peer_behind(&message, path) : member;
+    struct cm_route route = {*path, device->guid, peer};
+
+    route.path.port = device->index;
+    route.path.gid_index = cm_gid_index_for(device, &path->local);
+    route.path.hop_limit = IP_ROUTE_HOP_LIMIT;
+    log_message("receives", &message);
+    cm_receive(started_manager(), &route, &message);
+    cm_service_settle();
+}
+
+static uint64_t advance(struct shard_service *service, uint64_t now)
+{
+    uint64_t deadline = TIME_NEVER;
+
+    (void)service;
+    if (self.has_manager) {
+        cm_advance(&manager, now);
+        bury_absent();
+        deadline = cm_advance(&manager, now);
+    }
+
+    uint64_t retry_at = cm_outbox_advance(self.shard, now);
+
+    return MIN(deadline, retry_at);
+}
+
+static void member_left(struct shard_service *service, int member)
+{
+    (void)service;
+    cm_outbox_forget(member);
+    if (!self.has_manager)
+        return;
+    cm_peer_died(&manager, member);
+    /* Its last messages by the network may still be in our socket, and should be taken first. */
+    self.has_absent = self.is_absent[member + BY_NETWORK] = true;
+    shard_deadline_changed(self.shard);
+}
+
+/* Members learn of our end by themselves; other hosts must be told. */
+static void exiting(struct shard_service *service)
+{
+    (void)service;
+    if (self.has_manager)
+        cm_part_from(&manager, (uint64_t)NETWORK);
+}
+
+void cm_service_attach(struct shard *shard)
+{
+    if (self.shard == shard)
+        return;
+    cm_ids_after_fork();
+    cm_outbox_clear();
+    if (self.has_manager)
+        cm_destroy(&manager);
+    memset(&self, 0, sizeof(self));
+    self.shard = shard;
+    self.service = (struct shard_service){
+        .receive_gsi = receive, .advance = advance, .member_left = member_left, .exiting = exiting};
+    shard_add_service(shard, &self.service);
+}

@@ -1,0 +1,379 @@
+#include "adapter/devices.h"
+
+#include "base/bytes.h"
+#include "base/descriptor.h"
+#include "base/random.h"
+#include "wire/packet.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <netinet/in.h>
+#include <netpacket/packet.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+enum { LINK_LOCAL_GIDS = 0, IPV4_GIDS = DEVICE_IPV4_GIDS, OTHER_GIDS = 4, SMALLEST_MTU = 256 };
+
+#define LARGEST_OVERHEAD (WIRE_GRH_SIZE + WIRE_UDP_SIZE + WIRE_MAX_HEADERS_SIZE + WIRE_ICRC_SIZE)
+#define HAS_CARRIER      0x10000 /* IFF_LOWER_UP, from a kernel header that clashes with libc's */
+
+static struct settings settings;
+static bool settings_are_good;
+
+/* All that a process of this host may have, so that one with fewer still knows their addresses. */
+static struct device devices[MAX_DEVICES];
+
+/* Addresses that the first device has lost. Off the network, they go on leading to it. */
+static struct wire_gid former_gids[DEVICE_GIDS];
+static unsigned former_count;
+
+static void load_settings(void)
+{
+    settings_are_good = settings_load(&settings) == 0;
+    log_level = settings.log;
+}
+
+const struct settings *process_settings(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, load_settings);
+    if (!settings_are_good)
+        errno = EINVAL;
+    return settings_are_good ? &settings : NULL;
+}
+
+static int family_of(const struct ifaddrs *entry)
+{
+    return entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+}
+
+bool device_is_on_network(const struct device *device)
+{
+    return *settings.net && device->index == 0;
+}
+
+/* An IPv4 address may have a label, such as eth0:1, in place of the interface's name. */
+static bool is_of_interface(const struct ifaddrs *entry, const char *interface)
+{
+    size_t length = strcspn(entry->ifa_name, ":");
+
+    return strncmp(entry->ifa_name, interface, length) == 0 && !interface[length];
+}
+
+static void set_gids(struct device *device, unsigned index, struct wire_gid gid)
+{
+    device->gids[index] =
+        (struct device_gid){gid, device_is_on_network(device) ? WIRE_ROCE_V2 : WIRE_ROCE_V1};
+    device->gids[index + 1] = (struct device_gid){gid, WIRE_ROCE_V2};
+}
+
+/* Takes the interface's MAC, its first IPv4 and link-local addresses, and then its others. */
+static void take_addresses(struct device *device, const struct ifaddrs *list)
+{
+    unsigned next_other = OTHER_GIDS;
+
+    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next) {
+        const void *address = entry->ifa_addr;
+        struct wire_gid gid;
+        unsigned index;
+
+        if (!is_of_interface(entry, device->interface))
+            continue;
+        if (family_of(entry) == AF_PACKET) {
+            memcpy(device->mac, ((const struct sockaddr_ll *)address)->sll_addr, WIRE_MAC_SIZE);
+            continue;
+        }
+        if (family_of(entry) == AF_INET) {
+            gid = wire_gid_from_ipv4(&((const struct sockaddr_in *)address)->sin_addr);
+            index = device_is_on_network(device) && device->gids[IPV4_GIDS].roce_version
+                        ? next_other
+                        : IPV4_GIDS;
+        } else if (family_of(entry) == AF_INET6) {
+            memcpy(&gid, &((const struct sockaddr_in6 *)address)->sin6_addr, sizeof(gid));
+            index = wire_gid_is_link_local(&gid) ? LINK_LOCAL_GIDS : next_other;
+        } else {
+            continue;
+        }
+        if (index < DEVICE_GIDS && wire_gid_is_zero(&device->gids[index].gid)) {
+            set_gids(device, index, gid);
+            next_other += index == next_other ? 2 : 0;
+        }
+    }
+}
+
+/* How much an address speaks for its interface. Programs expect an IPv4 address at GID 3. */
+static int merit_of(const struct ifaddrs *entry)
+{
+    enum { NONE, IPV6_LINK_LOCAL, IPV6, IPV4_LINK_LOCAL, IPV4 };
+    const void *address = entry->ifa_addr;
+
+    if ((entry->ifa_flags & (IFF_UP | IFF_LOOPBACK)) != IFF_UP)
+        return NONE;
+    if (family_of(entry) == AF_INET6)
+        return IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)address)->sin6_addr)
+                   ? IPV6_LINK_LOCAL
+                   : IPV6;
+    if (family_of(entry) != AF_INET)
+        return NONE;
+    return ntohl(((const struct sockaddr_in *)address)->sin_addr.s_addr) >> 16 == (169 << 8 | 254)
+               ? IPV4_LINK_LOCAL
+               : IPV4;
+}
+
+/* That of --net; else the first with the best kind of address; else lo. */
+static void choose_interface(const struct ifaddrs *list, char interface[IF_NAMESIZE])
+{
+    const char *name = *settings.net ? settings.net : "lo";
+    int best = 0;
+
+    for (const struct ifaddrs *entry = list; entry && !*settings.net; entry = entry->ifa_next) {
+        if (merit_of(entry) > best) {
+            best = merit_of(entry);
+            name = entry->ifa_name;
+        }
+    }
+    snprintf(interface, IF_NAMESIZE, "%.*s", (int)strcspn(name, ":"), name);
+}
+
+/* Makes up what the interface lacks, the same in every process. */
+static void complete_addresses(struct device *device, const struct device *first)
+{
+    static const uint8_t no_mac[WIRE_MAC_SIZE];
+    /* All of 127/8 is local, so programs can bind to these. */
+    uint8_t loopback[4] = {127, device->index ? 1 : 0, 0, device->index ? device->index : 1};
+
+    if (memcmp(device->mac, no_mac, sizeof(no_mac)) == 0) {
+        device->mac[0] = 0x02; /* locally administered */
+        store_be32(device->mac + 1, hash_bytes(first->gids, sizeof(first->gids)));
+        device->mac[5] = device->index;
+    }
+
+    struct wire_gid link_local = wire_gid_link_local(device->mac);
+
+    device->guid = load_be64(link_local.bytes + 8);
+    if (device_is_on_network(device))
+        return; /* where a made-up address would reach nobody */
+    if (wire_gid_is_zero(&device->gids[LINK_LOCAL_GIDS].gid))
+        set_gids(device, LINK_LOCAL_GIDS, link_local);
+    if (wire_gid_is_zero(&device->gids[IPV4_GIDS].gid))
+        set_gids(device, IPV4_GIDS, wire_gid_from_ipv4(loopback));
+}
+
+static uint16_t mtu_on(const char *interface)
+{
+    struct ifreq request = {0};
+    int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0), mtu = WIRE_MAX_MTU;
+
+    snprintf(request.ifr_name, sizeof(request.ifr_name), "%s", interface);
+    if (ioctl(fd, SIOCGIFMTU, &request) == 0)
+        while (mtu > SMALLEST_MTU && mtu + LARGEST_OVERHEAD > request.ifr_mtu)
+            mtu /= 2;
+    descriptor_discard(fd);
+    return mtu;
+}
+
+static void merge_gids(struct device *device, const struct device *fresh)
+{
+    for (unsigned index = 0; index < DEVICE_GIDS; index++)
+        if (device_find_gid(fresh, &device->gids[index].gid, WIRE_ROCE_V2) < 0)
+            device->gids[index] = (struct device_gid){0};
+
+    for (unsigned index = 0; index < DEVICE_GIDS; index += 2) {
+        const struct device_gid *entry = &fresh->gids[index];
+        unsigned place = index;
+
+        if (!entry->roce_version || device_find_gid(device, &entry->gid, WIRE_ROCE_V2) >= 0)
+            continue;
+        for (unsigned other = OTHER_GIDS; other < DEVICE_GIDS && device->gids[place].roce_version;
+             other += 2)
+            place = other;
+        if (!device->gids[place].roce_version)
+            set_gids(device, place, entry->gid);
+    }
+}
+
+static void follow_on_network(struct device *device, const struct ifaddrs *list)
+{
+    struct device fresh = {0};
+    unsigned flags = 0;
+
+    /* One of the same name that was made later is not the one that our sockets are tied to. */
+    if (!if_indextoname(device->interface_index, fresh.interface))
+        list = NULL;
+    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
+        if (strcmp(entry->ifa_name, fresh.interface) == 0)
+            flags = entry->ifa_flags;
+    device->is_up = (flags & IFF_UP) && (flags & HAS_CARRIER);
+    device->is_loopback = flags & IFF_LOOPBACK;
+    if (list)
+        device->mtu = mtu_on(fresh.interface);
+    take_addresses(&fresh, list);
+    merge_gids(device, &fresh);
+}
+
+/* Ends up with the addresses that a process that started now would have. The GUID stays. */
+static void follow_off_network(struct device *device, const struct ifaddrs *list)
+{
+    struct device fresh = {0};
+
+    choose_interface(list, fresh.interface);
+    take_addresses(&fresh, list);
+    complete_addresses(&fresh, &fresh);
+    for (unsigned index = 0; index < DEVICE_GIDS; index += 2)
+        if (device->gids[index].roce_version &&
+            device_find_gid(&fresh, &device->gids[index].gid, WIRE_ROCE_V2) < 0)
+            former_gids[former_count++ % DEVICE_GIDS] = device->gids[index].gid;
+    merge_gids(device, &fresh);
+    if (strcmp(device->interface, fresh.interface) == 0)
+        return;
+    for (unsigned index = 0; index < MAX_DEVICES; index++) {
+        memcpy(devices[index].interface, fresh.interface, sizeof(fresh.interface));
+        devices[index].interface_index = if_nametoindex(fresh.interface);
+    }
+}
+
+static bool follow(struct device *device, const struct ifaddrs *list)
+{
+    struct device_gid before[DEVICE_GIDS];
+
+    memcpy(before, device->gids, sizeof(before));
+    if (device_is_on_network(device))
+        follow_on_network(device, list);
+    else
+        follow_off_network(device, list);
+    return memcmp(before, device->gids, sizeof(before)) != 0;
+}
+
+bool device_follow_interface(void)
+{
+    struct ifaddrs *list;
+    int saved_errno = errno, cancel_state;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    descriptors_lock(); /* libc asks the kernel through sockets */
+
+    bool has_list = getifaddrs(&list) == 0, has_changed = has_list && follow(&devices[0], list);
+
+    descriptors_unlock();
+    if (has_list)
+        freeifaddrs(list);
+    pthread_setcancelstate(cancel_state, NULL);
+    errno = saved_errno;
+    return has_changed;
+}
+
+static void put_on_network(struct device *device, const struct ifaddrs *list)
+{
+    if (!device->interface_index) {
+        log_line("--net %s: there is no such interface; 'ip link' lists them", device->interface);
+        return;
+    }
+    follow(device, list);
+    /* Many programs use index 0 unasked, so an interface without IPv6 has IPv4 there too. */
+    if (!device->gids[LINK_LOCAL_GIDS].roce_version && device->gids[IPV4_GIDS].roce_version)
+        set_gids(device, LINK_LOCAL_GIDS, device->gids[IPV4_GIDS].gid);
+}
+
+/* Returns false, with errno, where it is worth trying again. */
+static bool find_devices(void)
+{
+    int saved_errno = errno;
+    struct ifaddrs *list = NULL;
+
+    if (getifaddrs(&list)) {
+        if (is_shortage(errno))
+            return false;
+        list = NULL; /* a sandbox may refuse netlink; lo will do */
+    }
+
+    char interface[IF_NAMESIZE];
+
+    choose_interface(list, interface);
+
+    unsigned interface_index = if_nametoindex(interface);
+
+    for (unsigned index = 0; index < MAX_DEVICES; index++) {
+        struct device *device = &devices[index];
+
+        snprintf(device->name, sizeof(device->name), "softhca%u", index);
+        snprintf(device->interface, sizeof(device->interface), "%s", interface);
+        device->index = index;
+        device->interface_index = interface_index;
+        device->mtu = WIRE_MAX_MTU;
+        device->is_up = true;
+        if (index == 0)
+            take_addresses(device, list);
+        complete_addresses(device, &devices[0]);
+    }
+    if (device_is_on_network(&devices[0]))
+        put_on_network(&devices[0], list);
+    freeifaddrs(list);
+    errno = saved_errno;
+    return true;
+}
+
+static bool has_devices(void)
+{
+    static atomic_bool are_found;
+    int cancel_state;
+
+    if (likely(are_found))
+        return true;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    descriptors_lock(); /* for libc's sockets; and no fork leaves this lock held */
+    are_found = are_found || find_devices();
+    descriptors_unlock();
+    pthread_setcancelstate(cancel_state, NULL);
+    return are_found;
+}
+
+struct device *process_devices(unsigned *count)
+{
+    if (!process_settings() || !has_devices())
+        return NULL;
+    if (device_is_on_network(&devices[0]) && !devices[0].interface_index) {
+        errno = ENODEV;
+        return NULL;
+    }
+    if (count)
+        *count = settings.devices;
+    return devices;
+}
+
+int device_find_gid(const struct device *device, const struct wire_gid *gid, uint8_t roce_version)
+{
+    for (int index = 0; index < DEVICE_GIDS; index++)
+        if (device->gids[index].roce_version == roce_version &&
+            wire_gid_equal(&device->gids[index].gid, gid))
+            return index;
+    return -ENOENT;
+}
+
+const struct device *device_with_gid(const struct wire_gid *gid)
+{
+    if (!process_devices(NULL))
+        return NULL;
+    for (unsigned index = 0; index < MAX_DEVICES; index++)
+        if (device_find_gid(&devices[index], gid, WIRE_ROCE_V2) >= 0)
+            return &devices[index];
+    for (unsigned i = 0; i < MIN(former_count, DEVICE_GIDS); i++)
+        if (wire_gid_equal(&former_gids[i], gid))
+            return &devices[0];
+    return NULL;
+}
+
+int device_start_path(const struct device *device, unsigned gid_index, struct wire_path *path)
+{
+    if (gid_index >= DEVICE_GIDS || wire_gid_is_zero(&device->gids[gid_index].gid))
+        return -EINVAL;
+    path->local = device->gids[gid_index].gid;
+    path->roce_version = device->gids[gid_index].roce_version;
+    path->port = device->index;
+    path->gid_index = gid_index;
+    memcpy(path->local_mac, device->mac, WIRE_MAC_SIZE);
+    return 0;
+}

@@ -1,0 +1,180 @@
+#include "adapter/thread_setup.h"
+
+#include "base/portable.h"
+#include "base/task_stat.h"
+
+#include <link.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* The default would use up all that an ordinary user may lock. */
+#define STACK_SIZE   (512U << 10)
+#define THREAD_SLICE (100 * MICROSECOND)
+
+static _Atomic pid_t our_thread;
+static pthread_key_t main_key;
+static atomic_bool main_has_left;
+static void (*_Atomic notify_of_main)(void);
+
+static int add_thread_storage(struct dl_phdr_info *object, size_t size, void *total)
+{
+    (void)size;
+    for (int i = 0; i < object->dlpi_phnum; i++)
+        if (object->dlpi_phdr[i].p_type == PT_TLS)
+            *(size_t *)total += object->dlpi_phdr[i].p_memsz + object->dlpi_phdr[i].p_align;
+    return 0;
+}
+
+static size_t stack_size = STACK_SIZE;
+
+/* glibc takes a thread's variables out of its stack. Those of later libraries are elsewhere. */
+__attribute__((constructor)) static void measure_thread_storage(void)
+{
+    dl_iterate_phdr(add_thread_storage, &stack_size);
+}
+
+int thread_start(void *(*run)(void *), void *argument)
+{
+    pthread_attr_t attributes;
+    sigset_t all, saved;
+    pthread_t thread;
+
+    pthread_attr_init(&attributes);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+    pthread_attr_setstacksize(&attributes, ALIGN_UP(stack_size, getpagesize()));
+
+    /* A fault of ours still reaches the program's handler. */
+    sigfillset(&all);
+    sigdelset(&all, SIGSEGV);
+    sigdelset(&all, SIGBUS);
+    sigdelset(&all, SIGSYS);
+    pthread_sigmask(SIG_SETMASK, &all, &saved);
+
+    int error = pthread_create(&thread, &attributes, run, argument);
+
+    pthread_sigmask(SIG_SETMASK, &saved, NULL);
+    pthread_attr_destroy(&attributes);
+    return error == EAGAIN ? -ENOMEM : -error; /* callers of verbs take EAGAIN as "at once" */
+}
+
+/* The thread that started us may be pinned, and then spin there with a real-time priority. */
+static void leave_single_cpu(void)
+{
+    cpu_set_t cpus;
+
+    if (sched_getaffinity(0, sizeof(cpus), &cpus) || CPU_COUNT(&cpus) > 1)
+        return;
+    memset(&cpus, 0xff, sizeof(cpus)); /* the kernel narrows that to the process's cpuset */
+    sched_setaffinity(0, sizeof(cpus), &cpus);
+}
+
+struct schedule {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+};
+
+static struct schedule schedule_of(pid_t thread)
+{
+    struct schedule schedule = {0};
+
+    syscall(SYS_sched_getattr, thread, &schedule, sizeof(schedule), 0);
+    return schedule;
+}
+
+/* Its own priority is the next best, where the limit allows no higher. */
+void thread_outrank(int priority)
+{
+    int saved_errno = errno;
+    pid_t thread = our_thread;
+
+    for (int wanted = priority + 1; thread && priority > 0 && wanted >= priority; wanted--)
+        if (schedule_of(thread).priority >= (uint32_t)wanted ||
+            !syscall(SYS_sched_setscheduler, thread, SCHED_FIFO,
+                     &(struct sched_param){.sched_priority = wanted}))
+            break;
+    errno = saved_errno;
+}
+
+void thread_outrank_caller(void)
+{
+    int saved_errno = errno;
+
+    thread_outrank((int)schedule_of(0).priority);
+    errno = saved_errno;
+}
+
+void thread_ask_for_cpu(void)
+{
+    struct schedule schedule = schedule_of(0);
+
+    our_thread = gettid();
+    leave_single_cpu();
+    thread_outrank((int)schedule.priority);
+    /* From Linux 6.12, a short slice lets it preempt a program that spins on its memory. */
+    schedule.runtime = THREAD_SLICE;
+    if (schedule.size && schedule.policy == SCHED_OTHER)
+        syscall(SYS_sched_setattr, 0, &schedule, 0);
+}
+
+static void note_main_leaving(void *unused)
+{
+    void (*notify)(void);
+
+    (void)unused;
+    main_has_left = true;
+    if ((notify = notify_of_main))
+        notify();
+}
+
+__attribute__((constructor)) static void mark_first_thread(void)
+{
+    if (!pthread_key_create(&main_key, note_main_leaving))
+        thread_mark_main();
+}
+
+void thread_mark_main(void)
+{
+    our_thread = 0;
+    main_has_left = false;
+    pthread_setspecific(main_key, &main_key);
+}
+
+void thread_watch_main(void (*notify)(void))
+{
+    notify_of_main = notify;
+}
+
+bool thread_main_has_left(void)
+{
+    return main_has_left;
+}
+
+static void *run_exit(void *unused)
+{
+    sigset_t none;
+
+    (void)unused;
+    sigemptyset(&none);
+    pthread_sigmask(SIG_SETMASK, &none, NULL);
+    exit(EXIT_SUCCESS);
+}
+
+/* The exit handlers get a thread of their own: they may need a full stack, and the adapter. */
+void thread_exit_if_alone(void)
+{
+    struct task_stat leader;
+    pthread_t thread;
+
+    if (!task_stat_read(getpid(), getpid(), &leader) && leader.state == 'Z' &&
+        leader.threads == 2 && pthread_create(&thread, NULL, run_exit, NULL))
+        run_exit(NULL);
+}

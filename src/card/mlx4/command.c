@@ -1,0 +1,266 @@
+#include "card/mlx4/command.h"
+
+#include "card/mlx4/cq.h"
+#include "card/mlx4/qp.h"
+#include "card/mlx4/srq.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+enum { HCR_INPUT = 0x00, HCR_MODIFIER = 0x08, HCR_OUTPUT = 0x0c, HCR_TOKEN = 0x14, HCR_GO = 0x18 };
+
+/* The last word. */
+enum {
+    OPCODE_MASK = 0xfff,
+    VARIANT_SHIFT = 12,
+    TOGGLE_BIT = 1 << 21,
+    EVENT_BIT = 1 << 22,
+    GO_BIT = 1 << 23,
+    STATUS_SHIFT = 24,
+};
+
+struct command_kind {
+    enum opcode opcode;
+    const char *name;
+    command_handler *handle;
+    enum phase earliest, latest;
+    uint16_t in_size, out_size;   /* of its mailboxes */
+    uint8_t variants_without_out; /* a bit for each opcode modifier */
+};
+
+#define COMMAND(name)  CMD_##name, #name
+#define ALWAYS         PHASE_RESET, PHASE_OPEN
+#define RUNNING        PHASE_RUNNING, PHASE_OPEN
+#define OPEN           PHASE_OPEN, PHASE_OPEN
+#define IN(size)       .in_size = (size)
+#define OUT(size)      .out_size = (size)
+#define NO_MAILBOX     .in_size = 0
+#define OUT_IF_0(size) OUT(size), .variants_without_out = 0xfe
+
+static const struct command_kind kinds[] = {
+    {COMMAND(QUERY_FW), firmware_query, ALWAYS, OUT(256)},
+    {COMMAND(MAP_FA), firmware_map_area, PHASE_RESET, PHASE_RESET, IN(MAILBOX_SIZE)},
+    {COMMAND(RUN_FW), firmware_run, PHASE_RESET, PHASE_RESET, NO_MAILBOX},
+    {COMMAND(UNMAP_FA), firmware_unmap_area, PHASE_RESET, PHASE_ICM_READY, NO_MAILBOX},
+    {COMMAND(NOP), firmware_do_nothing, ALWAYS, NO_MAILBOX},
+    {COMMAND(MOD_STAT_CFG), firmware_configure, RUNNING, OUT(256), .variants_without_out = 0x03},
+    {COMMAND(QUERY_DEV_CAP), firmware_query_capabilities, RUNNING, OUT(256)},
+    {COMMAND(QUERY_ADAPTER), firmware_query_adapter, RUNNING, OUT(256)},
+    {COMMAND(QUERY_PORT), port_query, RUNNING, OUT(256)},
+
+    {COMMAND(SET_ICM_SIZE), icm_set_size, PHASE_RUNNING, PHASE_RUNNING, NO_MAILBOX},
+    {COMMAND(MAP_ICM_AUX), icm_map_auxiliary, PHASE_ICM_SIZED, PHASE_ICM_READY, IN(MAILBOX_SIZE)},
+    {COMMAND(UNMAP_ICM_AUX), icm_unmap_auxiliary, PHASE_ICM_SIZED, PHASE_ICM_READY, NO_MAILBOX},
+    {COMMAND(MAP_ICM), icm_map, PHASE_ICM_READY, PHASE_OPEN, IN(MAILBOX_SIZE)},
+    {COMMAND(UNMAP_ICM), icm_unmap, PHASE_ICM_READY, PHASE_OPEN, NO_MAILBOX},
+    {COMMAND(INIT_HCA), firmware_open, PHASE_ICM_READY, PHASE_ICM_READY, IN(PROFILE_SIZE)},
+    {COMMAND(QUERY_HCA), firmware_query_profile, RUNNING, OUT(PROFILE_SIZE)},
+    {COMMAND(CLOSE_HCA), firmware_close, OPEN, NO_MAILBOX},
+    {COMMAND(MAD_IFC), firmware_answer_mad, OPEN, IN(256), OUT(256)},
+    {COMMAND(CONFIG_DEV), firmware_configure_device, OPEN, IN(128)},
+
+    {COMMAND(SW2HW_MPT), mpt_create, OPEN, IN(MPT_SIZE)},
+    {COMMAND(QUERY_MPT), mpt_query, OPEN, OUT(MPT_SIZE)},
+    {COMMAND(HW2SW_MPT), mpt_destroy, OPEN, OUT_IF_0(MPT_SIZE)},
+    {COMMAND(SYNC_TPT), mpt_synchronise, OPEN, NO_MAILBOX},
+
+    {COMMAND(SW2HW_EQ), eq_create, OPEN, IN(EQ_CONTEXT_SIZE)},
+    {COMMAND(QUERY_EQ), eq_query, OPEN, OUT(EQ_CONTEXT_SIZE)},
+    {COMMAND(HW2SW_EQ), eq_destroy, OPEN, OUT_IF_0(EQ_CONTEXT_SIZE)},
+    {COMMAND(MAP_EQ), eq_map_events, OPEN, NO_MAILBOX},
+
+    {COMMAND(SW2HW_CQ), cq_create, OPEN, IN(CQ_CONTEXT_SIZE)},
+    {COMMAND(QUERY_CQ), cq_query, OPEN, OUT(CQ_CONTEXT_SIZE)},
+    {COMMAND(MODIFY_CQ), cq_modify, OPEN, IN(CQ_CONTEXT_SIZE)},
+    {COMMAND(HW2SW_CQ), cq_destroy, OPEN, OUT_IF_0(CQ_CONTEXT_SIZE)},
+
+    {COMMAND(SW2HW_SRQ), srq_create, OPEN, IN(SRQ_CONTEXT_SIZE)},
+    {COMMAND(QUERY_SRQ), srq_query, OPEN, OUT(SRQ_CONTEXT_SIZE)},
+    {COMMAND(ARM_SRQ), srq_arm, OPEN, NO_MAILBOX},
+    {COMMAND(HW2SW_SRQ), srq_destroy, OPEN, OUT_IF_0(SRQ_CONTEXT_SIZE)},
+
+    {COMMAND(RST2INIT_QP), qp_create, OPEN, IN(QP_MAILBOX_SIZE)},
+    {COMMAND(INIT2INIT_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
+    {COMMAND(INIT2RTR_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
+    {COMMAND(RTR2RTS_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
+    {COMMAND(RTS2RTS_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
+    {COMMAND(RTS2SQD_QP), qp_modify, OPEN, NO_MAILBOX},
+    {COMMAND(SQD2SQD_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
+    {COMMAND(SQD2RTS_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
+    {COMMAND(SQERR2RTS_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
+    {COMMAND(2ERR_QP), qp_modify, OPEN, NO_MAILBOX},
+    {COMMAND(2RST_QP), qp_destroy, OPEN, OUT(QP_MAILBOX_SIZE), .variants_without_out = 0xfc},
+    {COMMAND(QUERY_QP), qp_query, OPEN, OUT(QP_MAILBOX_SIZE)},
+    {COMMAND(CONF_SPECIAL_QP), qp_place_special, OPEN, NO_MAILBOX},
+
+    {COMMAND(MGID_HASH), steering_hash, OPEN, IN(sizeof(struct wire_gid))},
+    {COMMAND(READ_MCG), steering_read, OPEN, OUT(MAILBOX_SIZE)},
+    {COMMAND(WRITE_MCG), steering_write, OPEN, IN(MAILBOX_SIZE)},
+
+    {COMMAND(INIT_PORT), port_open, OPEN, NO_MAILBOX},
+    {COMMAND(CLOSE_PORT), port_close, OPEN, NO_MAILBOX},
+    {COMMAND(SET_PORT), port_set, OPEN, IN(MAILBOX_SIZE)},
+    {COMMAND(SET_MCAST_FLTR), port_set_multicast_filter, OPEN, NO_MAILBOX},
+    {COMMAND(SET_VLAN_FLTR), port_set_vlan_filter, OPEN, IN(VLAN_FILTER_SIZE)},
+    {COMMAND(DUMP_ETH_STATS), statistics_dump_port, OPEN, OUT(MAILBOX_SIZE)},
+    {COMMAND(QUERY_IF_STAT), statistics_query_counter, OPEN, OUT(256)},
+    {COMMAND(DIAG_RPRT), statistics_report_diagnostics, OPEN, OUT(DIAGNOSTICS_SIZE)},
+};
+
+static const char *const status_names[] = {
+    [STATUS_INTERNAL_ERROR] = "internal error",
+    [STATUS_BAD_OPCODE] = "bad opcode",
+    [STATUS_BAD_PARAMETER] = "bad parameter",
+    [STATUS_BAD_SYSTEM_STATE] = "bad system state",
+    [STATUS_BAD_RESOURCE] = "bad resource",
+    [STATUS_EXCEEDS_LIMIT] = "exceeds limit",
+    [STATUS_BAD_RESOURCE_STATE] = "bad resource state",
+    [STATUS_BAD_INDEX] = "bad index",
+    [STATUS_ICM_ERROR] = "ICM error",
+    [STATUS_BAD_QP_STATE] = "bad QP state",
+    [STATUS_WINDOWS_BOUND] = "region has windows",
+    [STATUS_BAD_PACKET] = "bad management packet",
+    [STATUS_BAD_SIZE] = "bad size",
+};
+
+/* The commands that lead out of each phase. */
+static const char *const way_forward[] = {
+    [PHASE_RESET] = "RUN_FW",
+    [PHASE_RUNNING] = "SET_ICM_SIZE",
+    [PHASE_ICM_SIZED] = "MAP_ICM_AUX",
+    [PHASE_ICM_READY] = "INIT_HCA",
+};
+
+enum status command_accept(struct command *command, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(command->words, sizeof(command->words), format, arguments);
+    va_end(arguments);
+    return STATUS_OK;
+}
+
+enum status command_refuse(struct command *command, enum status status, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(command->words, sizeof(command->words), format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+void command_add(struct command *command, const char *format, ...)
+{
+    size_t used = strlen(command->words);
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(command->words + used, sizeof(command->words) - used, format, arguments);
+    va_end(arguments);
+}
+
+static const struct command_kind *find_kind(enum opcode opcode)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(kinds); i++) {
+        if (kinds[i].opcode == opcode)
+            return &kinds[i];
+    }
+    return NULL;
+}
+
+static enum status find_mailbox(struct card *card, struct command *command, uint64_t address,
+                                uint32_t size, bool output, uint8_t **mailbox)
+{
+    if (!pci_is_bus_master(card))
+        return command_refuse(command, STATUS_INTERNAL_ERROR,
+                              "bus mastering is off, so the mailbox is out of reach");
+    *mailbox = dma_at(&card->dma, address, size, output);
+    if (!*mailbox)
+        return command_refuse(command, STATUS_BAD_PARAMETER,
+                              "the %s mailbox at %#" PRIx64 " is not in the guest's memory",
+                              output ? "output" : "input", address);
+    return STATUS_OK;
+}
+
+static enum status execute(struct card *card, const struct command_kind *kind,
+                           struct command *command)
+{
+    enum phase phase = card->firmware.phase;
+    uint8_t *in = NULL, *out = NULL;
+    enum status status = STATUS_OK;
+
+    if (phase < kind->earliest)
+        return command_refuse(command, STATUS_BAD_SYSTEM_STATE, "%s must come first",
+                              way_forward[phase]);
+    if (phase > kind->latest)
+        return command_refuse(command, STATUS_BAD_SYSTEM_STATE, "it is too late after %s",
+                              way_forward[kind->latest]);
+    if (kind->in_size)
+        status = find_mailbox(card, command, command->parameter, kind->in_size, false, &in);
+    if (!status && kind->out_size && !(kind->variants_without_out >> command->variant & 1))
+        status = find_mailbox(card, command, command->result, kind->out_size, true, &out);
+    if (status)
+        return status;
+    if (in)
+        memcpy(command->in, in, kind->in_size);
+    status = kind->handle(card, command);
+    if (out && !status)
+        memcpy(out, command->out, kind->out_size);
+    return status;
+}
+
+static enum status execute_and_explain(struct card *card, struct command *command)
+{
+    const struct command_kind *kind = find_kind(command->opcode);
+
+    if (!kind) {
+        log_error("command %#x fails with status 0x02 (bad opcode): this card does not have it",
+                  command->opcode);
+        return STATUS_BAD_OPCODE;
+    }
+
+    enum status status = execute(card, kind, command);
+
+    if (status)
+        log_error("command %s fails with status 0x%02x (%s): %s", kind->name, status,
+                  status_names[status], command->words);
+    else
+        log_call("command %s: %s", kind->name, command->words);
+    return status;
+}
+
+void command_write(struct card *card, uint32_t offset, uint32_t value)
+{
+    uint8_t *hcr = card->command_register.bytes;
+
+    if (offset != HCR_GO) {
+        store_be32(hcr + offset, value);
+        return;
+    }
+    if (!(value & GO_BIT))
+        return;
+
+    bool toggle = value & TOGGLE_BIT;
+    uint16_t token = load_be16(hcr + HCR_TOKEN);
+    struct command command = {
+        .opcode = value & OPCODE_MASK,
+        .variant = value >> VARIANT_SHIFT & 0xf,
+        .modifier = load_be32(hcr + HCR_MODIFIER),
+        .parameter = load_be64(hcr + HCR_INPUT),
+        .result = load_be64(hcr + HCR_OUTPUT),
+    };
+
+    if (toggle == card->command_register.toggle)
+        log_error("command %#x has the toggle bit %d again: it starts at 1 and flips each time",
+                  command.opcode, toggle);
+
+    enum status status = execute_and_explain(card, &command);
+
+    card->command_register.toggle = toggle;
+    store_be64(hcr + HCR_OUTPUT, command.result);
+    store_be32(hcr + HCR_GO, (uint32_t)status << STATUS_SHIFT | (value & (GO_BIT - 1)));
+    if (value & EVENT_BIT)
+        eq_report_command(card, token, status, command.result);
+}

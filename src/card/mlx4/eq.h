@@ -1,0 +1,45 @@
+/* Event queues, and the interrupts that they raise. */
+#pragma once
+
+#include "card/mlx4/command.h"
+
+#define EQ_CONTEXT_SIZE 64
+
+enum event_type {
+    EVENT_COMPLETION = 0x00,
+    EVENT_ESTABLISHED = 0x02,
+    EVENT_DRAINED = 0x03,
+    EVENT_CQ_ERROR = 0x04,
+    EVENT_QP_FATAL = 0x05,
+    EVENT_PORT_CHANGE = 0x09,
+    EVENT_COMMAND = 0x0a,
+    EVENT_EQ_OVERFLOW = 0x0f,
+    EVENT_INVALID_REQUEST = 0x10,
+    EVENT_ACCESS_VIOLATION = 0x11,
+    EVENT_SRQ_FATAL = 0x12,
+    EVENT_LAST_WQE = 0x13,
+    EVENT_SRQ_LIMIT = 0x14,
+    EVENT_TYPES = 64,
+};
+
+enum cq_error { CQ_OVERRUN = 1, CQ_ACCESS_VIOLATION = 2 };
+
+/* The sets have a bit for each EQ. */
+struct events {
+    uint8_t routes[EVENT_TYPES]; /* the EQ for each type; 0, a reserved one, for none */
+    uint64_t existing;
+    uint64_t asserting; /* INTx */
+    uint64_t awaited;   /* not armed again since INTx was cleared */
+};
+
+command_handler eq_create, eq_query, eq_destroy, eq_map_events;
+
+void eq_doorbell(struct card *card, uint32_t number, uint32_t value);
+void eq_clear_line(struct card *card);
+
+/* An event about a QP or an SRQ. */
+void eq_report(struct card *card, enum event_type type, uint32_t number);
+void eq_report_completion(struct card *card, uint32_t eq, uint32_t cq);
+void eq_report_cq_error(struct card *card, uint32_t cq, enum cq_error error);
+void eq_report_command(struct card *card, uint16_t token, enum status status, uint64_t result);
+void eq_report_port(struct card *card, bool up);

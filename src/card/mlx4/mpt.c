@@ -1,0 +1,340 @@
+#include "card/mlx4/card.h"
+
+#include <stdlib.h>
+
+enum {
+    MPT_FLAGS = 0,
+    MPT_QP_FLAGS = 4,
+    MPT_KEY = 8,
+    MPT_PD = 12,
+    MPT_START = 16,
+    MPT_LENGTH = 24,
+    MPT_MTT = 44,
+    MPT_MTT_COUNT = 52,
+    MPT_LOG_PAGE_SIZE = 56,
+};
+
+enum {
+    FLAG_REGION = 1 << 8,
+    FLAG_PHYSICAL = 1 << 9,
+    FLAG_ACCESS_SHIFT = 11, /* local write, remote read, remote write, atomic */
+    FLAG_BIND = 1 << 15,
+    QP_FLAG_TYPE_2 = 1 << 7,
+    PD_MASK = 0x1ffff,
+    PD_FLAG_FAST = 1 << 27,
+    PD_FLAG_REMOTE = 1 << 28, /* a fast registration may grant remote access */
+};
+
+/* The top of an entry's first byte. */
+enum { STATE_MASK = 0xf0, STATE_VALID = 0x00, STATE_FREE = 0x30, STATE_SOFTWARE = 0xf0 };
+
+enum { MAX_LOG_PAGE_SIZE = 43 };
+
+struct mpt {
+    struct pages pages;
+    uint32_t mtt_count; /* the room for a fast registration */
+    bool physical;
+    bool may_be_remote;
+    bool released; /* HW2SW_MPT left it in ICM, where the driver may revive it */
+};
+
+enum status mpts_open(struct card *card, struct command *command, uint64_t base, unsigned log_count)
+{
+    if (log_count > LOG_MAX_MPTS)
+        return command_refuse(command, STATUS_EXCEEDS_LIMIT, "2^%u MPTs is more than 2^%d",
+                              log_count, LOG_MAX_MPTS);
+
+    uint32_t count = 1U << log_count;
+
+    card->mpts = (struct mpts){.base = base, .entries = calloc(count, sizeof(struct mpt))};
+    card->hca.keys = (struct hca_key_table){calloc(count, sizeof(struct hca_key)), .count = count};
+    if (!card->mpts.entries || !card->hca.keys.entries)
+        return command_refuse(command, STATUS_INTERNAL_ERROR, "out of memory");
+    return STATUS_OK;
+}
+
+void mpts_close(struct card *card)
+{
+    free(card->mpts.entries);
+    free(card->hca.keys.entries);
+    memset(&card->mpts, 0, sizeof(card->mpts));
+    card->hca.keys = (struct hca_key_table){0};
+}
+
+/* Contexts and segments give the same four rights in the same order. */
+static unsigned decode_access(unsigned bits)
+{
+    return (bits & 1 ? HCA_LOCAL_WRITE : 0) | (bits & 2 ? HCA_REMOTE_READ : 0) |
+           (bits & 4 ? HCA_REMOTE_WRITE : 0) | (bits & 8 ? HCA_REMOTE_ATOMIC : 0);
+}
+
+unsigned mpt_segment_access(uint32_t word)
+{
+    return decode_access(word >> 28);
+}
+
+/* An entry holds its key rotated, so that the index comes last. */
+static uint32_t key_of(const uint8_t *entry)
+{
+    uint32_t rotated = load_be32(entry + MPT_KEY);
+
+    return rotated << 8 | rotated >> 24;
+}
+
+static uint8_t *entry_in_icm(struct card *card, uint32_t index)
+{
+    return icm_at(card, card->mpts.base + (uint64_t)index * MPT_SIZE, MPT_SIZE);
+}
+
+static bool check_page_size(struct card *card, uint32_t log_size)
+{
+    return (log_size >= LOG_PAGE_SIZE && log_size <= MAX_LOG_PAGE_SIZE) ||
+           card_fault(card, "pages cannot have 2^%u bytes", log_size);
+}
+
+static void place_region(struct hca_key *key, const struct mpt *mpt, uint64_t start,
+                         uint64_t length)
+{
+    key->iova = start;
+    key->length = length;
+    key->base = mpt->physical ? start : start % (1ULL << mpt->pages.log_size);
+    hca_key_publish(key);
+}
+
+static enum hca_key_kind kind_of(const uint8_t *entry)
+{
+    if (load_be32(entry + MPT_FLAGS) & FLAG_REGION)
+        return load_be32(entry + MPT_PD) & PD_FLAG_FAST ? HCA_KEY_FAST_REGION : HCA_KEY_REGION;
+    return load_be32(entry + MPT_QP_FLAGS) & QP_FLAG_TYPE_2 ? HCA_KEY_WINDOW_2 : HCA_KEY_WINDOW_1;
+}
+
+/* Fills a free key from an entry. Returns false after card_fault(). */
+static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
+{
+    uint32_t flags = load_be32(entry + MPT_FLAGS), pd = load_be32(entry + MPT_PD);
+    uint32_t log_page_size = load_be32(entry + MPT_LOG_PAGE_SIZE);
+    bool has_memory = flags & FLAG_REGION && (entry[0] & STATE_MASK) != STATE_FREE;
+    struct hca_key *key = &card->hca.keys.entries[index];
+    struct mpt *mpt = &card->mpts.entries[index];
+
+    if (hca_key_slot(&card->hca.keys, key_of(entry)) != index)
+        return card_fault(card, "its key field, %#x, does not end in its index",
+                          load_be32(entry + MPT_KEY));
+    if (has_memory && !(flags & FLAG_PHYSICAL) && !check_page_size(card, log_page_size))
+        return false;
+    *mpt = (struct mpt){
+        .pages = {load_be64(entry + MPT_MTT), log_page_size},
+        .mtt_count = load_be32(entry + MPT_MTT_COUNT),
+        .physical = flags & FLAG_PHYSICAL,
+        .may_be_remote = pd & PD_FLAG_REMOTE,
+    };
+    *key = (struct hca_key){
+        .kind = kind_of(entry),
+        .backing = HCA_BACKING_PAGED,
+        .access =
+            decode_access(flags >> FLAG_ACCESS_SHIFT) | (flags & FLAG_BIND ? HCA_MAY_BIND : 0),
+        .key = key_of(entry),
+        .pd = pd & PD_MASK,
+        .handle = index,
+    };
+    if (has_memory)
+        place_region(key, mpt, load_be64(entry + MPT_START), load_be64(entry + MPT_LENGTH));
+    return true;
+}
+
+enum status mpt_create(struct card *card, struct command *command)
+{
+    static const char *const kinds[] = {
+        [HCA_KEY_REGION] = "region",
+        [HCA_KEY_FAST_REGION] = "region for fast registration",
+        [HCA_KEY_WINDOW_1] = "type 1 window",
+        [HCA_KEY_WINDOW_2] = "type 2 window",
+    };
+    uint32_t index = command->modifier;
+
+    if (index >= card->hca.keys.count)
+        return command_refuse(command, STATUS_BAD_INDEX, "MPT %#x is past the %u of INIT_HCA",
+                              index, card->hca.keys.count);
+    if (index < 1 << LOG_RESERVED_MPTS)
+        return command_refuse(command, STATUS_BAD_RESOURCE, "MPT %#x is among the %u reserved ones",
+                              index, 1 << LOG_RESERVED_MPTS);
+
+    const struct hca_key *key = &card->hca.keys.entries[index];
+    uint8_t *entry = entry_in_icm(card, index);
+
+    if (key->kind != HCA_KEY_FREE)
+        return command_refuse(command, STATUS_BAD_RESOURCE_STATE, "MPT %#x is already in use",
+                              index);
+    if (!entry || !load_entry(card, index, command->in))
+        return command_refuse(command, entry ? STATUS_BAD_PARAMETER : STATUS_ICM_ERROR,
+                              "MPT %#x: %s", index, card->fault);
+    memcpy(entry, command->in, MPT_SIZE);
+    entry[0] = key->valid ? STATE_VALID : STATE_FREE;
+    card->mpts.used = MAX(card->mpts.used, index + 1);
+    return command_accept(
+        command, "%s%s, key %#x, PD %u, %#" PRIx64 " bytes at %#" PRIx64 ", access%s%s%s%s%s",
+        card->mpts.entries[index].physical ? "physical " : "", kinds[key->kind], key->key, key->pd,
+        key->length, key->iova, key->access & HCA_LOCAL_WRITE ? " local-write" : " local-read",
+        key->access & HCA_REMOTE_READ ? " remote-read" : "",
+        key->access & HCA_REMOTE_WRITE ? " remote-write" : "",
+        key->access & HCA_REMOTE_ATOMIC ? " atomic" : "",
+        key->access & HCA_MAY_BIND ? " bind" : "");
+}
+
+enum status mpt_query(struct card *card, struct command *command)
+{
+    uint32_t index = command->modifier;
+
+    if (index >= card->hca.keys.count || card->hca.keys.entries[index].kind == HCA_KEY_FREE)
+        return command_refuse(
+            command, index < card->hca.keys.count ? STATUS_BAD_RESOURCE_STATE : STATUS_BAD_INDEX,
+            "the card has no MPT %#x", index);
+
+    const struct hca_key *key = &card->hca.keys.entries[index];
+    const uint8_t *entry = entry_in_icm(card, index);
+
+    if (!entry)
+        return command_refuse(command, STATUS_ICM_ERROR, "MPT %#x: %s", index, card->fault);
+    memcpy(command->out, entry, MPT_SIZE);
+    command->out[0] = key->valid ? STATE_VALID : STATE_FREE;
+    store_be32(command->out + MPT_KEY, key->key >> 8 | key->key << 24);
+    store_be64(command->out + MPT_START, key->iova);
+    store_be64(command->out + MPT_LENGTH, key->length);
+    return command_accept(command, "key %#x", key->key);
+}
+
+enum status mpt_destroy(struct card *card, struct command *command)
+{
+    enum status status = mpt_query(card, command);
+
+    if (status)
+        return status;
+
+    struct hca_key *key = &card->hca.keys.entries[command->modifier];
+
+    if (key->windows)
+        return command_refuse(command, STATUS_WINDOWS_BOUND, "%u windows are bound to key %#x",
+                              key->windows, key->key);
+    hca_key_withdraw(&card->hca, key);
+    key->kind = HCA_KEY_FREE;
+    card->mpts.entries[command->modifier].released = true;
+    entry_in_icm(card, command->modifier)[0] = STATE_SOFTWARE;
+    return STATUS_OK;
+}
+
+/* To register a region anew, Linux edits its released entry in ICM and marks it valid. */
+enum status mpt_synchronise(struct card *card, struct command *command)
+{
+    unsigned revived = 0;
+
+    for (uint32_t index = 0; index < card->mpts.used; index++) {
+        const uint8_t *place =
+            card->mpts.entries[index].released ? entry_in_icm(card, index) : NULL;
+        uint8_t entry[MPT_SIZE];
+
+        if (!place)
+            continue;
+        memcpy(entry, place, MPT_SIZE);
+        if ((entry[0] & STATE_MASK) == STATE_VALID && kind_of(entry) == HCA_KEY_REGION &&
+            key_of(entry) == card->hca.keys.entries[index].key)
+            revived += load_entry(card, index, entry);
+    }
+    return command_accept(command, "%u regions are read back from ICM", revived);
+}
+
+void *mpt_translate(struct hca *hca, const struct hca_key *key, uint64_t position, uint32_t *length,
+                    bool writing)
+{
+    struct card *card = container_of(hca, struct card, hca);
+    const struct mpt *mpt = &card->mpts.entries[key->handle];
+
+    if (!mpt->physical)
+        return pages_span(card, &mpt->pages, position, length, writing);
+
+    uint8_t *bytes = dma_span(&card->dma, position, length, writing);
+
+    if (!bytes)
+        card_fault(card, "bus address %#" PRIx64 " is not in the guest's memory", position);
+    return bytes;
+}
+
+bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t *buffer,
+              uint32_t length, bool to_guest)
+{
+    struct hca_key_use use = {
+        .key = sge->key,
+        .pd = pd,
+        .right = to_guest ? HCA_LOCAL_WRITE : 0,
+        .address = sge->address,
+        .length = length,
+    };
+    struct hca_diagnosis why;
+    const struct hca_key *key = hca_key_check(&card->hca.keys, &use, &why);
+
+    if (!key) {
+        hca_explain(&why, card->fault, sizeof(card->fault));
+        return false;
+    }
+    for (uint32_t done = 0, piece; done < length; done += piece) {
+        piece = length - done;
+
+        uint8_t *guest = mpt_translate(&card->hca, key, key->base + sge->address - key->iova + done,
+                                       &piece, to_guest);
+
+        if (!guest)
+            return false;
+        memcpy(to_guest ? guest : buffer + done, to_guest ? buffer + done : guest, piece);
+    }
+    return true;
+}
+
+static bool copy_page_list(struct card *card, const struct mpt *mpt, uint64_t list, uint32_t count)
+{
+    for (uint64_t offset = 0; offset < (uint64_t)count * MTT_SIZE; offset += MTT_SIZE) {
+        const uint8_t *from = dma_at(&card->dma, list + offset, MTT_SIZE, false);
+        uint8_t *to = icm_at(card, card->icm.mtts + mpt->pages.mtt + offset, MTT_SIZE);
+
+        if (!from)
+            return card_fault(card, "the page list at %#" PRIx64 " is not in the guest's memory",
+                              list);
+        if (!to)
+            return false;
+        memmove(to, from, MTT_SIZE);
+    }
+    return true;
+}
+
+bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment)
+{
+    unsigned access = mpt_segment_access(load_be32(segment));
+    uint32_t new_key = load_be32(segment + 4), log_page_size = load_be32(segment + 36);
+    uint64_t start = load_be64(segment + 16), length = load_be64(segment + 24);
+    uint32_t index = hca_key_slot(&card->hca.keys, new_key);
+    struct hca_key *key = &card->hca.keys.entries[index];
+    struct mpt *mpt = &card->mpts.entries[index];
+
+    if (key->kind != HCA_KEY_FAST_REGION || key->key >> 8 != new_key >> 8 || key->pd != pd ||
+        mpt->physical)
+        return card_fault(card, "key %#x names no region for fast registration in PD %u", new_key,
+                          pd);
+    if (key->valid || key->windows)
+        return card_fault(card, "key %#x is still valid: invalidate it first", key->key);
+    if (access & HCA_REMOTE_ACCESS && !mpt->may_be_remote)
+        return card_fault(card, "the MPT entry of key %#x does not allow remote access", new_key);
+    if (!check_page_size(card, log_page_size))
+        return false;
+
+    uint64_t page_size = 1ULL << log_page_size, offset = start % page_size;
+    uint64_t pages = length / page_size + (offset + length % page_size + page_size - 1) / page_size;
+
+    if (pages > mpt->mtt_count)
+        return card_fault(card, "key %#x has room for %u pages, not %" PRIu64, new_key,
+                          mpt->mtt_count, pages);
+    if (!copy_page_list(card, mpt, load_be64(segment + 8), pages))
+        return false;
+    mpt->pages.log_size = log_page_size;
+    key->key = new_key;
+    key->access = access;
+    place_region(key, mpt, start, length);
+    return true;
+}

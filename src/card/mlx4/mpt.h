@@ -1,0 +1,33 @@
+/* The memory protection table: regions and windows, as entries of the engine's key table. */
+#pragma once
+
+#include "card/mlx4/icm.h"
+#include "hca/qp.h"
+
+#define MPT_SIZE 64
+
+struct mpts {
+    uint64_t base;       /* in ICM */
+    struct mpt *entries; /* beside the engine's keys */
+    uint32_t used;       /* no entry from here on has been touched */
+};
+
+enum status mpts_open(struct card *card, struct command *command, uint64_t base,
+                      unsigned log_count);
+void mpts_close(struct card *card);
+
+command_handler mpt_create, mpt_query, mpt_destroy, mpt_synchronise;
+
+/* See hca_face.translate. Returns NULL after card_fault(). */
+void *mpt_translate(struct hca *hca, const struct hca_key *key, uint64_t position, uint32_t *length,
+                    bool writing);
+
+/* Copies the first `length` bytes of an SGE in or out. Returns false after card_fault(). */
+bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t *buffer,
+              uint32_t length, bool to_guest);
+
+/* The access that the first word of a bind or fast-registration segment grants. */
+unsigned mpt_segment_access(uint32_t word);
+
+/* Carries out a WQE's fast-registration segment. Returns false after card_fault(). */
+bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment);

@@ -1,0 +1,112 @@
+#include "card/mlx4/ethernet.h"
+#include "card/mlx4/roce.h"
+#include "card/mlx4/tap.h"
+
+enum { SENDER_SIZE = 4, FROM_THE_WIRE = 0 };
+
+void port_follow_carrier(struct card *card)
+{
+    bool up = card->port.open && ether_has_carrier(&card->ether);
+
+    if (up != card->port.up) {
+        card->port.up = up;
+        log_call("port: the link is %s", up ? "up" : "down");
+        eq_report_port(card, up);
+    }
+}
+
+bool port_is_congested(const struct card *card, const uint8_t *destination)
+{
+    return ether_queue_is_congested(&card->port.loopback) ||
+           (ether_queue_is_congested(&card->ether.out) &&
+            !(destination && port_has_mac(&card->port, destination)));
+}
+
+static bool loop_back(struct qp *qp, const uint8_t *frame, size_t size)
+{
+    uint8_t *place = ether_queue_add(&qp->card->port.loopback, SENDER_SIZE + size);
+
+    if (place) {
+        store_be32(place, qp->number);
+        memcpy(place + SENDER_SIZE, frame, size);
+    }
+    return place;
+}
+
+static bool send_on_wire(struct card *card, uint8_t *frame, size_t size)
+{
+    if (size < WIRE_MIN_FRAME_SIZE) {
+        memset(frame + size, 0, WIRE_MIN_FRAME_SIZE - size);
+        size = WIRE_MIN_FRAME_SIZE;
+    }
+    if (!ether_send(&card->ether, frame, size))
+        return false;
+    statistics_count_frame(&card->statistics.sent, frame, size);
+    return true;
+}
+
+void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce)
+{
+    struct card *card = qp->card;
+    bool sent = false;
+
+    if (!card->port.open) {
+        log_call("QP %#x sends a frame, but the port is closed", qp->number);
+    } else if (size + WIRE_FCS_SIZE > card->port.mtu) {
+        log_error("QP %#x loses a frame: with its FCS it has %zu bytes, and the port's MTU is %u",
+                  qp->number, size + WIRE_FCS_SIZE, card->port.mtu);
+    } else if (is_roce && port_has_mac(&card->port, frame)) {
+        sent = loop_back(qp, frame, size);
+    } else {
+        if (is_roce && wire_mac_is_multicast(frame))
+            loop_back(qp, frame, size);
+        sent = send_on_wire(card, frame, size);
+    }
+    if (sent && unlikely(card->tap))
+        card_tap_record(card, frame, size);
+    if (sent)
+        statistics_count_for_qp(&card->statistics, qp->counter, SENT, size);
+    else
+        card->statistics.dropped_sends++;
+}
+
+static void deliver(struct card *card, const uint8_t *bytes, size_t size, uint32_t sender)
+{
+    struct wire_frame frame;
+
+    if (wire_frame_parse(&frame, bytes, size) < 0 || size + WIRE_FCS_SIZE > card->port.mtu) {
+        log_packet("port: dropping a frame of %zu bytes, for its length", size);
+        card->statistics.bad_lengths++;
+        return;
+    }
+    if (sender == FROM_THE_WIRE)
+        statistics_count_frame(&card->statistics.received, bytes, size);
+    if (!roce_receive(card, &frame, bytes, size, sender) && sender == FROM_THE_WIRE)
+        ethernet_receive(card, &frame, bytes, size);
+}
+
+void port_receive(void *context, uint8_t *frame, size_t size)
+{
+    struct card *card = context;
+
+    if (unlikely(card->tap))
+        card_tap_record(card, frame, size);
+    if (card->port.open)
+        deliver(card, frame, size, FROM_THE_WIRE);
+}
+
+bool port_deliver_loopback(struct card *card)
+{
+    struct ether_queue *queue = &card->port.loopback;
+    bool was_congested = ether_queue_is_congested(queue);
+    uint8_t copy[SENDER_SIZE + MAX_PORT_MTU], *record;
+
+    /* A frame may be answered at once, which adds to the queue and may move it. */
+    for (ssize_t left = ether_queue_size(queue), size;
+         left > 0 && (size = ether_queue_peek(queue, &record)) > 0; left -= size) {
+        memcpy(copy, record, size);
+        ether_queue_pop(queue);
+        deliver(card, copy + SENDER_SIZE, size - SENDER_SIZE, load_be32(copy));
+    }
+    return was_congested;
+}

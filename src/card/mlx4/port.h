@@ -1,0 +1,73 @@
+/* The Ethernet port: its tables and filters (port_tables.c), and where frames go (port.c). */
+#pragma once
+
+#include "card/mlx4/command.h"
+#include "link/ether/ether.h"
+#include "wire/frame.h"
+
+#define FLOW_LABEL_MASK 0xfffff
+
+enum {
+    PORT_NUMBER = 1,
+    LOG_PORT_TABLE_SIZE = 7, /* MACs, VLANs and GIDs */
+    PORT_TABLE_SIZE = 1 << LOG_PORT_TABLE_SIZE,
+    MAX_MULTICAST_MACS = 256,
+    VLAN_FILTER_SIZE = 512,
+    MAX_PORT_MTU = 9900, /* for a frame with its FCS, as SET_PORT counts it */
+};
+
+struct port {
+    bool open; /* from INIT_PORT to CLOSE_PORT */
+    bool up;   /* and it has a carrier */
+    uint16_t mtu;
+    uint32_t gsi_qp;
+
+    /* Entries are as SET_PORT gives them, with their valid bits. */
+    uint64_t macs[PORT_TABLE_SIZE];
+    uint32_t vlans[PORT_TABLE_SIZE];
+    struct port_gid {
+        struct wire_gid gid;
+        uint8_t roce_version; /* 0 if the entry is empty */
+    } gids[PORT_TABLE_SIZE];
+
+    bool filters_vlans, filters_multicast;
+    uint8_t vlan_filter[VLAN_FILTER_SIZE];
+    uint32_t multicast_count; /* past the size of the list, everything passes */
+    uint64_t multicast_macs[MAX_MULTICAST_MACS];
+
+    struct ether_queue loopback; /* each frame comes after the number of the QP that sent it */
+};
+
+command_handler port_query, port_open, port_close, port_set;
+command_handler port_set_multicast_filter, port_set_vlan_filter;
+
+/* Refuses a command unless the low byte of its input modifier names the port. */
+enum status port_check_number(struct command *command);
+
+void port_init(struct card *card);
+bool port_admits_vlan(const struct port *port, uint16_t id);
+bool port_has_mac(const struct port *port, const uint8_t mac[WIRE_MAC_SIZE]);
+bool port_admits_multicast(const struct port *port, const uint8_t mac[WIRE_MAC_SIZE]);
+bool port_has_gid(const struct port *port, const struct wire_gid *gid, unsigned roce_version);
+bool port_find_vlan(const struct port *port, unsigned index, uint16_t *id);
+
+/* Sets a path's source and RoCE version from the tables. Returns what is wrong, or NULL. */
+const char *port_fill_source(const struct port *port, unsigned gid_index, unsigned mac_index,
+                             struct wire_path *path);
+
+/* Raises the event if the link has come up or gone down. */
+void port_follow_carrier(struct card *card);
+
+/* Whether a sender that can wait should. `destination` is a MAC, or NULL if it is not known. */
+bool port_is_congested(const struct card *card, const uint8_t *destination);
+
+struct qp;
+
+/* Sends a frame, whose buffer must have room for padding. RoCE for this port comes back. */
+void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce);
+
+/* Takes a frame from the wire, for ether_receive(). */
+void port_receive(void *context, uint8_t *frame, size_t size);
+
+/* Delivers what the port has sent to itself. Returns whether that ended congestion. */
+bool port_deliver_loopback(struct card *card);

@@ -1,0 +1,247 @@
+#include "card/mlx4/card.h"
+
+#define MAC_VALID  (1ULL << 63)
+#define VLAN_VALID (1U << 31)
+#define MAC_MASK   0xffffffffffffULL
+
+enum { DEFAULT_MTU = 1500 + WIRE_ETHERNET_SIZE + WIRE_VLAN_SIZE + WIRE_FCS_SIZE };
+
+/* What SET_PORT sets: the second byte of its input modifier. */
+enum { SET_GENERAL = 0x0, SET_MACS = 0x2, SET_VLANS = 0x3, SET_V1_GIDS = 0x5, SET_GIDS = 0xd };
+
+static uint64_t mac_value(const uint8_t mac[WIRE_MAC_SIZE])
+{
+    return (uint64_t)load_be16(mac) << 32 | load_be32(mac + 2);
+}
+
+void port_init(struct card *card)
+{
+    card->port.mtu = DEFAULT_MTU;
+}
+
+enum status port_check_number(struct command *command)
+{
+    if ((command->modifier & 0xff) == PORT_NUMBER)
+        return STATUS_OK;
+    return command_refuse(command, STATUS_BAD_PARAMETER, "the card has port 1, not port %u",
+                          command->modifier & 0xff);
+}
+
+enum status port_query(struct card *card, struct command *command)
+{
+    enum { LINK_UP = 0x80, TYPE_ETHERNET = 0x02, MTU_4096 = 5, SPEED_40_GBIT = 0x40, WIDTH_4X = 2 };
+    bool up = card->port.open && ether_has_carrier(&card->ether);
+    uint8_t *out = command->out;
+
+    if (port_check_number(command))
+        return STATUS_BAD_PARAMETER;
+    out[0x00] = TYPE_ETHERNET | (up ? LINK_UP : 0);
+    out[0x01] = MTU_4096;
+    store_be16(out + 0x02, MAX_PORT_MTU - WIRE_ETHERNET_SIZE - 2 * WIRE_VLAN_SIZE - WIRE_FCS_SIZE);
+    out[0x05] = SPEED_40_GBIT;
+    out[0x06] = WIDTH_4X;
+    out[0x07] = LOG_PORT_TABLE_SIZE << 4; /* GIDs, and one P_Key */
+    out[0x0a] = LOG_PORT_TABLE_SIZE << 4 | LOG_PORT_TABLE_SIZE;
+    out[0x0b] = 1; /* virtual lanes */
+    store_be64(out + 0x10, mac_value(card->mac));
+    return command_accept(command, "Ethernet, MAC %012" PRIx64 ", link %s", mac_value(card->mac),
+                          up ? "up" : "down");
+}
+
+enum status port_open(struct card *card, struct command *command)
+{
+    if (port_check_number(command))
+        return STATUS_BAD_PARAMETER;
+    card->port.open = true;
+    return command_accept(command, "frames may flow");
+}
+
+enum status port_close(struct card *card, struct command *command)
+{
+    if (port_check_number(command))
+        return STATUS_BAD_PARAMETER;
+    card->port.open = false;
+    return command_accept(command, "frames stop");
+}
+
+static enum status set_general(struct port *port, struct command *command)
+{
+    enum { SETS_MTU = 1 };
+    uint16_t mtu = command->in[3] & SETS_MTU ? load_be16(command->in + 6) : port->mtu;
+
+    if (mtu > MAX_PORT_MTU)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "MTU %u is over %d", mtu,
+                              MAX_PORT_MTU);
+    port->mtu = mtu;
+    return command_accept(command, "frames of up to %u bytes", mtu);
+}
+
+static enum status set_macs(struct port *port, struct command *command)
+{
+    command_accept(command, "the MAC table:");
+    for (unsigned i = 0; i < PORT_TABLE_SIZE; i++) {
+        port->macs[i] = load_be64(command->in + i * sizeof(uint64_t)) & (MAC_VALID | MAC_MASK);
+        if (port->macs[i] & MAC_VALID)
+            command_add(command, " [%u] %012llx", i, port->macs[i] & MAC_MASK);
+    }
+    return STATUS_OK;
+}
+
+static enum status set_vlans(struct port *port, struct command *command)
+{
+    command_accept(command, "the VLAN table:");
+    for (unsigned i = 0; i < PORT_TABLE_SIZE; i++) {
+        port->vlans[i] = load_be32(command->in + i * sizeof(uint32_t));
+        if (port->vlans[i] & VLAN_VALID)
+            command_add(command, " [%u] %u", i, port->vlans[i] & WIRE_VLAN_ID_MASK);
+    }
+    return STATUS_OK;
+}
+
+static enum status set_gids(struct port *port, struct command *command, bool with_versions)
+{
+    enum { LONG_ENTRY_SIZE = 32, ENTRY_VERSION = 27 };
+    char text[WIRE_GID_TEXT_SIZE];
+
+    command_accept(command, "the GID table:");
+    for (unsigned i = 0; i < PORT_TABLE_SIZE; i++) {
+        struct port_gid *entry = &port->gids[i];
+        const uint8_t *in =
+            command->in + i * (with_versions ? LONG_ENTRY_SIZE : sizeof(entry->gid));
+
+        memcpy(&entry->gid, in, sizeof(entry->gid));
+        entry->roce_version =
+            with_versions && in[ENTRY_VERSION] == WIRE_ROCE_V2 ? WIRE_ROCE_V2 : WIRE_ROCE_V1;
+        if (wire_gid_is_zero(&entry->gid))
+            entry->roce_version = 0;
+        else
+            command_add(command, " [%u] v%u %s", i, entry->roce_version,
+                        wire_gid_format(&entry->gid, text));
+    }
+    return STATUS_OK;
+}
+
+enum status port_set(struct card *card, struct command *command)
+{
+    enum { FOR_ETHERNET = 1 };
+    uint32_t subject = command->modifier >> 8;
+
+    if (port_check_number(command))
+        return STATUS_BAD_PARAMETER;
+    if (command->variant != FOR_ETHERNET)
+        return command_refuse(command, STATUS_BAD_PARAMETER,
+                              "an Ethernet port needs opcode modifier 1, not %u", command->variant);
+    switch (subject) {
+    case SET_GENERAL:
+        return set_general(&card->port, command);
+    case SET_MACS:
+        return set_macs(&card->port, command);
+    case SET_VLANS:
+        return set_vlans(&card->port, command);
+    case SET_V1_GIDS:
+    case SET_GIDS:
+        return set_gids(&card->port, command, subject == SET_GIDS);
+    default:
+        return command_refuse(command, STATUS_BAD_PARAMETER, "setting %#x is not modelled",
+                              subject);
+    }
+}
+
+enum status port_set_multicast_filter(struct card *card, struct command *command)
+{
+    enum { ADD, DISABLE, ENABLE };
+    struct port *port = &card->port;
+    bool clear = command->parameter >> 63;
+
+    if (port_check_number(command))
+        return STATUS_BAD_PARAMETER;
+    if (command->variant > ENABLE)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "opcode modifier %u is not 0, 1 or 2",
+                              command->variant);
+    if (command->variant != ADD) {
+        port->filters_multicast = command->variant == ENABLE;
+        return command_accept(command, "the filter is %s", port->filters_multicast ? "on" : "off");
+    }
+    if (clear)
+        port->multicast_count = 0;
+    if (port->multicast_count < MAX_MULTICAST_MACS)
+        port->multicast_macs[port->multicast_count] = command->parameter & MAC_MASK;
+    port->multicast_count += port->multicast_count <= MAX_MULTICAST_MACS;
+    return command_accept(command, "admit %s%012llx", clear ? "only " : "",
+                          command->parameter & MAC_MASK);
+}
+
+/* The filter is a bitmap whose last word holds the first ids. */
+enum status port_set_vlan_filter(struct card *card, struct command *command)
+{
+    if (port_check_number(command))
+        return STATUS_BAD_PARAMETER;
+    memcpy(card->port.vlan_filter, command->in, VLAN_FILTER_SIZE);
+    card->port.filters_vlans = true;
+    command_accept(command, "admit untagged frames, and VLANs:");
+    for (unsigned id = 1; id <= WIRE_VLAN_ID_MASK; id++) {
+        if (port_admits_vlan(&card->port, id))
+            command_add(command, " %u", id);
+    }
+    return STATUS_OK;
+}
+
+bool port_admits_vlan(const struct port *port, uint16_t id)
+{
+    return !port->filters_vlans || id == 0 ||
+           port->vlan_filter[VLAN_FILTER_SIZE - 1 - id / 8] >> id % 8 & 1;
+}
+
+static bool is_listed(const uint64_t *list, uint32_t count, uint64_t value)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        if (list[i] == value)
+            return true;
+    }
+    return false;
+}
+
+bool port_has_mac(const struct port *port, const uint8_t mac[WIRE_MAC_SIZE])
+{
+    return is_listed(port->macs, PORT_TABLE_SIZE, MAC_VALID | mac_value(mac));
+}
+
+bool port_admits_multicast(const struct port *port, const uint8_t mac[WIRE_MAC_SIZE])
+{
+    return !port->filters_multicast || port->multicast_count > MAX_MULTICAST_MACS ||
+           is_listed(port->multicast_macs, port->multicast_count, mac_value(mac));
+}
+
+bool port_has_gid(const struct port *port, const struct wire_gid *gid, unsigned roce_version)
+{
+    for (unsigned i = 0; i < PORT_TABLE_SIZE; i++) {
+        if (port->gids[i].roce_version == roce_version && wire_gid_equal(&port->gids[i].gid, gid))
+            return true;
+    }
+    return false;
+}
+
+bool port_find_vlan(const struct port *port, unsigned index, uint16_t *id)
+{
+    uint32_t entry = port->vlans[index % PORT_TABLE_SIZE];
+
+    *id = entry & WIRE_VLAN_ID_MASK;
+    return entry & VLAN_VALID;
+}
+
+const char *port_fill_source(const struct port *port, unsigned gid_index, unsigned mac_index,
+                             struct wire_path *path)
+{
+    const struct port_gid *entry = &port->gids[gid_index % PORT_TABLE_SIZE];
+    uint64_t mac = port->macs[mac_index % PORT_TABLE_SIZE];
+
+    if (!entry->roce_version)
+        return "its GID index names an empty entry of the port's table";
+    if (!(mac & MAC_VALID))
+        return "its source MAC index names an empty entry of the port's table";
+    path->local = entry->gid;
+    path->roce_version = entry->roce_version;
+    store_be16(path->local_mac, mac >> 32);
+    store_be32(path->local_mac + 2, mac);
+    return NULL;
+}

@@ -1,0 +1,73 @@
+/* Queue pairs: the commands that change them (qp.c), and their work for the engine (face.c). */
+#pragma once
+
+#include "card/ethernet/offload.h"
+#include "card/mlx4/request.h"
+#include "card/mlx4/srq.h"
+
+/* A QP command's mailbox is a mask of optional parameters, and then the context. */
+enum {
+    QP_MAILBOX_SIZE = 256,
+    QP_CONTEXT_AT = 8,
+    QP_CONTEXT_SIZE = QP_MAILBOX_SIZE - QP_CONTEXT_AT
+};
+
+struct qp {
+    struct hca_qp_shared shared;
+    struct hca_qp engine;
+    struct card *card;
+    uint32_t number;
+    uint8_t context[QP_CONTEXT_SIZE]; /* as the commands so far have left it */
+
+    /* Read from the context. */
+    enum service service;
+    uint32_t uar, send_cq, receive_cq, srq;
+    uint64_t record; /* the bus address of the count of receives posted */
+    uint16_t entropy;
+    uint8_t mac_index, counter;
+    bool has_srq, may_register, keeps_vlan;
+    bool spreads; /* it has no queues, and passes frames on by `rss` */
+    struct rss rss;
+
+    struct send_queue sends;
+    struct request request; /* the one last asked for */
+    uint32_t request_index;
+    bool has_request;
+
+    struct ring receives;
+    uint16_t receives_taken;
+    struct receive receive; /* the one last taken */
+
+    struct list failed_node, paused_node;
+};
+
+extern const struct hca_face qp_face;
+
+command_handler qp_create, qp_modify, qp_query, qp_destroy, qp_place_special;
+
+/* The bits of a number above the size of the table are the driver's, and must match too. */
+struct qp *qp_find(const struct card *card, uint32_t number);
+void qp_free(void *object);
+
+void qp_doorbell(struct card *card, uint32_t uar, uint32_t number);
+
+/* Whether its own receive queue holds a WQE. */
+bool qp_has_receives(const struct qp *qp);
+
+/* Takes the next receive into `qp->receive`. Returns false if there is none. */
+bool qp_take_receive(struct qp *qp);
+
+/* Call when a QP may have entered ERR: it must then flush receives as they are posted. */
+void qp_watch(struct qp *qp);
+
+/* Completes the receive last taken, with an entry that lacks the QP's number and the WQE's index.
+ */
+void qp_complete_receive(struct qp *qp, uint8_t entry[RING_ENTRY_SIZE], bool solicited);
+
+/* Fails it instead, for the reason given to card_fault(). */
+void qp_fail_receive(struct qp *qp, enum hca_status status);
+
+static inline struct qp *qp_of(struct hca_qp *engine)
+{
+    return container_of(engine, struct qp, engine);
+}

@@ -1,0 +1,44 @@
+/* The stretch of wire where packet rules strike, and where what gets through is captured. */
+#pragma once
+
+#include "base/list.h"
+#include "debug/fault_rules.h"
+#include "wire/packet.h"
+
+#include <sys/uio.h>
+
+/* A single packet on its way out. */
+struct outbound {
+    uint32_t qpn; /* the sender's */
+    int member;   /* this and the next are the owner's to use */
+    uint16_t generation;
+    const struct wire_path *path;
+    const struct wire_packet *packet;
+    const struct iovec *pieces;
+    unsigned piece_count;
+    uint64_t *faults, *icrc_errors; /* where to count */
+};
+
+/* The owner sets the first three fields, and calls list_init() on `held`. */
+struct injector {
+    struct fault_rules rules;
+    int capture; /* or -1 */
+    /* Puts a packet on the real link. Returns 0 or -EAGAIN. */
+    int (*emit)(struct injector *injector, const struct outbound *outbound);
+
+    struct list held; /* by the time when they are due */
+    unsigned held_count;
+    struct held_packet *overtaken; /* leaves after the next packet */
+};
+
+/* Returns 0, or -EAGAIN, and then the packet has not counted for any rule. */
+int injector_send(struct injector *injector, const struct outbound *outbound, uint64_t now);
+
+/* Sends the held packets that are due. Returns when the next is, or TIME_NEVER. */
+uint64_t injector_advance(struct injector *injector, uint64_t now);
+
+/*
+ * Leaves no packet of a QP behind. Reliable requests have not completed, and are called back. The
+ * rest has been reported as sent or done, and leaves now.
+ */
+void injector_end_qp(struct injector *injector, uint32_t qpn);

@@ -1,0 +1,10 @@
+debug = static_library(
+  'debug',
+  files(
+    'capture.c',
+    'fault_rules.c',
+    'injector.c',
+  ),
+  link_with: hca,
+  kwargs: layer,
+)

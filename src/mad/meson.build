@@ -1,0 +1,10 @@
+mad = static_library(
+  'mad',
+  files(
+    'cm_calls.c',
+    'cm_connection.c',
+    'cm_receive.c',
+  ),
+  link_with: hca,
+  kwargs: layer,
+)
