@@ -1,7 +1,7 @@
 /*
- * The rules of src/adapter/qp_life.c, for Spin. A requester and a responder share two rings, and each
- * may pause at any step. Every life of the connection starts with the same PSN, so a packet does
- * not show which life it is from: `life` in a packet is only for the assertions.
+ * The rules of src/adapter/qp_life.c, for Spin. A requester and a responder share two rings, and
+ * each may pause at any step. Every life of the connection starts with the same PSN, so a packet
+ * does not show which life it is from: `life` in a packet is only for the assertions.
  *
  * -DWITHOUT_RULE leaves one rule out, and then an assertion must fail.
  */
