@@ -87,3 +87,10 @@ executable(
   meson.project_source_root() / 'examples/reconnect.c',
   dependencies: [ibverbs, rdmacm, threads],
 )
+
+# The tutorial's test compiles its own copy. This one is for `make lint`.
+executable(
+  'tutorial_messages',
+  meson.project_source_root() / 'examples/tutorial/messages.c',
+  dependencies: ibverbs,
+)

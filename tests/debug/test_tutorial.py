@@ -1,0 +1,98 @@
+"""Follows docs/tutorial.md: makes its edits, runs its commands and compares what they print."""
+import re
+import shutil
+
+import pytest
+
+from fabrics import ROOT
+from processes import wait_until
+
+pytestmark = pytest.mark.unsanitized  # the sanitizer's library would be preloaded into cc too
+
+HEX = r"0x[0-9a-f]{3,}"
+# What differs from one run to the next. A count of 0 does not.
+VARYING = re.compile(
+    rf"{HEX}|(?<=pid )\d+|(?<=RNR )[1-9]\d*|\d+(?= retries,)|(?<= at )\S+(?=  sends)")
+
+
+def steps():
+    """Yields ("edit", old text, new text) and ("run", command, output), in the page's order."""
+    page = (ROOT / "docs/tutorial.md").read_text()
+    for language, block in re.findall(r"^```(diff|console)\n(.*?)^```$", page, re.M | re.S):
+        if language == "diff":
+            lines = block.splitlines(keepends=True)
+            yield "edit", *("".join(line[1:] for line in lines if line[0] != skipped)
+                            for skipped in "+-")
+        else:
+            for entry in re.split(r"^\$ ", block, flags=re.M)[1:]:
+                yield "run", *entry.split("\n", 1)
+
+
+def steady(output):
+    return VARYING.sub("...", output).splitlines()
+
+
+class Reader:
+    """Somebody with a shell, in a copy of the tutorial's directory."""
+
+    def __init__(self, fabric):
+        self.fabric = fabric
+        self.background = None
+        self.numbers = {}  # for each number on the page, the one that was really printed
+        for file in (ROOT / "examples/tutorial").iterdir():
+            shutil.copy(file, fabric.directory)
+
+    def start(self, command):
+        command = re.sub(HEX, lambda number: self.numbers[number[0]], command)
+        return self.fabric.spawn("sh", "-c", f"exec 2>&1; {command}")
+
+    def output_of(self, command):
+        return self.start(command).wait(check=False).stdout
+
+    def edit(self, old, new):
+        source = self.fabric.directory / "messages.c"
+        assert source.read_text().count(old) == 1, old
+        source.write_text(source.read_text().replace(old, new))
+
+    def run(self, command, shown):
+        if command.endswith(" &"):
+            self.background = self.start(command.removesuffix(" &"))
+            wait_until(lambda: self.background.stdout.endswith("\n"), self.background)
+            assert steady(self.background.stdout) == steady(shown)
+        elif command == "kill $!":
+            assert self.background.returncode is None, "the page says that it hangs"
+            self.background.close()
+        elif command == "softhca ps":  # which lists objects in the order of their random numbers
+            assert sorted(steady(self.output_of(command))) == sorted(steady(shown))
+        else:
+            output = self.output_of(command)
+            assert steady(output) == steady(shown), command
+            self.numbers.update(zip(re.findall(HEX, shown), re.findall(HEX, output)))
+
+    def follow(self, chosen):
+        for action, *arguments in chosen:
+            getattr(self, action)(*arguments)
+
+
+def test_the_tutorial_prints_what_its_page_shows(fabric):
+    *before, last = steps()
+    assert last[1] == "./check.sh" and last[2].endswith("All checks passed.\n")
+    Reader(fabric).follow([*before, last])
+
+
+@pytest.mark.parametrize("bug, status, last_check", [
+    (0, 1, "It has no latent bugs:"),
+    (1, 1, "It has no latent bugs:"),
+    (2, 124, "It has no latent bugs:"),
+    (3, 1, "It notices a dead link:"),
+])
+def test_the_tutorials_script_fails_while_any_bug_is_left(fabric, bug, status, last_check):
+    edits = [step for step in steps() if step[0] == "edit"]
+    del edits[bug]
+    reader = Reader(fabric)
+    reader.follow([*edits, ("run", "cc messages.c -o messages -libverbs", "")])
+    script = fabric.directory / "check.sh"
+    script.write_text(script.read_text().replace("timeout 60", "timeout 5"))
+    run = reader.start("./check.sh").wait(check=False)
+    checks = re.findall(r"^It .*:$", run.stdout, re.M)
+    assert (run.returncode, checks[-1]) == (status, last_check), run
