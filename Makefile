@@ -87,11 +87,12 @@ test-guest:
 
 test-sanitize:
 	@UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(MAKE) test BUILD=build-sanitize \
-	    MESON_OPTIONS='-Db_sanitize=address,undefined -Doptimization=1 -Db_lto=false'
+	    MESON_OPTIONS='-Db_sanitize=address,undefined -Doptimization=1 -Db_lto=false -Db_ndebug=false'
 
 test-threads:
 	$(NEED) build
-	@scripts/configure build-threads -Db_sanitize=thread -Doptimization=1 -Db_lto=false
+	@scripts/configure build-threads -Db_sanitize=thread -Doptimization=1 -Db_lto=false \
+	    -Db_ndebug=false
 	ninja -C build-threads libsofthca.so tests/threads/races
 	@tests/threads/run build-threads
 
@@ -106,7 +107,8 @@ test-portable:
 fuzzers:
 	$(NEED) build fuzz
 	@CC=clang scripts/configure build-fuzz -Dfuzz=true \
-	    -Db_sanitize=address,undefined -Db_lundef=false -Doptimization=1 -Db_lto=false
+	    -Db_sanitize=address,undefined -Db_lundef=false -Doptimization=1 -Db_lto=false \
+	    -Db_ndebug=false
 	ninja -C build-fuzz fuzzers
 
 test-fuzz: fuzzers

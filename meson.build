@@ -4,7 +4,14 @@ project(
   version: '0.1.0',
   license: 'MIT',
   meson_version: '>= 0.56.0',
-  default_options: ['c_std=gnu11', 'warning_level=2', 'optimization=3', 'debug=true', 'b_lto=true'],
+  default_options: [
+    'c_std=gnu11',
+    'warning_level=2',
+    'optimization=3',
+    'debug=true',
+    'b_lto=true',
+    'b_ndebug=true', # the library must not end somebody else's process; the checking builds may
+  ],
 )
 
 cc = meson.get_compiler('c')
@@ -45,6 +52,7 @@ layer = {'include_directories': src, 'pic': true, 'gnu_symbol_visibility': 'hidd
 subdir('src/base')
 subdir('src/wire')
 subdir('src/hca')
+subdir('src/port')
 subdir('src/memory')
 subdir('src/fabric')
 subdir('src/link')

@@ -1,20 +1,14 @@
-/* Taking on fault rules, and those that strike elsewhere than on the line. */
+/* Taking on fault rules, and those that strike elsewhere than in the injector. */
 #include "adapter/faults.h"
 
 #include "adapter/cm/address.h"
 #include "adapter/injection.h"
-#include "adapter/interface.h"
 #include "base/descriptor.h"
 #include "base/errno_names.h"
+#include "fabric/rule_file.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
-
-#define RULE_FILE "faults"
 
 /* Where a rule comes from. */
 enum origin { FROM_SETTINGS, FROM_BEFORE_JOINING, FROM_COMMAND };
@@ -28,11 +22,12 @@ static bool is_for_device(const struct fault_rule *rule, unsigned device)
 
 static void set_ports(struct shard *shard, const struct fault_rule *rule, bool is_up)
 {
-    struct device *devices = process_devices(NULL);
+    const struct adapter_config *config = &shard->adapter->config;
 
-    for (unsigned index = 0; index < shard->settings->devices; index++)
-        if (is_for_device(rule, index) && atomic_exchange(&devices[index].is_up, is_up) != is_up)
-            host_announce_port(shard, &devices[index], !rule->process && !rule->nth);
+    for (unsigned index = 0; index < config->port_count; index++)
+        if (is_for_device(rule, index) && port_set_disabled(config->ports[index], !is_up))
+            adapter_port_changed(shard->adapter, config->ports[index],
+                                 !rule->process && !rule->nth);
 }
 
 static void fail_qps(struct shard *shard, const struct fault_rule *rule, uint32_t qpn)
@@ -53,9 +48,9 @@ static void raise_event(struct shard *shard, const struct fault_rule *rule, uint
         set_ports(shard, rule, rule->kind == FAULT_PORT_UP);
         return;
     }
-    for (unsigned device = 0; device < shard->settings->devices; device++)
+    for (unsigned device = 0; device < shard->adapter->config.port_count; device++)
         if (rule->kind != FAULT_QP_FATAL && is_for_device(rule, device))
-            shard->face->break_down(shard, rule->kind, device, qpn);
+            shard->adapter->config.face->break_down(shard, rule->kind, device, qpn);
     if (rule->kind == FAULT_QP_FATAL || rule->kind == FAULT_DEVICE_FATAL)
         fail_qps(shard, rule, rule->kind == FAULT_QP_FATAL ? qpn : 0);
 }
@@ -67,9 +62,9 @@ static enum fault_operation operation_of(const struct hca_send *send)
     return FAULT_ON_SEND + MIN(send->operation, HCA_COMPARE_SWAP);
 }
 
-static void examine(struct tap *tap, struct hca_qp *qp, const struct hca_send *send)
+static void examine(struct injection *injection, struct hca_qp *qp, const struct hca_send *send)
 {
-    struct fault_rules *rules = &tap->line.rules;
+    struct fault_rules *rules = &injection->injector.rules;
     struct fault_occasion occasion = {
         .qpn = qp->shared->qpn,
         .device = qp->shared->attributes.port,
@@ -84,15 +79,15 @@ static void examine(struct tap *tap, struct hca_qp *qp, const struct hca_send *s
         if (rule->kind == FAULT_ERROR)
             qp->requester.injected_status = rule->choice + 1;
         else
-            raise_event(&tap->adapter->shard, rule, occasion.qpn);
+            raise_event(injection->shard, rule, occasion.qpn);
     }
 }
 
 /* Stands in for the face's, to see each request once before it starts. */
 static const struct hca_send *send_at(struct hca_qp *qp, uint32_t index)
 {
-    struct adapter *adapter = container_of(qp->hca, struct adapter, shard.hca);
-    const struct hca_send *send = adapter->shard.face->hca.send_at(qp, index);
+    struct shard *shard = container_of(qp->hca, struct shard, hca);
+    const struct hca_send *send = shard->adapter->config.face->hca.send_at(qp, index);
     struct hca_requester *requester = &qp->requester;
 
     if (!send || index != requester->fresh || hca_qp_state(qp) != HCA_RTS)
@@ -100,26 +95,26 @@ static const struct hca_send *send_at(struct hca_qp *qp, uint32_t index)
     if (requester->examined != index + 1) {
         requester->examined = index + 1;
         requester->injected_status = HCA_SUCCESS;
-        examine(adapter->tap, qp, send);
+        examine(shard->injection, qp, send);
     }
     if (!requester->injected_status)
         return qp->failing ? NULL : send;
-    adapter->tap->doomed = *send;
-    adapter->tap->doomed.flags |= HCA_MALFORMED;
-    return &adapter->tap->doomed;
+    shard->injection->failing_send = *send;
+    shard->injection->failing_send.flags |= HCA_MALFORMED;
+    return &shard->injection->failing_send;
 }
 
 int faults_on_call(struct shard *shard, enum fault_verb verb, unsigned device, uint32_t qpn)
 {
-    struct tap *tap = adapter_of(shard)->tap;
+    struct injection *injection = shard->injection;
     struct fault_occasion occasion = {.qpn = qpn, .device = device};
     int error = 0;
 
-    for (unsigned i = 0; tap && i < tap->line.rules.count; i++) {
-        struct fault_rule *rule = &tap->line.rules.rules[i];
+    for (unsigned i = 0; injection && i < injection->injector.rules.count; i++) {
+        struct fault_rule *rule = &injection->injector.rules.rules[i];
 
         if (rule->kind == FAULT_FAIL && rule->choice == verb && fault_applies(rule, &occasion) &&
-            fault_strikes(&tap->line.rules, rule))
+            fault_strikes(&injection->injector.rules, rule))
             error = rule->error;
     }
     if (error) {
@@ -134,7 +129,7 @@ static bool is_at(const struct fault_rule *rule, const struct wire_gid *end)
 {
     const struct device *device = device_with_gid(end);
 
-    return rule->side_device ? device && device->index + 1U == rule->side_device
+    return rule->side_device ? device && device->port.index + 1U == rule->side_device
                              : wire_gid_equal(&rule->side_address, end);
 }
 
@@ -147,8 +142,8 @@ static bool is_across(const struct shard *shard, const struct fault_rule *rule,
         if (is_inside != is_at(rule, &path->remote))
             return true;
         /* Where the address has no "rest" to be parted from, its processes play the hosts. */
-        if (!is_inside || shard->settings->devices > 1 ||
-            (*shard->settings->net && !process_devices(NULL)->is_loopback))
+        if (!is_inside || shard->adapter->config.port_count > 1 ||
+            (shard->network && !process_devices(NULL)->is_loopback))
             return false;
     }
 
@@ -157,24 +152,31 @@ static bool is_across(const struct shard *shard, const struct fault_rule *rule,
     return (self == side) != (other == side);
 }
 
-bool faults_cut_off(const struct tap *tap, const struct wire_path *path, pid_t process)
+bool faults_cut_off(const struct injection *injection, const struct wire_path *path, pid_t process)
 {
-    const struct fault_rules *rules = &tap->line.rules;
+    const struct fault_rules *rules = &injection->injector.rules;
 
     for (const struct fault_rule *rule = rules->rules; rule < rules->rules + rules->count; rule++)
-        if (rule->kind == FAULT_PARTITION && is_across(&tap->adapter->shard, rule, path, process))
+        if (rule->kind == FAULT_PARTITION && is_across(injection->shard, rule, path, process))
             return true;
-    return !process_devices(NULL)[path->port].is_up;
+    return injection->shard->adapter->config.ports[path->port]->is_disabled;
 }
 
-static void adopt(struct tap *tap, struct fault_rule rule, enum origin origin)
+bool fault_suits_card(const struct fault_rule *rule)
 {
-    struct fault_rules *rules = &tap->line.rules;
-    struct shard *shard = &tap->adapter->shard;
+    return rule->kind != FAULT_FAIL && rule->operation != FAULT_ON_CM &&
+           (rule->kind < FAULT_CQ_FATAL || rule->kind > FAULT_DEVICE_FATAL);
+}
+
+static void adopt(struct injection *injection, struct fault_rule rule, enum origin origin)
+{
+    struct fault_rules *rules = &injection->injector.rules;
+    struct shard *shard = injection->shard;
     bool is_fatal = rule.kind >= FAULT_QP_FATAL && rule.kind <= FAULT_DEVICE_FATAL;
 
     if ((rule.process && (pid_t)rule.process != getpid()) ||
-        (is_fatal && !rule.nth && origin == FROM_BEFORE_JOINING))
+        (is_fatal && !rule.nth && origin == FROM_BEFORE_JOINING) ||
+        (shard->adapter->config.is_card && !fault_suits_card(&rule)))
         return;
     if (rule.kind == FAULT_CLEAR) {
         rules->count = 0;
@@ -189,14 +191,15 @@ static void adopt(struct tap *tap, struct fault_rule rule, enum origin origin)
         const struct device *side =
             wire_gid_is_zero(&rule.side_address) ? NULL : cm_device_of(&rule.side_address);
 
-        rule.side_device = side ? side->index + 1 : 0;
+        rule.side_device = side ? side->port.index + 1 : 0;
         rules->rules[rules->count++] = rule;
         faults_touch_calls |= rule.kind == FAULT_FAIL;
-        tap->adapter->engine_face.send_at = send_at;
+        shard->engine_face.send_at = send_at;
+        shard->hca.never_predicts = true; /* a predicted request is not fetched by send_at() */
     }
 }
 
-static int adopt_text(struct tap *tap, const char *text, enum origin origin)
+static int adopt_text(struct injection *injection, const char *text, enum origin origin)
 {
     struct fault_rules given = {0};
     char problem[FAULT_PROBLEM_SIZE];
@@ -206,83 +209,50 @@ static int adopt_text(struct tap *tap, const char *text, enum origin origin)
         return -EINVAL;
     }
     for (unsigned i = 0; i < given.count; i++)
-        adopt(tap, given.rules[i], origin);
+        adopt(injection, given.rules[i], origin);
     return 0;
 }
 
-int faults_open_file(const struct fabric *fabric, bool may_create)
+static void read_rule_file(struct shard *shard, enum origin origin)
 {
-    int flags = O_RDWR | O_APPEND | O_CLOEXEC | O_NOFOLLOW | (may_create ? O_CREAT : 0);
-    int fd = descriptor_keep(openat(fabric->directory, RULE_FILE, flags, 0600));
-
-    if (fd < 0)
-        return -errno;
-    /* Whoever has it alone is emptying it, so a reader misses nothing by not waiting. */
-    if ((flock(fd, LOCK_EX | LOCK_NB) == 0 && ftruncate(fd, 0)) ||
-        flock(fd, LOCK_SH | (may_create ? 0 : LOCK_NB))) {
-        int error = -errno;
-
-        descriptor_close(fd);
-        return error;
-    }
-    return fd;
-}
-
-static bool has_content(int directory, const char *path)
-{
-    struct stat status;
-
-    return fstatat(directory, path, &status, AT_EMPTY_PATH) == 0 && status.st_size;
-}
-
-static void read_rule_file(struct adapter *adapter, enum origin origin)
-{
-    struct tap *tap = adapter->tap;
+    struct injection *injection = shard->injection;
     char line[MAX_FAULT_TEXT + 1], *end;
     ssize_t size;
 
-    if (!tap || tap->rule_file < 0) {
-        int fd = faults_open_file(&adapter->shard.fabric, false);
+    if (!injection || injection->rule_file < 0) {
+        int fd = rule_file_open(&shard->adapter->fabric, false);
 
         if (fd < 0)
             return;
-        if (!has_content(fd, "") || !(tap = tap_start(adapter))) {
+        if (rule_file_is_empty(fd) || !(injection = injection_start(shard))) {
             descriptor_close(fd);
             return;
         }
-        tap->rule_file = fd;
+        injection->rule_file = fd;
     }
-    while (descriptor_is_kept(tap->rule_file) &&
-           (size = pread(tap->rule_file, line, sizeof(line), tap->rules_read)) > 0 &&
+    while (descriptor_is_kept(injection->rule_file) &&
+           (size = pread(injection->rule_file, line, sizeof(line), injection->rules_read)) > 0 &&
            (end = memchr(line, '\n', size))) {
         *end = '\0';
-        tap->rules_read += end + 1 - line;
-        adopt_text(tap, line, origin);
+        injection->rules_read += end + 1 - line;
+        adopt_text(injection, line, origin);
     }
 }
 
-void faults_catch_up(struct adapter *adapter)
+void faults_catch_up(struct shard *shard)
 {
-    read_rule_file(adapter, FROM_COMMAND);
+    read_rule_file(shard, FROM_COMMAND);
 }
 
-int faults_init(struct adapter *adapter)
+int faults_init(struct shard *shard)
 {
-    const char *text = adapter->shard.settings->faults;
+    const char *text = shard->adapter->config.settings->faults;
     int error = 0;
 
     if (*text)
-        error = tap_start(adapter) ? adopt_text(adapter->tap, text, FROM_SETTINGS) : -ENOMEM;
-    if (!error)
-        read_rule_file(adapter, FROM_BEFORE_JOINING);
+        error =
+            injection_start(shard) ? adopt_text(shard->injection, text, FROM_SETTINGS) : -ENOMEM;
+    if (!error && shard->adapter->config.joins_fabric)
+        read_rule_file(shard, FROM_BEFORE_JOINING);
     return error;
-}
-
-bool faults_may_be_waiting(const struct settings *settings)
-{
-    char directory[PATH_MAX], path[PATH_MAX + sizeof(RULE_FILE) + 1];
-
-    fabric_path(settings, directory);
-    snprintf(path, sizeof(path), "%s/" RULE_FILE, directory);
-    return *settings->faults || has_content(AT_FDCWD, path);
 }

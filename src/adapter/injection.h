@@ -1,56 +1,48 @@
 /*
- * The tap: what stands between the engine and the links once faults, capture or strict mode are in
- * use. It takes over the engine's link, so an adapter without one pays nothing for sending. All
- * that passes it is a single packet that carries its own payload.
+ * What stands between a shard's engine and its links once faults, capture or strict mode are in
+ * use. It takes over the engine's link, so a shard without it pays nothing for sending. All that
+ * passes it is a single packet that carries its own payload.
  */
 #pragma once
 
-#include "adapter/adapter.h"
+#include "adapter/route.h"
 #include "debug/injector.h"
 
-struct tap {
-    struct adapter *adapter;
-    struct injector line;
+struct injection {
+    struct shard *shard;
+    struct injector injector;
     struct hca_link link;
     struct shard_service service;
-    uint64_t capture_identity; /* 0 without a capture */
-    bool is_emitting;
+    int capture; /* or -1 */
 
     int rule_file; /* the fabric's, or -1 */
     off_t rules_read;
-    struct hca_send doomed; /* a copy of the request that is to fail */
+    struct hca_send failing_send; /* a copy of the request that is to fail */
 };
 
-/* tap.c */
+/* injection.c */
 
 /* Starts what the settings and the fabric ask for, which may be nothing. Returns 0 or -errno. */
-int tap_init(struct adapter *adapter);
-void tap_destroy(struct adapter *adapter);
+int injection_init(struct shard *shard);
+void injection_destroy(struct shard *shard);
 
-/* The adapter's tap, started if need be. NULL if memory runs out. */
-struct tap *tap_start(struct adapter *adapter);
+/* The shard's, started if need be. NULL if memory runs out. */
+struct injection *injection_start(struct shard *shard);
 
-/* Tells a new peer what this side needs. */
-void tap_meet(struct peer *peer);
+/* Whether a packet gets in. Without a path, it is in a flow. */
+bool injection_admits(struct injection *injection, const struct link_peer *peer,
+                      const struct wire_path *path, const struct wire_packet *packet);
 
-/* Keeps the way to a peer to single packets, if either side has a tap. */
-void tap_limit_way(struct peer *peer);
-
-/* Takes over from host_send_gsi(), which it calls again with `is_emitting` set. */
-int tap_send_gsi(struct tap *tap, int member, const struct wire_path *path,
-                 const struct wire_packet *packet, const struct iovec *piece);
-
-/* Whether a packet gets in. It has a peer, or is from the network; a path, or is for a QP. */
-bool tap_admits(struct tap *tap, const struct peer *peer, const struct wire_path *path,
-                const struct wire_packet *packet);
+/* A card captures whole frames, RoCE or not, where a process captures packets. */
+void injection_capture_frame(struct shard *shard, const uint8_t *frame, size_t size);
 
 /* faults.c */
 
 /* Takes on the rules of the settings, and those in force in the fabric. Returns 0 or -errno. */
-int faults_init(struct adapter *adapter);
+int faults_init(struct shard *shard);
 
 /* Takes on the rules that `softhca fault` has added since. */
-void faults_catch_up(struct adapter *adapter);
+void faults_catch_up(struct shard *shard);
 
-/* Whether a port that is down, or a partition, parts us from a process (0: another host). */
-bool faults_cut_off(const struct tap *tap, const struct wire_path *path, pid_t process);
+/* Whether a disabled port, or a partition, parts us from a process (0: another host). */
+bool faults_cut_off(const struct injection *injection, const struct wire_path *path, pid_t process);

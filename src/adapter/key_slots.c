@@ -6,17 +6,17 @@
 
 struct hca_key *shard_key_create(struct shard *shard, enum hca_key_kind kind)
 {
-    struct key_slots *slots = &adapter_of(shard)->key_slots;
+    struct free_queue *slots = &shard->adapter->free_keys;
+    uint32_t *used = &shard->adapter->tables->keys_used;
     struct hca_key_table *table = &shard->hca.keys;
     uint32_t slot, key;
 
-    if (slots->free_count > (slots->used < TABLES_MAX_KEYS ? RESTING_SLOTS : 0)) {
-        slot = slots->free_first;
-        slots->free_first = table->entries[slot].handle;
-        slots->free_count--;
-    } else if (slots->used < TABLES_MAX_KEYS) {
-        slot = slots->used++;
-        adapter_of(shard)->tables->keys_used = slots->used;
+    if (slots->count > (*used < TABLES_MAX_KEYS ? RESTING_SLOTS : 0)) {
+        slot = slots->first;
+        slots->first = table->entries[slot].handle;
+        slots->count--;
+    } else if (*used < TABLES_MAX_KEYS) {
+        slot = (*used)++;
     } else {
         return NULL;
     }
@@ -36,17 +36,17 @@ struct hca_key *shard_key_create(struct shard *shard, enum hca_key_kind kind)
 
 void shard_key_destroy(struct shard *shard, struct hca_key *key)
 {
-    struct key_slots *slots = &adapter_of(shard)->key_slots;
+    struct free_queue *slots = &shard->adapter->free_keys;
     struct hca_key *entries = shard->hca.keys.entries;
     uint32_t slot = key - entries;
 
     hca_key_withdraw(&shard->hca, key);
     key->kind = HCA_KEY_FREE;
-    if (slots->free_count++)
-        entries[slots->free_last].handle = slot;
+    if (slots->count++)
+        entries[slots->last].handle = slot;
     else
-        slots->free_first = slot;
-    slots->free_last = slot;
+        slots->first = slot;
+    slots->last = slot;
 }
 
 struct hca_key *key_next_window(struct adapter *adapter, const struct hca_key *region,
@@ -54,7 +54,7 @@ struct hca_key *key_next_window(struct adapter *adapter, const struct hca_key *r
 {
     struct hca_key *keys = adapter->tables->keys;
 
-    while (region->windows && *cursor < adapter->key_slots.used) {
+    while (region->windows && *cursor < adapter->tables->keys_used) {
         struct hca_key *key = &keys[(*cursor)++];
 
         if (key->kind >= HCA_KEY_WINDOW_1 && key->valid && &keys[key->region] == region)

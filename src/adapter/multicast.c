@@ -1,42 +1,24 @@
-/*
- * Multicast on one host. A process with a QP in a group has an entry in the roster; a sender lists
- * those entries, and lists them again once the fabric's count of changes has moved.
- */
-#include "adapter/adapter.h"
-#include "adapter/roster.h"
+/* The QPs that are attached to multicast groups. The links know which members are in a group. */
+#include "adapter/route.h"
 
-#include <errno.h>
 #include <stdlib.h>
-
-#define WORD_BITS 64
 
 struct group {
     struct list node;
     struct wire_gid gid;
-    int place; /* in its row */
+    int fabric_token, network_token;
     unsigned qp_count;
     struct shard_qp *qps[ADAPTER_MAX_GROUP_QPS];
 };
 
-/* Its low half is the entry's value. Should two groups have one key, receivers tell them apart. */
-static uint64_t key_of(const struct wire_gid *gid)
+static struct list *bucket_of(struct shard *shard, const struct wire_gid *gid)
 {
-    return hash_bytes(gid, sizeof(*gid));
+    return &shard->groups[hash_bytes(gid, sizeof(*gid)) % GROUP_BUCKETS];
 }
 
-static uint32_t row_of(uint64_t key)
+static struct group *find_group(struct shard *shard, const struct wire_gid *gid)
 {
-    return ROSTER_FIRST_GROUP_ROW + (key >> 32) % (ROSTER_ROWS - ROSTER_FIRST_GROUP_ROW);
-}
-
-static struct list *bucket_of(struct adapter *adapter, const struct wire_gid *gid)
-{
-    return &adapter->groups[key_of(gid) % GROUP_BUCKETS];
-}
-
-static struct group *find_group(struct adapter *adapter, const struct wire_gid *gid)
-{
-    list_for_each (node, bucket_of(adapter, gid)) {
+    list_for_each (node, bucket_of(shard, gid)) {
         struct group *group = container_of(node, struct group, node);
 
         if (wire_gid_equal(&group->gid, gid))
@@ -45,51 +27,47 @@ static struct group *find_group(struct adapter *adapter, const struct wire_gid *
     return NULL;
 }
 
-void multicast_init(struct adapter *adapter)
+static int join_links(struct shard *shard, struct group *group)
 {
-    for (int i = 0; i < GROUP_BUCKETS; i++)
-        list_init(&adapter->groups[i]);
+    struct link *fabric = &shard->shm.link, *network = shard->network;
+
+    if (network && (group->network_token = network->ops->join(network, &group->gid)) < 0)
+        return group->network_token;
+    if ((group->fabric_token = fabric->ops->join(fabric, &group->gid)) < 0 && network)
+        network->ops->leave(network, &group->gid, group->network_token);
+    return MIN(group->fabric_token, 0);
 }
 
-static int create_group(struct adapter *adapter, const struct wire_gid *gid, struct group **made)
+static int create_group(struct shard *shard, const struct wire_gid *gid, struct group **made)
 {
-    struct fabric *fabric = &adapter->shard.fabric;
     struct group *group =
-        adapter->group_count < adapter->shard.max_groups ? calloc(1, sizeof(*group)) : NULL;
-    uint64_t key = key_of(gid);
+        shard->group_count < shard->adapter->max_groups ? calloc(1, sizeof(*group)) : NULL;
 
     if (!group)
         return -ENOMEM;
+    group->gid = *gid;
 
-    int error = adapter->net ? net_join(adapter, gid) : 0;
+    int error = join_links(shard, group);
 
-    if (!error && (group->place = roster_add(&adapter->shard, row_of(key), key)) < 0) {
-        error = group->place;
-        if (adapter->net)
-            net_leave(adapter, gid);
-    }
     if (error) {
         free(group);
         return error;
     }
-    group->gid = *gid;
-    list_append(bucket_of(adapter, gid), &group->node);
-    adapter->group_count++;
-    atomic_fetch_add(fabric->multicast_changes, 1);
+    list_append(bucket_of(shard, gid), &group->node);
+    shard->group_count++;
     *made = group;
     return 0;
 }
 
-static void destroy_group(struct adapter *adapter, struct group *group)
+static void destroy_group(struct shard *shard, struct group *group)
 {
-    struct fabric *fabric = &adapter->shard.fabric;
+    struct link *fabric = &shard->shm.link, *network = shard->network;
 
     list_remove(&group->node);
-    if (adapter->net)
-        net_leave(adapter, &group->gid);
-    roster_remove(&adapter->shard, row_of(key_of(&group->gid)), group->place);
-    adapter->group_count--;
-    atomic_fetch_add(fabric->multicast_changes, 1);
+    if (network)
+        network->ops->leave(network, &group->gid, group->network_token);
+    fabric->ops->leave(fabric, &group->gid, group->fabric_token);
+    shard->group_count--;
     free(group);
 }
 
@@ -103,17 +81,16 @@ static int place_in_group(const struct group *group, const struct shard_qp *qp)
 
 int multicast_attach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *gid)
 {
-    struct adapter *adapter = adapter_of(shard);
-    struct group *group = find_group(adapter, gid);
+    struct group *group = find_group(shard, gid);
 
     if (place_in_group(group, qp) >= 0)
         return 0;
 
-    int error = group ? 0 : create_group(adapter, gid, &group);
+    int error = group ? 0 : create_group(shard, gid, &group);
 
     if (error)
         return error;
-    if (group->qp_count == shard->max_group_qps)
+    if (group->qp_count == shard->adapter->max_group_qps)
         return -ENOMEM;
     group->qps[group->qp_count++] = qp;
     qp->groups++;
@@ -122,27 +99,27 @@ int multicast_attach(struct shard *shard, struct shard_qp *qp, const struct wire
 
 int multicast_detach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *gid)
 {
-    struct adapter *adapter = adapter_of(shard);
-    struct group *group = find_group(adapter, gid);
+    struct group *group = find_group(shard, gid);
     int place = place_in_group(group, qp);
 
     if (place < 0)
         return -EINVAL;
-    peers_receive(adapter, RING_SLOTS); /* what was sent while it was attached */
+    shard->shm.link.ops->receive(&shard->shm.link,
+                                 RING_SLOTS); /* what was sent while it was attached */
     group->qps[place] = group->qps[--group->qp_count];
     qp->groups--;
     if (!group->qp_count)
-        destroy_group(adapter, group);
+        destroy_group(shard, group);
     return 0;
 }
 
-void multicast_deliver(struct adapter *adapter, const struct wire_packet *packet,
+void multicast_deliver(struct shard *shard, const struct wire_packet *packet,
                        const struct wire_path *path)
 {
-    struct group *group = find_group(adapter, &path->local);
+    struct group *group = find_group(shard, &path->local);
 
     if (!group || packet->dest_qpn != WIRE_MULTICAST_QPN) {
-        adapter->shard.hca.counters->no_receiver++;
+        shard->hca.counters->no_receiver++;
         return;
     }
     for (unsigned i = 0; i < group->qp_count; i++) {
@@ -154,98 +131,19 @@ void multicast_deliver(struct adapter *adapter, const struct wire_packet *packet
     }
 }
 
-static void note_member(struct audience *audience, int member)
-{
-    audience->members[member / WORD_BITS] |= 1ULL << member % WORD_BITS;
-}
-
-void multicast_forget_members(struct adapter *adapter)
-{
-    for (int i = 0; i < AUDIENCES; i++)
-        adapter->audiences[i].is_known = false;
-}
-
-static const struct audience *find_audience(struct adapter *adapter, const struct wire_gid *gid)
-{
-    struct fabric *fabric = &adapter->shard.fabric;
-    uint64_t key = key_of(gid);
-    struct audience *audience = &adapter->audiences[key % AUDIENCES];
-    unsigned changes = atomic_load(fabric->multicast_changes);
-
-    if (audience->is_known && audience->first_cell == key && audience->changes == changes)
-        return audience;
-
-    *audience = (struct audience){.is_known = true, .first_cell = key, .changes = changes};
-    for (struct roster_walk walk = {.row = row_of(key)}; roster_next(&adapter->shard, &walk);)
-        if (walk.value == (uint32_t)key)
-            note_member(audience, walk.member);
-    if (find_group(adapter, gid))
-        note_member(audience, fabric->member);
-    return audience;
-}
-
-/* The next member of an audience that can be reached, from `*member` on; or NULL. */
-static struct peer *next_listener(struct adapter *adapter, const struct audience *audience,
-                                  int *member)
-{
-    while (*member < FABRIC_MAX_MEMBERS) {
-        uint64_t rest = audience->members[*member / WORD_BITS] >> *member % WORD_BITS;
-
-        if (!rest) {
-            *member = ALIGN_UP(*member + 1, WORD_BITS);
-            continue;
-        }
-        *member += __builtin_ctzll(rest);
-
-        struct peer *peer = peer_of_member(adapter, (*member)++);
-
-        if (peer)
-            return peer;
-    }
-    return NULL;
-}
-
-/* Whether a member of the audience cannot be met for now. */
-static bool awaits_a_member(const struct adapter *adapter, const struct audience *audience)
-{
-    for (int member = 0; peers_are_congested(adapter) && member < FABRIC_MAX_MEMBERS; member++)
-        if ((audience->members[member / WORD_BITS] >> member % WORD_BITS & 1) &&
-            !adapter->peer_of_member[member])
-            return true;
-    return false;
-}
-
-static int send_to_group(struct adapter *adapter, const struct wire_path *path,
-                         const struct wire_packet *packet, const struct iovec *pieces,
-                         unsigned count)
-{
-    bool by_network = adapter->net && host_sends_by_network(&adapter->shard, path);
-
-    if (by_network && adapter->shard.settings->link == LINK_UDP)
-        return net_send(adapter, path, packet, pieces, count);
-
-    const struct audience *audience = find_audience(adapter, &path->remote);
-    struct wire_path arrival = wire_path_reverse(path);
-    struct peer *peer;
-
-    /* To all or to none, since the engine will offer the same packet again. */
-    for (int member = 0; (peer = next_listener(adapter, audience, &member));)
-        if (!ring_has_room(&peer->out, packet->length, false) && peer_is_worth_waiting_for(peer))
-            return -EAGAIN;
-    if (awaits_a_member(adapter, audience) ||
-        (by_network && net_send(adapter, path, packet, pieces, count)))
-        return -EAGAIN;
-    for (int member = 0; (peer = next_listener(adapter, audience, &member));)
-        if (peer_send(peer, packet, &(struct ring_envelope){.path = &arrival}, pieces, count))
-            adapter->shard.hca.counters[path->port].port_xmit_discards++;
-    return 0;
-}
-
-int multicast_send(struct adapter *adapter, const struct wire_path *path,
+int multicast_send(struct shard *shard, const struct wire_path *path,
                    const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
-    int error = send_to_group(adapter, path, packet, pieces, count);
+    struct link *network = route_is_by_network(shard, path) ? shard->network : NULL;
+    struct link *fabric =
+        network && shard->adapter->config.settings->link == LINK_UDP ? NULL : &shard->shm.link;
 
-    adapter->shard.hca.counters[path->port].multicast_xmit_packets += !error;
-    return error;
+    /* To all or to none, since the engine will offer the same packet again. */
+    if ((fabric && !fabric->ops->has_room(fabric, path, packet->length)) ||
+        (network && network->ops->send(network, path, packet, pieces, count)))
+        return -EAGAIN;
+    if (fabric)
+        fabric->ops->send(fabric, path, packet, pieces, count);
+    shard->hca.counters[path->port].multicast_xmit_packets++;
+    return 0;
 }

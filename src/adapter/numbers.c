@@ -1,177 +1,167 @@
 /* QPs and XRC SRQs by number. Numbers are drawn at random, so that strangers cannot guess them. */
-#include "adapter/adapter.h"
-#include "base/descriptor.h"
-#include "base/segment.h"
+#include "adapter/route.h"
 
-#include <errno.h>
+#include <assert.h>
 
 /* With fewer free numbers than this, one would be used again too soon. */
 #define RESTING_NUMBERS 256
 
-/* A segment, though nobody shares it, so that mlockall() leaves it sparse. */
-#define NUMBERS_SIZE (TABLES_MAX_NUMBERS * (sizeof(struct number_use) + sizeof(uint32_t)))
-
-static void add_free_place(struct numbers *numbers, uint32_t place)
+static struct number_use *use_at(const struct shard *shard, uint32_t place)
 {
-    numbers->free_places[(numbers->free_first + numbers->free_count++) % TABLES_MAX_NUMBERS] =
-        place;
+    return &shard->adapter->private->numbers[place];
 }
 
-static void hold_block(struct adapter *adapter, uint32_t block)
+void numbers_release(struct shard *shard, int place)
 {
-    struct numbers *numbers = &adapter->numbers;
+    struct free_queue *queue = &shard->free_places;
 
-    numbers->blocks[numbers->block_count++] = block;
-    adapter->tables->block_places[block] = numbers->block_count;
-    if (adapter->net)
-        net_add_block(adapter, block);
+    use_at(shard, place)->qp = NULL;
+    use_at(shard, place)->srq = NULL;
+    if (queue->count++)
+        use_at(shard, queue->last)->next_free = place;
+    else
+        queue->first = place;
+    queue->last = place;
 }
 
-static void add_block(struct adapter *adapter, uint32_t block)
+/* Returns the block's first place, or a negative errno. */
+static int hold_block(struct shard *shard, uint32_t block)
 {
-    struct numbers *numbers = &adapter->numbers;
-    uint16_t order[BLOCK_SIZE] = {0};
+    struct adapter *adapter = shard->adapter;
+    struct tables *tables = adapter->tables;
 
-    for (uint32_t i = 0; i < BLOCK_SIZE; i++) {
-        uint32_t other = random_below(&adapter->shard.random, i + 1);
+    if (tables->blocks_used == TABLES_MAX_BLOCKS)
+        return -ENOMEM;
+    if (tables->block_places[block])
+        return -EADDRINUSE;
+
+    int error =
+        adapter->config.joins_fabric ? member_claim(&shard->member, CLAIM_QP_BLOCK, block) : 0;
+
+    if (error)
+        return error;
+    adapter->private->blocks[tables->blocks_used] = block;
+    tables->block_members[tables->blocks_used] = shard->member.number;
+    tables->block_places[block] = ++tables->blocks_used;
+    shard->home_block = shard->home_block ?: block;
+    if (shard->network)
+        shard->network->ops->steer(shard->network, LINK_BLOCK, block, true);
+    return (int)((tables->blocks_used - 1) * FABRIC_BLOCK_SIZE);
+}
+
+static void add_shuffled_places(struct shard *shard, int first)
+{
+    uint16_t order[FABRIC_BLOCK_SIZE] = {0};
+
+    for (uint32_t i = 0; i < FABRIC_BLOCK_SIZE; i++) {
+        uint32_t other = random_below(&shard->random, i + 1);
 
         order[i] = order[other];
         order[other] = i;
     }
-    for (uint32_t i = 0; i < BLOCK_SIZE; i++)
-        add_free_place(numbers, numbers->block_count * BLOCK_SIZE + order[i]);
-    hold_block(adapter, block);
+    for (uint32_t i = 0; i < FABRIC_BLOCK_SIZE; i++)
+        numbers_release(shard, first + order[i]);
 }
 
-static int claim_block(struct adapter *adapter)
+int numbers_claim_block(struct shard *shard)
 {
     /* The first block has QP0 and QP1, and the last has the multicast QP. */
-    uint32_t usable = FABRIC_BLOCKS - 2, start = random_below(&adapter->shard.random, usable);
+    uint32_t usable = FABRIC_BLOCKS - 2, start = random_below(&shard->random, usable);
 
-    for (uint32_t i = 0; i < usable && adapter->numbers.block_count < MAX_HELD_BLOCKS; i++) {
-        uint32_t block = 1 + (start + i) % usable;
+    for (uint32_t i = 0; i < usable; i++) {
+        int first = hold_block(shard, 1 + (start + i) % usable);
 
-        if (adapter->tables->block_places[block])
-            continue;
-
-        int error = fabric_claim(&adapter->shard.fabric, CLAIM_QP_BLOCK, block, block);
-
-        if (!error)
-            add_block(adapter, block);
-        if (error != -EADDRINUSE)
-            return error;
+        if (first >= 0)
+            add_shuffled_places(shard, first);
+        if (first != -EADDRINUSE)
+            return MIN(first, 0);
     }
     return -ENOMEM;
 }
 
-int numbers_init(struct adapter *adapter)
+/* Its other numbers stay unused, so that nothing meant for the dead member reaches a new QP. */
+int numbers_adopt_block(struct shard *shard, uint32_t block)
 {
-    struct numbers *numbers = &adapter->numbers;
+    int first = hold_block(shard, block);
 
-    int fd = segment_create("softhca-numbers", NUMBERS_SIZE);
-
-    if (fd < 0)
-        return fd;
-    numbers->uses = segment_map(fd, NUMBERS_SIZE);
-    descriptor_close(fd);
-    if (!numbers->uses)
-        return -ENOMEM;
-    numbers->free_places = (uint32_t *)(numbers->uses + TABLES_MAX_NUMBERS);
-
-    int error = claim_block(adapter);
-
-    adapter->shard.home_block = numbers->blocks[0];
-    adapter->tables->number_uses = (uintptr_t)numbers->uses;
-    return error;
+    return MIN(first, 0);
 }
 
-void numbers_destroy(struct adapter *adapter)
+/* Returns a place, or -ENOMEM. */
+static int take_place(struct shard *shard)
 {
-    segment_unmap(adapter->numbers.uses, NUMBERS_SIZE);
-}
+    struct free_queue *queue = &shard->free_places;
 
-/* Returns the place, or -ENOMEM. */
-static int take_number(struct adapter *adapter, uint32_t *number)
-{
-    struct numbers *numbers = &adapter->numbers;
-
-    if (numbers->free_count < RESTING_NUMBERS)
-        claim_block(adapter);
-    if (!numbers->free_count)
+    if (queue->count < RESTING_NUMBERS)
+        numbers_claim_block(shard);
+    if (!queue->count)
         return -ENOMEM;
 
-    uint32_t place = numbers->free_places[numbers->free_first];
+    uint32_t place = queue->first;
 
-    numbers->free_first = (numbers->free_first + 1) % TABLES_MAX_NUMBERS;
-    numbers->free_count--;
-    *number = numbers->blocks[place / BLOCK_SIZE] * BLOCK_SIZE + place % BLOCK_SIZE;
+    assert(!use_at(shard, place)->qp && !use_at(shard, place)->srq);
+    queue->first = use_at(shard, place)->next_free;
+    queue->count--;
     return (int)place;
 }
 
-void numbers_release(struct adapter *adapter, uint32_t number)
+static uint32_t number_at(const struct shard *shard, uint32_t place)
 {
-    int place = place_of_number(adapter->tables, number);
+    return shard->adapter->private->blocks[place / FABRIC_BLOCK_SIZE] * FABRIC_BLOCK_SIZE +
+           place % FABRIC_BLOCK_SIZE;
+}
 
-    adapter->numbers.uses[place].qp = NULL;
-    adapter->numbers.uses[place].srq = NULL;
-    add_free_place(&adapter->numbers, place);
+static bool holds_place(const struct shard *shard, uint32_t place)
+{
+    return shard->adapter->tables->block_members[place / FABRIC_BLOCK_SIZE] == shard->member.number;
+}
+
+bool numbers_are_ours(const struct shard *shard, uint32_t number)
+{
+    int place = place_of_number(shard->adapter->tables, number);
+
+    return place >= 0 && holds_place(shard, place);
 }
 
 static const struct number_use *find_use(struct shard *shard, uint32_t number)
 {
     static const struct number_use none;
-    struct adapter *adapter = adapter_of(shard);
-    int place = place_of_number(adapter->tables, number);
+    int place = place_of_number(shard->adapter->tables, number);
 
-    return place < 0 || number > WIRE_24_BITS ? &none : &adapter->numbers.uses[place];
-}
-
-void shard_qp_prepare(struct shard_qp *qp)
-{
-    *qp = (struct shard_qp){0};
-    list_init(&qp->node);
-    list_init(&qp->held_node);
+    return place < 0 || number > WIRE_24_BITS ? &none : use_at(shard, place);
 }
 
 int shard_qp_create(struct shard *shard, struct shard_qp *qp, struct hca_qp_config config)
 {
-    struct adapter *adapter = adapter_of(shard);
-    int place = take_number(adapter, &config.qpn);
+    int place = take_place(shard);
 
-    if (place < 0)
+    if (place < 0 && !config.shared)
         return place;
-    shard_qp_prepare(qp);
-    config.shared = &adapter->tables->qps[place];
-    config.port_mtu = process_devices(NULL)[config.port].mtu;
+    route_prepare_qp(shard, qp, config.type);
+    if (!config.shared)
+        config.qpn = number_at(shard, place);
+    if (place >= 0)
+        config.shared = &shard->adapter->tables->qps[place];
+    config.port_mtu = shard->adapter->config.ports[config.port]->mtu;
 
     int error = hca_qp_init(&shard->hca, &qp->hca, &config);
 
+    if (place < 0)
+        return error;
     if (error) {
         config.shared->qpn = 0;
-        numbers_release(adapter, config.qpn);
+        numbers_release(shard, place);
         return error;
     }
-    adapter->numbers.uses[place].qp = qp;
+    qp->place = place;
+    use_at(shard, place)->qp = qp;
     return 0;
 }
 
-/* Its other numbers stay unused, so that nothing meant for the dead reaches a new QP. */
-int numbers_adopt_block(struct adapter *adapter, uint32_t block)
+int numbers_adopt_qp(struct shard *shard, struct shard_qp *qp, struct hca_qp_shared *old)
 {
-    if (adapter->tables->block_places[block] || adapter->numbers.block_count == MAX_HELD_BLOCKS)
-        return -ENOMEM;
-
-    int error = fabric_claim(&adapter->shard.fabric, CLAIM_QP_BLOCK, block, block);
-
-    if (!error)
-        hold_block(adapter, block);
-    return error;
-}
-
-int numbers_adopt_qp(struct adapter *adapter, struct shard_qp *qp, struct hca_qp_shared *old)
-{
-    int place = place_of_number(adapter->tables, old->qpn);
-    struct hca_qp_shared *shared = &adapter->tables->qps[place];
+    int place = place_of_number(shard->adapter->tables, old->qpn);
+    struct hca_qp_shared *shared = &shard->adapter->tables->qps[place];
 
     /* Proxies in other processes must execute no more on the old state. */
     uint8_t state = atomic_exchange(&old->state, HCA_RESET);
@@ -182,48 +172,53 @@ int numbers_adopt_qp(struct adapter *adapter, struct shard_qp *qp, struct hca_qp
     copy.state = state;
     copy.owes_reply = copy.is_abandoned = false;
     memcpy(shared, &copy, sizeof(copy));
-    shard_qp_prepare(qp);
+    route_prepare_qp(shard, qp, HCA_XRC_RECEIVE);
 
-    int error = hca_qp_attach(&adapter->shard.hca, &qp->hca, shared);
+    int error = hca_qp_attach(&shard->hca, &qp->hca, shared);
 
     if (error)
         return error;
     __atomic_store_n(&shared->qpn, old->qpn, __ATOMIC_RELEASE);
-    adapter->numbers.uses[place].qp = qp;
+    qp->place = place;
+    use_at(shard, place)->qp = qp;
     return 0;
 }
 
 struct shard_qp *shard_qp_find(struct shard *shard, uint32_t qpn)
 {
-    return find_use(shard, qpn)->qp;
+    struct shard_qp *qp = find_use(shard, qpn)->qp;
+
+    return qp && qp->hca.hca == &shard->hca ? qp : NULL;
 }
 
 struct shard_qp *shard_qp_next(struct shard *shard, uint32_t *cursor)
 {
-    const struct numbers *numbers = &adapter_of(shard)->numbers;
-    struct shard_qp *qp = NULL;
+    while (*cursor < shard->adapter->tables->blocks_used * FABRIC_BLOCK_SIZE) {
+        uint32_t place = (*cursor)++;
 
-    while (!qp && *cursor < numbers->block_count * BLOCK_SIZE)
-        qp = numbers->uses[(*cursor)++].qp;
-    return qp;
+        if (use_at(shard, place)->qp && holds_place(shard, place))
+            return use_at(shard, place)->qp;
+    }
+    return NULL;
 }
 
 int shard_srq_add(struct shard *shard, void *srq, uint32_t *number)
 {
-    int place = take_number(adapter_of(shard), number);
+    int place = take_place(shard);
 
     if (place < 0)
         return place;
-    adapter_of(shard)->numbers.uses[place].srq = srq;
+    *number = number_at(shard, place);
+    use_at(shard, place)->srq = srq;
     return 0;
 }
 
 void shard_srq_remove(struct shard *shard, uint32_t number)
 {
-    numbers_release(adapter_of(shard), number);
+    numbers_release(shard, place_of_number(shard->adapter->tables, number));
 }
 
 void *shard_srq_find(struct shard *shard, uint32_t number)
 {
-    return find_use(shard, number)->srq;
+    return numbers_are_ours(shard, number) ? find_use(shard, number)->srq : NULL;
 }

@@ -14,88 +14,61 @@
 
 #define HOLD_RECHECK_TIME MILLISECOND
 
-void shard_take_in(struct shard *shard)
+static void send_rest(struct link_flow *flow)
 {
-    struct adapter *adapter = adapter_of(shard);
-
-    peers_catch_up(adapter);
-    if (adapter->net)
-        net_catch_up(adapter);
-    list_for_each (node, &adapter->peers)
-        peer_receive_all(container_of(node, struct peer, node));
+    hca_qp_send_answers(&container_of(flow, struct shard_qp, flow)->hca);
 }
 
 void qp_send_last_answers(struct shard_qp *qp)
 {
+    const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
     bool is_done = hca_qp_send_answers(&qp->hca);
-    struct peer *peer = qp->peer;
 
-    if (!peer)
-        return;
-    /* Now, so that the ACK is never missing from both the ring and the published state. */
-    ring_flush(&peer->out);
-    if (is_done)
-        return;
-    qp->spills_to = peer;
-    qp->peer = NULL;
-    hca_qp_send_answers(&qp->hca);
-    qp->peer = peer;
-    qp->spills_to = NULL;
-    peer_say(peer, GREETING_SPILLED);
-}
-
-static bool holds_back_ack(struct adapter *adapter, int member)
-{
-    list_for_each (node, &adapter->peers) {
-        const struct peer *peer = container_of(node, struct peer, node);
-
-        if (peer->member == member && atomic_load(&peer->in.ring->ack_is_coming))
-            return true;
-    }
-    return false;
+    if (qp->flow.peer)
+        qp->flow.peer->link->ops->end_flow(&qp->flow, &attributes->path, attributes->peer_qpn,
+                                           is_done ? NULL : send_rest);
 }
 
 void qp_salvage_acks(struct shard_qp *qp)
 {
     /* An ACK is first owed and then held back; asking in that order misses nothing. */
     hca_qp_salvage_acks(&qp->hca, false);
-    if (holds_back_ack(adapter_of_qp(qp), qp->peer->member))
+    if (shm_holds_back_ack(&shard_of_qp(qp)->shm, qp->flow.peer->member))
         hca_qp_salvage_acks(&qp->hca, true);
 }
 
 static struct past_life *past_life_of(const struct shard_qp *qp)
 {
-    struct adapter *adapter = adapter_of_qp(qp);
-
-    return &adapter->numbers.uses[place_of_number(adapter->tables, qp->hca.shared->qpn)].past;
+    return &shard_of_qp(qp)->adapter->private->numbers[qp->place].past;
 }
 
 /* Once this is false, all its answers are where shard_take_in() finds them. */
-static bool may_be_answered(struct adapter *adapter, const struct past_life *life)
+static bool may_be_answered(struct shard *shard, const struct past_life *life)
 {
-    struct peer *peer = adapter->peer_of_member[life->member];
+    struct shm_peer *peer = shard->shm.peer_of_member[life->member];
 
     if (!peer)
         return false;
-    if (!peer->tables || !ring_has_passed(&peer->out, life->last_sent))
+    if (!peer->base.tables || !shm_has_taken(peer, life->last_sent))
         return true;
 
-    const struct hca_qp_shared *responder = peer_find_qp(peer, life->peer_qpn);
+    const struct hca_qp_shared *responder = shm_peer_qp(peer, life->peer_qpn);
 
     return (responder && atomic_load(&responder->owes_reply)) ||
-           holds_back_ack(adapter, life->member);
+           shm_holds_back_ack(&shard->shm, life->member);
 }
 
-/* Packets also wait on the fault line, and in the network's batch. */
+static void release_held_packets(struct shard_qp *qp)
+{
+    if (shard_of_qp(qp)->injection)
+        injector_end_qp(&shard_of_qp(qp)->injection->injector, &qp->hca);
+}
+
+/* Packets also wait in the injector. */
 static void settle_outbound(struct shard_qp *qp)
 {
-    struct adapter *adapter = adapter_of_qp(qp);
-
     qp_send_last_answers(qp);
-    if (adapter->tap)
-        injector_end_qp(&adapter->tap->line, qp->hca.shared->qpn);
-    if (qp->net_peer)
-        net_withdraw(qp);
+    release_held_packets(qp);
 }
 
 static void end_life(struct shard_qp *qp)
@@ -106,35 +79,35 @@ static void end_life(struct shard_qp *qp)
         xrc_reset_responder(qp);
     }
     list_remove(&qp->held_node);
-    if (qp->peer && qp->has_sent && hca_qp_is_reliable(&qp->hca)) {
-        struct past_life life = {true, qp->peer->member, qp->hca.shared->attributes.peer_qpn,
-                                 qp->last_sent};
+    if (route_member(qp) && qp->flow.has_sent && hca_qp_is_reliable(&qp->hca)) {
+        struct past_life life = {true, qp->flow.peer->member, qp->hca.shared->attributes.peer_qpn,
+                                 qp->flow.last_sent};
 
-        if (may_be_answered(adapter_of_qp(qp), &life))
+        if (may_be_answered(shard_of_qp(qp), &life))
             *past_life_of(qp) = life;
     }
-    qp->has_sent = false;
+    qp->flow.has_sent = false;
     qp->ended_peer = 0;
 }
 
 static void release_if_quiet(struct shard_qp *qp)
 {
-    struct adapter *adapter = adapter_of_qp(qp);
+    struct shard *shard = shard_of_qp(qp);
 
-    if (may_be_answered(adapter, past_life_of(qp))) {
-        progress_retry_at(adapter, clock_now() + HOLD_RECHECK_TIME);
+    if (may_be_answered(shard, past_life_of(qp))) {
+        link_retry_at(&shard->owner, clock_now() + HOLD_RECHECK_TIME);
         return;
     }
-    shard_take_in(&adapter->shard);
-    hca_send_acks(&adapter->shard.hca);
+    shard_take_in(shard);
+    hca_send_acks(&shard->hca);
     past_life_of(qp)->is_unanswered = false;
     list_remove(&qp->held_node);
     hca_qp_hold_requests(&qp->hca, false);
 }
 
-void qps_release_held(struct adapter *adapter)
+void qps_release_held(struct shard *shard)
 {
-    list_for_each (node, &adapter->held_qps)
+    list_for_each (node, &shard->held_qps)
         release_if_quiet(container_of(node, struct shard_qp, held_node));
 }
 
@@ -143,20 +116,20 @@ static void begin_sending(struct shard_qp *qp)
 {
     const struct past_life *past = past_life_of(qp);
 
-    if (!past->is_unanswered || !qp->peer || qp->peer->member != past->member ||
+    if (!past->is_unanswered || !route_member(qp) || qp->flow.peer->member != past->member ||
         !hca_qp_is_reliable(&qp->hca))
         return;
     hca_qp_hold_requests(&qp->hca, true);
-    list_append(&adapter_of_qp(qp)->held_qps, &qp->held_node);
+    list_append(&shard_of_qp(qp)->held_qps, &qp->held_node);
     release_if_quiet(qp);
 }
 
 /* A card's peer has sent its ACKs by the time that its program can know of the messages. */
 static void prepare_for_error(struct shard_qp *qp)
 {
-    if (qp->peer && qp->hca.type != HCA_XRC_RECEIVE) {
+    if (route_member(qp) && qp->hca.type != HCA_XRC_RECEIVE) {
         qp_salvage_acks(qp);
-        shard_take_in(&adapter_of_qp(qp)->shard);
+        shard_take_in(shard_of_qp(qp));
     }
     settle_outbound(qp);
 }
@@ -191,10 +164,10 @@ int shard_qp_modify(struct shard *shard, struct shard_qp *qp, enum hca_qp_state 
 
 void shard_qp_destroy(struct shard *shard, struct shard_qp *qp)
 {
-    uint32_t number = qp->hca.shared->qpn;
-
     end_life(qp);
     hca_qp_destroy(&qp->hca);
+    release_held_packets(qp);
     route_forget(qp);
-    numbers_release(adapter_of(shard), number);
+    if (qp->place >= 0)
+        numbers_release(shard, qp->place);
 }

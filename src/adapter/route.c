@@ -1,262 +1,363 @@
-/* Where packets go: the engine's link, and the way from an arriving packet to its QP. */
+/* From a QP to a link: which peer it has, and the engine's calls for sending and copying. */
 #include "adapter/injection.h"
 #include "adapter/xrc/xrc.h"
-#include "adapter/zero_copy.h"
 #include "base/clock.h"
+#include "debug/explain.h"
 #include "hca/sequence.h"
 
-#include <errno.h>
+#include <assert.h>
+#include <stdlib.h>
 
 /* Congestion that lasts longer is the work of stopped processes, and not worth waiting for. */
 #define CONGESTION_PATIENCE SECOND
 #define CONGESTION_NAP      (5 * MILLISECOND)
 
-static struct shard_qp *shard_qp_of(struct hca_qp *qp)
+static struct shard_qp *qp_of_engine(struct hca_qp *qp)
 {
     return container_of(qp, struct shard_qp, hca);
 }
 
-/* A connected QP's packets carry this in place of the destination GID. */
-static uint16_t gid_hash(const struct wire_gid *gid)
+static struct shard_qp *qp_of_flow(struct link_flow *flow)
 {
-    return hash_bytes(gid, sizeof(*gid));
+    return container_of(flow, struct shard_qp, flow);
 }
 
-void route_forget(struct shard_qp *qp)
+static const struct hca_qp_attributes *attributes_of(const struct shard_qp *qp)
 {
-    list_remove(&qp->node);
-    qp->peer = NULL;
-    qp->lacks_connection = false;
-    hca_qp_set_route(&qp->hca, NULL);
-    if (qp->net_peer)
-        net_forget(qp);
+    return &qp->hca.shared->attributes;
 }
 
-static void await_connection(struct shard_qp *qp)
+bool route_create(struct link_peer *peer)
 {
-    struct adapter *adapter = adapter_of_qp(qp);
-    uint32_t block = qp->hca.shared->attributes.peer_qpn >> FABRIC_BLOCK_BITS;
-    int member = peers_are_congested(adapter) ? host_block_owner(&adapter->shard, block) : -1;
+    struct route *route = peer->route = malloc(sizeof(*route));
 
-    qp->lacks_connection = member >= 0;
-    qp->awaited_member = member;
+    if (!route)
+        return false;
+    *route = (struct route){.shard = shard_of_owner(peer->link->owner), .peer = peer};
+    list_init(&route->qps);
+    hca_waitlist_init(&route->waitlist);
+    hca_congestion_init(&route->congestion);
+    route->engine.lossy = peer->link->is_lossy;
+    route->engine.congestion = peer->link->is_lossy ? &route->congestion : NULL;
+    route_update(peer);
+    return true;
 }
 
-/* Meanwhile the peer may connect to us. */
-static bool still_lacks_connection(const struct shard_qp *qp)
+void route_update(struct link_peer *peer)
 {
-    const struct adapter *adapter = adapter_of_qp(qp);
+    struct route *route = peer->route;
 
-    return qp->lacks_connection && peers_are_congested(adapter) &&
-           !adapter->peer_of_member[qp->awaited_member];
+    route->engine.max_burst = peer->max_burst;
+    route->engine.peer_fetches = peer->it_can_copy;
+    route->engine.peer_keys = peer->we_can_copy ? &route->keys : NULL;
+    if (!peer->we_can_copy)
+        return;
+    route->keys = (struct hca_key_table){peer->tables->keys, TABLES_MAX_KEYS, peer->tables->cipher,
+                                         route->shard->hca.keys.kinds};
+    route->engine.peer_revocations = &peer->tables->revocations;
+}
+
+/* A route that still has QPs is one to a member that has died. */
+void route_destroy(struct link_peer *peer)
+{
+    struct route *route = peer->route;
+
+    for (struct list *node; (node = list_pop(&route->qps));) {
+        struct shard_qp *qp = container_of(node, struct shard_qp, node);
+
+        qp->ended_peer = peer->process;
+        qp_salvage_acks(qp);
+        qp->flow.has_lost_peer = true;
+        route_forget(qp);
+    }
+    if (peer->member >= 0) {
+        xrc_inherit(shm_peer_of(peer));
+        xrc_detach_proxies(shm_peer_of(peer));
+    }
+    hca_waitlist_end(&route->shard->hca, &route->waitlist);
+    free(route);
+}
+
+bool route_is_by_network(const struct shard *shard, const struct wire_path *path)
+{
+    if (!shard->network || path->port)
+        return false;
+
+    const struct device *first = process_devices(NULL);
+    bool is_forced = shard->adapter->config.settings->link == LINK_UDP;
+
+    /* On loopback a group has no members but this host's, and they would hear it twice. */
+    if (wire_gid_is_multicast(&path->remote))
+        return is_forced || !first->is_loopback;
+
+    const struct device *target = device_with_gid(&path->remote);
+
+    return !target || (target == first && is_forced);
+}
+
+bool member_is_on_network(const struct shard *shard, int member)
+{
+    const struct adapter *adapter = shard->adapter;
+
+    for (unsigned i = 0; i < adapter->shard_count; i++)
+        if (adapter->shards[i]->member.number == member)
+            return adapter->shards[i] != shard && adapter->shards[i]->network;
+    return fabric_owner(&adapter->fabric, CLAIM_NETWORK, member, member) == member;
+}
+
+int route_card_at(struct shard *shard, const struct wire_gid *gid)
+{
+    int card = shm_card_at(&shard->shm, gid);
+
+    return card >= 0 && !device_with_gid(gid) ? card : -ENOENT;
 }
 
 /*
- * The QP number alone finds the process, and that checks the GID. So containers that share a fabric
- * reach each other, although each has addresses of its own. With --net, the GID decides first.
+ * Picks the link for a unicast path. For a card it points `*path` to a copy that names the member.
+ * Otherwise, on shared memory, the QP number alone finds the process, and that checks the GID. So
+ * containers that share a fabric reach each other, although each has addresses of its own.
  */
-void route_qp(struct shard_qp *qp)
+static struct link *choose_link(struct shard *shard, const struct wire_path **path,
+                                struct wire_path *copy)
 {
-    const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
+    int card = route_card_at(shard, &(*path)->remote);
 
-    route_forget(qp);
-    qp->generation = sequence_generation(sequence_load(qp->hca.shared));
-    qp->local_hash = gid_hash(&attributes->path.local);
-    qp->remote_hash = gid_hash(&attributes->path.remote);
-    if (host_sends_by_network(&adapter_of_qp(qp)->shard, &attributes->path)) {
-        net_route(qp);
-        return;
-    }
-    qp->peer = peer_of_number(adapter_of_qp(qp), attributes->peer_qpn);
-    if (!qp->peer) {
-        await_connection(qp);
-        return;
-    }
-    list_append(&qp->peer->qps, &qp->node);
-    hca_qp_set_route(&qp->hca, &qp->peer->route);
+    if (card < 0)
+        return route_is_by_network(shard, *path) ? shard->network : &shard->shm.link;
+    *copy = **path;
+    copy->member = card + 1;
+    *path = copy;
+    return &shard->shm.link;
 }
 
-void shard_qp_await_peer(struct shard *shard, struct shard_qp *qp)
+static int discard(struct shard *shard, const struct wire_path *path)
 {
-    struct adapter *adapter = adapter_of(shard);
-
-    while (qp->lacks_connection && clock_now() - adapter->congested_since < CONGESTION_PATIENCE) {
-        shard_leave(shard);
-        nap(CONGESTION_NAP);
-        shard_enter(shard);
-        peers_catch_up(adapter);
-        if (qp->lacks_connection && !still_lacks_connection(qp))
-            route_qp(qp);
-    }
-}
-
-static int discard(struct port_counters *counters)
-{
-    counters->port_xmit_discards++;
+    shard->hca.counters[path->port].port_xmit_discards++;
     return 0;
 }
 
-static int unreachable(struct hca_qp *qp, const struct wire_path *path)
+static int unreachable(struct shard_qp *qp, const struct wire_path *path)
 {
     static bool has_said;
     char text[WIRE_GID_TEXT_SIZE];
 
-    if (!has_said && !device_with_gid(&path->remote)) {
+    if (!has_said && !device_with_gid(&path->remote) && !qp->ended_peer) {
         has_said = true;
         log_error("QP %#x: %s is no address of this host; to reach other hosts, --net is needed",
-                  qp->shared->qpn, wire_gid_format(&path->remote, text));
+                  qp->hca.shared->qpn, wire_gid_format(&path->remote, text));
     }
-    return discard(qp->counters);
+    return discard(shard_of_qp(qp), path);
 }
 
-static int send_datagram(struct shard_qp *qp, const struct wire_path *path,
+static int send_datagram(struct link_flow *flow, const struct wire_path *path,
                          const struct wire_packet *packet, const struct iovec *pieces,
                          unsigned count)
 {
-    struct adapter *adapter = adapter_of_qp(qp);
+    struct shard *shard = shard_of_qp(qp_of_flow(flow));
+    struct wire_path copy;
 
     if (wire_gid_is_multicast(&path->remote))
-        return multicast_send(adapter, path, packet, pieces, count);
-    if (adapter->net && host_sends_by_network(&adapter->shard, path))
-        return net_send(adapter, path, packet, pieces, count);
+        return multicast_send(shard, path, packet, pieces, count);
 
-    struct peer *peer = peer_of_number(adapter, packet->dest_qpn);
-    struct wire_path arrival = wire_path_reverse(path);
+    struct link *link = choose_link(shard, &path, &copy);
+    int error = link->ops->send(link, path, packet, pieces, count);
 
+    if (likely(!error || error == -EAGAIN))
+        return error;
+    return error == -EHOSTUNREACH ? unreachable(qp_of_flow(flow), path) : discard(shard, path);
+}
+
+/* Its path names a member, or else it is for the network. */
+int route_management_datagram(struct link_flow *flow, const struct wire_path *path,
+                              const struct wire_packet *packet, const struct iovec *pieces,
+                              unsigned count)
+{
+    struct shard *shard = shard_of_qp(qp_of_flow(flow));
+    struct link *link = path->member ? &shard->shm.link : path->port ? NULL : shard->network;
+    int error = link ? link->ops->send(link, path, packet, pieces, count) : -EHOSTUNREACH;
+
+    shard->hca.counters[path->port].cm_sent_messages += !error;
+    return error == -EAGAIN ? error : error == -ENOBUFS ? discard(shard, path) : 0;
+}
+
+/* Meanwhile the peer may connect to us. */
+static bool still_awaits_member(const struct shard_qp *qp)
+{
+    const struct shm_link *shm = &shard_of_qp(qp)->shm;
+
+    return qp->awaited_member >= 0 && shm_is_congested(shm) &&
+           !shm->peer_of_member[qp->awaited_member];
+}
+
+/* How a connected QP sends while it has no peer. */
+static int find_peer_and_send(struct link_flow *flow, const struct wire_path *path,
+                              const struct wire_packet *packet, const struct iovec *pieces,
+                              unsigned count)
+{
+    struct shard_qp *qp = qp_of_flow(flow);
+
+    if (!still_awaits_member(qp))
+        route_qp(qp);
+    if (flow->peer)
+        return flow->send(flow, path, packet, pieces, count);
+    return qp->awaited_member >= 0 ? -EAGAIN : unreachable(qp, path);
+}
+
+void route_prepare_qp(struct shard *shard, struct shard_qp *qp, enum hca_qp_type type)
+{
+    *qp = (struct shard_qp){.place = -1, .awaited_member = -1};
+    qp->flow.send = shard->adapter->config.face->transmit
+                        ?: type == HCA_UD ? send_datagram
+                                          : find_peer_and_send;
+    list_init(&qp->node);
+    list_init(&qp->held_node);
+}
+
+void route_forget(struct shard_qp *qp)
+{
+    struct link_peer *peer = qp->flow.peer;
+
+    qp->awaited_member = -1;
     if (!peer)
-        return peers_are_congested(adapter) ? -EAGAIN : unreachable(&qp->hca, path);
-    if (!peer_send(peer, packet, &(struct ring_envelope){.path = &arrival}, pieces, count))
-        return 0;
-    if (!peer_is_worth_waiting_for(peer))
-        return discard(qp->hca.counters);
-    adapter->refusing = peer;
-    return -EAGAIN;
-}
-
-static struct hca_waitlist *waitlist_for(struct hca_qp *engine_qp)
-{
-    struct shard_qp *qp = shard_qp_of(engine_qp);
-    struct adapter *adapter = adapter_of_qp(qp);
-    struct peer *peer = engine_qp->type == HCA_UD ? adapter->refusing : qp->peer;
-
-    adapter->refusing = NULL;
-    return peer ? &peer->line : NULL;
-}
-
-static void note_place_in_ring(struct shard_qp *qp, const struct wire_packet *packet)
-{
-    if (wire_traits[packet->opcode] & WIRE_IS_RESPONSE)
         return;
-    qp->last_sent = qp->peer->out.produced;
-    qp->has_sent = true;
+    list_remove(&qp->node);
+    hca_qp_set_route(&qp->hca, NULL);
+    if (peer->link->ops->disconnect)
+        peer->link->ops->disconnect(&qp->flow);
+    qp->flow.peer = NULL;
+    qp->flow.send = find_peer_and_send;
 }
 
-static OUT_OF_LINE int transmit_any(struct hca_qp *engine_qp, const struct wire_path *path,
-                                    const struct wire_packet *packet, const struct iovec *pieces,
-                                    unsigned count)
+void route_qp(struct shard_qp *qp)
 {
-    struct shard_qp *qp = shard_qp_of(engine_qp);
+    struct shard *shard = shard_of_qp(qp);
+    const struct wire_path *path = &attributes_of(qp)->path;
+    uint32_t peer_qpn = attributes_of(qp)->peer_qpn;
+    struct wire_path copy;
 
-    if (engine_qp->type == HCA_UD)
-        return send_datagram(qp, path, packet, pieces, count);
-    if (unlikely(qp->spills_to))
-        return spill_send(qp->spills_to->our_spill, &qp->spills_to->out, packet, qp->remote_hash,
-                          pieces, count);
-    if (unlikely(!qp->peer && !qp->net_peer)) {
-        if (!still_lacks_connection(qp))
+    assert(qp->hca.type != HCA_UD);
+    route_forget(qp);
+    qp->generation = sequence_generation(sequence_load(qp->hca.shared));
+    qp->local_hash = route_gid_hash(&path->local);
+    qp->flow.target = route_gid_hash(&path->remote);
+
+    struct link *link = choose_link(shard, &path, &copy);
+    int error = link->ops->connect(link, &qp->flow, path, peer_qpn);
+
+    if (error == -EAGAIN)
+        qp->awaited_member = path->member ? path->member - 1
+                                          : shm_block_owner(&shard->shm, block_of_number(peer_qpn));
+    if (error)
+        return;
+    list_append(&qp->flow.peer->route->qps, &qp->node);
+    hca_qp_set_route(&qp->hca, &qp->flow.peer->route->engine);
+    /* With --link udp, what a peer on this host publishes still explains a failure. */
+    if (link == shard->network && device_with_gid(&path->remote))
+        shm_peer_of_number(&shard->shm, peer_qpn);
+}
+
+void shard_qp_await_peer(struct shard *shard, struct shard_qp *qp)
+{
+    while (qp->awaited_member >= 0 &&
+           clock_now() - shard->shm.congested_since < CONGESTION_PATIENCE) {
+        shard_leave(shard);
+        nap(CONGESTION_NAP);
+        shard_enter(shard);
+        shm_accept_callers(&shard->shm);
+        if (qp->awaited_member >= 0 && !still_awaits_member(qp))
             route_qp(qp);
-        if (qp->lacks_connection)
-            return -EAGAIN;
     }
-    if (!qp->peer)
-        return qp->net_peer ? net_send(adapter_of_qp(qp), path, packet, pieces, count)
-                            : unreachable(engine_qp, path);
+}
 
-    /* Bulk data waits to learn whether it can be lent, rather than fill the ring's pages. */
-    if (unlikely(!qp->peer->has_said_if_it_copies) && !qp->has_lost_peer &&
-        engine_qp->type == HCA_RC &&
-        !(wire_traits[packet->opcode] & (WIRE_IS_RESPONSE | WIRE_IS_LAST)))
-        return -EAGAIN;
+/* The member that has the QP's peer, even if packets reach it through the network; or NULL. */
+static struct shm_peer *find_member(struct shard_qp *qp)
+{
+    if (!qp->flow.peer || route_member(qp))
+        return route_member(qp);
+    return device_with_gid(&attributes_of(qp)->path.remote)
+               ? shm_peer_of_number(&shard_of_qp(qp)->shm, attributes_of(qp)->peer_qpn)
+               : NULL;
+}
 
-    int error = peer_send(qp->peer, packet, &(struct ring_envelope){.target = qp->remote_hash},
-                          pieces, count);
+const char *shard_explain_failure(struct shard *shard, struct shard_qp *qp, enum hca_status status,
+                                  char *text, size_t size)
+{
+    const struct device *device = device_with_gid(&attributes_of(qp)->path.remote);
+    struct shm_peer *peer = find_member(qp);
 
-    note_place_in_ring(qp, packet); /* one that waits for room waits for all that is in the ring */
-    return error;
+    if (peer)
+        shm_catch_hello(peer);
+
+    bool is_card = peer && shm_is_card(&shard->shm, peer->base.member);
+    struct failure_scene scene = {
+        .status = status,
+        .ours = qp->hca.shared,
+        .theirs = peer && !is_card ? shm_peer_qp(peer, attributes_of(qp)->peer_qpn) : NULL,
+        .process = qp->ended_peer
+                       ?: peer ? peer->base.process
+                               : 0,
+        .has_ended = qp->ended_peer || (peer && shm_peer_has_died(peer)),
+        .is_mute = peer && !peer->base.tables,
+        .is_card = is_card,
+        .their_device = device ? device->port.index : -1,
+        .is_port_down = !shard->adapter->config.ports[attributes_of(qp)->port]->is_up,
+        .has_network = shard->network,
+        .has_fault_rules = shard->injection && shard->injection->injector.rules.count,
+    };
+
+    return explain_failure(&scene, text, size);
 }
 
 static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
                     const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
-    struct shard_qp *qp = shard_qp_of(engine_qp);
-    struct peer *peer = qp->peer;
+    struct link_flow *flow = &qp_of_engine(engine_qp)->flow;
 
-    if (!peer || !ring_send_small(&peer->out, packet, qp->remote_hash, pieces, count))
-        return transmit_any(engine_qp, path, packet, pieces, count);
-    peer_note_sent(peer, packet);
-    note_place_in_ring(qp, packet);
-    return 0;
+    return flow->send(flow, path, packet, pieces, count);
 }
 
-/* With --link udp, packets wait in the socket of a process that we can look at. */
-static bool is_stopped_on_this_host(struct shard_qp *qp)
+/* A lossy link has one batch for all its peers, so QPs gain nothing by queueing for one of them. */
+static struct hca_waitlist *waitlist_for(struct hca_qp *engine_qp)
 {
-    const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
-    struct adapter *adapter = adapter_of_qp(qp);
+    struct shard_qp *qp = qp_of_engine(engine_qp);
+    struct link *shm = &shard_of_qp(qp)->shm.link;
+    struct link_peer *peer = engine_qp->type == HCA_UD ? shm->refusing : qp->flow.peer;
 
-    if (!adapter->pid_namespace || !device_with_gid(&attributes->path.remote))
-        return false;
-
-    const struct peer *peer = peer_of_number(adapter, attributes->peer_qpn);
-
-    return peer && gate_process_is_stopped(peer->process);
+    shm->refusing = NULL;
+    return peer && !peer->link->is_lossy ? &peer->route->waitlist : NULL;
 }
 
 static bool is_in_transit(struct hca_qp *engine_qp)
 {
-    struct shard_qp *qp = shard_qp_of(engine_qp);
-    struct peer *peer = qp->peer;
+    struct shard_qp *qp = qp_of_engine(engine_qp);
 
-    if (qp->net_peer)
-        return is_stopped_on_this_host(qp);
-    if (!peer || peer_has_died(peer))
-        return false;
-    if (!peer->tables || !ring_has_passed(&peer->out, qp->last_sent) || peer_may_be_knocking(peer))
-        return true;
+    if (qp->flow.peer && qp->flow.peer->link->ops->is_in_transit)
+        return qp->flow.peer->link->ops->is_in_transit(&qp->flow);
 
-    /* Its answer may be among the packets that wait here, but those must not excuse it for ever. */
-    bool is_behind = false;
+    /* With --link udp, packets wait in the socket of a process that we can look at. */
+    const struct shm_peer *peer = shard_of_qp(qp)->adapter->pid_namespace ? find_member(qp) : NULL;
 
-    list_for_each (node, &peer->adapter->peers) {
-        struct peer *other = container_of(node, struct peer, node);
+    return peer && gate_process_is_stopped(peer->base.process);
+}
 
-        if (other->member != peer->member)
-            continue;
-        is_behind |= atomic_load(&other->in.ring->ack_is_coming) || ring_has_packet(&other->in);
-        if (!spill_is_empty(other->its_spill))
-            return true;
-    }
-    if (qp->excused_for != qp->last_sent) {
-        qp->excused_for = qp->last_sent;
-        qp->excused_until = peer->in.consumed + RING_SLOTS;
-    }
-    return is_behind && (int32_t)(qp->excused_until - peer->in.consumed) > 0;
+static struct shm_peer *member_of(struct hca_route *route)
+{
+    return shm_peer_of(container_of(route, struct route, engine)->peer);
 }
 
 static struct hca_qp_shared *peer_qp(struct hca_route *route, uint32_t qpn)
 {
-    return route->max_burst ? peer_find_qp(container_of(route, struct peer, route), qpn) : NULL;
+    struct shm_peer *peer = route->max_burst ? member_of(route) : NULL;
+
+    return peer && shm_peer_tables(peer) && !shm_peer_tables(peer)->is_card ? shm_peer_qp(peer, qpn)
+                                                                            : NULL;
 }
 
 static int copy_directly(struct hca_route *route, const struct hca_copy *request)
 {
-    struct peer *peer = container_of(route, struct peer, route);
-
-    if (peer_has_died(peer))
-        return -ESRCH; /* its pid may be another's by now */
-
+    struct range shared =
+        request->shared_key ? zero_copy_pages_of(request->shared_key) : (struct range){0};
     struct gate_copy copy = {
-        .owner = peer->process,
         .to_owner = request->to_peer,
         .last_word_last = request->ends_message,
         .local = request->pieces,
@@ -265,34 +366,22 @@ static int copy_directly(struct hca_route *route, const struct hca_copy *request
         .length = request->length,
         .key = request->key,
         .qpn = request->qpn,
-        .revocations = route->peer_revocations,
         .revocations_seen = request->revocations,
     };
-    int error = request->shared_key && peer->pages ? zero_copy(peer, &copy, request)
-                                                   : gate_copy(peer->our_gate, &copy);
+    int result = shm_copy(member_of(route), &copy, shared.start, shared.end);
 
-    /* Since we met, one of us has dropped privileges, or its main thread has left. */
-    if (error == -EPERM || error == -ENOSYS || error == -ESRCH)
-        peer_stop_copying(peer);
-    return error;
+    if (result < 0)
+        return result;
+    request->counters->zero_copy_bytes += result;
+    return 0;
 }
 
 static void revoke_access(struct hca *hca, uint32_t key, uint32_t qpn)
 {
-    struct adapter *adapter = container_of(hca, struct adapter, shard.hca);
-    bool a_copy_is_stopped = false;
-
-    atomic_fetch_add(&adapter->tables->revocations, 1);
-    list_for_each (node, &adapter->peers) {
-        struct peer *peer = container_of(node, struct peer, node);
-
-        a_copy_is_stopped |= gate_revoke(peer->its_gate, peer->process, key, qpn);
-    }
-    if (adapter->pages.fd >= 0)
-        zero_copy_revoke(adapter, key, a_copy_is_stopped);
+    adapter_revoke(container_of(hca, struct shard, hca)->adapter, key, qpn);
 }
 
-const struct hca_link host_link = {
+const struct hca_link route_engine_link = {
     .transmit = transmit,
     .waitlist_for = waitlist_for,
     .is_in_transit = is_in_transit,
@@ -300,150 +389,3 @@ const struct hca_link host_link = {
     .copy = copy_directly,
     .revoke = revoke_access,
 };
-
-int host_send_gsi(struct shard *shard, int member, const struct wire_path *path,
-                  const void *payload, size_t length)
-{
-    struct port_counters *counters = &shard->hca.counters[path->port];
-    struct peer *peer = peer_of_member(adapter_of(shard), member);
-    struct wire_path arrival = wire_path_reverse(path);
-    struct iovec piece = {(void *)payload, length};
-    struct wire_packet packet = {
-        .opcode = WIRE_UD | WIRE_SEND_ONLY,
-        .pkey = WIRE_DEFAULT_PKEY,
-        .dest_qpn = WIRE_GSI_QPN,
-        .source_qpn = WIRE_GSI_QPN,
-        .qkey = WIRE_GSI_QKEY,
-        .length = length,
-    };
-
-    if (member >= 0 && !peer && peers_are_congested(adapter_of(shard)))
-        return -EAGAIN;
-    if (member < 0 ? !adapter_of(shard)->net || path->port : !peer)
-        return -EHOSTUNREACH;
-    if (adapter_of(shard)->tap && !adapter_of(shard)->tap->is_emitting)
-        return tap_send_gsi(adapter_of(shard)->tap, member, path, &packet, &piece);
-    if (peer ? peer_send(peer, &packet,
-                         &(struct ring_envelope){.path = &arrival, .is_urgent = true}, &piece, 1)
-             : net_send(adapter_of(shard), path, &packet, &piece, 1))
-        return peer && peer_is_worth_waiting_for(peer) ? -EAGAIN : discard(counters);
-    counters->cm_sent_messages++;
-    return 0;
-}
-
-static void deliver_gsi(struct adapter *adapter, const struct wire_packet *packet,
-                        const struct wire_path *path, int member)
-{
-    struct port_counters *counters = &adapter->shard.hca.counters[path->port];
-
-    if (packet->opcode != (WIRE_UD | WIRE_SEND_ONLY) || packet->qkey != WIRE_GSI_QKEY ||
-        packet->reference) {
-        counters->port_rcv_errors++;
-        return;
-    }
-    counters->cm_received_messages++;
-    list_for_each (node, &adapter->shard.services) {
-        struct shard_service *service = container_of(node, struct shard_service, node);
-
-        if (service->receive_gsi)
-            service->receive_gsi(service, packet, path, member);
-    }
-    shard_deadline_changed(&adapter->shard);
-}
-
-static void deliver(struct shard_qp *qp, const struct wire_packet *packet,
-                    const struct wire_path *path, struct hca_route *route)
-{
-    if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
-        xrc_receive(qp, packet, path);
-    else
-        hca_receive(&qp->hca, packet, path, route);
-}
-
-void route_inbound(struct adapter *adapter, const struct wire_packet *packet,
-                   const struct wire_path *path, int member)
-{
-    if (wire_gid_is_multicast(&path->local)) {
-        multicast_deliver(adapter, packet, path);
-        return;
-    }
-
-    const struct device *device = device_with_gid(&path->local);
-    struct wire_path arrival = *path;
-    int gid_index = device ? device_find_gid(device, &path->local, path->roce_version) : 0;
-
-    arrival.port = device ? device->index : 0;
-    arrival.gid_index = MAX(gid_index, 0);
-    if (packet->dest_qpn == WIRE_GSI_QPN) {
-        deliver_gsi(adapter, packet, &arrival, member);
-        return;
-    }
-
-    struct shard_qp *qp = shard_qp_find(&adapter->shard, packet->dest_qpn);
-
-    if (qp && device && qp->hca.shared->attributes.port == device->index)
-        deliver(qp, packet, &arrival, NULL);
-    else
-        adapter->shard.hca.counters[arrival.port].no_receiver++;
-}
-
-static OUT_OF_LINE bool is_another_gid_of(const struct shard_qp *qp, uint16_t target)
-{
-    const struct device *device = &process_devices(NULL)[qp->hca.shared->attributes.port];
-
-    for (int index = 0; index < DEVICE_GIDS; index++)
-        if (device->gids[index].roce_version && gid_hash(&device->gids[index].gid) == target)
-            return true;
-    return false;
-}
-
-static bool may_come_from(const struct shard_qp *qp, const struct peer *peer)
-{
-    /* An XRC request is answered by the process that has its SRQ, which may be any. */
-    if (likely(qp->peer))
-        return qp->peer->member == peer->member || qp->hca.type == HCA_XRC_SEND;
-    return !qp->net_peer || device_with_gid(&qp->hca.shared->attributes.path.remote);
-}
-
-static ALWAYS_INLINE void route_connected(struct peer *peer, const struct wire_packet *packet,
-                                          uint16_t target)
-{
-    struct shard *shard = &peer->adapter->shard;
-    struct shard_qp *qp = shard_qp_find(shard, packet->dest_qpn);
-
-    if (unlikely(!qp || (target != qp->local_hash && !is_another_gid_of(qp, target))))
-        shard->hca.counters->no_receiver++;
-    else if (unlikely(!may_come_from(qp, peer)))
-        qp->hca.counters->wrong_source++;
-    else
-        deliver(qp, packet, NULL, &peer->route);
-}
-
-static OUT_OF_LINE void route_any(struct peer *peer, const struct wire_packet *packet,
-                                  const struct ring_envelope *envelope)
-{
-    /* A disconnect must not overtake the last answers of its QP. */
-    if (packet && envelope->path && packet->dest_qpn == WIRE_GSI_QPN)
-        spill_receive(peer->its_spill, &peer->in, route_from_peer, peer);
-    if (!packet)
-        peer->adapter->shard.hca.counters->port_rcv_errors++;
-    else if (envelope->is_relayed)
-        xrc_receive_relayed(peer, packet);
-    else if (peer->adapter->tap && !tap_admits(peer->adapter->tap, peer, envelope->path, packet))
-        return;
-    else if (envelope->path)
-        route_inbound(peer->adapter, packet, envelope->path, peer->member);
-    else
-        route_connected(peer, packet, envelope->target);
-}
-
-void route_from_peer(void *context, const struct wire_packet *packet,
-                     const struct ring_envelope *envelope)
-{
-    struct peer *peer = context;
-
-    if (likely(packet && !envelope->is_relayed && !envelope->path && !peer->adapter->tap))
-        route_connected(peer, packet, envelope->target);
-    else
-        route_any(peer, packet, envelope);
-}

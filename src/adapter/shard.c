@@ -1,228 +1,175 @@
-/* A host's life in its process: start, fork and exit. */
-#include "adapter/adapter.h"
+/* A shard's life, and what it does for all its links and services. */
 #include "adapter/injection.h"
-#include "adapter/regions.h"
-#include "adapter/thread_setup.h"
-#include "base/clock.h"
-#include "base/descriptor.h"
-#include "base/fork.h"
-#include "base/segment.h"
-#include "base/watch.h"
+#include "adapter/progress.h"
+#include "adapter/xrc/xrc.h"
+#include "link/udp/link.h"
 
-#include <errno.h>
-#include <sched.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/random.h>
-#include <time.h>
-#include <unistd.h>
-
-/* Far longer than anybody holds the lock, unless it waits for the thread that wants it. */
-#define INTRUDER_PATIENCE (2 * SECOND)
-
-_Static_assert(MAX_DEVICES <= HCA_MAX_PORTS, "each device is a port of the engine");
-
-struct favoured_lock host_lock;
-static struct adapter *running;
-static pid_t running_in;
-
-static int create_tables(struct adapter *adapter)
+static void deliver_frame(struct link_owner *owner, const uint8_t *frame, size_t size)
 {
-    struct {
-        uint64_t cookie;
-        struct hca_key_cipher cipher;
-        struct random random;
-    } secrets;
+    struct adapter *adapter = shard_of_owner(owner)->adapter;
 
-    if (getrandom(&secrets, sizeof(secrets), 0) != sizeof(secrets))
-        return -errno;
-    adapter->tables_fd = segment_create("softhca-tables", sizeof(struct tables));
-    if (adapter->tables_fd < 0)
-        return adapter->tables_fd;
-    adapter->tables = segment_map(adapter->tables_fd, sizeof(struct tables));
-    if (!adapter->tables)
-        return -ENOMEM;
-
-    fabric_show_tables(&adapter->shard.fabric, adapter->tables_fd);
-    adapter->shard.random = secrets.random;
-    adapter->shard.census = &adapter->tables->census;
-    adapter->tables->cookie = secrets.cookie;
-    adapter->tables->cipher = secrets.cipher;
-    adapter->tables->needs_doorbell = true;
-    adapter->tables->cpu = -1;
-    adapter->shard.hca.keys =
-        (struct hca_key_table){adapter->tables->keys, TABLES_MAX_KEYS, secrets.cipher};
-    if (!adapter->shard.settings->zero_copy || !adapter->pid_namespace)
-        return 0;
-    if (segment_is_allowed(PAGE_FILE_SIZE))
-        return page_file_create(&adapter->pages);
-    log_call("no zero copy: it needs a sparse file as large as the address space (ulimit -f)");
-    return 0;
+    adapter->config.face->receive_frame(adapter, frame, size);
 }
 
-static void prepare(struct adapter *adapter, const struct adapter_face *face)
+static void member_left(struct link_owner *owner, int member)
 {
-    struct shard *shard = &adapter->shard;
+    struct shard *shard = shard_of_owner(owner);
 
-    shard->face = face;
-    shard->settings = process_settings();
-    list_init(&shard->services);
-    shard->max_groups = ADAPTER_MAX_GROUPS;
-    shard->max_group_qps = ADAPTER_MAX_GROUP_QPS;
+    xrc_end_abandoned(shard, 0);
+    hca_unblock(&shard->hca);
+    if (shard_has_management(shard))
+        gsi_forget(&shard->adapter->gsi, member + 1);
+    list_for_each (node, &shard->services)
+        if (service_at(node)->member_left)
+            service_at(node)->member_left(service_at(node), member);
+}
 
-    adapter->engine_face = face->hca;
-    adapter->engine_face.copy_guarded = region_copy_guarded;
-    adapter->engine_face.is_writable = region_is_writable;
-    adapter->engine_face.translate = region_translate;
-    shard->hca.face = &adapter->engine_face;
-    shard->hca.link = &host_link;
+static void notified(struct link_owner *owner, const struct greeting *greeting)
+{
+    struct shard *shard = shard_of_owner(owner);
+
+    if (!greeting)
+        faults_catch_up(shard);
+    else if (greeting->kind == GREETING_XRC_CLOSED)
+        xrc_end_abandoned(shard, greeting->qpn);
+    else
+        xrc_take_event(shard, greeting->qpn, greeting->event);
+}
+
+static void prepare(struct shard *shard, struct adapter *adapter, uint64_t seed)
+{
+    static const struct link_upcalls upcalls = {
+        .deliver = route_arrival,
+        .deliver_frame = deliver_frame,
+        .met = route_create,
+        .changed = route_update,
+        .parted = route_destroy,
+        .member_left = member_left,
+        .notified = notified,
+    };
+    const struct adapter_config *config = &adapter->config;
+
+    shard->adapter = adapter;
+    shard->lock = config->lock;
+    shard->posted = config->face->posted;
+    shard->engine_face = config->face->hca;
+    shard->random.state = seed;
+    shard->status = &adapter->tables->shards[adapter->shard_count];
+    shard->status->needs_doorbell = true;
+    shard->status->cpu = -1;
+    shard->owner = (struct link_owner){.upcalls = &upcalls, .retry_at = TIME_NEVER};
+    shard->hca.face = &shard->engine_face;
+    shard->hca.link = &route_engine_link;
+    shard->hca.keys = (struct hca_key_table){adapter->tables->keys, TABLES_MAX_KEYS,
+                                             adapter->tables->cipher, config->memory_kinds};
+    shard->hca.time_scale = config->settings->time_scale;
     hca_init(&shard->hca);
-
-    adapter->spare_descriptor = -1;
-    adapter->tables_fd = adapter->listener.fd = adapter->pages.fd = -1;
-    adapter->progress.epoll = adapter->progress.doorbell = -1;
-    adapter->pid_namespace = shard->settings->link == LINK_RING ? 0 : gate_pid_namespace();
-    adapter->retry_at = TIME_NEVER;
-    list_init(&adapter->peers);
-    list_init(&adapter->strangers);
-    list_init(&adapter->touched);
-    list_init(&adapter->held_qps);
-    list_init(&adapter->xrc.relays);
-    list_init(&adapter->xrc.proxies);
-    list_init(&adapter->xrc.abandoned);
-    multicast_init(adapter);
+    shm_init(&shard->shm, &shard->owner);
+    list_init(&shard->links);
+    list_init(&shard->services);
+    list_init(&shard->held_qps);
+    list_init(&shard->xrc.relays);
+    list_init(&shard->xrc.proxies);
+    list_init(&shard->xrc.abandoned);
+    for (int i = 0; i < GROUP_BUCKETS; i++)
+        list_init(&shard->groups[i]);
 }
 
-static int start(struct adapter *adapter)
+static int join_fabric(struct shard *shard)
 {
-    struct shard *shard = &adapter->shard;
-    int error = fabric_join(&shard->fabric, shard->settings);
-
-    shard->hca.counters = shard->fabric.counters;
-    /* We listen before we claim numbers, so that whoever finds a number can reach us. */
-    if (error || (error = create_tables(adapter)) || (error = progress_init(adapter)) ||
-        (error = peers_listen(adapter)) || (error = numbers_init(adapter)) ||
-        (error = net_start(adapter)) || (error = tap_init(adapter)))
-        return error;
-    return progress_start(adapter);
-}
-
-static void abandon(struct adapter *adapter)
-{
-    if (adapter->net)
-        net_abandon(adapter);
-    tap_destroy(adapter);
-    numbers_destroy(adapter);
-    descriptor_close(adapter->listener.fd);
-    descriptor_close(adapter->spare_descriptor);
-    descriptor_close(adapter->progress.doorbell);
-    descriptor_close(adapter->progress.epoll);
-    segment_unmap(adapter->tables, sizeof(struct tables));
-    descriptor_close(adapter->tables_fd);
-    descriptor_close(adapter->pages.fd);
-    fabric_leave(&adapter->shard.fabric);
-    free(adapter);
-}
-
-bool adapter_intrude(void)
-{
-    return !favoured_lock_is_mine(&host_lock) &&
-           favoured_lock_try_until(&host_lock, clock_now() + INTRUDER_PATIENCE);
-}
-
-void adapter_end_intrusion(bool has_lock)
-{
-    if (has_lock)
-        favoured_lock_release(&host_lock);
-}
-
-static __thread bool is_locked_for_fork __attribute__((tls_model("initial-exec")));
-
-static void before_fork(void)
-{
-    is_locked_for_fork = adapter_intrude();
-    if (running && running->pages.fd >= 0)
-        page_file_before_fork(&running->pages);
-}
-
-static void after_fork_in_parent(void)
-{
-    if (running)
-        page_file_after_fork(&running->pages, false);
-    adapter_end_intrusion(is_locked_for_fork);
-}
-
-static void after_fork_in_child(void)
-{
-    /* The child keeps its parent's hosts within reach, as inherited objects point to them. */
-    static struct list inherited = {&inherited, &inherited};
-
-    if (running)
-        page_file_after_fork(&running->pages, true);
-    gate_forget_thread();
-    thread_mark_main();
-    if (running) {
-        running->shard.is_inherited = true;
-        list_append(&inherited, &running->touched);
-    }
-    running = NULL;
-    host_lock = (struct favoured_lock){.last_holder = NULL};
-}
-
-__attribute__((constructor)) static void watch_forks(void)
-{
-    fork_watch(FORK_ADAPTER,
-               (struct fork_handlers){before_fork, after_fork_in_parent, after_fork_in_child});
-}
-
-static void wake_thread(void)
-{
-    favoured_lock_acquire(&host_lock);
-    if (running)
-        doorbell_ring(running->progress.doorbell);
-    favoured_lock_release(&host_lock);
-}
-
-static int start_running(const struct adapter_face *face)
-{
-    struct adapter *adapter = calloc(1, sizeof(*adapter));
-    int cancel_state;
-
-    if (!adapter)
-        return -ENOMEM;
-    prepare(adapter, face);
-    thread_watch_main(wake_thread);
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-
-    int error = start(adapter);
-
-    pthread_setcancelstate(cancel_state, NULL);
-    if (error) {
-        abandon(adapter);
-        return error;
-    }
-    regions_init(adapter);
-    running = adapter;
-    running_in = getpid();
-    log_call("process %d is member %d of the fabric %s", running_in, adapter->shard.fabric.member,
-             adapter->shard.fabric.path);
-    return 0;
-}
-
-struct shard *shard_open(const struct adapter_face *face)
-{
-    int saved_errno = errno;
-
-    if (!process_devices(NULL))
-        return NULL;
-    favoured_lock_acquire(&host_lock);
-
-    int error = running ? 0 : start_running(face);
+    struct adapter *adapter = shard->adapter;
+    struct shm_identity self = {&shard->member,     adapter->tables,   adapter->shard_count,
+                                adapter->tables_fd, adapter->pages.fd, adapter->pid_namespace};
+    int error = fabric_join(&adapter->fabric, &shard->member, random_next(&shard->random));
 
     if (error)
-        favoured_lock_release(&host_lock);
-    errno = error ? -error : saved_errno;
-    return error ? NULL : &running->shard;
+        return error;
+    shard->owner.counters = shard->member.counters + (adapter->config.is_card ? CARD_COUNTERS : 0);
+    shard_add_link(shard, &shard->shm.link);
+    return shm_listen(&shard->shm, &self, random_next(&shard->random));
+}
+
+static int open_network(struct shard *shard)
+{
+    const struct settings *settings = shard->adapter->config.settings;
+    struct udp_link_config config = {shard->adapter->fabric.path, settings->net,
+                                     process_devices(NULL)->interface_index,
+                                     settings->link == LINK_UDP};
+    int error = udp_link_open(&shard->owner, &config, &shard->network);
+
+    if (error)
+        return error;
+    shard_add_link(shard, shard->network);
+    interface_tell_network(shard);
+    shard->network->ops->steer(shard->network, LINK_BLOCK, shard->home_block, true);
+    return member_claim(&shard->member, CLAIM_NETWORK, shard->member.number);
+}
+
+static int open_management(struct shard *shard)
+{
+    struct adapter *adapter = shard->adapter;
+    int error = 0;
+
+    gsi_init(&adapter->gsi, &shard->hca);
+    for (unsigned port = 0; !error && port < MAX_DEVICES; port++) {
+        struct shard_qp *qp = &adapter->management_qps[port];
+
+        route_prepare_qp(shard, qp, HCA_UD);
+        qp->flow.send = route_management_datagram;
+        error = gsi_open_port(&adapter->gsi, port, &qp->hca);
+    }
+    return error;
+}
+
+/* What a process has, and a card leaves to its guest. */
+static int start_networking(struct shard *shard)
+{
+    bool has_network = *shard->adapter->config.settings->net;
+    int error = 0;
+
+    if (shard_has_management(shard)) {
+        /* A sandbox may refuse this. Off the network, the addresses can stay as they are. */
+        if ((error = interface_watch(shard->adapter)) && has_network) {
+            log_error("cannot follow the interface of --net: %s", strerror(-error));
+            return error;
+        }
+        error = open_management(shard);
+    }
+    return error || !has_network ? error : open_network(shard);
+}
+
+int shard_start(struct shard *shard, struct adapter *adapter, uint64_t seed)
+{
+    prepare(shard, adapter, seed);
+    shard->owner.counters = &adapter->own_counters;
+
+    int error = watch_set_open(&shard->owner.watches);
+
+    /* It listens before it claims numbers, so that whoever finds a number can reach it. */
+    if (!error && adapter->config.joins_fabric)
+        error = join_fabric(shard);
+    shard->hca.counters = shard->owner.counters;
+    if (error || (error = numbers_claim_block(shard)) ||
+        (!adapter->config.is_card && (error = start_networking(shard))) ||
+        (error = injection_init(shard)))
+        return error;
+    return progress_start(shard);
+}
+
+void shard_stop(struct shard *shard)
+{
+    /* The fabric's link is the first, and its peers still make upcalls as it closes. */
+    for (struct list *node; (node = list_pop(&shard->links));)
+        link_at(node)->ops->close(link_at(node));
+    injection_destroy(shard);
+    watch_set_close(&shard->owner.watches);
+    hca_destroy(&shard->hca);
+}
+
+void shard_add_link(struct shard *shard, struct link *link)
+{
+    list_append(&shard->links, &link->node);
+    shard_deadline_changed(shard);
 }
 
 void shard_add_service(struct shard *shard, struct shard_service *service)
@@ -231,26 +178,32 @@ void shard_add_service(struct shard *shard, struct shard_service *service)
     shard_deadline_changed(shard);
 }
 
-__attribute__((destructor)) static void say_goodbye(void)
+void shard_take_in(struct shard *shard)
 {
-    if (running_in != getpid() || !adapter_intrude())
-        return;
+    list_for_each (node, &shard->links)
+        if (link_at(node)->ops->catch_up)
+            link_at(node)->ops->catch_up(link_at(node));
+}
 
-    struct shard *shard = &running->shard;
+void shard_prepare_exit(struct shard *shard)
+{
+    struct shard_qp *qp;
 
     hca_send_acks(&shard->hca);
     hca_run(&shard->hca);
-
-    struct shard_qp *qp;
-
     for (uint32_t cursor = 0; (qp = shard_qp_next(shard, &cursor));)
         qp_send_last_answers(qp);
-    list_for_each (node, &shard->services) {
-        struct shard_service *service = container_of(node, struct shard_service, node);
+    list_for_each (node, &shard->services)
+        if (service_at(node)->exiting)
+            service_at(node)->exiting(service_at(node));
+    list_for_each (node, &shard->links)
+        if (link_at(node)->ops->exit)
+            link_at(node)->ops->exit(link_at(node));
+    shard_hand_over(shard);
+}
 
-        if (service->exiting)
-            service->exiting(service);
-    }
-    fabric_note_use(&shard->fabric);
-    shard_leave(shard);
+void shard_offer_service(struct shard *shard, uint64_t service, bool is_offered)
+{
+    if (shard->network)
+        shard->network->ops->steer(shard->network, LINK_SERVICE, service, is_offered);
 }

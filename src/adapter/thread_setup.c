@@ -2,6 +2,7 @@
 
 #include "base/portable.h"
 #include "base/task_stat.h"
+#include "fabric/layout.h"
 
 #include <link.h>
 #include <pthread.h>
@@ -17,7 +18,8 @@
 #define STACK_SIZE   (512U << 10)
 #define THREAD_SLICE (100 * MICROSECOND)
 
-static _Atomic pid_t our_thread;
+static _Atomic pid_t our_threads[MAX_SHARDS];
+static atomic_uint our_count;
 static pthread_key_t main_key;
 static atomic_bool main_has_left;
 static void (*_Atomic notify_of_main)(void);
@@ -91,16 +93,21 @@ static struct schedule schedule_of(pid_t thread)
 }
 
 /* Its own priority is the next best, where the limit allows no higher. */
-void thread_outrank(int priority)
+static void outrank(pid_t thread, int priority)
 {
-    int saved_errno = errno;
-    pid_t thread = our_thread;
-
     for (int wanted = priority + 1; thread && priority > 0 && wanted >= priority; wanted--)
         if (schedule_of(thread).priority >= (uint32_t)wanted ||
             !syscall(SYS_sched_setscheduler, thread, SCHED_FIFO,
                      &(struct sched_param){.sched_priority = wanted}))
             break;
+}
+
+void thread_outrank(int priority)
+{
+    int saved_errno = errno;
+
+    for (unsigned i = 0; i < our_count; i++)
+        outrank(our_threads[i], priority);
     errno = saved_errno;
 }
 
@@ -116,9 +123,10 @@ void thread_ask_for_cpu(void)
 {
     struct schedule schedule = schedule_of(0);
 
-    our_thread = gettid();
+    our_threads[our_count] = gettid(); /* they start one at a time */
+    our_count++;
     leave_single_cpu();
-    thread_outrank((int)schedule.priority);
+    outrank(gettid(), (int)schedule.priority);
     /* From Linux 6.12, a short slice lets it preempt a program that spins on its memory. */
     schedule.runtime = THREAD_SLICE;
     if (schedule.size && schedule.policy == SCHED_OTHER)
@@ -143,7 +151,7 @@ __attribute__((constructor)) static void mark_first_thread(void)
 
 void thread_mark_main(void)
 {
-    our_thread = 0;
+    our_count = 0;
     main_has_left = false;
     pthread_setspecific(main_key, &main_key);
 }
@@ -175,6 +183,6 @@ void thread_exit_if_alone(void)
     pthread_t thread;
 
     if (!task_stat_read(getpid(), getpid(), &leader) && leader.state == 'Z' &&
-        leader.threads == 2 && pthread_create(&thread, NULL, run_exit, NULL))
+        leader.threads == 1 + our_count && pthread_create(&thread, NULL, run_exit, NULL))
         run_exit(NULL);
 }

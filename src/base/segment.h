@@ -18,3 +18,6 @@ int segment_open_of(pid_t process, int number);
 void *segment_map(int segment, size_t size);
 void *segment_map_part(int segment, uint64_t offset, size_t size); /* unchecked */
 void segment_unmap(void *mapping, size_t size);                    /* ignores NULL */
+
+/* The segment behind --zero-copy: sparse, and each page lies at the offset that is its address. */
+#define PAGE_FILE_SIZE (1ULL << 48)

@@ -4,6 +4,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -205,4 +206,23 @@ int settings_load(struct settings *settings)
         return -EINVAL;
     }
     return 0;
+}
+
+static struct settings ours;
+static bool ours_are_good;
+
+static void load_ours(void)
+{
+    ours_are_good = settings_load(&ours) == 0;
+    log_level = ours.log;
+}
+
+const struct settings *process_settings(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, load_ours);
+    if (!ours_are_good)
+        errno = EINVAL;
+    return ours_are_good ? &ours : NULL;
 }

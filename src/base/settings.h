@@ -48,3 +48,6 @@ extern const struct setting setting_table[];
 
 /* Reads the environment over the defaults. Logs one line and returns -EINVAL on a bad value. */
 int settings_load(struct settings *settings);
+
+/* This process's settings, read once. NULL, after one line on standard error, if one is bad. */
+const struct settings *process_settings(void);

@@ -28,19 +28,18 @@ static json_t *describe_device(const struct port_counters *counters)
 }
 
 /* The devices that are set here, and any other that has counted something. */
-static json_t *describe_devices(const struct port_counters totals[MAX_DEVICES], unsigned count)
+static json_t *describe_devices(const struct port_counters totals[COUNTER_SLOTS], unsigned count)
 {
     static const struct port_counters unused;
     json_t *devices = json_object();
 
-    for (unsigned i = 0; i < MAX_DEVICES; i++) {
+    for (unsigned i = 0; i < COUNTER_SLOTS; i++) {
         if (i >= count && memcmp(&totals[i], &unused, sizeof(unused)) == 0)
             continue;
 
-        char *name = format_text("softhca%u", i);
+        char name[16];
 
-        json_object_set_new(devices, name, describe_device(&totals[i]));
-        free(name);
+        json_object_set_new(devices, fabric_device_name(i, name), describe_device(&totals[i]));
     }
     return devices;
 }
@@ -60,7 +59,7 @@ static void print_text(json_t *devices)
 int counters_main(int argc, char **argv)
 {
     const struct setting *fabric_option = find_option("--fabric");
-    struct port_counters totals[MAX_DEVICES];
+    struct port_counters totals[COUNTER_SLOTS];
     struct settings settings;
     bool json = false;
 

@@ -1,7 +1,8 @@
 /* softhca fault: rules for the processes of a running fabric. */
-#include "adapter/faults.h"
 #include "cli/cli.h"
 #include "debug/capture.h"
+#include "debug/fault_rules.h"
+#include "fabric/rule_file.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -63,7 +64,7 @@ static void knock(const struct fabric *fabric, int member)
 
 static void publish(const struct fabric *fabric, char *text)
 {
-    int file = faults_open_file(fabric, true);
+    int file = rule_file_open(fabric, true);
 
     for (char *newline; (newline = strchr(text, '\n'));)
         *newline = ' ';
@@ -105,7 +106,7 @@ int fault_main(int argc, char **argv)
         die(EXIT_USAGE, "no rule given; see 'softhca fault --help'");
     check_fault_rules(text);
     load_settings(&settings);
-    if (fabric_look(&fabric, &settings))
+    if (fabric_open(&fabric, &settings))
         return EXIT_FAILURE;
     if (fabric_next_member(&fabric, -1, NULL) < 0)
         die(EXIT_FAILURE,

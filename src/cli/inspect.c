@@ -1,35 +1,22 @@
-/*
- * A process's tables are a memfd, which its owner may open through /proc. The depths of queues are
- * not published, so that they cost the data path nothing: they are read from its memory.
- */
+/* What a member publishes: its tables, a memfd that their owner's user may open through /proc. */
 #include "cli/inspect.h"
 
-#include "adapter/adapter.h"
 #include "hca/sequence.h"
-#include "verbs/qp.h"
 
-#include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define TABLES_LINK "/memfd:softhca-tables"
-
 #define set_number(object, name, value) json_object_set_new(object, name, json_integer(value))
-
-struct subject {
-    const struct tables *tables;
-    int memory; /* -1 where only a debugger may read it */
-};
 
 static int open_entry(pid_t process, const char *name)
 {
     char path[64];
 
     snprintf(path, sizeof(path), "/proc/%d/%s", process, name);
-    return open(path, O_RDONLY | O_CLOEXEC);
+    return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
 }
 
 void inspect_status(pid_t process, char name[32], char *state)
@@ -49,17 +36,15 @@ void inspect_status(pid_t process, char name[32], char *state)
     *state = is_read ? end[2] : '?';
 }
 
-static const struct tables *map_if_tables(int directory, const char *name)
+static const struct tables *map_tables(pid_t process, int number)
 {
-    char target[sizeof(TABLES_LINK)] = "";
     void *tables = MAP_FAILED;
     struct stat status;
+    char name[32];
 
-    if (readlinkat(directory, name, target, sizeof(target) - 1) < 0 ||
-        strcmp(target, TABLES_LINK) != 0)
-        return NULL;
+    snprintf(name, sizeof(name), "fd/%d", number);
 
-    int fd = openat(directory, name, O_RDONLY | O_CLOEXEC);
+    int fd = open_entry(process, name);
 
     if (fd < 0)
         return NULL;
@@ -69,50 +54,22 @@ static const struct tables *map_if_tables(int directory, const char *name)
     return tables == MAP_FAILED ? NULL : tables;
 }
 
-/* It closes the descriptors of its peers' tables at once, so the lowest is its own. */
-static const struct tables *map_tables(pid_t process)
+static json_t *device_name(const struct tables *tables, unsigned port)
 {
-    int fd = open_entry(process, "fd");
-    DIR *directory = fd < 0 ? NULL : fdopendir(fd);
-    const struct tables *tables = NULL;
+    char name[16];
 
-    if (!directory)
-        return NULL;
-    for (const struct dirent *entry; !tables && (entry = readdir(directory));)
-        tables = map_if_tables(fd, entry->d_name);
-    closedir(directory);
-    return tables;
+    return json_string(fabric_device_name(tables->is_card ? CARD_COUNTERS : port, name));
 }
 
-static bool peek(const struct subject *subject, uint64_t address, void *to, size_t size)
+static void add_gauges(json_t *object, const struct hca_qp_gauges *gauges)
 {
-    return pread(subject->memory, to, size, (off_t)address) == (ssize_t)size;
-}
-
-static json_t *device_name(unsigned index)
-{
-    return json_sprintf("softhca%u", index);
-}
-
-static void add_queues(json_t *object, const struct subject *subject, uint32_t place)
-{
-    struct number_use use;
-    struct qp qp;
-
-    if (!peek(subject, subject->tables->number_uses + place * sizeof(use), &use, sizeof(use)) ||
-        !peek(subject, (uintptr_t)use.qp - offsetof(struct qp, engine), &qp, sizeof(qp)) ||
-        qp.ibv.qp_num != subject->tables->qps[place].qpn)
-        return;
-
-    const struct hca_requester *requester = &qp.engine.hca.requester;
-
-    set_number(object, "sends_outstanding", qp.sends.posted - requester->oldest);
-    set_number(object, "send_slots_used", qp.sends.posted - qp.sends.freed);
-    set_number(object, "send_depth", qp.sends.depth);
-    set_number(object, "receives_posted", qp.receives.posted_count);
-    set_number(object, "receive_depth", qp.receives.depth);
-    set_number(object, "retries", requester->retries);
-    set_number(object, "rnr_retries", requester->rnr_retries ? requester->rnr_naks : 0);
+    set_number(object, "sends_outstanding", gauges->sends_posted - gauges->sends_completed);
+    set_number(object, "send_slots_used", gauges->sends_posted - gauges->sends_freed);
+    set_number(object, "send_depth", gauges->send_depth);
+    set_number(object, "receives_posted", gauges->receives_posted);
+    set_number(object, "receive_depth", gauges->receive_depth);
+    set_number(object, "retries", gauges->retries);
+    set_number(object, "rnr_retries", gauges->rnr_retries ? gauges->rnr_naks : 0);
 }
 
 static json_t *last_error(const struct hca_qp_shared *qp)
@@ -127,61 +84,55 @@ static json_t *last_error(const struct hca_qp_shared *qp)
     return json_sprintf("%s: %s", hca_status_name(qp->last_status), text);
 }
 
-static json_t *describe_qp(const struct subject *subject, uint32_t place)
+static json_t *describe_qp(const struct tables *tables, const struct hca_qp_shared *qp)
 {
-    const struct hca_qp_shared *qp = &subject->tables->qps[place];
     char gid[WIRE_GID_TEXT_SIZE];
-    json_t *object =
-        json_pack("{si ss ss so si so}", "qpn", qp->qpn, "type", hca_qp_type_name(qp->type),
-                  "state", hca_qp_state_name(qp->state), "device", device_name(qp->attributes.port),
-                  "expected_psn", sequence_psn(sequence_load(qp)), "last_error", last_error(qp));
+    json_t *object = json_pack("{si ss ss so si so}", "qpn", qp->qpn, "type",
+                               hca_qp_type_name(qp->type), "state", hca_qp_state_name(qp->state),
+                               "device", device_name(tables, qp->attributes.port), "expected_psn",
+                               sequence_psn(sequence_load(qp)), "last_error", last_error(qp));
 
     if (qp->attributes.path.roce_version) {
         set_number(object, "peer_qpn", qp->attributes.peer_qpn);
         json_object_set_new(object, "peer_gid",
                             json_string(wire_gid_format(&qp->attributes.path.remote, gid)));
     }
-    add_queues(object, subject, place);
+    if (qp->gauges.has_queues)
+        add_gauges(object, &qp->gauges);
     return object;
 }
 
-static json_t *describe_qps(const struct subject *subject)
+static json_t *describe_qps(const struct tables *tables)
 {
     json_t *qps = json_array();
 
     for (uint32_t block = 0; block < FABRIC_BLOCKS; block++) {
-        int first = place_of_number(subject->tables, block * BLOCK_SIZE);
+        int first = place_of_number(tables, block * FABRIC_BLOCK_SIZE);
 
-        for (uint32_t i = 0; first >= 0 && i < BLOCK_SIZE; i++)
-            if (subject->tables->qps[first + i].qpn)
-                json_array_append_new(qps, describe_qp(subject, first + i));
+        for (uint32_t i = 0; first >= 0 && i < FABRIC_BLOCK_SIZE; i++)
+            if (tables->qps[first + i].qpn)
+                json_array_append_new(qps, describe_qp(tables, &tables->qps[first + i]));
     }
     return qps;
 }
 
-static json_t *describe_queues(const struct subject *subject, enum census_kind kind)
+static json_t *describe_queues(const struct tables *tables, enum queue_kind kind)
 {
-    const struct census *census = &subject->tables->census;
     json_t *queues = json_array();
-    struct srq srq;
-    struct cq cq;
 
-    for (uint32_t i = 0; i < MIN(census->used, CENSUS_ENTRIES); i++) {
-        struct census_entry entry = census->entries[i];
+    for (uint32_t i = 0; i < MIN(tables->queues_used, TABLES_MAX_QUEUES); i++) {
+        struct queue_gauges gauges = tables->queues[i];
 
-        if (entry.kind != kind)
+        if (gauges.kind != kind)
             continue;
 
-        json_t *queue = json_pack("{si so}", "number", i + 1, "device", device_name(entry.device));
+        json_t *queue = json_pack(
+            "{si so si si}", "number", gauges.number, "device", device_name(tables, gauges.port),
+            "entries", gauges.entries - MIN(gauges.holes, gauges.entries), "depth", gauges.depth);
 
-        if (kind == CENSUS_CQ && peek(subject, entry.address, &cq, sizeof(cq)))
-            json_object_update_new(queue,
-                                   json_pack("{si si sb sb}", "entries", cq.count - cq.holes,
-                                             "depth", cq.ibv.cqe, "armed", cq.arming != HCA_UNARMED,
-                                             "failed", cq.has_overrun));
-        if (kind == CENSUS_SRQ && peek(subject, entry.address, &srq, sizeof(srq)))
-            json_object_update_new(queue, json_pack("{si si}", "entries", srq.receives.posted_count,
-                                                    "depth", srq.receives.depth));
+        if (kind == QUEUE_CQ)
+            json_object_update_new(
+                queue, json_pack("{sb sb}", "armed", gauges.is_armed, "failed", gauges.has_failed));
         json_array_append_new(queues, queue);
     }
     return queues;
@@ -210,24 +161,27 @@ static json_t *describe_regions(const struct tables *tables)
     return regions;
 }
 
-json_t *inspect_process(pid_t process)
+json_t *inspect_member(const struct fabric *fabric, int member, pid_t process)
 {
-    struct subject subject = {map_tables(process), open_entry(process, "mem")};
+    unsigned shard = 0;
+    int number = fabric_find_tables(fabric, member, &shard);
     char name[32], state;
 
+    if (shard)
+        return NULL;
     inspect_status(process, name, &state);
 
-    json_t *object = json_pack("{si ss sb sb}", "pid", process, "command", name, "stopped",
-                               state == 'T' || state == 't', "depths_known", subject.memory >= 0);
+    const struct tables *tables = number < 0 ? NULL : map_tables(process, number);
+    json_t *object =
+        json_pack("{si ss sb sb}", "pid", process, "command", name, "stopped",
+                  state == 'T' || state == 't', "depths_known", tables && !tables->is_card);
 
-    if (subject.tables) {
-        json_object_update_new(object, json_pack("{so so so so}", "qps", describe_qps(&subject),
-                                                 "cqs", describe_queues(&subject, CENSUS_CQ),
-                                                 "srqs", describe_queues(&subject, CENSUS_SRQ),
-                                                 "regions", describe_regions(subject.tables)));
-        munmap((void *)subject.tables, sizeof(struct tables));
-    }
-    if (subject.memory >= 0)
-        close(subject.memory);
+    if (!tables)
+        return object;
+    json_object_update_new(
+        object, json_pack("{sb so so so so}", "card", tables->is_card, "qps", describe_qps(tables),
+                          "cqs", describe_queues(tables, QUEUE_CQ), "srqs",
+                          describe_queues(tables, QUEUE_SRQ), "regions", describe_regions(tables)));
+    munmap((void *)tables, sizeof(struct tables));
     return object;
 }

@@ -1,9 +1,12 @@
 /* softhca pci: a ConnectX-3 for a QEMU guest. */
 #include "cli/cli.h"
 
+#include "adapter/bridge.h"
+#include "adapter/faults.h"
 #include "base/random.h"
-#include "card/mlx4/server.h"
-#include "card/mlx4/tap.h"
+#include "card/mlx4/card.h"
+#include "card/pci/server.h"
+#include "link/ether/ether.h"
 
 #include <errno.h>
 #include <getopt.h>
@@ -19,12 +22,13 @@ static const char help[] =
     "Serve a ConnectX-3 to a QEMU guest (10.1 or later) over vfio-user, until interrupted.\n"
     "\n"
     "  --socket PATH   where QEMU connects\n"
+    "  --fabric NAME   plug the port into a fabric, with its programs and other cards\n"
     "  --cable PATH    plug the port into another 'softhca pci' that is given the same PATH\n"
     "  --tap NAME      plug the port into an existing tap\n"
     "  --mac ADDRESS   the port's MAC address (default: one made from the socket's path)\n"
     "  --log LEVEL     on standard error: quiet, errors, calls or packets (errors)\n"
     "  --pcap FILE     capture the port's frames\n"
-    "  --fault RULE    drop, duplicate, reorder, corrupt or delay RoCE packets that it sends\n"
+    "  --fault RULE    inject a fault; see 'softhca fault --help'\n"
     "  --seed N, --time-scale FACTOR   as for 'softhca run'\n"
     "  -h, --help      print this help\n"
     "\n"
@@ -36,6 +40,7 @@ static const char help[] =
 
 struct options {
     const char *socket, *cable, *tap, *mac;
+    bool has_fabric;
 };
 
 static void take_setting(const char *name, char *value)
@@ -49,17 +54,12 @@ static void take_setting(const char *name, char *value)
 static struct options parse_options(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"socket", required_argument, NULL, 's'},
-        {"cable", required_argument, NULL, 'c'},
-        {"tap", required_argument, NULL, 't'},
-        {"mac", required_argument, NULL, 'm'},
-        {"log", required_argument, NULL, 'l'},
-        {"pcap", required_argument, NULL, 'l'},
-        {"fault", required_argument, NULL, 'l'},
-        {"seed", required_argument, NULL, 'l'},
-        {"time-scale", required_argument, NULL, 'l'},
-        {"help", no_argument, NULL, 'h'},
-        {0},
+        {"socket", required_argument, NULL, 's'}, {"fabric", required_argument, NULL, 'f'},
+        {"cable", required_argument, NULL, 'c'},  {"tap", required_argument, NULL, 't'},
+        {"mac", required_argument, NULL, 'm'},    {"log", required_argument, NULL, 'l'},
+        {"pcap", required_argument, NULL, 'l'},   {"fault", required_argument, NULL, 'l'},
+        {"seed", required_argument, NULL, 'l'},   {"time-scale", required_argument, NULL, 'l'},
+        {"help", no_argument, NULL, 'h'},         {0},
     };
     struct options options = {0};
 
@@ -77,6 +77,10 @@ static struct options parse_options(int argc, char **argv)
         case 'm':
             options.mac = optarg;
             break;
+        case 'f':
+            options.has_fabric = true;
+            take_setting(known[index].name, optarg);
+            break;
         case 'l':
             take_setting(known[index].name, optarg);
             break;
@@ -93,8 +97,9 @@ static struct options parse_options(int argc, char **argv)
         refuse_argument("pci", argv[optind]);
     if (!options.socket || !options.socket[0])
         die(EXIT_USAGE, "pci needs --socket PATH; see 'softhca pci --help'");
-    if (options.cable && options.tap)
-        die(EXIT_USAGE, "the card has one port: give --cable or --tap, not both");
+    if (!!options.cable + !!options.tap + options.has_fabric > 1)
+        die(EXIT_USAGE, "the card has one port: give %s, not both",
+            options.has_fabric ? "--fabric or another plug" : "--cable or --tap");
     if (options.cable && (!options.cable[0] || strcmp(options.cable, options.socket) == 0))
         die(EXIT_USAGE, "--cable needs a path of its own");
     return options;
@@ -149,7 +154,7 @@ static int serve(struct card *card, const char *path)
         return EXIT_FAILURE;
     }
 
-    int error = server_run(card, listener, stop);
+    int error = server_run(&card->function, listener, stop);
 
     unlink(path);
     if (error)
@@ -159,19 +164,39 @@ static int serve(struct card *card, const char *path)
 
 static int plug_and_serve(struct card *card, const struct options *options)
 {
-    int error = options->cable ? ether_plug_cable(&card->ether, options->cable)
-                : options->tap ? ether_plug_tap(&card->ether, options->tap)
-                               : 0;
+    struct link_owner *owner = &card->shard->owner;
+    struct link *link;
+    int error = options->has_fabric ? bridge_open(card->shard, &link)
+                : options->cable    ? ether_open_cable(owner, options->cable, &link)
+                : options->tap      ? ether_open_tap(owner, options->tap, &link)
+                                    : ether_open_nothing(owner, &link);
 
-    if (!error)
+    if (!error) {
+        card_plug(card, link);
         return serve(card, options->socket);
+    }
     if (options->cable)
         log_line("cannot plug into the cable %s: %s", options->cable, strerror(-error));
-    else
+    else if (options->tap)
         log_line(
             "cannot plug into the tap %s: %s; 'ip tuntap add NAME mode tap user USER' makes one",
             options->tap, strerror(-error));
+    else
+        log_line("cannot plug the card in: %s", strerror(-error));
     return EXIT_FAILURE;
+}
+
+static void check_card_rules(const char *text)
+{
+    struct fault_rules rules = {0};
+    char problem[FAULT_PROBLEM_SIZE];
+
+    if (!fault_rules_parse(&rules, text, problem))
+        die(EXIT_USAGE, "%s", problem);
+    for (unsigned i = 0; i < rules.count; i++)
+        if (!fault_suits_card(&rules.rules[i]))
+            die(EXIT_USAGE, "a card takes only the fault rules for packets, its port, QPs and "
+                            "requests: not fail, cq-fatal, srq-fatal, device-fatal or op=cm");
 }
 
 int pci_main(int argc, char **argv)
@@ -179,17 +204,22 @@ int pci_main(int argc, char **argv)
     struct options options = parse_options(argc, argv);
     struct settings settings;
     uint8_t mac[WIRE_MAC_SIZE];
+    struct card *card;
 
     load_settings(&settings);
     log_level = settings.log;
     choose_mac(&options, mac);
+    if (*settings.faults)
+        check_card_rules(settings.faults);
+    if (*settings.pcap)
+        prepare_capture(settings.pcap);
 
-    struct card *card = card_create(mac);
+    int error = card_create(mac, &settings, options.has_fabric, &card);
 
-    if (!card)
-        die(EXIT_FAILURE, "out of memory");
+    if (error)
+        die(EXIT_FAILURE, "cannot start the card: %s", strerror(-error));
 
-    int status = card_tap_open(card, &settings) ? EXIT_USAGE : plug_and_serve(card, &options);
+    int status = plug_and_serve(card, &options);
 
     card_destroy(card);
     return status;

@@ -50,9 +50,8 @@ static void print_qp(const json_t *qp)
 
 static void print_queue(const char *kind, const json_t *queue)
 {
-    printf("  %s %lld  %s", kind, number(queue, "number"), text(queue, "device"));
-    if (json_object_get(queue, "depth"))
-        printf("  entries %lld/%lld", number(queue, "entries"), number(queue, "depth"));
+    printf("  %s %lld  %s  entries %lld/%lld", kind, number(queue, "number"), text(queue, "device"),
+           number(queue, "entries"), number(queue, "depth"));
     printf("%s%s\n", if_set(queue, "armed", "  armed"), if_set(queue, "failed", "  failed"));
 }
 
@@ -61,12 +60,10 @@ static void print_process(const json_t *process)
     const json_t *item;
     size_t i;
 
-    printf("pid %lld  %s%s\n", number(process, "pid"), text(process, "command"),
-           if_set(process, "stopped", "  (stopped)"));
+    printf("pid %lld  %s%s%s\n", number(process, "pid"), text(process, "command"),
+           if_set(process, "card", "  (a card)"), if_set(process, "stopped", "  (stopped)"));
     if (!json_object_get(process, "qps"))
         puts("  (its objects cannot be seen from here)");
-    else if (!*if_set(process, "depths_known", "yes"))
-        puts("  (the depths of queues need the right to trace it)");
     json_array_foreach (json_object_get(process, "qps"), i, item)
         print_qp(item);
     json_array_foreach (json_object_get(process, "cqs"), i, item)
@@ -98,14 +95,16 @@ int ps_main(int argc, char **argv)
             refuse_argument(argv[0], argv[at]);
     }
     load_settings(&settings);
-    if (fabric_look(&fabric, &settings))
+    if (fabric_open(&fabric, &settings))
         return EXIT_FAILURE;
 
     json_t *processes = json_array(), *all = json_pack("{so}", "processes", processes);
 
     for (int member = -1; (member = fabric_next_member(&fabric, member, &pid)) >= 0;) {
-        json_t *process = inspect_process(pid);
+        json_t *process = inspect_member(&fabric, member, pid);
 
+        if (!process)
+            continue;
         if (!json)
             print_process(process);
         json_array_append_new(processes, process);

@@ -46,13 +46,14 @@ static int print_help(const struct setting *fabric_option)
 static struct sample take_sample(const struct fabric *fabric, int member, pid_t process)
 {
     struct sample sample = {.process = process, .time = clock_now()};
-    struct port_counters devices[MAX_DEVICES];
+    struct port_counters devices[COUNTER_SLOTS];
 
     fabric_read_member_counters(fabric, member, devices);
     for (size_t i = 0; i < ARRAY_SIZE(columns); i++) {
         const size_t *at = columns[i].counters;
 
-        for (const struct port_counters *device = devices; device < devices + MAX_DEVICES; device++)
+        for (const struct port_counters *device = devices; device < devices + COUNTER_SLOTS;
+             device++)
             for (int part = 0; part < 1 + (at[0] != at[1]); part++)
                 sample.values[i] += *(const uint64_t *)((const char *)device + at[part]);
     }
@@ -121,7 +122,7 @@ int top_main(int argc, char **argv)
         at += 2;
     }
     load_settings(&settings);
-    if (fabric_look(&fabric, &settings))
+    if (fabric_open(&fabric, &settings))
         return EXIT_FAILURE;
 
     uint64_t wait = interval * SECOND;

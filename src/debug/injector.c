@@ -43,7 +43,7 @@ static enum fault_operation operation_of(const struct wire_packet *packet)
 
 static struct fate decide(struct fault_rules *rules, const struct outbound *outbound)
 {
-    struct fault_occasion occasion = {outbound->qpn, outbound->packet->dest_qpn,
+    struct fault_occasion occasion = {outbound->sender->shared->qpn, outbound->packet->dest_qpn,
                                       outbound->path->port, operation_of(outbound->packet)};
     struct fate fate = {0};
 
@@ -148,7 +148,7 @@ static int carry_out(struct injector *injector, const struct outbound *outbound,
     if (fate->kinds & 1U << FAULT_CORRUPT) {
         /* Any receiver would find the ICRC wrong, and drop it. */
         record(injector, outbound, true);
-        ++*outbound->icrc_errors;
+        outbound->counters->icrc_errors++;
         return 0;
     }
     if (waits || fate->delay) {
@@ -178,7 +178,7 @@ int injector_send(struct injector *injector, const struct outbound *outbound, ui
         take_back(&injector->rules, &fate);
         return error;
     }
-    *outbound->faults += fate.kinds != 0;
+    outbound->counters->injected_faults += fate.kinds != 0;
     if (fate.kinds)
         log_call("fault: %s %s", fault_kind_name(__builtin_ctz(fate.kinds)),
                  wire_describe(outbound->packet, text, sizeof(text)));
@@ -198,12 +198,12 @@ uint64_t injector_advance(struct injector *injector, uint64_t now)
     return TIME_NEVER;
 }
 
-void injector_end_qp(struct injector *injector, uint32_t qpn)
+void injector_end_qp(struct injector *injector, const struct hca_qp *qp)
 {
     list_for_each (node, &injector->held) {
         struct held_packet *held = container_of(node, struct held_packet, node);
 
-        if (held->outbound.qpn == qpn &&
+        if (held->outbound.sender == qp &&
             (wire_is_reliable_request(held->packet.opcode) || !release(injector, held)))
             discard(injector, held);
     }

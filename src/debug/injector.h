@@ -1,22 +1,29 @@
-/* The stretch of wire where packet rules strike, and where what gets through is captured. */
+/*
+ * This folder has what a user turns on to see or provoke a failure: fault rules (fault_rules.h),
+ * the injector, capture (capture.h) and explanations (explain.h). It sits on the edge between the
+ * engine and the links, and is off the data path unless it is asked for. It takes no lock.
+ *
+ * The injector is the stretch of wire where the packet rules strike, and where what gets through is
+ * captured. A packet that it holds points to its QP, so injector_end_qp() must come before that is
+ * freed.
+ */
 #pragma once
 
 #include "base/list.h"
 #include "debug/fault_rules.h"
-#include "wire/packet.h"
+#include "hca/qp.h"
 
 #include <sys/uio.h>
 
 /* A single packet on its way out. */
 struct outbound {
-    uint32_t qpn; /* the sender's */
-    int member;   /* this and the next are the owner's to use */
-    uint16_t generation;
+    struct hca_qp *sender;
+    uint16_t generation; /* of the sender, when it sent the packet */
     const struct wire_path *path;
     const struct wire_packet *packet;
     const struct iovec *pieces;
     unsigned piece_count;
-    uint64_t *faults, *icrc_errors; /* where to count */
+    struct port_counters *counters;
 };
 
 /* The owner sets the first three fields, and calls list_init() on `held`. */
@@ -41,4 +48,4 @@ uint64_t injector_advance(struct injector *injector, uint64_t now);
  * Leaves no packet of a QP behind. Reliable requests have not completed, and are called back. The
  * rest has been reported as sent or done, and leaves now.
  */
-void injector_end_qp(struct injector *injector, uint32_t qpn);
+void injector_end_qp(struct injector *injector, const struct hca_qp *qp);

@@ -2,6 +2,7 @@ debug = static_library(
   'debug',
   files(
     'capture.c',
+    'explain.c',
     'fault_rules.c',
     'injector.c',
   ),

@@ -4,6 +4,7 @@
 #include "base/file_growth.h"
 #include "base/lock.h"
 #include "base/unix_socket.h"
+#include "fabric/roster.h"
 #include "fabric/sweep.h"
 
 #include <errno.h>
@@ -15,35 +16,18 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Names the layout of all shared memory: the records file, the tables and the rings. */
-#define FABRIC_LAYOUT 3
-#define RECORDS_FILE  "records-3"
-
 /* Open to all, for a member that changes its user. The fabric's own mode keeps strangers out. */
 #define MEMBERS      "members"
 #define MEMBERS_MODE 0711
 #define MEMBER_MODE  0666
 
-/* A claim starts where its first cell does, and ends `member` bytes into its last. */
-#define CELL_BITS 16
 #define LAST_CELL ((1ULL << CLAIM_CELL_BITS) - 1)
+
+/* So many descriptor numbers fit a cell's name, beside a member and a shard. */
+#define TABLES_FDS (1 << 28)
 
 /* Numbers go round this many before one is used again, so that a death is known by then. */
 #define MEMBER_ROTATION 64
-
-/* The records file is this header, then each member's counters. Parts are whole pages. */
-#define RECORD_SIZE 65536
-
-struct records_header {
-    atomic_uint next_member;
-    atomic_uint multicast_changes;
-    atomic_uint calls;
-};
-
-#define COUNTERS_SIZE (MAX_DEVICES * sizeof(struct port_counters))
-
-#define NO_FABRIC                                                                                  \
-    ((struct fabric){.directory = -1, .members = -1, .claims = -1, .records = -1, .member = -1})
 
 /* A sweep is brief, unless its process is stopped. */
 #define SWEEP_WAITS 5000
@@ -103,7 +87,8 @@ int fabric_directory(const struct settings *settings, char path[PATH_MAX])
 
 static off_t cell_offset(enum claim_kind kind, uint64_t cell)
 {
-    return (off_t)((((uint64_t)kind << CLAIM_CELL_BITS) + (cell & LAST_CELL)) << CELL_BITS);
+    return (off_t)((((uint64_t)kind << CLAIM_CELL_BITS) + (cell & LAST_CELL))
+                   << CLAIM_CELL_SIZE_BITS);
 }
 
 static struct flock cells(short type, enum claim_kind kind, uint64_t first, uint64_t last,
@@ -122,14 +107,14 @@ static int set_lock(const struct fabric *fabric, struct flock lock)
     return errno == EAGAIN || errno == EACCES ? -EADDRINUSE : -errno;
 }
 
-int fabric_claim(struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last)
+int member_claim(const struct member *member, enum claim_kind kind, uint64_t cell)
 {
-    return set_lock(fabric, cells(F_WRLCK, kind, first, last, fabric->member));
+    return set_lock(member->fabric, cells(F_WRLCK, kind, cell, cell, member->number));
 }
 
-void fabric_release(struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last)
+void member_release(const struct member *member, enum claim_kind kind, uint64_t cell)
 {
-    set_lock(fabric, cells(F_UNLCK, kind, first, last, fabric->member));
+    set_lock(member->fabric, cells(F_UNLCK, kind, cell, cell, member->number));
 }
 
 /* Finds one claim in the range, and narrows the range to it. Returns its owner. */
@@ -143,8 +128,8 @@ static int find_claim(const struct fabric *fabric, enum claim_kind kind, uint64_
 
     uint64_t end = lock.l_start + lock.l_len - 1;
 
-    *first = (uint64_t)lock.l_start >> CELL_BITS & LAST_CELL;
-    *last = end >> CELL_BITS & LAST_CELL;
+    *first = (uint64_t)lock.l_start >> CLAIM_CELL_SIZE_BITS & LAST_CELL;
+    *last = end >> CLAIM_CELL_SIZE_BITS & LAST_CELL;
     return (int)(end % FABRIC_MAX_MEMBERS);
 }
 
@@ -167,13 +152,13 @@ static struct sockaddr_un member_address(const struct fabric *fabric, int member
     else if (naming == BY_DESCRIPTOR || fabric->path[0] != '/' ||
              (size_t)snprintf(address.sun_path, room, "%s/" MEMBERS "/%d", fabric->path, member) >=
                  room)
-        snprintf(address.sun_path, room, "/proc/thread-self/fd/%d/%d", fabric->members, member);
+        snprintf(address.sun_path, room, "/proc/thread-self/fd/%d/%d", fabric->sockets, member);
     return address;
 }
 
-int fabric_listen(const struct fabric *fabric)
+int member_listen(const struct member *member)
 {
-    struct sockaddr_un address = member_address(fabric, fabric->member, BY_PATH);
+    struct sockaddr_un address = member_address(member->fabric, member->number, BY_PATH);
     int fd = unix_socket_listen(&address);
 
     if (fd >= 0)
@@ -190,29 +175,31 @@ int fabric_call(const struct fabric *fabric, int member, pid_t *process)
          naming++) {
         struct sockaddr_un address = member_address(fabric, member, naming);
 
-        fd = naming == RELATIVE ? unix_socket_connect_in(fabric->members, &address, process)
+        fd = naming == RELATIVE ? unix_socket_connect_in(fabric->sockets, &address, process)
                                 : unix_socket_connect(&address, process);
     }
     return fd;
 }
 
-static uint64_t tables_cell(int member, int fd)
+static uint64_t tables_cell(int member, int fd, unsigned shard)
 {
-    return (uint64_t)member << 31 | fd;
+    return ((uint64_t)member * TABLES_FDS + fd) * MAX_SHARDS + shard;
 }
 
-void fabric_show_tables(struct fabric *fabric, int fd)
+void member_show_tables(const struct member *member, int fd, unsigned shard)
 {
-    uint64_t cell = tables_cell(fabric->member, fd);
-
-    fabric_claim(fabric, CLAIM_TABLES, cell, cell);
+    if (fd < TABLES_FDS)
+        member_claim(member, CLAIM_TABLES, tables_cell(member->number, fd, shard));
 }
 
-int fabric_find_tables(const struct fabric *fabric, int member)
+int fabric_find_tables(const struct fabric *fabric, int member, unsigned *shard)
 {
-    uint64_t first = tables_cell(member, 0), last = tables_cell(member, INT_MAX);
+    uint64_t first = tables_cell(member, 0, 0), last = tables_cell(member + 1, 0, 0) - 1;
 
-    return find_claim(fabric, CLAIM_TABLES, &first, &last) < 0 ? -ENOENT : (int)(first & INT_MAX);
+    if (find_claim(fabric, CLAIM_TABLES, &first, &last) < 0)
+        return -ENOENT;
+    *shard = first % MAX_SHARDS;
+    return (int)(first / MAX_SHARDS % TABLES_FDS);
 }
 
 static int open_members(const struct fabric *fabric)
@@ -255,20 +242,35 @@ static int check_layout(struct fabric *fabric)
     return -EPROTO;
 }
 
-static int take_member_number(struct fabric *fabric, struct records_header *header)
+static bool is_our_member(const struct fabric *fabric, int number)
 {
-    unsigned start = atomic_fetch_add(&header->next_member, 1);
+    list_for_each (node, &fabric->members)
+        if (container_of(node, struct member, node)->number == number)
+            return true;
+    return false;
+}
+
+static int take_member_number(struct fabric *fabric, struct member *member)
+{
+    unsigned start = atomic_fetch_add(&fabric->header->next_member, 1);
 
     for (unsigned tried = 0; tried < FABRIC_MAX_MEMBERS; tried++) {
-        fabric->member = (int)(tried < MEMBER_ROTATION ? (start + tried) % MEMBER_ROTATION : tried);
+        member->number = (int)(tried < MEMBER_ROTATION ? (start + tried) % MEMBER_ROTATION : tried);
 
-        int error = fabric_claim(fabric, CLAIM_MEMBER, fabric->member, fabric->member);
+        int error = is_our_member(fabric, member->number)
+                        ? -EADDRINUSE
+                        : member_claim(member, CLAIM_MEMBER, member->number);
 
         if (error != -EADDRINUSE)
             return error;
     }
     log_error("the fabric %s is full: it has %d processes", fabric->path, FABRIC_MAX_MEMBERS);
     return -ENOSPC;
+}
+
+bool member_is_first(const struct member *member)
+{
+    return !member->number || fabric_owner(member->fabric, CLAIM_MEMBER, 0, member->number - 1) < 0;
 }
 
 static bool is_at_its_path(const struct fabric *fabric)
@@ -285,7 +287,7 @@ static int open_and_hold(struct fabric *fabric)
     holds_claims = true;
     fabric->directory = descriptor_keep(open(fabric->path, O_PATH | O_DIRECTORY | O_CLOEXEC));
     if (fabric->directory < 0 || (fabric->claims = open_file(fabric, FABRIC_CLAIMS_FILE)) < 0 ||
-        (fabric->members = open_members(fabric)) < 0)
+        (fabric->sockets = open_members(fabric)) < 0)
         return -errno;
 
     int error = set_lock(fabric, cells(F_RDLCK, CLAIM_LAYOUT, FABRIC_LAYOUT, FABRIC_LAYOUT, 0));
@@ -293,9 +295,15 @@ static int open_and_hold(struct fabric *fabric)
     return error == -EADDRINUSE || (!error && !is_at_its_path(fabric)) ? -ENOENT : error;
 }
 
-int fabric_look(struct fabric *fabric, const struct settings *settings)
+static void clear(struct fabric *fabric)
 {
-    *fabric = NO_FABRIC;
+    *fabric = (struct fabric){.directory = -1, .sockets = -1, .claims = -1, .records = -1};
+    list_init(&fabric->members);
+}
+
+int fabric_open(struct fabric *fabric, const struct settings *settings)
+{
+    clear(fabric);
     for (int waits = 0;; waits++) {
         int error = fabric_directory(settings, fabric->path);
 
@@ -306,7 +314,7 @@ int fabric_look(struct fabric *fabric, const struct settings *settings)
         errno = -error;
         if (error != -ENOENT || waits == SWEEP_WAITS)
             return complain(fabric->path, "open");
-        fabric_leave(fabric);
+        fabric_close(fabric);
         nap(MILLISECOND);
     }
 }
@@ -325,33 +333,25 @@ int fabric_next_member(const struct fabric *fabric, int after, pid_t *process)
     return -ENOENT;
 }
 
-static int join(struct fabric *fabric, const struct settings *settings)
+int fabric_join(struct fabric *fabric, struct member *member, uint64_t random)
 {
-    int error = fabric_look(fabric, settings);
-
-    if (error)
-        return error;
-
-    struct records_header *header = NULL;
-
-    if ((fabric->records = open_file(fabric, RECORDS_FILE)) < 0 ||
-        !(header = map_record(fabric, 0, sizeof(*header))))
+    if (fabric->records < 0 && (fabric->records = open_file(fabric, FABRIC_RECORDS_FILE)) < 0)
         return complain(fabric->path, "write to");
-    fabric->multicast_changes = &header->multicast_changes;
-    fabric->calls = &header->calls;
-    if ((error = take_member_number(fabric, header)))
-        return error;
-    fabric->counters = map_record(fabric, 1 + fabric->member, COUNTERS_SIZE);
-    return fabric->counters ? 0 : complain(fabric->path, "write to");
-}
+    if (!fabric->header && !(fabric->header = map_record(fabric, 0, sizeof(*fabric->header))))
+        return complain(fabric->path, "write to");
+    *member = (struct member){.fabric = fabric, .life = roster_life(random)};
 
-int fabric_join(struct fabric *fabric, const struct settings *settings)
-{
-    int error = join(fabric, settings);
+    int error = take_member_number(fabric, member);
 
     if (error)
-        fabric_leave(fabric);
-    return error;
+        return error;
+    if (!(member->counters = map_record(fabric, 1 + member->number, COUNTERS_SIZE))) {
+        error = complain(fabric->path, "write to");
+        member_release(member, CLAIM_MEMBER, member->number);
+        return error;
+    }
+    list_append(&fabric->members, &member->node);
+    return 0;
 }
 
 void fabric_note_use(const struct fabric *fabric)
@@ -359,54 +359,15 @@ void fabric_note_use(const struct fabric *fabric)
     utimensat(AT_FDCWD, fabric->path, NULL, 0);
 }
 
-void fabric_leave(struct fabric *fabric)
+void fabric_close(struct fabric *fabric)
 {
-    if (fabric->counters)
-        munmap(fabric->counters, COUNTERS_SIZE);
-    if (fabric->multicast_changes)
-        munmap(container_of(fabric->multicast_changes, struct records_header, multicast_changes),
-               sizeof(struct records_header));
+    list_for_each (node, &fabric->members)
+        munmap(container_of(node, struct member, node)->counters, COUNTERS_SIZE);
+    if (fabric->header)
+        munmap(fabric->header, sizeof(*fabric->header));
     descriptor_close(fabric->records);
     descriptor_close(fabric->claims);
-    descriptor_close(fabric->members);
+    descriptor_close(fabric->sockets);
     descriptor_close(fabric->directory);
-    *fabric = NO_FABRIC;
-}
-
-void fabric_read_member_counters(const struct fabric *fabric, int member,
-                                 struct port_counters counters[MAX_DEVICES])
-{
-    int fd = openat(fabric->directory, RECORDS_FILE, O_RDONLY | O_CLOEXEC);
-
-    if (pread(fd, counters, COUNTERS_SIZE, (off_t)(1 + member) * RECORD_SIZE) != COUNTERS_SIZE)
-        memset(counters, 0, COUNTERS_SIZE);
-    if (fd >= 0)
-        close(fd);
-}
-
-int fabric_read_counters(const struct settings *settings, struct port_counters totals[MAX_DEVICES])
-{
-    char directory[PATH_MAX], path[PATH_MAX + sizeof(RECORDS_FILE) + 1];
-    struct port_counters record[MAX_DEVICES];
-    int error = fabric_directory(settings, directory);
-
-    memset(totals, 0, COUNTERS_SIZE);
-    if (error)
-        return error;
-    snprintf(path, sizeof(path), "%s/" RECORDS_FILE, directory);
-
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-
-    if (fd < 0)
-        return errno == ENOENT ? 0 : complain(directory, "read");
-    for (off_t at = RECORD_SIZE; pread(fd, record, sizeof(record), at) == sizeof(record);
-         at += RECORD_SIZE) {
-        for (int device = 0; device < MAX_DEVICES; device++) {
-#define X(name) totals[device].name += record[device].name;
-            PORT_COUNTERS(X)
-#undef X
-        }
-    }
-    close(fd);
-    return 0;
+    clear(fabric);
 }

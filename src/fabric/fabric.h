@@ -1,38 +1,36 @@
 /*
- * A fabric: the private directory where the processes of one host find each other. What a member
- * owns is a POSIX lock on one file there. The kernel drops it when the member dies, a forked child
- * does not inherit it, and where the lock ends tells everybody the member's number.
+ * A fabric is the private directory where the processes of one host find each other. There is no
+ * daemon: everything in the directory is a plain file or a socket, and layout.h has the formats.
+ *
+ * Each shard of a process, and each card, is a *member* with a number. What a member owns (that
+ * number, blocks of QP numbers, XRC domains) is a *claim*: a POSIX lock on the claims file. The
+ * kernel drops it when the process dies, and a forked child does not inherit it.
+ *
+ * Two invariants follow from how those locks work. A process opens the claims file only once, since
+ * closing any descriptor of it would drop all its claims. And a process cannot see its own claims,
+ * so whoever makes one keeps track of it.
+ *
+ * Nothing here waits for another process, which may be stopped, and nothing here takes a lock of
+ * ours. The adapter's lock covers a struct fabric and its members.
  */
 #pragma once
 
-#include "base/counters.h"
-#include "base/settings.h"
-
-#include <stdatomic.h>
-#include <sys/types.h>
-
-#define FABRIC_MAX_MEMBERS 4096
-
-/* Each kind has 2^43 cells. */
-enum claim_kind {
-    CLAIM_LAYOUT,
-    CLAIM_MEMBER,
-    CLAIM_QP_BLOCK,
-    CLAIM_ROSTER,
-    CLAIM_XRC_DOMAIN,
-    CLAIM_NETWORK,
-    CLAIM_TABLES,
-};
-
-#define CLAIM_CELL_BITS 43
+#include "base/list.h"
+#include "fabric/layout.h"
 
 struct fabric {
     char path[PATH_MAX];
-    int directory, members, claims, records;
-    int member;                     /* our number; -1 if we only look */
-    struct port_counters *counters; /* ours, one for each device; they outlive us */
-    atomic_uint *multicast_changes; /* counts every attach and detach in the fabric */
-    atomic_uint *calls;             /* counts every connection between members */
+    int directory, sockets, claims, records;
+    struct records_header *header; /* NULL until there is a member */
+    struct list members;           /* those in this process */
+};
+
+struct member {
+    struct fabric *fabric;
+    struct list node;
+    int number;
+    uint64_t life; /* random, so that it is never confused with a later one of the same number */
+    struct port_counters *counters; /* COUNTER_SLOTS of them; they outlive the member */
 };
 
 /* Where the directory is, or would be. */
@@ -41,43 +39,48 @@ void fabric_path(const struct settings *settings, char path[PATH_MAX]);
 /* Finds or makes the directory, and checks that it is ours alone. Logs why not. */
 int fabric_directory(const struct settings *settings, char path[PATH_MAX]);
 
-/* Returns 0 or a negative errno, and logs why. */
-int fabric_join(struct fabric *fabric, const struct settings *settings);
-void fabric_leave(struct fabric *fabric);
+/* Opening and joining return 0 or a negative errno, and log why. Closing ends all our members. */
+int fabric_open(struct fabric *fabric, const struct settings *settings);
+int fabric_join(struct fabric *fabric, struct member *member, uint64_t random);
+void fabric_close(struct fabric *fabric);
 
-/* At exit: the fabrics that were used last are kept longest (fabric_sweep.h). */
+/* At exit: the fabrics that were used last are kept longest (sweep.h). */
 void fabric_note_use(const struct fabric *fabric);
 
-/* Like fabric_join(), for a process that only looks and is no member. */
-int fabric_look(struct fabric *fabric, const struct settings *settings);
-
-/* The next other member after this one (-1 to start), or -ENOENT. `process` may be NULL. */
+/* Another process's next member after this one (-1 to start), or -ENOENT. `process` may be NULL. */
 int fabric_next_member(const struct fabric *fabric, int after, pid_t *process);
 
-/* Our own socket, and a connection to a member's: see rendezvous.h. */
-int fabric_listen(const struct fabric *fabric);
+/* Whether no living member has a lower number. */
+bool member_is_first(const struct member *member);
+
+/* A member's own socket, and a connection to another's: see base/unix_socket.h. */
+int member_listen(const struct member *member);
 int fabric_call(const struct fabric *fabric, int member, pid_t *process);
 
-/* The number of the descriptor that a member has for its tables; finding may give -ENOENT. */
-void fabric_show_tables(struct fabric *fabric, int fd);
-int fabric_find_tables(const struct fabric *fabric, int member);
-
 /*
- * Claims cells `first` to `last`. Returns 0, or -EADDRINUSE if another member holds any. Our own
- * claims neither conflict nor show: the caller keeps track of them, and keeps them apart.
+ * Says which descriptor of its process holds a member's tables, and which shard in them it is.
+ * Finding returns that descriptor's number, or -ENOENT.
  */
-int fabric_claim(struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last);
-void fabric_release(struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last);
+void member_show_tables(const struct member *member, int fd, unsigned shard);
+int fabric_find_tables(const struct fabric *fabric, int member, unsigned *shard);
 
-/* Another member that holds one of these cells, or -ENOENT. */
+/* Claims a cell. Returns 0, or -EADDRINUSE if another process holds it. */
+int member_claim(const struct member *member, enum claim_kind kind, uint64_t cell);
+void member_release(const struct member *member, enum claim_kind kind, uint64_t cell);
+
+/* A member in another process that holds one of these cells, or -ENOENT. */
 int fabric_owner(const struct fabric *fabric, enum claim_kind kind, uint64_t first, uint64_t last);
 
 /*
- * The counters of all members, past and present, summed for each of MAX_DEVICES devices. Needs no
- * membership, and is safe in a member too. Returns 0 or a negative errno.
+ * The counters of all members, past and present, summed for each slot. Needs no open fabric, and is
+ * safe in a member too. Returns 0 or a negative errno.
  */
-int fabric_read_counters(const struct settings *settings, struct port_counters totals[MAX_DEVICES]);
+int fabric_read_counters(const struct settings *settings,
+                         struct port_counters totals[COUNTER_SLOTS]);
 
 /* Those of one member, and of all that had its number before. Zeroes if they cannot be read. */
 void fabric_read_member_counters(const struct fabric *fabric, int member,
-                                 struct port_counters counters[MAX_DEVICES]);
+                                 struct port_counters counters[COUNTER_SLOTS]);
+
+/* The name of the device whose counters are in a slot: softhca0 and so on, or card. */
+const char *fabric_device_name(unsigned slot, char name[16]);

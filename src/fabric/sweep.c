@@ -1,6 +1,7 @@
 #include "fabric/sweep.h"
 
 #include "base/descriptor.h"
+#include "fabric/layout.h"
 
 #include <dirent.h>
 #include <fcntl.h>

@@ -4,7 +4,5 @@
  */
 #pragma once
 
-#define FABRIC_CLAIMS_FILE "claims"
-
 /* `path` is the new one, and the names of the user's others start with its first `common` bytes. */
 void fabric_sweep(const char *path, unsigned common);

@@ -7,7 +7,7 @@
 
 static const struct hca_send *oldest_send(struct hca_qp *qp)
 {
-    return qp->hca->face->send_at(qp, qp->requester.oldest);
+    return qp->face->send_at(qp, qp->requester.oldest);
 }
 
 void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
@@ -15,6 +15,7 @@ void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
 {
     uint32_t index = qp->requester.oldest++;
 
+    qp_gauges(qp)->sends_completed = index + 1;
     if (status == HCA_SUCCESS) {
         qp->counters->sent_messages++;
         qp->counters->sent_bytes += send->length;
@@ -24,14 +25,13 @@ void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
         qp->counters->req_cqe_error++;
         qp->shared->last_status = status;
     }
-    qp->hca->face->complete(qp,
-                            &(struct hca_completion){
-                                .index = index,
-                                .status = status,
-                                .operation = send->operation,
-                                .flags = send->flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE),
-                                .length = send->length,
-                            });
+    qp->face->complete(qp, &(struct hca_completion){
+                               .index = index,
+                               .status = status,
+                               .operation = send->operation,
+                               .flags = send->flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE),
+                               .length = send->length,
+                           });
 }
 
 void completer_check_drained(struct hca_qp *qp)
@@ -42,7 +42,7 @@ void completer_check_drained(struct hca_qp *qp)
         return;
     requester->draining = false;
     if (qp_attributes(qp)->notify_drained)
-        qp->hca->face->event(qp, HCA_EVENT_DRAINED);
+        qp->face->event(qp, HCA_EVENT_DRAINED);
 }
 
 void completer_finish_oldest(struct hca_qp *qp, const struct hca_send *send)
@@ -111,7 +111,7 @@ static void retransmit(struct hca_qp *qp)
 
 static void retry(struct hca_qp *qp)
 {
-    if (qp->requester.retries++ >= qp_attributes(qp)->retry_count) {
+    if (qp_gauges(qp)->retries++ >= qp_attributes(qp)->retry_count) {
         completer_fail(qp, HCA_RETRIES_EXCEEDED);
         return;
     }
@@ -143,7 +143,7 @@ static void acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uin
     bool overtakes = psn_count > psn_distance(requester->unacked_psn, requester->next_psn);
 
     requester->unacked_psn = psn_add(requester->unacked_psn, psn_count);
-    requester->retries = requester->rnr_retries = 0;
+    qp_gauges(qp)->retries = qp_gauges(qp)->rnr_retries = 0;
     requester->recovering = false;
     if (qp->route->lossy) {
         pacing_acknowledged(&requester->pacing, psn_count);
@@ -167,7 +167,7 @@ void completer_after_progress(struct hca_qp *qp)
         qp_start_timer(qp, HCA_TIMER_OFF); /* so that pacing learns the time */
     else
         requester->timer_kind = HCA_TIMER_OFF;
-    if (qp->hca->face->send_at(qp, requester->current))
+    if (qp->face->send_at(qp, requester->current))
         qp_schedule(qp);
 }
 
@@ -207,16 +207,16 @@ static void wait_for_receiver(struct hca_qp *qp, uint8_t timer_code)
     if (requester->timer_kind == HCA_TIMER_RNR)
         return;
     qp->counters->rnr_nak_retry_err++;
-    requester->rnr_naks = requester->rnr_retries ? requester->rnr_naks + 1 : 1;
+    qp_gauges(qp)->rnr_naks = qp_gauges(qp)->rnr_retries ? qp_gauges(qp)->rnr_naks + 1 : 1;
     if (limit == HCA_RNR_RETRY_FOREVER) {
-        requester->rnr_retries = 1;
+        qp_gauges(qp)->rnr_retries = 1;
         explain_endless_rnr(qp, timer_code);
     }
-    if (limit != HCA_RNR_RETRY_FOREVER && requester->rnr_retries++ >= limit) {
+    if (limit != HCA_RNR_RETRY_FOREVER && qp_gauges(qp)->rnr_retries++ >= limit) {
         completer_fail(qp, HCA_RNR_RETRIES_EXCEEDED);
         return;
     }
-    requester->retries = 0; /* the peer answers */
+    qp_gauges(qp)->retries = 0; /* the peer answers */
     requester->recovering = false;
     requester->rnr_code = timer_code;
     congestion_leave(qp);
@@ -330,7 +330,7 @@ void hca_qp_salvage_acks(struct hca_qp *qp, bool is_held_back)
 {
     const struct hca_qp_shared *peer = find_peer(qp);
 
-    if (!peer || !hca_qp_is_reliable(qp) || !state_sends(hca_qp_state(qp)))
+    if (!peer || !hca_qp_is_reliable(qp) || !hca_state_sends(hca_qp_state(qp)))
         return;
 
     /* A peer that lives may be reset at any moment, and then its PSN says nothing of us. */

@@ -95,7 +95,7 @@ const char *hca_explain(const struct hca_diagnosis *diagnosis, char *text, size_
 
 void explain_endless_rnr(const struct hca_qp *qp, uint8_t timer_code)
 {
-    uint32_t naks = qp->requester.rnr_naks;
+    uint32_t naks = qp_gauges(qp)->rnr_naks;
 
     if (naks == 1 + RNR_PATIENCE / MAX(wire_rnr_delay(timer_code), LEAST_RNR_ROUND))
         log_error("QP %#x: QP %#x has had no receive posted for %u retries, and rnr_retry 7 never "

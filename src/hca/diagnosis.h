@@ -1,6 +1,7 @@
-/* Why a request failed or a packet was dropped. Pointer-free, so that a peer can read it too. */
+/* Why a request failed or a packet was dropped. */
 #pragma once
 
+#include "hca/published.h"
 #include "hca/work.h"
 
 /* The comments name the numbers that go with a cause. */
@@ -33,11 +34,6 @@ enum hca_cause {
     HCA_CAUSE_DEREGISTERED,       /* key */
     HCA_CAUSE_OTHER_KEY,          /* key, whether the use was remote */
     HCA_CAUSE_DATAGRAM_TOO_LARGE, /* payload, room */
-};
-
-struct hca_diagnosis {
-    uint32_t cause;
-    uint64_t numbers[3];
 };
 
 /* Words for a finding, such as "key 0x9c01 names no region". Returns `text`. */

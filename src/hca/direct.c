@@ -16,16 +16,16 @@ static int copy(struct hca_qp *qp, struct hca_route *route, const struct hca_key
     struct hca_diagnosis ignored;
     const struct hca_key *key = hca_key_check(route->peer_keys, use, &ignored);
 
-    if (!key || (key->backing & HCA_BACKING_PAGED))
+    if (!key || hca_key_memory(route->peer_keys, key)->locate)
         return -EACCES;
     request->to_peer = use->right == HCA_REMOTE_WRITE;
     request->pieces = span->pieces;
     request->piece_count = span->count;
-    request->peer_address = key->base + (use->address - key->iova);
+    request->peer_address = hca_key_position(key, use->address);
     request->key = use->key;
     request->qpn = use->qpn;
     request->counters = qp->counters;
-    request->shared_key = key->is_shared && !span->guarded ? key : NULL;
+    request->shared_key = key->is_shared && !span->guard ? key : NULL;
 
     int error = qp->hca->link->copy(route, request);
 
@@ -37,15 +37,13 @@ static int copy(struct hca_qp *qp, struct hca_route *route, const struct hca_key
 /* Whether the peer would execute our next packet, and its answer would reach us. */
 static bool is_in_step(const struct hca_qp *qp, const struct hca_qp_shared *peer, uint64_t sequence)
 {
-    const struct hca_qp_attributes *ours = qp_attributes(qp), *theirs = &peer->attributes;
+    const struct hca_qp_attributes *theirs = &peer->attributes;
 
-    return state_receives(atomic_load(&peer->state)) && peer->type == qp->type &&
-           peer->established && peer->peer_is_local &&
+    return hca_accept(peer, hca_offer_from(qp->shared, false)) == HCA_ACCEPTED &&
+           hca_accept(qp->shared, hca_offer_from(peer, true)) == HCA_ACCEPTED &&
+           peer->established && peer->peer_is_local && theirs->peer_qpn == qp->shared->qpn &&
            sequence_psn(sequence) == qp->requester.next_psn &&
-           theirs->peer_qpn == qp->shared->qpn && theirs->mtu == ours->mtu &&
-           wire_pkeys_match(theirs->pkey, ours->pkey) &&
-           wire_gid_equal(&theirs->path.remote, &ours->path.local) &&
-           wire_gid_equal(&theirs->path.local, &ours->path.remote);
+           theirs->mtu == qp_attributes(qp)->mtu;
 }
 
 enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
@@ -72,7 +70,7 @@ enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t
 
     request.length = MIN(use.length, bulk_step(qp));
     request.ends_message = request.length == use.length;
-    if (!is_in_step(qp, peer, sequence) || !responder_permits(peer, use.right, &ignored) ||
+    if (!is_in_step(qp, peer, sequence) || !hca_permits(peer, use.right, &ignored) ||
         !span_of_send(qp, &span, send, requester->copied, request.length,
                       is_read ? HCA_LOCAL_WRITE : 0))
         return DIRECT_REFUSED;
@@ -113,7 +111,7 @@ bool direct_fetch(struct hca_qp *qp, struct hca_route *route, const struct wire_
 
         /* A request that was flushed has given its buffer back to the program. */
         if (!sender || sequence_generation(sequence_load(sender)) != reference->generation ||
-            !state_sends(atomic_load(&sender->state)))
+            !hca_state_sends(atomic_load(&sender->state)))
             return false;
 
         struct hca_key_use use = {

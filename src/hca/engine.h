@@ -1,7 +1,10 @@
 /* What the engine's files call in each other. Faces do not include this. */
 #pragma once
 
+#include "hca/accept.h"
 #include "hca/qp.h"
+
+#include <assert.h>
 
 /* How much one QP may send before the next gets its turn. */
 #define TURN_BYTES (256U << 10)
@@ -45,7 +48,6 @@ void responder_receive(struct hca_qp *qp, const struct wire_packet *packet,
 void responder_receive_datagram(struct hca_qp *qp, const struct wire_packet *packet,
                                 const struct wire_path *path);
 void responder_flush(struct hca_qp *qp);
-bool responder_permits(const struct hca_qp_shared *qp, uint32_t right, struct hca_diagnosis *why);
 void reply_ack(struct hca_qp *qp);
 void reply_nak(struct hca_qp *qp, uint8_t syndrome);
 void reply_with(struct hca_qp *qp, const struct hca_response *response);
@@ -74,21 +76,14 @@ static inline struct hca_diagnosis *qp_diagnosis(const struct hca_qp *qp)
     return &qp->shared->diagnosis;
 }
 
+static inline struct hca_qp_gauges *qp_gauges(const struct hca_qp *qp)
+{
+    return &qp->shared->gauges;
+}
+
 static inline uint8_t qp_transport(const struct hca_qp *qp)
 {
-    static const uint8_t transports[HCA_QP_TYPES] = {WIRE_RC, WIRE_UC, WIRE_UD, WIRE_XRC, WIRE_XRC};
-
-    return transports[qp->type];
-}
-
-static inline bool state_receives(enum hca_qp_state state)
-{
-    return state >= HCA_RTR && state <= HCA_SQE;
-}
-
-static inline bool state_sends(enum hca_qp_state state)
-{
-    return state == HCA_RTS || state == HCA_SQD;
+    return hca_transport(qp->type);
 }
 
 /* Whether a request is answered by data rather than by an ACK. */

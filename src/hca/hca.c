@@ -61,7 +61,7 @@ static OUT_OF_LINE void take_turn(struct hca_qp *qp)
     if (unlikely(qp->failing)) {
         qp->failing = false;
         if (hca_qp_state(qp) != HCA_ERR) {
-            qp->hca->face->event(qp, HCA_EVENT_FATAL);
+            qp->face->event(qp, HCA_EVENT_FATAL);
             qp_enter_error(qp);
         }
     }
@@ -70,9 +70,9 @@ static OUT_OF_LINE void take_turn(struct hca_qp *qp)
 
     enum hca_qp_state state = hca_qp_state(qp);
 
-    if (likely(state_sends(state)) && !qp->route->congestion) {
+    if (likely(hca_state_sends(state)) && !qp->route->congestion) {
         requests = requester_run(qp);
-    } else if (state_sends(state)) {
+    } else if (hca_state_sends(state)) {
         congestion_begin_turn(qp);
         requests = requester_run(qp);
         congestion_end_turn(qp);
@@ -212,28 +212,30 @@ int qp_transmit(struct hca_qp *qp, const struct wire_path *path, const struct wi
     return 0;
 }
 
-static bool is_acceptable(struct hca_qp *qp, const struct wire_packet *packet,
-                          const struct wire_path *path)
+static RARE bool count_refusal(struct hca_qp *qp, enum hca_acceptance acceptance)
 {
-    const struct hca_qp_attributes *attributes = qp_attributes(qp);
-    bool is_response = wire_traits[packet->opcode] & WIRE_IS_RESPONSE;
-    enum hca_qp_state state = hca_qp_state(qp);
-
-    if ((packet->opcode & WIRE_TRANSPORT_MASK) != qp_transport(qp) ||
-        qp->type == (is_response ? HCA_XRC_RECEIVE : HCA_XRC_SEND) ||
-        !(is_response ? state_sends(state) : state_receives(state))) {
-        qp->counters->no_receiver++;
-        return false;
-    }
-    if (!wire_pkeys_match(packet->pkey, attributes->pkey)) {
-        qp->counters->pkey_violations++;
-        return false;
-    }
-    if (qp->type != HCA_UD && path && !wire_gid_equal(&path->remote, &attributes->path.remote)) {
+    if (acceptance == HCA_WRONG_SOURCE) {
         qp->counters->wrong_source++;
-        return hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_SOURCE, 0, 0, 0);
+        hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_SOURCE, 0, 0, 0);
+    } else if (acceptance == HCA_WRONG_PKEY) {
+        qp->counters->pkey_violations++;
+    } else {
+        qp->counters->no_receiver++;
     }
-    return qp->type != HCA_UD || (path && !packet->reference && !packet->burst_mtu);
+    return false;
+}
+
+ALWAYS_INLINE bool hca_admits(struct hca_qp *qp, const struct wire_packet *packet,
+                              const struct wire_path *path)
+{
+    struct hca_offer offer = {packet->opcode & WIRE_TRANSPORT_MASK,
+                              wire_traits[packet->opcode] & WIRE_IS_RESPONSE, packet->pkey,
+                              path ? &path->remote : NULL};
+    enum hca_acceptance acceptance = hca_accept(qp->shared, offer);
+
+    if (unlikely(acceptance))
+        return count_refusal(qp, acceptance);
+    return offer.transport != WIRE_UD || (path && !packet->reference && !packet->burst_mtu);
 }
 
 void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
@@ -243,7 +245,7 @@ void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const stru
 
     if (log_enabled(LOG_PACKETS))
         log_traffic(qp, "received", packet);
-    if (unlikely(qp->failing) || !is_acceptable(qp, packet, path))
+    if (unlikely(qp->failing) || !hca_admits(qp, packet, path))
         return;
 
     qp_note_service(qp);

@@ -51,18 +51,6 @@ struct hca_face {
 
     /* Carries out an HCA_FACE_OPERATION. May publish and withdraw keys. */
     enum hca_status (*execute)(struct hca_qp *qp, uint32_t index);
-
-    /*
-     * For HCA_BACKING_PAGED: where the byte at `position` (the key's base plus an offset) is, or
-     * NULL. Lowers `length` to what is contiguous there.
-     */
-    void *(*translate)(struct hca *hca, const struct hca_key *key, uint64_t position,
-                       uint32_t *length, bool writing);
-
-    /* For HCA_BACKING_GUARDED: a copy that fails rather than faults, and a test before an atomic.
-     */
-    bool (*copy_guarded)(struct hca *hca, void *to, const void *from, size_t length);
-    bool (*is_writable)(struct hca *hca, void *address, size_t length);
 };
 
 /* What the route to a peer can do. The owner keeps it, and may change it between calls. */
@@ -147,7 +135,7 @@ struct hca {
     struct hca_key_table keys;
     struct port_counters *counters; /* one for each port */
     double time_scale;              /* multiplies retry timers, unless it is 0 */
-    bool never_predicts;            /* for tests: see predicted.h */
+    bool never_predicts;            /* see predicted.h */
 
     struct list runnable;        /* QPs with something to send */
     struct list blocked;         /* QPs that a link held back, and their lines */
@@ -169,6 +157,9 @@ void hca_destroy(struct hca *hca);
  */
 void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
                  struct hca_route *route);
+
+/* Whether hca_receive() would take the packet in. It counts one that it would not. */
+bool hca_admits(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path);
 
 /* Gives each runnable QP one bounded turn. Returns whether any is still runnable. */
 bool hca_run(struct hca *hca);

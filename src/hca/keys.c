@@ -118,15 +118,17 @@ void hca_key_withdraw(struct hca *hca, struct hca_key *entry)
     if (!is_valid(entry))
         return;
     atomic_store(&entry->valid, false);
-    if (is_window(entry) && entry->region < hca->keys.count)
+    if (is_window(entry) && entry->region < hca->keys.count) {
+        assert(hca->keys.entries[entry->region].windows);
         hca->keys.entries[entry->region].windows--;
+    }
     if (hca->link->revoke)
         hca->link->revoke(hca, entry->key, 0);
 }
 
 void hca_keys_forget_qp(struct hca_qp *qp)
 {
-    const struct hca_key_table *table = &qp->hca->keys;
+    const struct hca_key_table *table = qp->keys;
 
     for (uint32_t slot = qp->first_window; slot < qp->windows_end; slot++) {
         struct hca_key *entry = &table->entries[slot];
@@ -139,7 +141,7 @@ void hca_keys_forget_qp(struct hca_qp *qp)
 
 bool hca_key_invalidate(struct hca_qp *qp, uint32_t pd, uint32_t key)
 {
-    struct hca_key *entry = entry_of(&qp->hca->keys, key);
+    struct hca_key *entry = entry_of(qp->keys, key);
     struct hca_diagnosis *why = qp_diagnosis(qp);
 
     if (!entry || entry->kind == HCA_KEY_FREE || (is_valid(entry) && entry->key != key))
@@ -168,7 +170,7 @@ static bool may_bind(struct hca_qp *qp, const struct hca_key *window, const stru
 
 bool hca_key_bind(struct hca_qp *qp, const struct hca_bind *bind)
 {
-    struct hca_key_table *table = &qp->hca->keys;
+    struct hca_key_table *table = qp->keys;
     struct hca_key *window = entry_of(table, bind->window_key);
     bool grants_writing = bind->access & (HCA_REMOTE_WRITE | HCA_REMOTE_ATOMIC);
     struct hca_key_use use = {
@@ -188,7 +190,7 @@ bool hca_key_bind(struct hca_qp *qp, const struct hca_bind *bind)
     if (!bind->length)
         return true; /* how a type 1 window is unbound */
 
-    window->backing = region->backing;
+    window->memory = region->memory;
     window->is_shared = region->is_shared;
     window->handle = region->handle;
     window->access = bind->access & HCA_REMOTE_ACCESS;
@@ -196,7 +198,7 @@ bool hca_key_bind(struct hca_qp *qp, const struct hca_bind *bind)
     window->region = region - table->entries;
     window->iova = bind->access & HCA_ZERO_BASED ? 0 : bind->address;
     window->length = bind->length;
-    window->base = region->base + (bind->address - region->iova);
+    window->base = hca_key_position(region, bind->address);
     region->windows++;
     if (window->kind == HCA_KEY_WINDOW_2) {
         uint32_t slot = window - table->entries;

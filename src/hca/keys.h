@@ -7,64 +7,49 @@
 
 #include "hca/diagnosis.h"
 
-#include <stdatomic.h>
-
 struct hca;
 struct hca_qp;
 
-enum hca_access {
-    HCA_LOCAL_WRITE = 1 << 0,
-    HCA_REMOTE_WRITE = 1 << 1,
-    HCA_REMOTE_READ = 1 << 2,
-    HCA_REMOTE_ATOMIC = 1 << 3,
-    HCA_MAY_BIND = 1 << 4,
-    HCA_ZERO_BASED = 1 << 5, /* in a bind: the window's addresses start at 0 */
-    HCA_REMOTE_ACCESS = HCA_REMOTE_WRITE | HCA_REMOTE_READ | HCA_REMOTE_ATOMIC,
-};
+#define HCA_MEMORY_KINDS 8
 
-enum hca_key_kind {
-    HCA_KEY_FREE,
-    HCA_KEY_REGION,
-    HCA_KEY_FAST_REGION, /* a region that work requests may invalidate */
-    HCA_KEY_WINDOW_1,
-    HCA_KEY_WINDOW_2,
-};
+/*
+ * A kind of registered memory. A key names its kind by an index, and index 0 is plain memory, for
+ * which all three functions are NULL.
+ */
+struct hca_memory {
+    /*
+     * Finds the byte at a position of the key, or returns NULL. Lowers `length` to what is
+     * contiguous there. Without this function a position is an address, and peers may copy
+     * directly.
+     */
+    void *(*locate)(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
+                    uint32_t *length, bool writing);
 
-/* How the bytes behind a key are reached. The last two are flags, and may go together. */
-enum hca_backing {
-    HCA_BACKING_LINEAR,  /* at `base` in this process */
-    HCA_BACKING_GUARDED, /* they may be unmapped or protected: see hca_face.copy_guarded */
-    HCA_BACKING_PAGED,   /* wherever hca_face.translate says */
-};
+    /* For bytes that may be unmapped or protected: a copy that fails where memcpy would fault. */
+    bool (*copy)(void *to, const void *from, size_t length);
 
-struct hca_key {
-    atomic_bool valid;
-    uint8_t kind;
-    uint8_t backing;
-    uint8_t access;
-    atomic_bool is_shared; /* peers can map its whole pages; a window inherits this */
-    bool is_on_demand;     /* the face's */
-    uint32_t key;
-    uint32_t pd;
-    uint32_t handle;     /* the face's; a window inherits its region's */
-    uint32_t qpn;        /* a type 2 window: the QP that bound it */
-    uint32_t region;     /* a window: the slot of its region */
-    uint32_t windows;    /* a region: how many are bound to it */
-    uint32_t local_flip; /* the bits of the low byte in which its lkey differs from `key` */
-    uint64_t iova, length;
-    uint64_t base; /* what `iova` stands for */
-};
-
-/* Makes a key's top 24 bits say nothing about its slot. All zeroes: they are the slot. */
-struct hca_key_cipher {
-    uint32_t rounds[4];
+    /* Goes with `copy`. Whether an atomic instruction may be used on an aligned word. */
+    bool (*is_writable)(void *word);
 };
 
 struct hca_key_table {
     struct hca_key *entries;
     uint32_t count; /* a power of two; a slot's higher bits are ignored */
     struct hca_key_cipher cipher;
+    const struct hca_memory *kinds; /* HCA_MEMORY_KINDS of them */
 };
+
+static inline const struct hca_memory *hca_key_memory(const struct hca_key_table *table,
+                                                      const struct hca_key *key)
+{
+    return &table->kinds[key->memory % HCA_MEMORY_KINDS];
+}
+
+/* Where an address that the key permits lies in the key's memory. */
+static inline uint64_t hca_key_position(const struct hca_key *key, uint64_t address)
+{
+    return key->base + (address - key->iova);
+}
 
 /* The key for a slot, with `tag` as its low byte; and the slot that a key names. */
 uint32_t hca_key_for_slot(const struct hca_key_table *table, uint32_t slot, uint8_t tag);
@@ -85,6 +70,13 @@ const struct hca_key *hca_key_check(const struct hca_key_table *table,
 /* The same for a local key, with no reason. It looks at `*slot_hint` first, and updates that. */
 const struct hca_key *hca_key_check_local(const struct hca_key_table *table,
                                           const struct hca_key_use *use, uint32_t *slot_hint);
+
+/*
+ * Copies between a buffer and the bytes that a use names: into them if it has a right to write.
+ * For a face that moves data itself. Returns false, and the reason, if they cannot be reached.
+ */
+bool hca_key_copy(const struct hca_key_table *table, struct hca_key_use use, void *buffer,
+                  struct hca_diagnosis *why);
 
 /* Makes a filled entry valid. */
 static inline void hca_key_publish(struct hca_key *entry)

@@ -3,25 +3,44 @@
 #include "base/last_word.h"
 #include "hca/engine.h"
 
-static bool append_piece(struct hca_qp *qp, struct span *span, void *bytes, uint32_t length)
+/* Even in the smallest pages, so many bytes fit the pieces of one span. */
+#define COPY_STEP (128U << 10)
+
+static bool append_piece(struct span *span, void *bytes, uint32_t length, struct hca_diagnosis *why)
 {
     if (unlikely(!bytes || !length || span->count == HCA_MAX_PIECES))
-        return hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_UNMAPPED, 0, 0, 0);
+        return hca_diagnose(why, HCA_CAUSE_UNMAPPED, 0, 0, 0);
     span->pieces[span->count++] = (struct iovec){bytes, length};
     return true;
 }
 
-static bool append_pages(struct hca_qp *qp, struct span *span, const struct hca_key *key,
-                         uint64_t position, const struct hca_key_use *use)
+static bool is_writing(const struct hca_key_use *use)
 {
-    bool writing = use->right & ~HCA_REMOTE_READ;
+    return use->right & ~HCA_REMOTE_READ;
+}
 
+/* The one function from a key to bytes. */
+static bool append_from(const struct hca_key_table *table, struct span *span,
+                        const struct hca_key_use *use, struct hca_diagnosis *why)
+{
+    const struct hca_key *key = hca_key_check(table, use, why);
+
+    if (!key)
+        return false;
+
+    const struct hca_memory *kind = hca_key_memory(table, key);
+    uint64_t position = hca_key_position(key, use->address);
+
+    if (unlikely(kind->copy))
+        span->guard = kind;
+    if (likely(!kind->locate))
+        return append_piece(span, (void *)(uintptr_t)position, use->length, why);
     for (uint32_t left = use->length, length; left; left -= length, position += length) {
         length = left;
 
-        void *bytes = qp->hca->face->translate(qp->hca, key, position, &length, writing);
+        void *bytes = kind->locate(kind, key, position, &length, is_writing(use));
 
-        if (!append_piece(qp, span, bytes, length))
+        if (!append_piece(span, bytes, length, why))
             return false;
     }
     return true;
@@ -29,24 +48,13 @@ static bool append_pages(struct hca_qp *qp, struct span *span, const struct hca_
 
 static bool append(struct hca_qp *qp, struct span *span, const struct hca_key_use *use)
 {
-    struct hca *hca = qp->hca;
-    const struct hca_key *key = hca_key_check(&hca->keys, use, qp_diagnosis(qp));
-
-    if (!key)
-        return false;
-
-    uint64_t position = key->base + (use->address - key->iova);
-
-    span->guarded |= key->backing & HCA_BACKING_GUARDED;
-    if (unlikely(key->backing & HCA_BACKING_PAGED))
-        return append_pages(qp, span, key, position, use);
-    return append_piece(qp, span, (void *)(uintptr_t)position, use->length);
+    return append_from(qp->keys, span, use, qp_diagnosis(qp));
 }
 
 static void clear(struct span *span)
 {
     span->count = 0;
-    span->guarded = false;
+    span->guard = NULL;
 }
 
 bool span_of_use(struct hca_qp *qp, struct span *span, const struct hca_key_use *use)
@@ -106,24 +114,60 @@ bool span_of_send(struct hca_qp *qp, struct span *span, const struct hca_send *s
     return span_of_list(qp, span, &list, offset, length, right);
 }
 
-static bool copy_guarded(struct hca_qp *qp, void *to, const void *from, size_t length)
+static bool copy(const struct span *span, void *to, const void *from, size_t length,
+                 struct hca_diagnosis *why)
 {
-    return qp->hca->face->copy_guarded(qp->hca, to, from, length) ||
-           hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_UNMAPPED, 0, 0, 0);
+    if (span->guard)
+        return span->guard->copy(to, from, length) ||
+               hca_diagnose(why, HCA_CAUSE_UNMAPPED, 0, 0, 0);
+    memcpy(to, from, length);
+    return true;
+}
+
+/* Copies between the whole of a span and a buffer. Returns the buffer's end, or NULL. */
+static uint8_t *copy_all(const struct span *span, uint8_t *buffer, bool to_span,
+                         struct hca_diagnosis *why)
+{
+    for (unsigned i = 0; i < span->count; buffer += span->pieces[i++].iov_len) {
+        void *bytes = span->pieces[i].iov_base;
+
+        if (!copy(span, to_span ? bytes : buffer, to_span ? buffer : bytes, span->pieces[i].iov_len,
+                  why))
+            return NULL;
+    }
+    return buffer;
+}
+
+bool hca_key_copy(const struct hca_key_table *table, struct hca_key_use use, void *buffer,
+                  struct hca_diagnosis *why)
+{
+    uint64_t left = use.length;
+    struct span span;
+
+    if (left && !hca_key_check(table, &use, why))
+        return false;
+    for (; left && buffer; left -= use.length, use.address += use.length) {
+        use.length = MIN(left, COPY_STEP);
+        clear(&span);
+        buffer = append_from(table, &span, &use, why)
+                     ? copy_all(&span, buffer, is_writing(&use), why)
+                     : NULL;
+    }
+    return buffer;
 }
 
 bool span_steady(struct hca_qp *qp, struct span *span)
 {
-    size_t length = 0;
-
-    if (likely(!span->guarded))
+    if (likely(!span->guard))
         return true;
-    for (unsigned i = 0; i < span->count; length += span->pieces[i++].iov_len)
-        if (!copy_guarded(qp, qp->hca->bounce + length, span->pieces[i].iov_base,
-                          span->pieces[i].iov_len))
-            return false;
+
+    uint8_t *bounce = qp->hca->bounce, *end = copy_all(span, bounce, false, qp_diagnosis(qp));
+
+    if (!end)
+        return false;
+    assert(end - bounce <= WIRE_MAX_MTU);
     clear(span);
-    span->pieces[span->count++] = (struct iovec){qp->hca->bounce, length};
+    span->pieces[span->count++] = (struct iovec){bounce, end - bounce};
     return true;
 }
 
@@ -135,9 +179,9 @@ bool span_fill(struct hca_qp *qp, const struct span *span, const uint8_t *from, 
         bool is_last = ends_message && i + 1 == span->count;
         size_t body = length - (is_last ? last_word_size((uintptr_t)to, length) : 0);
 
-        if (unlikely(span->guarded)) {
-            if (!copy_guarded(qp, to, from, body) ||
-                !copy_guarded(qp, to + body, from + body, length - body))
+        if (unlikely(span->guard)) {
+            if (!copy(span, to, from, body, qp_diagnosis(qp)) ||
+                !copy(span, to + body, from + body, length - body, qp_diagnosis(qp)))
                 return false;
         } else if (is_last) {
             copy_last_word_last(to, from, length);

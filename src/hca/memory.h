@@ -6,7 +6,7 @@
 /* Registered memory that has passed its checks. Good until the engine next returns. */
 struct span {
     unsigned count;
-    bool guarded;
+    const struct hca_memory *guard; /* the kind whose `copy` must be used, or NULL */
     struct iovec pieces[HCA_MAX_PIECES];
 };
 

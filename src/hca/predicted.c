@@ -10,11 +10,11 @@ static ALWAYS_INLINE void *plain_bytes(struct hca_qp *qp, uint32_t *slot_hint,
                                        uint32_t right)
 {
     struct hca_key_use use = {sge->key, pd, 0, right, sge->address, length};
-    const struct hca_key *key = hca_key_check_local(&qp->hca->keys, &use, slot_hint);
+    const struct hca_key *key = hca_key_check_local(qp->keys, &use, slot_hint);
 
-    if (unlikely(!key || key->backing != HCA_BACKING_LINEAR || length > sge->length))
+    if (unlikely(!key || key->memory || length > sge->length))
         return NULL;
-    return (void *)(uintptr_t)(key->base + (sge->address - key->iova));
+    return (void *)(uintptr_t)hca_key_position(key, sge->address);
 }
 
 static bool is_small_send(const struct hca_qp *qp, const struct hca_send *send)
@@ -89,7 +89,7 @@ bool predicted_request(struct hca_qp *qp, const struct wire_packet *packet)
                  responder->message || responder->has_receive || responder->nak_given))
         return false;
 
-    const struct hca_receive *receive = qp->hca->face->claim_receive(qp, 0);
+    const struct hca_receive *receive = qp->face->claim_receive(qp, 0);
 
     if (unlikely(!receive))
         return false;
@@ -114,7 +114,7 @@ bool predicted_request(struct hca_qp *qp, const struct wire_packet *packet)
     sequence_store(qp->shared, sequence_after(sequence, 1, true));
     qp->counters->received_messages++;
     qp->counters->received_bytes += length;
-    qp->hca->face->complete(qp, &completion);
+    qp->face->complete(qp, &completion);
     return true;
 }
 
@@ -132,13 +132,13 @@ bool predicted_answer(struct hca_qp *qp, const struct wire_packet *packet)
                  requester->current_psn != requester->next_psn || requester->reads_in_flight))
         return false;
 
-    for (const struct hca_send *send;
-         count && (send = qp->hca->face->send_at(qp, requester->oldest)); count--) {
+    for (const struct hca_send *send; count && (send = qp->face->send_at(qp, requester->oldest));
+         count--) {
         requester->unacked_psn = psn_add(requester->unacked_psn, 1);
         completer_complete_oldest(qp, send, HCA_SUCCESS);
     }
     requester->oldest_psn = requester->unacked_psn;
-    requester->retries = requester->rnr_retries = 0;
+    qp_gauges(qp)->retries = qp_gauges(qp)->rnr_retries = 0;
     requester->recovering = requester->plain_packets = false;
     requester->copied = 0;
     completer_after_progress(qp);

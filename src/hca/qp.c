@@ -27,12 +27,17 @@ static void begin_generation(struct hca_qp_shared *shared)
     shared->peer_is_local = false;
     shared->diagnosis = (struct hca_diagnosis){0};
     shared->last_status = HCA_SUCCESS;
+    shared->gauges = (struct hca_qp_gauges){.has_queues = shared->gauges.has_queues,
+                                            .send_depth = shared->gauges.send_depth,
+                                            .receive_depth = shared->gauges.receive_depth};
 }
 
 int hca_qp_attach(struct hca *hca, struct hca_qp *qp, struct hca_qp_shared *shared)
 {
     *qp = (struct hca_qp){
         .hca = hca,
+        .face = hca->face,
+        .keys = &hca->keys,
         .shared = shared,
         .route = &plain_route,
         .counters = &hca->counters[shared->attributes.port % HCA_MAX_PORTS],
@@ -51,6 +56,7 @@ int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *
 
     atomic_store(&shared->state, HCA_RESET);
     begin_generation(shared);
+    shared->gauges = (struct hca_qp_gauges){0};
     shared->type = config->type;
     shared->qpn = config->qpn;
     shared->pd = config->pd;
@@ -98,6 +104,7 @@ void hca_qp_destroy(struct hca_qp *qp)
 {
     reset(qp);
     hca_qp_detach(qp);
+    assert(!list_is_linked(&qp->runner.node) && !list_is_linked(&qp->congestion_node));
     qp->shared->qpn = 0;
 }
 
@@ -110,7 +117,7 @@ void qp_enter_error(struct hca_qp *qp)
     completer_flush(qp);
     responder_flush(qp);
     if (qp->uses_srq && !was_in_error)
-        qp->hca->face->event(qp, HCA_EVENT_LAST_RECEIVE);
+        qp->face->event(qp, HCA_EVENT_LAST_RECEIVE);
 }
 
 /* X(bit, field, largest value) */
@@ -183,7 +190,7 @@ int hca_qp_modify(struct hca_qp *qp, enum hca_qp_state to,
     if (mask)
         set_attributes(qp, attributes, mask);
     set_state(qp, to);
-    if (state_receives(from) && (mask & (HCA_ATTR_ACCESS | HCA_ATTR_PATH)))
+    if (hca_state_receives(from) && (mask & (HCA_ATTR_ACCESS | HCA_ATTR_PATH)))
         revoke_direct_access(qp);
 
     if (to == HCA_RTS) {

@@ -9,10 +9,6 @@
 
 #define HCA_RNR_RETRY_FOREVER 7
 
-enum hca_qp_type { HCA_RC, HCA_UC, HCA_UD, HCA_XRC_SEND, HCA_XRC_RECEIVE, HCA_QP_TYPES };
-
-enum hca_qp_state { HCA_RESET, HCA_INIT, HCA_RTR, HCA_RTS, HCA_SQD, HCA_SQE, HCA_ERR, HCA_STATES };
-
 enum hca_attribute {
     HCA_ATTR_CURRENT_STATE = 1 << 0, /* has no field: the face compares it */
     HCA_ATTR_NOTIFY_DRAINED = 1 << 1,
@@ -31,42 +27,6 @@ enum hca_attribute {
     HCA_ATTR_SEND_PSN = 1 << 14,
     HCA_ATTR_RESPONDER_DEPTH = 1 << 15,
     HCA_ATTR_PEER_QPN = 1 << 16,
-};
-
-struct hca_qp_attributes {
-    uint32_t peer_qpn;
-    uint32_t qkey;
-    uint32_t send_psn, receive_psn; /* as given; hca_qp_query() has the live ones */
-    uint16_t mtu;                   /* in bytes; for UD, the port's, set at creation */
-    uint16_t pkey;
-    uint8_t port; /* from 0 */
-    uint8_t access;
-    uint8_t timeout;
-    uint8_t retry_count;
-    uint8_t rnr_retry;
-    uint8_t rnr_timer;
-    uint8_t requester_depth; /* max_rd_atomic */
-    uint8_t responder_depth; /* max_dest_rd_atomic */
-    bool notify_drained;
-    struct wire_path path;
-};
-
-/* The part of a QP that other processes may see. The face provides the memory. */
-struct hca_qp_shared {
-    /* The responder's place: see sequence.h. A peer's direct copy advances it too. */
-    _Alignas(CACHE_LINE) _Atomic uint64_t sequence;
-    atomic_bool owes_reply; /* it has taken in a request whose answer has not left */
-
-    _Alignas(CACHE_LINE) _Atomic uint8_t state;
-    uint8_t type;
-    bool established;   /* a packet has arrived */
-    bool peer_is_local; /* its answers reach a process on this host */
-    uint32_t qpn;
-    uint32_t pd;
-    atomic_bool is_abandoned; /* XRC: the process that has it keeps it only for others */
-    struct hca_qp_attributes attributes;
-    uint8_t last_status;            /* of the latest completion that failed, flushes aside */
-    struct hca_diagnosis diagnosis; /* the latest */
 };
 
 /* With the last two, no request is sent. */
@@ -103,7 +63,6 @@ struct hca_requester {
     uint32_t fresh_psn;            /* the first never sent */
     uint32_t copied;               /* bytes of the current request copied directly */
     uint8_t reads_in_flight;       /* READs and atomics */
-    uint8_t retries, rnr_retries;  /* used since the last progress */
     uint8_t unasked;               /* packets sent since one asked for an ACK */
     uint8_t timer_kind;
     uint8_t rnr_code;
@@ -111,7 +70,6 @@ struct hca_requester {
     bool recovering;    /* has gone back for a loss, and seen no progress since */
     bool plain_packets; /* no direct copy or loan until the oldest request completes */
     uint64_t expires;   /* when the timer runs out; it may fire earlier, to probe */
-    uint32_t rnr_naks;  /* since the last progress */
     struct hca_pacing pacing;
 
     /* For an owner that injects faults. */
@@ -146,9 +104,11 @@ struct hca_responder {
     struct hca_response responses[HCA_MAX_RESPONDER_DEPTH];
 };
 
-/* Faces embed this. Everything below `shared` is the engine's. */
+/* Faces embed this. */
 struct hca_qp {
     struct hca *hca;
+    const struct hca_face *face; /* the engine's, unless the owner gives the QP its own */
+    struct hca_key_table *keys;  /* likewise */
     struct hca_qp_shared *shared;
     struct hca_route *route;
     struct port_counters *counters;

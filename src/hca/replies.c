@@ -59,7 +59,7 @@ void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate)
             uint32_t asked = wire_packet_count(duplicate->dma_length, qp_attributes(qp)->mtu);
 
             if (response->is_atomic || asked > response->psn_count - skipped ||
-                !responder_permits(qp->shared, HCA_REMOTE_READ, qp_diagnosis(qp)))
+                !hca_permits(qp->shared, HCA_REMOTE_READ, qp_diagnosis(qp)))
                 return;
             /* A stale duplicate must not skip what has yet to be sent for the first time. */
             if ((responder->unanswered & 1U << slot) &&
@@ -118,8 +118,8 @@ static int abandon_read(struct hca_qp *qp, unsigned slot, uint32_t psn)
     responder->unanswered = responder->never_answered = 0;
     responder->nak_owed = 0;
     responder->ack_owed = false;
-    if (state_receives(hca_qp_state(qp))) {
-        qp->hca->face->event(qp, HCA_EVENT_ACCESS_VIOLATION);
+    if (hca_state_receives(hca_qp_state(qp))) {
+        qp->face->event(qp, HCA_EVENT_ACCESS_VIOLATION);
         qp_enter_error(qp);
     }
     return 0;
@@ -147,7 +147,7 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
 
     if (!span_of_use(qp, &span, &use))
         return abandon_read(qp, slot, psn);
-    if (unlikely(span.guarded)) {
+    if (unlikely(span.guard)) {
         use.length = MIN(left, mtu);
         if (!span_of_use(qp, &span, &use) || !span_steady(qp, &span))
             return abandon_read(qp, slot, psn);

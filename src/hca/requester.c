@@ -77,7 +77,7 @@ static enum step run_locally(struct hca_qp *qp, const struct hca_send *send)
     struct hca_send request = *send; /* the face is called below */
 
     if (send->operation == HCA_FACE_OPERATION)
-        status = qp->hca->face->execute(qp, qp->requester.current);
+        status = qp->face->execute(qp, qp->requester.current);
     else if (send->operation == HCA_BIND_WINDOW
                  ? !hca_key_bind(qp, &send->bind)
                  : !hca_key_invalidate(qp, qp->shared->pd, send->immediate))
@@ -200,7 +200,7 @@ static enum step send_data(struct hca_qp *qp, const struct hca_send *send, uint3
 
     if (!span_of_send(qp, &span, send, offset, packet.length, 0))
         return fail_in_turn(qp, HCA_LOCAL_PROTECTION_ERROR);
-    if (unlikely(span.guarded)) {
+    if (unlikely(span.guard)) {
         packet.reference = NULL;
         packet.length = MIN(left, mtu);
         if (!span_of_send(qp, &span, send, offset, packet.length, 0) || !span_steady(qp, &span))
@@ -371,7 +371,7 @@ enum turn requester_run(struct hca_qp *qp)
         if (requester->current == requester->fresh && hca_qp_state(qp) != HCA_RTS)
             break; /* SQD holds what has not started */
 
-        const struct hca_send *send = qp->hca->face->send_at(qp, requester->current);
+        const struct hca_send *send = qp->face->send_at(qp, requester->current);
 
         if (!send)
             break;

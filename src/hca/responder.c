@@ -39,7 +39,7 @@ static enum verdict refuse(struct hca_qp *qp, enum verdict verdict, enum hca_cau
 static const struct hca_receive *claim_receive(struct hca_qp *qp, uint32_t srq_number)
 {
     struct hca_responder *responder = &qp->responder;
-    const struct hca_face *face = qp->hca->face;
+    const struct hca_face *face = qp->face;
 
     if (responder->has_receive)
         return face->receive_at(qp, responder->srq_number, responder->receive_index);
@@ -53,6 +53,7 @@ static const struct hca_receive *claim_receive(struct hca_qp *qp, uint32_t srq_n
 
 static void complete_receive(struct hca_qp *qp, struct hca_completion *completion)
 {
+    assert(qp->responder.has_receive);
     completion->index = qp->responder.receive_index;
     completion->srq_number = qp->responder.srq_number;
     qp->responder.has_receive = false;
@@ -63,7 +64,7 @@ static void complete_receive(struct hca_qp *qp, struct hca_completion *completio
         qp->counters->resp_cqe_error++;
         qp->shared->last_status = completion->status;
     }
-    qp->hca->face->complete(qp, completion);
+    qp->face->complete(qp, completion);
 }
 
 static void fail_receive(struct hca_qp *qp, enum hca_status status)
@@ -104,17 +105,8 @@ static void fail(struct hca_qp *qp, enum verdict verdict)
     if (fatal[verdict].status && qp->responder.has_receive)
         fail_receive(qp, fatal[verdict].status);
     else
-        qp->hca->face->event(qp, fatal[verdict].status ? HCA_EVENT_FATAL : fatal[verdict].event);
+        qp->face->event(qp, fatal[verdict].status ? HCA_EVENT_FATAL : fatal[verdict].event);
     qp_enter_error(qp);
-}
-
-bool responder_permits(const struct hca_qp_shared *qp, uint32_t right, struct hca_diagnosis *why)
-{
-    if (!(qp->attributes.access & right))
-        return hca_diagnose(why, HCA_CAUSE_QP_RIGHT, right, 0, 0);
-    if (right != HCA_REMOTE_WRITE && !qp->attributes.responder_depth)
-        return hca_diagnose(why, HCA_CAUSE_READ_DEPTH, 0, 0, 0);
-    return true;
 }
 
 static enum verdict place(struct hca_qp *qp, const struct wire_packet *packet,
@@ -168,11 +160,11 @@ static enum verdict execute_send(struct hca_qp *qp, const struct wire_packet *pa
 /* Checks a whole one-sided request, so that a bad one touches nothing. */
 static enum verdict check_target(struct hca_qp *qp, const struct hca_key_use *use)
 {
-    if (!responder_permits(qp->shared, use->right, qp_diagnosis(qp)))
+    if (!hca_permits(qp->shared, use->right, qp_diagnosis(qp)))
         return qp_diagnosis(qp)->cause == HCA_CAUSE_QP_RIGHT ? ACCESS_VIOLATION : INVALID_REQUEST;
     if (use->length > HCA_MAX_MESSAGE)
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MESSAGE_SIZE, use->length, HCA_MAX_MESSAGE);
-    if (use->length && !hca_key_check(&qp->hca->keys, use, qp_diagnosis(qp)))
+    if (use->length && !hca_key_check(qp->keys, use, qp_diagnosis(qp)))
         return ACCESS_VIOLATION;
     return EXECUTED;
 }
@@ -235,14 +227,14 @@ static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *p
 
 /* No CPU can store to a word that the program has protected, so two copies are atomic. */
 static RARE enum verdict execute_atomic_by_copies(struct hca_qp *qp,
-                                                  const struct wire_packet *packet, uint64_t *word,
+                                                  const struct wire_packet *packet,
+                                                  const struct hca_memory *kind, uint64_t *word,
                                                   uint64_t *original)
 {
-    struct hca *hca = qp->hca;
     uint8_t operation = packet->opcode & WIRE_OPERATION_MASK;
     uint64_t before, after = packet->swap_add;
 
-    if (!hca->face->copy_guarded(hca, &before, word, sizeof(before)))
+    if (!kind->copy(&before, word, sizeof(before)))
         return refuse(qp, ACCESS_VIOLATION, HCA_CAUSE_UNMAPPED, 0, 0);
     if (operation == WIRE_ATOMIC_WRITE)
         memcpy(&after, packet->payload, sizeof(after));
@@ -252,7 +244,7 @@ static RARE enum verdict execute_atomic_by_copies(struct hca_qp *qp,
         after += before;
     else if (operation == WIRE_COMPARE_SWAP && before != packet->compare)
         after = before;
-    return hca->face->copy_guarded(hca, word, &after, sizeof(after))
+    return kind->copy(word, &after, sizeof(after))
                ? EXECUTED
                : refuse(qp, ACCESS_VIOLATION, HCA_CAUSE_UNMAPPED, 0, 0);
 }
@@ -269,8 +261,8 @@ static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *
 
     if ((uintptr_t)word % sizeof(*word) || span.count != 1)
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNALIGNED, use->address, 0);
-    if (span.guarded && !qp->hca->face->is_writable(qp->hca, word, sizeof(*word)))
-        return execute_atomic_by_copies(qp, packet, word, original);
+    if (span.guard && !span.guard->is_writable(word))
+        return execute_atomic_by_copies(qp, packet, span.guard, word, original);
 
     switch (packet->opcode & WIRE_OPERATION_MASK) {
     case WIRE_FETCH_ADD:
@@ -282,7 +274,7 @@ static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *
                                     __ATOMIC_SEQ_CST);
         break;
     default:
-        span.guarded = false;
+        span.guard = NULL;
         span_fill(qp, &span, packet->payload, true); /* one aligned word, in one store */
     }
     return EXECUTED;
@@ -347,7 +339,7 @@ static enum verdict execute(struct hca_qp *qp, const struct wire_packet *packet,
     if (!packet_fits_mtu(packet, mtu))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_PACKET_SIZE,
                       packet->burst_mtu ? packet->burst_mtu : packet->length, mtu);
-    if (qp->type == HCA_XRC_RECEIVE && !qp->hca->face->find_xrc_srq(qp, packet->srq_number, &pd))
+    if (qp->type == HCA_XRC_RECEIVE && !qp->face->find_xrc_srq(qp, packet->srq_number, &pd))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNKNOWN_SRQ, packet->srq_number, 0);
 
     if (kind == WIRE_IS_SEND)
@@ -422,7 +414,7 @@ OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *
     if (unlikely(!qp->shared->established)) {
         qp->shared->established = true;
         if (hca_qp_state(qp) == HCA_RTR)
-            qp->hca->face->event(qp, HCA_EVENT_ESTABLISHED);
+            qp->face->event(qp, HCA_EVENT_ESTABLISHED);
     }
     if (qp->type == HCA_UC && (traits & WIRE_IS_FIRST))
         responder->message = 0;

@@ -4,7 +4,8 @@ mad = static_library(
     'cm_calls.c',
     'cm_connection.c',
     'cm_receive.c',
+    'gsi.c',
   ),
-  link_with: hca,
+  link_with: [hca, port],
   kwargs: layer,
 )

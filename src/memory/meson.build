@@ -5,6 +5,7 @@ memory = static_library(
     'changes.c',
     'guarded.c',
     'heap.c',
+    'kinds.c',
     'mappings.c',
     'page_file.c',
     'pins.c',

@@ -5,10 +5,8 @@
  */
 #pragma once
 
+#include "base/segment.h"
 #include "memory/mappings.h"
-
-/* Sparse, and as large as the address space. */
-#define PAGE_FILE_SIZE (1ULL << 48)
 
 struct page_file {
     int fd;

@@ -1,5 +1,5 @@
 /* Address handles, and the translation between address vectors and paths. */
-#include "adapter/ip_route.h"
+#include "port/ip_route.h"
 #include "verbs/limits.h"
 #include "verbs/verb.h"
 
@@ -30,7 +30,8 @@ static int resolve(const struct device *device, struct wire_path *path)
                   wire_gid_format(&path->remote, text), path->gid_index);
         return -EINVAL;
     }
-    if (needs_route(device, path) && ip_route_is_missing(device, path)) {
+    if (needs_route(device, path) && ip_route_is_missing(device, path) &&
+        !process_sees_card(&path->remote)) {
         log_error("%s has no route to dgid %s", device->interface,
                   wire_gid_format(&path->remote, text));
         return -ENETUNREACH;
@@ -51,7 +52,7 @@ int path_from_ah_attr(const struct device *device, const struct ibv_ah_attr *att
         return -EINVAL;
     }
     if (attr->grh.sgid_index >= DEVICE_GIDS ||
-        device_start_path(device, attr->grh.sgid_index, path))
+        port_start_path(&device->port, attr->grh.sgid_index, path))
         return refuse(EINVAL, "GID index %u is unused", attr->grh.sgid_index);
     memcpy(path->remote.bytes, attr->grh.dgid.raw, sizeof(path->remote.bytes));
     path->flow_label = attr->grh.flow_label & IB_GRH_FLOWLABEL_MASK;
@@ -112,10 +113,10 @@ static int find_reply_gid(const struct device *device, const struct wire_path *a
 {
     bool is_stood_in_for = wire_gid_is_multicast(&arrival->local) ||
                            (device_with_gid(&arrival->local) == device &&
-                            device_find_gid(device, &arrival->local, WIRE_ROCE_V2) < 0);
+                            port_find_gid(&device->port, &arrival->local, WIRE_ROCE_V2) < 0);
 
     for (int index = 0; index < DEVICE_GIDS; index++) {
-        const struct device_gid *entry = &device->gids[index];
+        const struct port_gid *entry = &device->port.gids[index];
 
         if (wire_gid_is_zero(&entry->gid) || entry->roce_version != arrival->roce_version)
             continue;
@@ -163,7 +164,7 @@ EXPORT int ibv_resolve_eth_l2_from_gid(struct ibv_context *context, struct ibv_a
     const struct device *target = device_with_gid(&path.remote);
     if (!target)
         return -fail_with(EHOSTUNREACH);
-    memcpy(mac, target->mac, ETHERNET_LL_SIZE);
+    memcpy(mac, target->port.mac, ETHERNET_LL_SIZE);
     if (vlan)
         *vlan = NO_VLAN;
     return 0;

@@ -160,15 +160,16 @@ void async_broadcast(unsigned device, enum ibv_event_type type)
     list_for_each (node, &queues) {
         struct context *context = container_of(node, struct context, async.node);
 
-        if (context->device->index == device)
+        if (context->device->port.index == device)
             enqueue(&context->async, &context->async.device, type);
     }
     leave();
 }
 
-void async_port_changed(unsigned device, bool is_up)
+void async_port_changed(struct adapter *adapter, const struct port *port)
 {
-    async_broadcast(device, is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+    (void)adapter;
+    async_broadcast(port->index, port->is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
 }
 
 void async_gids_changed(unsigned device)

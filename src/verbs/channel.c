@@ -99,6 +99,7 @@ void channel_notify(struct cq *cq)
     struct channel *channel = channel_of(cq->ibv.channel);
 
     cq->arming = HCA_UNARMED;
+    cq->gauges->is_armed = false;
     if (cq->events_waiting++ == 0)
         list_append(&channel->waiting, &cq->channel_node);
     make_readable(channel);

@@ -1,7 +1,7 @@
 /* The objects of the verbs face that its queues refer to, and what the face's files share. */
 #pragma once
 
-#include "adapter/shard.h"
+#include "adapter/adapter.h"
 #include "base/later_verbs.h"
 #include "verbs/async.h"
 #include "verbs/handle.h"
@@ -123,7 +123,7 @@ void async_post(struct ibv_context *context, const struct ibv_async_event *event
 
 /* Tells every context of a device: for adapter_face.port_changed. */
 void async_broadcast(unsigned device, enum ibv_event_type type);
-void async_port_changed(unsigned device, bool is_up);
+void async_port_changed(struct adapter *adapter, const struct port *port);
 void async_gids_changed(unsigned device);
 
 /*

@@ -63,7 +63,8 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     if (cq->parent_domain)
         pd_of(cq->parent_domain)->users++;
     context_of(context)->users++;
-    cq->ibv.handle = queue_enrol(shard, CENSUS_CQ, context, cq);
+    cq->gauges = queue_enrol(shard, QUEUE_CQ, context, cq, init->cqe);
+    cq->ibv.handle = cq->gauges->number;
     cq->handle = handle_seen_in(&cq->ibv);
     if (init->channel)
         channel_add_cq(cq);
@@ -91,7 +92,7 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
         return verb_result(refuse(EBUSY, "a QP or an SRQ still uses the CQ"));
     strict_gone(cq);
     log_call("ibv_destroy_cq: CQ %u", ibv_cq->handle);
-    queue_withdraw(cq->shard, ibv_cq->handle);
+    queue_withdraw(cq->shard, cq->gauges);
     if (ibv_cq->channel)
         channel_remove_cq(cq);
     if (!cq->shard->is_inherited)
@@ -118,7 +119,7 @@ static int move_entries(struct cq *cq, struct buffer *ring, uint32_t size)
         ((struct cq_entry *)ring->bytes)[age] = *cq_entry_at(cq, age);
     cq->buffer = *ring;
     cq->oldest = 0;
-    cq->ibv.cqe = size;
+    cq->ibv.cqe = cq->gauges->depth = size;
     *ring = old;
     return 0;
 }
@@ -147,7 +148,7 @@ int cq_check_usable(struct ibv_cq *cq, const struct shard *shard, struct ibv_con
 
 RARE bool cq_overrun(struct cq *cq)
 {
-    if (!cq->has_overrun && cq->holes) {
+    if (!cq->has_overrun && cq->gauges->holes) {
         cq_close_holes(cq);
         return true;
     }
@@ -165,7 +166,7 @@ RARE bool cq_overrun(struct cq *cq)
 
 void cq_fail(struct cq *cq, enum hca_cause cause)
 {
-    cq->has_overrun = true;
+    cq->has_overrun = cq->gauges->has_failed = true;
     async_post(cq->ibv.context,
                &(struct ibv_async_event){.element.cq = &cq->ibv, .event_type = IBV_EVENT_CQ_ERR});
     list_for_each (node, &cq->qps)
@@ -211,6 +212,7 @@ static int arm(struct ibv_cq *ibv_cq, int solicited_only)
     if (ibv_cq->channel) {
         if (cq->arming != HCA_ARMED)
             cq->arming = solicited_only ? HCA_ARMED_SOLICITED : HCA_ARMED;
+        cq->gauges->is_armed = true;
         shard_expect_sleep(cq->shard);
     }
     return verb_leave(cq->shard, 0);

@@ -32,8 +32,8 @@ struct cq {
     struct shard *shard;
     struct buffer buffer; /* a ring of ibv.cqe entries */
     uint32_t oldest, count;
-    struct cq_chains *chains; /* mostly NULL: see cq_purge.c */
-    uint32_t holes;           /* which `count` includes */
+    struct cq_chains *chains;    /* mostly NULL: see cq_purge.c */
+    struct queue_gauges *gauges; /* for `softhca ps` */
     enum hca_arming arming;
     bool has_overrun;
     bool ignores_overrun;
@@ -84,6 +84,7 @@ static inline void cq_drop_oldest(struct cq *cq)
     /* Starting over when empty keeps a large CQ in a few cache lines. */
     if (--cq->count == 0 || ++cq->oldest == (uint32_t)cq->ibv.cqe)
         cq->oldest = 0;
+    cq->gauges->entries = cq->count;
 }
 
 /* Takes the oldest entry of a CQ that has one. It stays good while the lock is held. */
@@ -112,6 +113,7 @@ static inline struct cq_entry *cq_add(struct cq *cq)
 
     struct cq_entry *entry = cq_entry_at(cq, cq->count++);
 
+    cq->gauges->entries = cq->count;
     if (unlikely(cq->keeps_time))
         entry->time = clock_now();
     return entry;

@@ -43,8 +43,8 @@ static void sweep(struct cq *cq, uint32_t qpn, const struct receive_queue *recei
         else
             *cq_entry_at(cq, kept++) = *entry;
     }
-    cq->count = kept;
-    cq->holes = 0;
+    cq->count = cq->gauges->entries = kept;
+    cq->gauges->holes = 0;
     forget_chains(cq);
 }
 
@@ -58,7 +58,7 @@ static void skip_holes(struct cq *cq)
 {
     struct cq_chains *chains = cq->chains;
 
-    for (; chains->chained && cq_entry_at(cq, 0)->wc.qp_num == HOLE; cq->holes--) {
+    for (; chains->chained && cq_entry_at(cq, 0)->wc.qp_num == HOLE; cq->gauges->holes--) {
         cq_drop_oldest(cq);
         chains->oldest_serial++;
         chains->chained--;
@@ -119,7 +119,7 @@ void cq_purge_qp(struct cq *cq, uint32_t qpn)
         }
         cq_entry_free_slot(entry);
         entry->wc.qp_num = HOLE;
-        cq->holes++;
+        cq->gauges->holes++;
         *link = entry->older;
     }
     skip_holes(cq);

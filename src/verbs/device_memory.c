@@ -24,7 +24,7 @@ static struct device_memory *memory_of(struct ibv_dm *dm)
 
 static atomic_size_t *usage_of(struct ibv_context *context)
 {
-    return &bytes_in_use[context_of(context)->device->index];
+    return &bytes_in_use[context_of(context)->device->port.index];
 }
 
 static int check_copy(struct ibv_dm *dm, uint64_t offset, size_t length)

@@ -282,12 +282,12 @@ struct shard *verbs_shard_open(void)
         .gids_changed = async_gids_changed,
     };
     struct shard *shard =
-        shard_open(process_settings() && is_strict() ? strict_face(&face) : &face);
+        process_open_shard(process_settings() && is_strict() ? strict_face(&face) : &face);
 
     if (!shard)
         return NULL;
-    shard->max_groups = profile()->groups;
-    shard->max_group_qps = profile()->group_qps;
+    shard->adapter->max_groups = profile()->groups;
+    shard->adapter->max_group_qps = profile()->group_qps;
     cm_service_attach(shard);
     return shard;
 }

@@ -1,12 +1,13 @@
 #include "verbs/faults.h"
 
+#include "fabric/rule_file.h"
 #include "verbs/limits.h"
 #include "verbs/qp.h"
 
 int count_call(enum fault_verb verb, const struct device *device, uint32_t qpn)
 {
     struct shard *shard = verbs_shard_open();
-    int error = shard ? verb_leave(shard, faults_on_call(shard, verb, device->index, qpn)) : 0;
+    int error = shard ? verb_leave(shard, faults_on_call(shard, verb, device->port.index, qpn)) : 0;
 
     return error ? -fail_with(-error) : 0;
 }
@@ -15,26 +16,32 @@ int faults_on_open(const struct device *device)
 {
     int saved_errno = errno;
 
-    if (faults_may_be_waiting(process_settings()) && !verb_shard())
+    if ((*process_settings()->faults || rule_file_may_have_rules(process_settings())) &&
+        !verb_shard())
         return -errno;
     errno = saved_errno;
     return faults_touch_calls ? count_call(VERB_open_device, device, 0) : 0;
 }
 
-uint32_t queue_enrol(struct shard *shard, enum census_kind kind, struct ibv_context *context,
-                     void *queue)
+struct queue_gauges *queue_enrol(struct shard *shard, enum queue_kind kind,
+                                 struct ibv_context *context, void *queue, uint32_t depth)
 {
     shard_enter(shard);
-    return verb_leave(shard,
-                      census_add(shard->census, kind, context_of(context)->device->index, queue));
+
+    struct queue_gauges *gauges =
+        adapter_add_queue(shard->adapter, kind, context_of(context)->device->port.index, queue);
+
+    gauges->depth = depth;
+    shard_leave(shard);
+    return gauges;
 }
 
-void queue_withdraw(struct shard *shard, uint32_t number)
+void queue_withdraw(struct shard *shard, struct queue_gauges *gauges)
 {
     if (shard->is_inherited)
         return;
     shard_enter(shard);
-    census_remove(shard->census, number);
+    adapter_remove_queue(shard->adapter, gauges);
     shard_leave(shard);
 }
 
@@ -62,7 +69,7 @@ static void break_srq(struct srq *srq, uint32_t qpn)
 
     if (qpn && handle_of(shard_qp_find(srq->shard, qpn))->srq != &srq->ibv)
         return;
-    log_error("SRQ %u: fails, and its QPs with it: a fault rule said so", srq->census_number);
+    log_error("SRQ %u: fails, and its QPs with it: a fault rule said so", srq->gauges->number);
     async_post(srq->ibv.context, &(struct ibv_async_event){.element.srq = &srq->ibv,
                                                            .event_type = IBV_EVENT_SRQ_ERR});
     for (uint32_t cursor = 0; (qp = shard_qp_next(srq->shard, &cursor));)
@@ -78,13 +85,15 @@ void faults_break_down(struct shard *shard, unsigned kind, unsigned device, uint
         async_broadcast(device, IBV_EVENT_DEVICE_FATAL);
         return;
     }
-    for (uint32_t i = 0; i < shard->census->used; i++) {
-        const struct census_entry *entry = &shard->census->entries[i];
-        void *queue = (void *)(uintptr_t)entry->address;
 
-        if (entry->device == device && entry->kind == CENSUS_CQ && kind == FAULT_CQ_FATAL)
+    enum queue_kind wanted = kind == FAULT_CQ_FATAL ? QUEUE_CQ : QUEUE_SRQ;
+    void *queue;
+
+    for (uint32_t cursor = 0;
+         (queue = adapter_next_queue(shard->adapter, wanted, device, &cursor));) {
+        if (wanted == QUEUE_CQ && ((struct cq *)queue)->shard == shard)
             break_cq(queue, qpn);
-        if (entry->device == device && entry->kind == CENSUS_SRQ && kind == FAULT_SRQ_FATAL)
+        if (wanted == QUEUE_SRQ && ((struct srq *)queue)->shard == shard)
             break_srq(queue, qpn);
     }
 }

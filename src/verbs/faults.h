@@ -16,10 +16,10 @@ RARE int count_call(enum fault_verb verb, const struct device *device, uint32_t 
 /* Joins the fabric if there may be rules, since they hold from the first call. */
 int faults_on_open(const struct device *device);
 
-/* Enters a CQ or SRQ in the host's census, and takes it out. They take the lock. */
-uint32_t queue_enrol(struct shard *shard, enum census_kind kind, struct ibv_context *context,
-                     void *queue);
-void queue_withdraw(struct shard *shard, uint32_t number);
+/* Enters a CQ or SRQ in the adapter's tables, and takes it out. They take the lock. */
+struct queue_gauges *queue_enrol(struct shard *shard, enum queue_kind kind,
+                                 struct ibv_context *context, void *queue, uint32_t depth);
+void queue_withdraw(struct shard *shard, struct queue_gauges *gauges);
 
 /* For adapter_face.break_down. */
 void faults_break_down(struct shard *shard, unsigned kind, unsigned device, uint32_t qpn);

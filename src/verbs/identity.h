@@ -1,7 +1,7 @@
 /* What a device says that it is, in the queries and in sysfs alike. */
 #pragma once
 
-#include "adapter/devices.h"
+#include "port/devices.h"
 
 /* The locally administered bit is set, so the IEEE gives this OUI to nobody. */
 #define IDENTITY_VENDOR   0x025348

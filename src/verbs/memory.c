@@ -1,6 +1,7 @@
 /* Memory regions and windows. */
 #include "verbs/memory.h"
 
+#include "memory/kinds.h"
 #include "memory/pins.h"
 #include "verbs/disk_mappings.h"
 #include "verbs/limits.h"
@@ -202,8 +203,8 @@ static void publish(struct region *region)
     const struct extent *extent = &region->extent;
     struct hca_key *entry = region->key.entry;
 
-    entry->backing = extent->flags & IBV_ACCESS_ON_DEMAND || is_strict() ? HCA_BACKING_GUARDED
-                                                                         : HCA_BACKING_LINEAR;
+    entry->memory =
+        extent->flags & IBV_ACCESS_ON_DEMAND || is_strict() ? MEMORY_ON_DEMAND : MEMORY_PLAIN;
     entry->is_on_demand = extent->flags & IBV_ACCESS_ON_DEMAND;
     entry->access = access_from_ibv(extent->flags & ~IBV_ACCESS_ZERO_BASED);
     entry->pd = pd_of(region->ibv.pd)->number;
@@ -356,7 +357,7 @@ static int locate_on_demand(struct ibv_pd *pd, const struct ibv_sge *sge, unsign
     else if (right & ~entry->access)
         error = -EPERM;
     else
-        *start = entry->base + (sge->addr - entry->iova);
+        *start = hca_key_position(entry, sge->addr);
     shard_leave(shard);
     return error;
 }

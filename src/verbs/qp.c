@@ -81,12 +81,23 @@ static void use_cq(struct qp *qp, struct cq_user *use, struct ibv_cq *cq)
         list_append(&cq_of(cq)->qps, &use->node);
 }
 
+static void show_queues(struct qp *qp)
+{
+    struct hca_qp_gauges *gauges = &qp->engine.hca.shared->gauges;
+
+    gauges->has_queues = true;
+    gauges->send_depth = qp->sends.depth;
+    gauges->receive_depth = qp->receives.depth;
+    qp->sends.gauges = gauges;
+    qp->receives.posted_gauge = &gauges->receives_posted;
+}
+
 static int start_engine(struct qp *qp)
 {
     struct hca_qp_config config = {
         .type = qp->type,
         .pd = qp->xrcd ? qp->xrcd->number : pd_of(qp->ibv.pd)->number,
-        .port = context_of(qp->ibv.context)->device->index,
+        .port = context_of(qp->ibv.context)->device->port.index,
         .uses_srq = qp->ibv.srq,
     };
     int number = qp->type == HCA_XRC_RECEIVE ? xrc_create(qp->shard, &qp->xrc, config)
@@ -94,6 +105,8 @@ static int start_engine(struct qp *qp)
 
     if (number < 0)
         return number;
+    if (qp->type != HCA_XRC_RECEIVE)
+        show_queues(qp);
     qp->ibv.handle = qp->ibv.qp_num = number;
     qp->handle = handle_seen_in(&qp->ibv);
     list_append(&all_handles, &qp->node);

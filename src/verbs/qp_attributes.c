@@ -115,7 +115,7 @@ static int read_values(const struct qp *qp, const struct ibv_qp_attr *attr, stru
         .receive_psn = attr->rq_psn,
         .mtu = has_mtu ? 128 << attr->path_mtu : 0,
         .pkey = DEFAULT_PKEY,
-        .port = device->index,
+        .port = device->port.index,
         .access = access_from_ibv(attr->qp_access_flags),
         .timeout = attr->timeout,
         .retry_count = attr->retry_cnt,

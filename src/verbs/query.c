@@ -102,11 +102,11 @@ static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port
                       size_t size)
 {
     const struct device *device = context_of(context)->device;
-    bool is_up = device->is_up;
+    bool is_up = device->port.is_up;
     struct ibv_port_attr all = {
         .state = is_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
         .max_mtu = IBV_MTU_4096,
-        .active_mtu = IBV_MTU_256 + __builtin_ctz(device->mtu / 256),
+        .active_mtu = IBV_MTU_256 + __builtin_ctz(device->port.mtu / 256),
         .gid_tbl_len = DEVICE_GIDS,
         .port_cap_flags = IDENTITY_PORT_CAPABILITIES,
         .max_msg_sz = HCA_MAX_MESSAGE,
@@ -137,7 +137,7 @@ EXPORT int ibv_query_port_speed(struct ibv_context *context, uint32_t port, uint
 {
     if (port != DEVICE_PORT)
         return fail_with(EINVAL);
-    *speed = context_of(context)->device->is_up ? IDENTITY_GBPS * 10 : 0; /* in 100 Mb/s */
+    *speed = context_of(context)->device->port.is_up ? IDENTITY_GBPS * 10 : 0; /* in 100 Mb/s */
     return 0;
 }
 
@@ -150,7 +150,7 @@ static int read_gid(struct ibv_context *context, uint32_t port, uint32_t index,
     if (port != DEVICE_PORT || index >= DEVICE_GIDS)
         return -EINVAL;
 
-    const struct device_gid *gid = &device->gids[index];
+    const struct port_gid *gid = &device->port.gids[index];
     *entry = (struct ibv_gid_entry){0};
     if (wire_gid_is_zero(&gid->gid))
         return -ENODATA;

@@ -117,7 +117,7 @@ void rdma_cm_describe_route(const struct cm_id *id, struct rdma_ucm_query_route_
     record->hop_limit = id->path.hop_limit;
     record->traffic_class = id->path.traffic_class;
     record->sl = id->path.service_level;
-    record->mtu = mtu_code(connection ? connection->attributes.mtu : id->device->mtu);
+    record->mtu = mtu_code(connection ? connection->attributes.mtu : id->device->port.mtu);
     record->packet_life_time = MAX(cm_id_ack_timeout(id), 1) - 1; /* one way */
     record->mtu_selector = record->packet_life_time_selector = SELECTOR_EXACTLY;
 }

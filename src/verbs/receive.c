@@ -69,6 +69,7 @@ static int post_one(struct receive_queue *queue, const struct ibv_recv_wr *wr)
     else
         queue->first_posted = index;
     queue->last_posted = index;
+    *queue->posted_gauge = queue->posted_count;
     return 0;
 }
 

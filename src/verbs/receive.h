@@ -20,7 +20,8 @@ struct receive_queue {
     uint32_t pd;
     uint32_t first_posted, last_posted, posted_count;
     uint32_t first_free, free_count;
-    uint32_t touched; /* slots from here on have never been used */
+    uint32_t touched;       /* slots from here on have never been used */
+    uint32_t *posted_gauge; /* where `softhca ps` reads `posted_count` */
 };
 
 static inline struct hca_sge sge_from_ibv(const struct ibv_sge *sge)
@@ -43,7 +44,7 @@ static inline const struct hca_receive *receive_queue_claim(struct receive_queue
     struct receive_slot *slot = receive_slot_at(queue, queue->first_posted);
 
     queue->first_posted = slot->next;
-    queue->posted_count--;
+    *queue->posted_gauge = --queue->posted_count;
     return &slot->receive;
 }
 

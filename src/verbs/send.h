@@ -1,6 +1,7 @@
 /* A send queue: a ring of requests, kept in the form that the engine reads. */
 #pragma once
 
+#include "hca/published.h"
 #include "hca/work.h"
 #include "verbs/buffer.h"
 
@@ -21,7 +22,8 @@ struct send_queue {
     uint32_t stride, mask;
     uint32_t depth, max_sges, max_inline;
     uint32_t posted;
-    _Atomic uint32_t freed; /* a batch reads it without the host's lock */
+    _Atomic uint32_t freed;       /* a batch reads it without the host's lock */
+    struct hca_qp_gauges *gauges; /* for `softhca ps` */
     uint8_t common_flags;
     uint8_t safe_sges;           /* as many as any operation may have */
     uint16_t lacking_operations; /* by the profile; a bit for each */
@@ -42,6 +44,7 @@ static inline bool send_queue_has_room(const struct send_queue *queue, uint32_t 
 static inline void send_queue_release(struct send_queue *queue, uint32_t index)
 {
     atomic_store_explicit(&queue->freed, index + 1, memory_order_release);
+    queue->gauges->sends_freed = index + 1;
 }
 
 /* Takes its sizes from the QP's attributes, and may round them up. Returns 0 or -ENOMEM. */

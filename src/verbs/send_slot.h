@@ -160,6 +160,7 @@ static inline int slot_set_bind(const struct qp *qp, struct send_slot *slot, enu
 /* Tells the engine of the requests that were posted from `first` on. Needs the host's lock. */
 static ALWAYS_INLINE void send_ring_doorbell(struct qp *qp, uint32_t first)
 {
+    qp->sends.gauges->sends_posted = qp->sends.posted;
     if (likely(qp->sends.posted == first + 1))
         shard_post_one(qp->shard, &qp->engine, first, &send_slot_at(&qp->sends, first)->send);
     else if (qp->sends.posted != first)

@@ -104,11 +104,13 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
         free_srq(srq);
         return fail_null(-error);
     }
-    srq->ibv.handle = srq->census_number = queue_enrol(shard, CENSUS_SRQ, context, srq);
+    srq->gauges = queue_enrol(shard, QUEUE_SRQ, context, srq, srq->receives.depth);
+    srq->receives.posted_gauge = &srq->gauges->entries;
+    srq->ibv.handle = srq->gauges->number;
     srq->handle = handle_seen_in(&srq->ibv);
     pd_of(init->pd)->users++;
     init->attr.max_sge = srq->receives.max_sges;
-    log_call("ibv_create_srq: SRQ %u of %u receives", srq->census_number, srq->receives.depth);
+    log_call("ibv_create_srq: SRQ %u of %u receives", srq->ibv.handle, srq->receives.depth);
     return strict_made("SRQ", &srq->ibv);
 }
 
@@ -136,8 +138,8 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
     if (srq->users)
         return verb_result(refuse(EBUSY, "a QP still uses the SRQ"));
     strict_gone(ibv_srq);
-    log_call("ibv_destroy_srq: SRQ %u", srq->census_number);
-    queue_withdraw(srq->shard, srq->census_number);
+    log_call("ibv_destroy_srq: SRQ %u", srq->ibv.handle);
+    queue_withdraw(srq->shard, srq->gauges);
     if (srq->xrcd)
         leave_domain(srq);
     if (!srq->shard->is_inherited)
@@ -158,9 +160,11 @@ static int modify(struct srq *srq, struct receive_queue *resized, const uint32_t
 
     int error = resized ? receive_queue_move(&srq->receives, resized) : 0;
 
-    if (!error)
-        srq->limit = limit;
-    return error;
+    if (error)
+        return error;
+    srq->limit = limit;
+    srq->gauges->depth = depth;
+    return 0;
 }
 
 EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, int mask)

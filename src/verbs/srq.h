@@ -10,7 +10,7 @@ struct srq {
     struct receive_queue receives;
     uint32_t limit;    /* 0 when it is not armed */
     atomic_uint users; /* QPs */
-    uint32_t census_number;
+    struct queue_gauges *gauges;
     struct handle handle;
 
     /* Only an XRC SRQ has these. */

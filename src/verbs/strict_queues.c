@@ -46,19 +46,18 @@ static struct late_sends *late_of(struct hca_qp *engine)
 static bool add_to_checksum(struct qp *qp, const struct hca_sge *sge, struct random *sum)
 {
     static uint64_t words[8192];
-    struct hca *hca = &qp->shard->hca;
-    struct hca_key_use use = {.key = sge->key,
-                              .pd = qp->engine.hca.shared->pd,
-                              .address = sge->address,
-                              .length = sge->length};
     struct hca_diagnosis ignored;
-    const struct hca_key *key = hca_key_check(&hca->keys, &use, &ignored);
 
     for (size_t done = 0, part; done < sge->length; done += part) {
         part = MIN(sge->length - done, sizeof(words));
         words[(part - 1) / sizeof(*words)] = 0;
-        if (!key || !hca->face->copy_guarded(
-                        hca, words, (void *)(key->base + (sge->address - key->iova) + done), part))
+
+        struct hca_key_use use = {.key = sge->key,
+                                  .pd = qp->engine.hca.shared->pd,
+                                  .address = sge->address + done,
+                                  .length = part};
+
+        if (!hca_key_copy(qp->engine.hca.keys, use, words, &ignored))
             return false;
         for (size_t i = 0; i * sizeof(*words) < part; i++)
             sum->state = (sum->state << 23 | sum->state >> 41) * 0x100000001b3 + words[i];

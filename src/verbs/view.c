@@ -97,7 +97,7 @@ static void hex_file(struct tree *tree, const char *name, const void *bytes, siz
 static void describe_gid(struct tree *tree, const char *port, const struct device *device,
                          unsigned index)
 {
-    const struct device_gid *entry = &device->gids[index];
+    const struct port_gid *entry = &device->port.gids[index];
     char name[12];
 
     snprintf(name, sizeof(name), "%u", index);
@@ -113,7 +113,7 @@ static void describe_gid(struct tree *tree, const char *port, const struct devic
 
 static void describe_port(struct tree *tree, const char *function, const struct device *device)
 {
-    bool is_up = device->is_up;
+    bool is_up = device->port.is_up;
     char port[128];
 
     snprintf(port, sizeof(port), "sys/%s/infiniband/%s/ports/%d", function, device->name,
@@ -160,7 +160,7 @@ static void describe_uverbs(struct tree *tree, const char *function, const struc
 {
     char name[16];
 
-    snprintf(name, sizeof(name), "uverbs%u", device->index);
+    snprintf(name, sizeof(name), "uverbs%u", device->port.index);
     tree_enter(tree, "sys/%s/infiniband_verbs/%s", function, name);
     tree_link(tree, "device", "../../../%s", strrchr(function, '/') + 1);
     tree_file(tree, "ibdev", "%s", device->name);
@@ -188,7 +188,7 @@ static void describe(struct tree *tree, const struct device *devices, unsigned c
     for (unsigned i = 0; i < count; i++) {
         char function[48];
 
-        snprintf(function, sizeof(function), PCI_ROOT "/" PCI_BUS ":%02x.0", devices[i].index);
+        snprintf(function, sizeof(function), PCI_ROOT "/" PCI_BUS ":%02x.0", devices[i].port.index);
         view_describe_function(tree, function, &devices[i]);
         describe_adapter(tree, function, &devices[i]);
         describe_port(tree, function, &devices[i]);
@@ -199,11 +199,11 @@ static void describe(struct tree *tree, const struct device *devices, unsigned c
 /* Stands for all in the tree that can change while the process runs. */
 static uint64_t state_of(const struct device *devices, unsigned count)
 {
-    uint64_t state[] = {hash_bytes(devices->gids, sizeof(devices->gids)), devices->interface_index,
-                        0};
+    uint64_t state[] = {hash_bytes(devices->port.gids, DEVICE_GIDS * sizeof(struct port_gid)),
+                        devices->interface_index, 0};
 
     for (unsigned i = 0; i < count; i++)
-        state[2] |= (uint64_t)devices[i].is_up << i;
+        state[2] |= (uint64_t)devices[i].port.is_up << i;
     return hash_numbers(state, ARRAY_SIZE(state));
 }
 

@@ -169,7 +169,7 @@ static const struct counter_file *identify(int fd, char path[PATH_MAX])
 static OUT_OF_LINE int refresh(int fd)
 {
     char path[PATH_MAX], text[32];
-    struct port_counters totals[MAX_DEVICES];
+    struct port_counters totals[COUNTER_SLOTS];
     const struct counter_file *file = identify(fd, path);
 
     if (!file || !process_settings())

@@ -27,7 +27,7 @@ static uint64_t first_cell(uint32_t number)
 
 static uint64_t own_cell(const struct shard *shard, uint32_t number)
 {
-    return first_cell(number) + shard->fabric.member;
+    return first_cell(number) + shard->member.number;
 }
 
 static bool is_open_here(const struct shard *shard, uint32_t number)
@@ -45,8 +45,8 @@ static bool is_open_elsewhere(const struct shard *shard, uint32_t number)
 {
     uint64_t first = first_cell(number);
 
-    return fabric_owner(&shard->fabric, CLAIM_XRC_DOMAIN, first, first + FABRIC_MAX_MEMBERS - 1) >=
-           0;
+    return fabric_owner(shard->member.fabric, CLAIM_XRC_DOMAIN, first,
+                        first + FABRIC_MAX_MEMBERS - 1) >= 0;
 }
 
 static void release_if_unused(struct shard *shard, uint32_t number)
@@ -54,7 +54,7 @@ static void release_if_unused(struct shard *shard, uint32_t number)
     uint64_t cell = own_cell(shard, number);
 
     if (!is_open_here(shard, number))
-        fabric_release(&shard->fabric, CLAIM_XRC_DOMAIN, cell, cell);
+        member_release(&shard->member, CLAIM_XRC_DOMAIN, cell);
 }
 
 /* Claims before it looks, so that two processes can never both pass O_EXCL. */
@@ -62,7 +62,7 @@ static int join(struct shard *shard, uint32_t number, int flags)
 {
     uint64_t cell = own_cell(shard, number);
     bool exists = is_open_here(shard, number);
-    int error = exists ? 0 : fabric_claim(&shard->fabric, CLAIM_XRC_DOMAIN, cell, cell);
+    int error = exists ? 0 : member_claim(&shard->member, CLAIM_XRC_DOMAIN, cell);
 
     if (error)
         return error;

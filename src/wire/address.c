@@ -64,6 +64,7 @@ struct wire_path wire_path_reverse(const struct wire_path *path)
 {
     struct wire_path reverse = *path;
 
+    reverse.member = 0;
     reverse.local = path->remote;
     reverse.remote = path->local;
     memcpy(reverse.local_mac, path->remote_mac, WIRE_MAC_SIZE);

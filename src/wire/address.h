@@ -32,6 +32,8 @@ struct wire_path {
     uint8_t service_level;
     uint8_t port;      /* which of the adapter's ports, from 0 */
     uint8_t gid_index; /* where `local` stands in that port's table */
+    /* The fabric's member at the other end, from 1, where the QP number does not tell; else 0. */
+    uint16_t member;
 };
 
 static inline bool wire_gid_equal(const struct wire_gid *a, const struct wire_gid *b)

@@ -18,7 +18,7 @@ enum {
 };
 
 /* Base version 1, the CM's class, its version 2, and the method Send. */
-static const uint8_t signature[4] = {1, 0x07, 2, 0x03};
+static const uint8_t signature[4] = {1, WIRE_CM_CLASS, 2, 0x03};
 
 /* Where a member of struct wire_cm lies after the header. Bit 0 is a byte's highest. */
 struct field {

@@ -12,6 +12,7 @@ wire = static_library(
     'frame.c',
     'icrc.c',
     'mad.c',
+    'neighbour.c',
     'packet.c',
   ),
   dependencies: libdeflate,

@@ -1,4 +1,4 @@
-/* The text of fault rules, and packets through a line that obeys them. */
+/* The text of fault rules, and packets through an injector that obeys them. */
 #include "base/errno_names.h"
 #include "fuzz.h"
 
@@ -14,10 +14,13 @@ enum { MAX_BURST = 8 };
 
 const unsigned target_kinds = STEP_KINDS;
 
-static struct injector line;
+static struct injector injector;
+static struct hca_qp senders[256];
+static struct hca_qp_shared states[256];
 
 static struct {
-    uint64_t now, faults, icrc_errors;
+    uint64_t now;
+    struct port_counters counters;
     bool is_blocked;
     unsigned sent;
     uint8_t arrivals[MAX_STEPS * MAX_BURST]; /* by PSN */
@@ -49,13 +52,13 @@ static void check_rule(const struct fault_rule *rule)
 static void parse(struct input *input)
 {
     char *text = (char *)take_block(input, input->size + 1), problem[FAULT_PROBLEM_SIZE] = "";
-    unsigned before = line.rules.count;
+    unsigned before = injector.rules.count;
 
-    if (fault_rules_parse(&line.rules, text, problem))
-        REQUIRE(line.rules.count > before && !*problem);
+    if (fault_rules_parse(&injector.rules, text, problem))
+        REQUIRE(injector.rules.count > before && !*problem);
     else
         REQUIRE(strstr(problem, ": expected ") && strlen(problem) < sizeof(problem) - 1);
-    REQUIRE(line.rules.count <= FAULT_MAX_RULES);
+    REQUIRE(injector.rules.count <= FAULT_MAX_RULES);
     free(text);
 }
 
@@ -67,14 +70,15 @@ static void send_packets(struct input *input)
     struct iovec piece = {payload, sizeof(payload)};
     uint32_t qpn = take(input, 1);
 
+    states[qpn].qpn = qpn;
+    senders[qpn].shared = &states[qpn];
     packet.dest_qpn = take(input, 1);
     for (unsigned count = 1 + take(input, 1) % MAX_BURST; count; count--) {
-        struct outbound outbound = {qpn,    0, 0,           &path,           &packet,
-                                    &piece, 1, &run.faults, &run.icrc_errors};
+        struct outbound outbound = {&senders[qpn], 0, &path, &packet, &piece, 1, &run.counters};
 
         packet.psn = run.sent;
         store_be32(payload, packet.psn);
-        if (injector_send(&line, &outbound, run.now) == 0)
+        if (injector_send(&injector, &outbound, run.now) == 0)
             run.sent++;
         else
             REQUIRE(!run.arrivals[packet.psn]);
@@ -83,15 +87,15 @@ static void send_packets(struct input *input)
 
 void target_prepare(void)
 {
-    line.capture = -1;
-    line.emit = emit;
-    list_init(&line.held);
+    injector.capture = -1;
+    injector.emit = emit;
+    list_init(&injector.held);
 }
 
 void target_start(void)
 {
     memset(&run, 0, sizeof(run));
-    line.rules.count = 0;
+    injector.rules.count = 0;
 }
 
 void target_step(unsigned kind, struct input *input)
@@ -102,7 +106,7 @@ void target_step(unsigned kind, struct input *input)
         send_packets(input);
     } else if (kind == STEP_TIME) {
         run.now += 1ULL << take(input, 1) % 44;
-        REQUIRE(injector_advance(&line, run.now) > run.now);
+        REQUIRE(injector_advance(&injector, run.now) > run.now);
     } else {
         run.is_blocked = take(input, 1) & 1;
     }
@@ -114,11 +118,11 @@ void target_finish(void)
     uint64_t strikes[FAULT_CLEAR + 1] = {0}, lost = 0, doubled = 0;
 
     run.is_blocked = false;
-    REQUIRE(injector_advance(&line, TIME_NEVER - SECOND) == TIME_NEVER);
-    REQUIRE(!line.held_count && !line.overtaken);
-    for (unsigned i = 0; i < line.rules.count; i++) {
-        check_rule(&line.rules.rules[i]);
-        strikes[line.rules.rules[i].kind] += line.rules.rules[i].strikes;
+    REQUIRE(injector_advance(&injector, TIME_NEVER - SECOND) == TIME_NEVER);
+    REQUIRE(!injector.held_count && !injector.overtaken);
+    for (unsigned i = 0; i < injector.rules.count; i++) {
+        check_rule(&injector.rules.rules[i]);
+        strikes[injector.rules.rules[i].kind] += injector.rules.rules[i].strikes;
     }
     for (unsigned psn = 0; psn < run.sent; psn++) {
         REQUIRE(run.arrivals[psn] <= 2);
@@ -131,11 +135,11 @@ void target_finish(void)
 
 static void play_rules(const char *text)
 {
-    unsigned before = line.rules.count;
+    unsigned before = injector.rules.count;
 
     put_bytes(text, strlen(text));
     play(STEP_RULES);
-    EXPECT(line.rules.count > before);
+    EXPECT(injector.rules.count > before);
 }
 
 static void packet_rules(void)
@@ -149,7 +153,7 @@ static void packet_rules(void)
     PLAY(STEP_BLOCK, 0);
     PLAY(STEP_PACKETS, WIRE_UD | WIRE_SEND_ONLY, 0, 1, 1, 7);
     PLAY(STEP_TIME, 22);
-    EXPECT(run.faults);
+    EXPECT(run.counters.injected_faults);
 }
 
 static void other_rules(void)

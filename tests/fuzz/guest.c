@@ -2,6 +2,7 @@
 #include "guest.h"
 
 #include "card/mlx4/qp.h"
+#include "link/ether/ether.h"
 
 #include <linux/vfio.h>
 #include <stdlib.h>
@@ -32,18 +33,20 @@ static void add_region(uint64_t address, size_t size, bool writable)
 /* Memory from the heap has AddressSanitizer's guards around it, which a mapping would lack. */
 void guest_prepare(uint8_t *ram)
 {
+    static const struct settings settings;
+    struct link *link;
     int small = 1;
 
-    guest.card = card_create(our_mac);
-    REQUIRE(guest.card && socketpair(AF_UNIX, SOCK_STREAM, 0, cable) == 0);
+    REQUIRE(card_create(our_mac, &settings, false, &guest.card) == 0);
+    REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, cable) == 0);
     setsockopt(cable[0], SOL_SOCKET, SO_SNDBUF, &small, sizeof(small));
-    guest.card->ether.kind = ETHER_CABLE;
-    guest.card->ether.fd = cable[0];
+    REQUIRE(ether_open_socket(&guest.card->shard->owner, cable[0], &link) == 0);
+    card_plug(guest.card, link);
     if (!ram) {
         add_region(0, RAM_SIZE, true);
         add_region(RAM_SIZE, STUB_SIZE, true);
         add_region(ROM, PAGE, false);
-        guest.card->dma = own_memory;
+        guest.card->function.dma = own_memory;
     }
     guest.ram = ram ? ram : own_memory.regions[0].bytes;
 }
@@ -58,7 +61,7 @@ void guest_start(void)
 
     /* Time starts anew. */
     guest.card->next_watch = 0;
-    interrupts_release_line(&guest.card->interrupts);
+    interrupts_release_line(&guest.card->function.interrupts);
 }
 
 void guest_run_card(void)
@@ -74,7 +77,7 @@ static void empty_cable(void)
     uint8_t *frame;
 
     do {
-        ether_flush(&guest.card->ether);
+        shard_flush(guest.card->shard);
         before = ether_queue_size(&far_end);
         REQUIRE(ether_queue_read(&far_end, cable[1]) == 0);
         if (ether_queue_size(&far_end) == before)
@@ -99,7 +102,8 @@ void guest_finish(void)
 struct state {
     struct firmware firmware;
     struct events events;
-    uint8_t port[offsetof(struct port, loopback)];
+    uint8_t port[offsetof(struct card_port, loopback)];
+    struct port_gid gids[PORT_MAX_GIDS];
     uint8_t icm[offsetof(struct icm, blocks)];
     uint8_t qp_context[QP_CONTEXT_SIZE];
     struct hca_qp_attributes qp_attributes;
@@ -116,13 +120,15 @@ static void note_state(struct state *state, uint32_t number)
     memcpy(&state->firmware, &card->firmware, sizeof(state->firmware));
     memcpy(&state->events, &card->events, sizeof(state->events));
     memcpy(state->port, &card->port, sizeof(state->port));
+    memcpy(state->gids, card->roce_port.gids, sizeof(state->gids));
     memcpy(state->icm, &card->icm, sizeof(state->icm));
     if (qp) {
         memcpy(state->qp_context, qp->context, sizeof(state->qp_context));
-        memcpy(&state->qp_attributes, &qp->shared.attributes, sizeof(state->qp_attributes));
+        memcpy(&state->qp_attributes, &qp->engine.hca.shared->attributes,
+               sizeof(state->qp_attributes));
     }
-    if (number < card->hca.keys.count)
-        memcpy(&state->key, &card->hca.keys.entries[number], sizeof(state->key));
+    if (number < card->shard->hca.keys.count)
+        memcpy(&state->key, &card->shard->hca.keys.entries[number], sizeof(state->key));
     state->events.asserting = 0; /* a refusal has its event too */
     state->qp = qp;
     state->cq = context_find(&card->cqs, number);

@@ -259,10 +259,10 @@ static bool find_xrc_srq(struct hca_qp *qp, uint32_t srq_number, uint32_t *pd)
 }
 
 /* The paged area lacks its last page. */
-static void *translate(struct hca *hca, const struct hca_key *key, uint64_t position,
-                       uint32_t *length, bool writing)
+static void *locate(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
+                    uint32_t *length, bool writing)
 {
-    (void)hca;
+    (void)kind;
     (void)key;
     (void)writing;
     *length = MIN(*length, PAGE - position % PAGE);
@@ -278,20 +278,20 @@ static bool is_mapped(const void *address, size_t length)
     return offset >= AREA_SIZE || offset + length <= AREA_SIZE / 2;
 }
 
-static bool copy_guarded(struct hca *hca, void *to, const void *from, size_t length)
+static bool copy_guarded(void *to, const void *from, size_t length)
 {
-    (void)hca;
     if (!is_mapped(to, length) || !is_mapped(from, length))
         return false;
     memcpy(to, from, length);
     return true;
 }
 
-static bool is_writable(struct hca *hca, void *address, size_t length)
+static bool is_writable(void *word)
 {
-    (void)hca;
-    return is_mapped(address, length);
+    return is_mapped(word, sizeof(uint64_t));
 }
+
+enum { PLAIN_MEMORY, PAGED_MEMORY, GUARDED_MEMORY };
 
 static const struct wire_path *path_of(const struct end *end)
 {
@@ -358,9 +358,9 @@ static void start_keys(void)
     for (unsigned slot = 0; slot < AREAS; slot++) {
         run.keys[slot] = (struct hca_key){
             .kind = slot == FAST ? HCA_KEY_FAST_REGION : HCA_KEY_REGION,
-            .backing = slot == PAGED     ? HCA_BACKING_PAGED
-                       : slot == GUARDED ? HCA_BACKING_GUARDED
-                                         : HCA_BACKING_LINEAR,
+            .memory = slot == PAGED     ? PAGED_MEMORY
+                      : slot == GUARDED ? GUARDED_MEMORY
+                                        : PLAIN_MEMORY,
             .access = rights[slot],
             .key = key_of(slot),
             .pd = slot == FOREIGN ? PD + 1 : PD,
@@ -517,10 +517,9 @@ void target_start(void)
                                          .receive_at = receive_at,
                                          .complete = complete,
                                          .event = take_event,
-                                         .find_xrc_srq = find_xrc_srq,
-                                         .translate = translate,
-                                         .copy_guarded = copy_guarded,
-                                         .is_writable = is_writable};
+                                         .find_xrc_srq = find_xrc_srq};
+    static const struct hca_memory kinds[HCA_MEMORY_KINDS] = {
+        [PAGED_MEMORY] = {.locate = locate}, [GUARDED_MEMORY] = {NULL, copy_guarded, is_writable}};
     static const struct hca_link link = {.transmit = transmit};
 
     memset(&run, 0, sizeof(run));
@@ -528,7 +527,7 @@ void target_start(void)
     memset(expected, 0xa5, sizeof(expected));
     run.hca.face = &face;
     run.hca.link = &link;
-    run.hca.keys = (struct hca_key_table){.entries = run.keys, .count = KEY_SLOTS};
+    run.hca.keys = (struct hca_key_table){.entries = run.keys, .count = KEY_SLOTS, .kinds = kinds};
     run.hca.counters = run.counters;
     hca_init(&run.hca);
     hca_congestion_init(&run.congestion);

@@ -1,6 +1,6 @@
 /*
- * Commands to the rdma_cm device, and forged datagrams to its ids. The host is a real one, alone in
- * a fabric of its own and off the network. Its thread is locked out, and its clock is ours.
+ * Commands to the rdma_cm device, and forged datagrams to its ids. The adapter is a real one, alone
+ * in a fabric of its own and off the network. Its thread is locked out, and its clock is ours.
  */
 #include "fuzz.h"
 
@@ -94,19 +94,14 @@ static uint32_t word_at(const uint8_t *bytes)
     return word;
 }
 
-static struct shard_service *service(void)
-{
-    return container_of(shard->services.previous, struct shard_service, node);
-}
-
 /* Returns the next deadline. */
 static uint64_t settle(void)
 {
     cm_service_settle();
     do
-        peers_flush(adapter_of(shard));
-    while (peers_receive(adapter_of(shard), MAX_STEPS));
-    return service()->advance(service(), now);
+        shard_flush(shard);
+    while (shard_receive(shard));
+    return shard_settle(shard, now);
 }
 
 static void learn(uint32_t command, const uint8_t *response)
@@ -195,8 +190,13 @@ static void forge_datagram(struct input *input)
         }
         wire_cm_encode(&message, mad);
     }
-    service()->receive_gsi(service(), &(struct wire_packet){.payload = mad, .length = sizeof(mad)},
-                           &path, -1);
+    gsi_receive(&shard->adapter->gsi,
+                &(struct wire_packet){.opcode = WIRE_UD | WIRE_SEND_ONLY,
+                                      .pkey = WIRE_DEFAULT_PKEY,
+                                      .qkey = WIRE_GSI_QKEY,
+                                      .payload = mad,
+                                      .length = sizeof(mad)},
+                &path);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)
@@ -213,12 +213,12 @@ static void remove_fabric(void)
     shard_leave(shard);
 }
 
-/* A host reaches itself as it does any peer, and only its thread can answer the greeting. */
+/* A member reaches itself as it does any peer, and only its thread can answer the greeting. */
 static void meet_self(void)
 {
-    const struct peer *self = peer_of_member(adapter_of(shard), shard->fabric.member);
+    const struct shm_peer *self = shm_peer_of_member(&shard->shm, shard->member.number);
 
-    for (int waited = 0; self && !self->tables; waited++) {
+    for (int waited = 0; self && !self->base.tables; waited++) {
         REQUIRE(waited < 30000);
         shard_leave(shard);
         usleep(1000);
@@ -240,8 +240,8 @@ void target_prepare(void)
     snprintf(fabric, sizeof(fabric), "%s/softhca-fuzz-XXXXXX", getenv("TMPDIR") ?: "/tmp");
     REQUIRE(mkdtemp(fabric) && setenv("SOFTHCA_FABRIC", fabric, 1) == 0);
     REQUIRE(setenv("SOFTHCA_DEVICES", "2", 1) == 0);
-    shard = shard_open(&face);
-    REQUIRE(shard && !adapter_of(shard)->net);
+    shard = process_open_shard(&face);
+    REQUIRE(shard && !shard->network);
     atexit(remove_fabric);
     meet_self();
     cm_service_attach(shard);

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/vfio.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -61,7 +62,7 @@ static void hang_up(void)
 {
     vfio_user_close(client);
     close(machine);
-    REQUIRE(guest.card->dma.count == 0);
+    REQUIRE(guest.card->function.dma.count == 0);
 }
 
 /* Each reply is whole, and marked as one. */
@@ -139,7 +140,7 @@ void target_prepare(void)
     client = calloc(1, sizeof(*client));
     REQUIRE(ram != MAP_FAILED && client);
     guest_prepare(ram);
-    client->card = guest.card;
+    client->function = &guest.card->function;
 }
 
 void target_start(void)

@@ -210,7 +210,7 @@ static void overrun(void)
         driver_put_pointer(PHYSICAL_MPT, DATA, 8);
         play(STEP_SEND);
     }
-    EXPECT(hca_qp_state(&qp_find(guest.card, FIRST_QPN + RC_WIRE)->engine) == HCA_ERR);
+    EXPECT(hca_qp_state(&qp_find(guest.card, FIRST_QPN + RC_WIRE)->engine.hca) == HCA_ERR);
 }
 
 /* Ethernet, IP and 20 bytes of TCP or UDP. Returns the size. */

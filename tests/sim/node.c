@@ -36,9 +36,8 @@ static bool find_xrc_srq(struct hca_qp *qp, uint32_t srq_number, uint32_t *pd)
     return srq_number == qpn_of(end_of(qp));
 }
 
-static bool copy_guarded(struct hca *hca, void *to, const void *from, size_t length)
+static bool copy_guarded(void *to, const void *from, size_t length)
 {
-    (void)hca;
     memcpy(to, from, length);
     return true;
 }
@@ -86,8 +85,11 @@ static const struct hca_face face = {
     .complete = model_complete,
     .event = model_event,
     .find_xrc_srq = find_xrc_srq,
-    .copy_guarded = copy_guarded,
 };
+
+enum { PLAIN, GUARDED };
+
+static const struct hca_memory kinds[HCA_MEMORY_KINDS] = {[GUARDED] = {.copy = copy_guarded}};
 
 static const struct hca_link link = {
     .transmit = network_transmit,
@@ -132,7 +134,8 @@ void node_start(struct node *node)
 {
     node->hca.face = &face;
     node->hca.link = &link;
-    node->hca.keys = (struct hca_key_table){.entries = node->keys, .count = KEY_SLOTS};
+    node->hca.keys =
+        (struct hca_key_table){.entries = node->keys, .count = KEY_SLOTS, .kinds = kinds};
     node->hca.counters = &node->counters;
     node->hca.never_predicts = sim.never_predicts;
     hca_init(&node->hca);
@@ -147,7 +150,7 @@ void node_start(struct node *node)
     struct hca_key *whole =
         node_add_key(node, HCA_KEY_REGION, 0, UINT64_MAX, HCA_LOCAL_WRITE | HCA_MAY_BIND);
 
-    whole->backing = one_in(8) ? HCA_BACKING_GUARDED : HCA_BACKING_LINEAR;
+    whole->memory = one_in(8) ? GUARDED : PLAIN;
     node->whole_key = whole->key;
 }
 

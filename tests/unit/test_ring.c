@@ -36,11 +36,11 @@ static int send_packet(uint8_t opcode, uint32_t psn, uint32_t length)
     if (psn % 3 &&
         ring_send_small(&producer, &packet, psn, &(struct iovec){pattern + psn % 256, length}, 1))
         return 0;
-    return ring_send(&producer, &packet, &(struct ring_envelope){.target = psn}, halves, 2);
+    return ring_send(&producer, &packet, &(struct link_envelope){.target = psn}, halves, 2);
 }
 
 static void check(void *context, const struct wire_packet *packet,
-                  const struct ring_envelope *envelope)
+                  const struct link_envelope *envelope)
 {
     (void)context;
     assert_non_null(packet);
@@ -100,7 +100,7 @@ static void a_full_ring_refuses_data_but_takes_an_ack(void **state)
 }
 
 static void read_payload(void *context, const struct wire_packet *packet,
-                         const struct ring_envelope *envelope)
+                         const struct link_envelope *envelope)
 {
     (void)context;
     (void)envelope;

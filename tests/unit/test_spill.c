@@ -15,11 +15,11 @@ static int send_response(bool spills, uint32_t psn, uint32_t length)
     struct iovec piece = {payload, length};
 
     return spills ? spill_send(&spill, &producer, &packet, 7, &piece, 1)
-                  : ring_send(&producer, &packet, &(struct ring_envelope){.target = 7}, &piece, 1);
+                  : ring_send(&producer, &packet, &(struct link_envelope){.target = 7}, &piece, 1);
 }
 
 static void expect_in_order(void *context, const struct wire_packet *packet,
-                            const struct ring_envelope *envelope)
+                            const struct link_envelope *envelope)
 {
     (void)context;
     assert_int_equal(packet->psn, next_psn++);
@@ -53,7 +53,7 @@ static void refuses_when_full_and_starts_over(void **state)
 }
 
 static void expect_within_bounds(void *context, const struct wire_packet *packet,
-                                 const struct ring_envelope *envelope)
+                                 const struct link_envelope *envelope)
 {
     (void)envelope;
     ((unsigned *)context)[packet != NULL]++;

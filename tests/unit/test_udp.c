@@ -149,7 +149,7 @@ static void withdrawn_requests_do_not_leave(void **state)
     close_end(&end);
 }
 
-enum { GROUP_BIT = 1, IPV6_BIT = 2, HOP_LIMIT_BIT = 4, TRAIN_BIT = 8, LONG_BIT = 16, SHAPES = 32 };
+enum { GROUP_BIT = 1, IPV6_BIT = 2, HOP_LIMIT_BIT = 4, TRAIN_BIT = 8, LARGE_BIT = 16, SHAPES = 32 };
 
 static const struct wire_gid group = {.bytes = {[10] = 0xff, 0xff, 239, 1, 2, 3}};
 
@@ -157,7 +157,7 @@ static void exchange(struct end *end, unsigned shape)
 {
     static uint8_t payload[100];
     struct wire_path path = shape & IPV6_BIT ? ipv6 : ipv4;
-    struct wire_packet packet = {.opcode = WIRE_SEND_ONLY, .length = shape & LONG_BIT ? 100 : 8};
+    struct wire_packet packet = {.opcode = WIRE_SEND_ONLY, .length = shape & LARGE_BIT ? 100 : 8};
     bool is_multicast = (shape & (GROUP_BIT | IPV6_BIT)) == GROUP_BIT;
     unsigned count = shape & TRAIN_BIT ? 3 : 1;
 
@@ -337,7 +337,7 @@ static unsigned send_every_kind(unsigned member)
         {0x18, 24, id},              /* SIDR_REP */
     };
     struct wire_packet packet = {.opcode = WIRE_SEND_ONLY,
-                                 .dest_qpn = BLOCK(member) << UDP_BLOCK_SHIFT | 0x3ff,
+                                 .dest_qpn = BLOCK(member) << FABRIC_BLOCK_BITS | 0x3ff,
                                  .psn = score->round * MEMBERS + member};
 
     send_packet(&ipv4, packet, &packet);

@@ -1,7 +1,8 @@
 #include "adapter/cm/address.h"
 
-#include "adapter/ip_route.h"
+#include "adapter/adapter.h"
 #include "base/descriptor.h"
+#include "port/ip_route.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -124,7 +125,7 @@ int cm_device_to_bind(const struct cm_address *address, const struct device **de
 
     if (wire_gid_is_link_local(ip) && !scope)
         return -EINVAL;
-    if (owner && (device_find_gid(owner, ip, WIRE_ROCE_V2) < 0 ||
+    if (owner && (port_find_gid(&owner->port, ip, WIRE_ROCE_V2) < 0 ||
                   (scope && scope != owner->interface_index)))
         owner = NULL;
     *device = owner;
@@ -137,7 +138,7 @@ int cm_device_to_bind(const struct cm_address *address, const struct device **de
 }
 
 /* How well a GID can stand for an address: 0 if not at all. */
-static int likeness(const struct device_gid *entry, const struct wire_gid *ip)
+static int likeness(const struct port_gid *entry, const struct wire_gid *ip)
 {
     if (entry->roce_version != WIRE_ROCE_V2 || wire_gid_is_zero(&entry->gid))
         return 0;
@@ -153,7 +154,7 @@ unsigned cm_gid_index_for(const struct device *device, const struct wire_gid *ip
     unsigned best = 0;
 
     for (unsigned index = 1; index < DEVICE_GIDS; index++)
-        if (likeness(&device->gids[index], ip) > likeness(&device->gids[best], ip))
+        if (likeness(&device->port.gids[index], ip) > likeness(&device->port.gids[best], ip))
             best = index;
     return best;
 }
@@ -176,27 +177,29 @@ int cm_find_path(const struct device *device, const struct wire_gid *source,
     bool is_group = wire_gid_is_multicast(destination);
     const struct device *target = is_group ? NULL : cm_device_of(destination);
     bool is_same_family = wire_gid_is_ipv4(source) == wire_gid_is_ipv4(destination);
+    bool is_card = !target && !is_group && process_sees_card(destination);
+    bool is_remote = !target && !is_group && !is_card;
 
-    if (!target && !is_group && !*process_settings()->net)
+    if (is_remote && !*process_settings()->net)
         return unreachable(destination, "it is not on this host, so --net is needed");
-    if (!target && !is_group && device != cm_default_device())
+    if (is_remote && device != cm_default_device())
         return unreachable(destination, "only the first device is on the network");
     *path = (struct wire_path){0};
-    if (device_start_path(device, cm_gid_index_for(device, is_same_family ? source : destination),
-                          path) < 0)
+    if (port_start_path(&device->port,
+                        cm_gid_index_for(device, is_same_family ? source : destination), path) < 0)
         return unreachable(destination, "the device has no address");
     path->hop_limit = IP_ROUTE_HOP_LIMIT;
     path->remote = *destination;
     if (target) {
-        path->remote = target->gids[cm_gid_index_for(target, destination)].gid;
-        memcpy(path->remote_mac, target->mac, WIRE_MAC_SIZE);
+        path->remote = target->port.gids[cm_gid_index_for(target, destination)].gid;
+        memcpy(path->remote_mac, target->port.mac, WIRE_MAC_SIZE);
     } else if (!is_group && !wire_gid_equal(source, destination) &&
                !wire_gid_equal(source, &path->local)) {
         return unreachable(destination, "the source address is not one of the device's");
     }
     if (wire_gid_is_ipv4(&path->local) != wire_gid_is_ipv4(&path->remote))
         return unreachable(destination, "the device has no address of that family");
-    if (!target && !is_group && ip_route_is_missing(device, path))
+    if (is_remote && ip_route_is_missing(device, path))
         return unreachable(destination, "the interface has no route to it");
     return 0;
 }

@@ -1,7 +1,7 @@
 /* IP addresses as the connection manager uses them: which device has one, and the way to it. */
 #pragma once
 
-#include "adapter/devices.h"
+#include "port/devices.h"
 
 #include <netinet/in.h>
 

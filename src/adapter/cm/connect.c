@@ -56,7 +56,7 @@ int cm_id_listen(struct cm_id *id, uint32_t backlog)
         return error;
     id->backlog = backlog && backlog < MAX_BACKLOG ? backlog : MAX_BACKLOG;
     id->state = CM_ID_LISTENING;
-    host_offer_service(cm_service_shard(), wire_cm_service(id->space, id->local.port), true);
+    shard_offer_service(cm_service_shard(), wire_cm_service(id->space, id->local.port), true);
     return 0;
 }
 
@@ -146,7 +146,7 @@ int cm_id_connect(struct cm_id *id, const struct cm_offer *offer, uint8_t retry_
     struct cm_request request = {
         .service = wire_cm_service(id->space, id->remote.port),
         .type = id->type,
-        .mtu = id->device->mtu,
+        .mtu = id->device->port.mtu,
         .ack_timeout = cm_id_ack_timeout(id),
         .retry_count = retry_count,
         .offer = *offer,

@@ -2,7 +2,7 @@
 #include "adapter/cm/ports.h"
 
 #include "adapter/cm/service.h"
-#include "adapter/roster.h"
+#include "fabric/roster.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -111,9 +111,10 @@ static int clash_here(const struct cm_id *id, uint32_t row, uint32_t terms)
 
 static int clash_elsewhere(uint32_t row, uint32_t terms)
 {
+    const struct member *self = &cm_service_shard()->member;
     int error = 0;
 
-    for (struct roster_walk walk = {.row = row}; !error && roster_next(cm_service_shard(), &walk);)
+    for (struct roster_walk walk = {.row = row}; !error && roster_next(self->fabric, self, &walk);)
         error = clash(terms, walk.value);
     return error;
 }
@@ -130,11 +131,12 @@ static struct cm_holding *find_holding(uint32_t row, uint32_t terms)
 static int enter_in_roster(uint32_t row, uint32_t terms)
 {
     for (;;) {
-        int place = clash_elsewhere(row, terms) ?: roster_add(cm_service_shard(), row, terms);
+        int place =
+            clash_elsewhere(row, terms) ?: roster_add(&cm_service_shard()->member, row, terms);
 
         if (place < 0 || !clash_elsewhere(row, terms))
             return place;
-        roster_remove(cm_service_shard(), row, place);
+        roster_remove(&cm_service_shard()->member, row, place);
     }
 }
 
@@ -171,9 +173,9 @@ void cm_port_release(struct cm_id *id)
     if (!id->holding)
         return;
     if (id->state == CM_ID_LISTENING)
-        host_offer_service(cm_service_shard(), service_of(id), false);
+        shard_offer_service(cm_service_shard(), service_of(id), false);
     if (is_only_holder(id, id->holding))
-        roster_remove(cm_service_shard(), id->holding->row, id->holding->place);
+        roster_remove(&cm_service_shard()->member, id->holding->row, id->holding->place);
     cm_port_forget(id);
 }
 
@@ -260,12 +262,12 @@ struct cm_id *cm_port_find(uint64_t service, const struct wire_gid *ip)
     return found;
 }
 
-int cm_port_holder(uint64_t service, const struct wire_gid *ip)
+int cm_port_holder(const struct shard *shard, uint64_t service, const struct wire_gid *ip)
 {
     int row = row_of(service);
 
     for (struct roster_walk walk = {.row = row};
-         row >= 0 && roster_next(cm_service_shard(), &walk);)
+         row >= 0 && roster_next(shard->member.fabric, &shard->member, &walk);)
         if (!(walk.value & IS_SHARED) && covers(walk.value, ip))
             return walk.member;
     return -ENOENT;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "adapter/cm/id.h"
+#include "adapter/shard.h"
 
 /* Claims the id's local address, and picks its port if that is 0. Returns 0 or -errno. */
 int cm_port_bind(struct cm_id *id);
@@ -22,4 +23,4 @@ void cm_port_forget(struct cm_id *id);
 struct cm_id *cm_port_find(uint64_t service, const struct wire_gid *ip);
 
 /* The other member of the fabric that has the service at the address, or -ENOENT. */
-int cm_port_holder(uint64_t service, const struct wire_gid *ip);
+int cm_port_holder(const struct shard *shard, uint64_t service, const struct wire_gid *ip);

@@ -1,10 +1,8 @@
 #include "adapter/cm/service.h"
 
-#include "adapter/adapter.h"
-#include "adapter/cm/outbox.h"
 #include "adapter/cm/ports.h"
-#include "adapter/interface.h"
-#include "adapter/ip_route.h"
+#include "adapter/route.h"
+#include "port/ip_route.h"
 
 #include <errno.h>
 #include <sys/random.h>
@@ -18,12 +16,13 @@ enum {
     UNDECIDED = 2 * FABRIC_MAX_MEMBERS, /* a member that is yet to be found */
     ID_RANDOM_BITS = 8 + FABRIC_BLOCK_BITS,
     /* A datagram from the network that one member passes to another is marked by its size. */
-    FORWARDED_SIZE = WIRE_MAD_SIZE + 4,
+    FORWARDED_SIZE = GSI_MAX_DATAGRAM,
 };
 
 static struct {
     struct shard *shard;
     struct shard_service service;
+    struct mad_agent agent;
     bool has_manager, has_absent;
     bool is_absent[2 * FABRIC_MAX_MEMBERS]; /* peers whose death the manager has yet to learn of */
     unsigned random_left;
@@ -65,7 +64,20 @@ static int ring_of(const struct cm_route *route)
 /* Only a member that we are connected to is seen to die. */
 static int watched_by_network(int member)
 {
-    return peer_of_member(adapter_of(self.shard), member) ? member + BY_NETWORK : NETWORK;
+    return shm_peer_of_member(&self.shard->shm, member) ? member + BY_NETWORK : NETWORK;
+}
+
+/* Returns false if the member is not there. */
+static bool send_mad(int member, struct wire_path path, const uint8_t *bytes, size_t size)
+{
+    struct shm_link *shm = &self.shard->shm;
+
+    if (member != NETWORK && !shm_peer_of_member(shm, member) && !shm_is_congested(shm))
+        return false;
+    path.member = member + 1;
+    if (!gsi_send(&self.shard->adapter->gsi, &path, bytes, size))
+        shard_deadline_changed(self.shard);
+    return true;
 }
 
 static void send_message(struct cm *cm, const struct cm_route *route, const struct wire_cm *message)
@@ -79,8 +91,7 @@ static void send_message(struct cm *cm, const struct cm_route *route, const stru
     if (message->kind == WIRE_CM_DREQ || message->kind == WIRE_CM_DREP)
         hca_send_acks(&self.shard->hca);
     wire_cm_encode(message, mad);
-    if (cm_outbox_send(self.shard, member, &route->path, mad, sizeof(mad)) == -EHOSTUNREACH &&
-        member != NETWORK)
+    if (!send_mad(member, route->path, mad, sizeof(mad)))
         self.has_absent = self.is_absent[member] = true;
 }
 
@@ -88,21 +99,21 @@ static void send_message(struct cm *cm, const struct cm_route *route, const stru
 static bool is_in_transit(struct cm *cm, const struct cm_route *route)
 {
     int member = ring_of(route);
-    struct peer *peer = member == NETWORK ? NULL : adapter_of(self.shard)->peer_of_member[member];
+    struct shm_peer *peer = member == NETWORK ? NULL : self.shard->shm.peer_of_member[member];
 
     (void)cm;
     if (!peer)
-        return member != NETWORK && peers_are_congested(adapter_of(self.shard));
-    return !ring_has_passed(&peer->out, peer->out.produced);
+        return member != NETWORK && shm_is_congested(&self.shard->shm);
+    return !shm_has_taken_all(peer);
 }
 
 /* Whether we have yet to act on the death of an earlier process with this member number. */
 static bool awaits_burial(int member)
 {
-    const struct peer *peer = adapter_of(self.shard)->peer_of_member[member];
+    const struct shm_peer *peer = self.shard->shm.peer_of_member[member];
 
     return self.is_absent[member] || self.is_absent[member + BY_NETWORK] ||
-           (peer && peer_has_died(peer));
+           (peer && shm_peer_has_died(peer));
 }
 
 /*
@@ -118,17 +129,17 @@ static bool aim(struct cm_connection *connection, const struct wire_cm *request)
     if (route->peer != UNDECIDED || wire_cm_ip_decode(&ip, request->private_data) < 0)
         return true;
 
-    int member = cm_port_holder(request->service, &ip.destination);
+    int member = cm_port_holder(self.shard, request->service, &ip.destination);
 
     if (member < 0) {
         if (connection->retries == 0 && !cm_port_find(request->service, &ip.destination))
             return false;
-        member = self.shard->fabric.member;
+        member = self.shard->member.number;
     }
     if (awaits_burial(member))
         return false;
     route->peer =
-        host_sends_by_network(self.shard, &route->path) ? watched_by_network(member) : member;
+        route_is_by_network(self.shard, &route->path) ? watched_by_network(member) : member;
     return true;
 }
 
@@ -177,70 +188,78 @@ static int peer_behind(const struct wire_cm *message, const struct wire_path *pa
     if (!wire_cm_is_request(message) || !device_with_gid(&path->remote))
         return NETWORK;
 
-    int member = host_block_owner(self.shard, message->sender_id >> ID_RANDOM_BITS);
+    int member = shm_block_owner(&self.shard->shm, message->sender_id >> ID_RANDOM_BITS);
 
     return member < 0 || awaits_burial(member) ? NETWORK : watched_by_network(member);
 }
 
 int cm_service_connect(struct cm_id *id, const struct cm_request *request)
 {
+    int card = route_card_at(self.shard, &id->path.remote);
     struct cm_route route = {
         .path = id->path,
         .guid = id->device->guid,
-        .peer = device_with_gid(&id->path.remote) ? UNDECIDED : NETWORK,
+        .peer = device_with_gid(&id->path.remote) ? UNDECIDED
+                : card >= 0                       ? card
+                                                  : NETWORK,
     };
 
     return cm_connect(started_manager(), &route, request, &id->connection);
 }
 
+int cm_receiver_of(struct shard *shard, const struct wire_cm *message)
+{
+    struct wire_cm_ip ip;
+
+    if (!wire_cm_is_request(message))
+        return shm_block_owner(&shard->shm, message->receiver_id >> ID_RANDOM_BITS);
+    if (wire_cm_ip_decode(&ip, message->private_data) < 0)
+        return -ENOENT;
+    return cm_port_holder(shard, message->service, &ip.destination);
+}
+
 /* Returns whether a message from the network was for another member, which now has it. */
 static bool pass_on(const struct wire_cm *message, const uint8_t *mad, const struct wire_path *path)
 {
-    struct wire_cm_ip ip;
-    int member = -ENOENT;
+    int member = cm_receiver_of(self.shard, message);
 
-    if (!wire_cm_is_request(message))
-        member = host_block_owner(self.shard, message->receiver_id >> ID_RANDOM_BITS);
-    else if (wire_cm_ip_decode(&ip, message->private_data) == 0)
-        member = cm_port_holder(message->service, &ip.destination);
-    if (member < 0 || !host_member_is_on_network(self.shard, member))
+    if (member < 0 || !member_is_on_network(self.shard, member))
         return false;
 
-    struct wire_path as_sent = wire_path_reverse(path);
     uint8_t forwarded[FORWARDED_SIZE] = {0};
 
     memcpy(forwarded, mad, WIRE_MAD_SIZE);
-    return cm_outbox_send(self.shard, member, &as_sent, forwarded, sizeof(forwarded)) == 0;
+    return send_mad(member, wire_path_reverse(path), forwarded, sizeof(forwarded));
 }
 
-static void receive(struct shard_service *service, const struct wire_packet *packet,
-                    const struct wire_path *path, int member)
+static void receive(struct mad_agent *agent, const uint8_t *mad, size_t size,
+                    const struct wire_path *path)
 {
-    bool is_forwarded = member != NETWORK && packet->length == FORWARDED_SIZE;
+    int member = path->member - 1;
+    bool is_forwarded = member != NETWORK && size == FORWARDED_SIZE;
     const struct device *device = device_with_gid(&path->local);
     struct wire_cm message;
 
-    (void)service;
+    (void)agent;
     /* The member may have seen a new address of the host before we did. */
     if (!device && member != NETWORK) {
-        host_follow_interface(self.shard);
+        interface_follow(self.shard->adapter);
         device = device_with_gid(&path->local);
     }
     /* A member with more devices than we have may name one that we lack. */
     if (!device && member != NETWORK)
         device = cm_default_device();
-    if (!device || wire_cm_decode(&message, packet->payload,
-                                  is_forwarded ? WIRE_MAD_SIZE : packet->length) < 0) {
-        self.shard->hca.counters[device ? device->index : 0].port_rcv_errors++;
+    if (!device || wire_cm_decode(&message, mad, is_forwarded ? WIRE_MAD_SIZE : size) < 0) {
+        self.shard->hca.counters[device ? device->port.index : 0].port_rcv_errors++;
         return;
     }
-    if (member == NETWORK && pass_on(&message, packet->payload, path))
+    if (member == NETWORK && pass_on(&message, mad, path))
         return;
 
     int peer = is_forwarded || member == NETWORK ? peer_behind(&message, path) : member;
     struct cm_route route = {*path, device->guid, peer};
 
-    route.path.port = device->index;
+    route.path.port = device->port.index;
     route.path.gid_index = cm_gid_index_for(device, &path->local);
     route.path.hop_limit = IP_ROUTE_HOP_LIMIT;
     log_message("receives", &message);
@@ -250,24 +269,17 @@ static void receive(struct shard_service *service, const struct wire_packet *pac
 
 static uint64_t advance(struct shard_service *service, uint64_t now)
 {
-    uint64_t deadline = TIME_NEVER;
-
     (void)service;
-    if (self.has_manager) {
-        cm_advance(&manager, now);
-        bury_absent();
-        deadline = cm_advance(&manager, now);
-    }
-
-    uint64_t retry_at = cm_outbox_advance(self.shard, now);
-
-    return MIN(deadline, retry_at);
+    if (!self.has_manager)
+        return TIME_NEVER;
+    cm_advance(&manager, now);
+    bury_absent();
+    return cm_advance(&manager, now);
 }
 
 static void member_left(struct shard_service *service, int member)
 {
     (void)service;
-    cm_outbox_forget(member);
     if (!self.has_manager)
         return;
     cm_peer_died(&manager, member);
@@ -289,12 +301,13 @@ void cm_service_attach(struct shard *shard)
     if (self.shard == shard)
         return;
     cm_ids_after_fork();
-    cm_outbox_clear();
     if (self.has_manager)
         cm_destroy(&manager);
     memset(&self, 0, sizeof(self));
     self.shard = shard;
-    self.service = (struct shard_service){
-        .receive_gsi = receive, .advance = advance, .member_left = member_left, .exiting = exiting};
+    self.service =
+        (struct shard_service){.advance = advance, .member_left = member_left, .exiting = exiting};
     shard_add_service(shard, &self.service);
+    self.agent = (struct mad_agent){.management_class = WIRE_CM_CLASS, .receive = receive};
+    gsi_add_agent(&shard->adapter->gsi, &self.agent);
 }

@@ -1,8 +1,8 @@
 /* The connection manager as a service of the host: it carries messages between QP1s. */
 #pragma once
 
+#include "adapter/adapter.h"
 #include "adapter/cm/id.h"
-#include "adapter/shard.h"
 
 /*
  * Joins a host, if it has not yet. Every process must, since the network may give any of them a
@@ -19,3 +19,6 @@ void cm_service_settle(void);
 
 /* From the kernel's generator: a peer sees these, and must learn nothing from them. */
 uint64_t cm_service_random(void);
+
+/* The member that a message to this host is for, or -ENOENT. Any shard may ask, a card's too. */
+int cm_receiver_of(struct shard *shard, const struct wire_cm *message);

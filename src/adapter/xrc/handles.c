@@ -3,8 +3,8 @@
  * that its number leads to. Any other shows its handles with a *claim*, an entry in the roster.
  * When the owner dies, one of those takes the number's block, and so becomes the owner.
  */
-#include "adapter/roster.h"
 #include "adapter/xrc/xrc.h"
+#include "fabric/roster.h"
 #include "hca/sequence.h"
 
 #include <stdlib.h>
@@ -29,17 +29,17 @@ static struct xrc_entry *entry_at(struct interval *interval)
     return interval ? container_of(interval, struct xrc_entry, number) : NULL;
 }
 
-static struct xrc_entry *find_entry(struct adapter *adapter, uint32_t qpn)
+static struct xrc_entry *find_entry(struct shard *shard, uint32_t qpn)
 {
-    return entry_at(intervals_find(&adapter->xrc.entries, qpn));
+    return entry_at(intervals_find(&shard->xrc.entries, qpn));
 }
 
-static void add_entry(struct adapter *adapter, struct xrc_entry *entry, uint32_t qpn)
+static void add_entry(struct shard *shard, struct xrc_entry *entry, uint32_t qpn)
 {
     entry->number = (struct interval){.start = qpn, .end = qpn + 1};
     list_init(&entry->handles);
     list_init(&entry->abandoned_node);
-    intervals_add(&adapter->xrc.entries, &entry->number);
+    intervals_add(&shard->xrc.entries, &entry->number);
 }
 
 static uint32_t row_of(uint32_t qpn)
@@ -49,20 +49,20 @@ static uint32_t row_of(uint32_t qpn)
 
 static int claim(struct shard *shard, struct xrc_entry *entry)
 {
-    entry->place = roster_add(shard, row_of(number_of(entry)), number_of(entry));
+    entry->place = roster_add(&shard->member, row_of(number_of(entry)), number_of(entry));
     return MIN(entry->place, 0);
 }
 
 static void release_claim(struct shard *shard, const struct xrc_entry *entry)
 {
     if (entry->place >= 0)
-        roster_remove(shard, row_of(number_of(entry)), entry->place);
+        roster_remove(&shard->member, row_of(number_of(entry)), entry->place);
 }
 
 static bool next_claim(struct shard *shard, uint32_t qpn, struct roster_walk *walk)
 {
     walk->row = row_of(qpn);
-    while (roster_next(shard, walk))
+    while (roster_next(&shard->adapter->fabric, &shard->member, walk))
         if (walk->value == qpn)
             return true;
     return false;
@@ -73,18 +73,18 @@ static bool is_claimed_by_another(struct shard *shard, uint32_t qpn)
     return next_claim(shard, qpn, &(struct roster_walk){0});
 }
 
-bool xrc_is_open(struct adapter *adapter, uint32_t qpn)
+bool xrc_is_open(struct shard *shard, uint32_t qpn)
 {
-    return find_entry(adapter, qpn) || is_claimed_by_another(&adapter->shard, qpn);
+    return find_entry(shard, qpn) || is_claimed_by_another(shard, qpn);
 }
 
-static void remove_entry(struct adapter *adapter, struct xrc_entry *entry)
+static void remove_entry(struct shard *shard, struct xrc_entry *entry)
 {
     if (entry->is_ours)
-        shard_qp_destroy(&adapter->shard, &entry->qp);
+        shard_qp_destroy(shard, &entry->qp);
     else
-        release_claim(&adapter->shard, entry);
-    intervals_remove(&adapter->xrc.entries, &entry->number);
+        release_claim(shard, entry);
+    intervals_remove(&shard->xrc.entries, &entry->number);
     list_remove(&entry->abandoned_node);
     free(entry);
 }
@@ -108,22 +108,22 @@ int xrc_create(struct shard *shard, struct xrc_handle *handle, struct hca_qp_con
         return error;
     }
     entry->is_ours = true;
-    add_entry(adapter_of(shard), entry, entry->qp.hca.shared->qpn);
+    add_entry(shard, entry, entry->qp.hca.shared->qpn);
     add_handle(entry, handle);
     return (int)number_of(entry);
 }
 
 /* Sets `*qp`, or returns -EAGAIN while the owner cannot be asked, or -EINVAL. */
-static int find_elsewhere(struct adapter *adapter, uint32_t qpn, struct shard_qp **qp)
+static int find_elsewhere(struct shard *shard, uint32_t qpn, struct shard_qp **qp)
 {
-    if (place_of_number(adapter->tables, qpn) >= 0)
+    if (numbers_are_ours(shard, qpn))
         return -EINVAL;
 
-    struct peer *owner = peer_of_number(adapter, qpn);
+    struct shm_peer *owner = shm_peer_of_number(&shard->shm, qpn);
 
-    if (owner && !owner->tables)
-        peer_peek_at_tables(owner);
-    if (owner ? !peer_tables(owner) || peer_has_died(owner) : peers_are_congested(adapter))
+    if (owner && !owner->base.tables)
+        shm_peek_at_tables(owner);
+    if (owner ? !shm_peer_tables(owner) || shm_peer_has_died(owner) : shm_is_congested(&shard->shm))
         return -EAGAIN;
     *qp = owner ? xrc_proxy(owner, qpn) : NULL;
     return *qp ? 0 : -EINVAL;
@@ -135,16 +135,16 @@ int xrc_find(struct shard *shard, const struct xrc_handle *handle, struct shard_
     if (handle->entry->is_ours)
         return 0;
     /* It cannot have ended while we have it open, so it is on its way to a new owner. */
-    return find_elsewhere(adapter_of(shard), number_of(handle->entry), qp) ? -EAGAIN : 0;
+    return find_elsewhere(shard, number_of(handle->entry), qp) ? -EAGAIN : 0;
 }
 
 /* The owner marks a QP abandoned and then looks for claims; we claim and then look at the mark. */
-static int check_opening(struct adapter *adapter, struct xrc_entry *entry, uint32_t domain)
+static int check_opening(struct shard *shard, struct xrc_entry *entry, uint32_t domain)
 {
     struct shard_qp *qp = &entry->qp;
-    int error = entry->is_ours ? 0 : find_elsewhere(adapter, number_of(entry), &qp);
+    int error = entry->is_ours ? 0 : find_elsewhere(shard, number_of(entry), &qp);
     bool is_open =
-        !list_is_empty(&entry->handles) || is_claimed_by_another(&adapter->shard, number_of(entry));
+        !list_is_empty(&entry->handles) || is_claimed_by_another(shard, number_of(entry));
 
     if (error)
         return is_open && error == -EINVAL ? -EAGAIN : error;
@@ -155,53 +155,51 @@ static int check_opening(struct adapter *adapter, struct xrc_entry *entry, uint3
 
 int xrc_open(struct shard *shard, struct xrc_handle *handle, uint32_t qpn, uint32_t domain)
 {
-    struct adapter *adapter = adapter_of(shard);
-    struct xrc_entry *known = find_entry(adapter, qpn);
+    struct xrc_entry *known = find_entry(shard, qpn);
     struct xrc_entry *entry = known ?: calloc(1, sizeof(*entry));
 
     if (!entry)
         return -ENOMEM;
     if (!known)
-        add_entry(adapter, entry, qpn);
+        add_entry(shard, entry, qpn);
 
-    int error = (known ? 0 : claim(shard, entry)) ?: check_opening(adapter, entry, domain);
+    int error = (known ? 0 : claim(shard, entry)) ?: check_opening(shard, entry, domain);
 
     if (!error)
         add_handle(entry, handle);
     else if (!known)
-        remove_entry(adapter, entry);
+        remove_entry(shard, entry);
     return error;
 }
 
-static void abandon(struct adapter *adapter, struct xrc_entry *entry)
+static void abandon(struct shard *shard, struct xrc_entry *entry)
 {
     atomic_store(&entry->qp.hca.shared->is_abandoned, true);
-    if (is_claimed_by_another(&adapter->shard, number_of(entry)))
-        list_append(&adapter->xrc.abandoned, &entry->abandoned_node);
+    if (is_claimed_by_another(shard, number_of(entry)))
+        list_append(&shard->xrc.abandoned, &entry->abandoned_node);
     else
-        remove_entry(adapter, entry);
+        remove_entry(shard, entry);
 }
 
-static void end_if_unused(struct adapter *adapter, struct xrc_entry *entry)
+static void end_if_unused(struct shard *shard, struct xrc_entry *entry)
 {
     if (entry && list_is_linked(&entry->abandoned_node) &&
-        !is_claimed_by_another(&adapter->shard, number_of(entry)))
-        remove_entry(adapter, entry);
+        !is_claimed_by_another(shard, number_of(entry)))
+        remove_entry(shard, entry);
 }
 
-void xrc_end_abandoned(struct adapter *adapter, uint32_t qpn)
+void xrc_end_abandoned(struct shard *shard, uint32_t qpn)
 {
     if (qpn) {
-        end_if_unused(adapter, find_entry(adapter, qpn));
+        end_if_unused(shard, find_entry(shard, qpn));
         return;
     }
-    list_for_each (node, &adapter->xrc.abandoned)
-        end_if_unused(adapter, container_of(node, struct xrc_entry, abandoned_node));
+    list_for_each (node, &shard->xrc.abandoned)
+        end_if_unused(shard, container_of(node, struct xrc_entry, abandoned_node));
 }
 
 void xrc_close(struct shard *shard, struct xrc_handle *handle)
 {
-    struct adapter *adapter = adapter_of(shard);
     struct xrc_entry *entry = handle->entry;
     uint32_t qpn = number_of(entry);
     struct shard_qp *proxy;
@@ -211,102 +209,103 @@ void xrc_close(struct shard *shard, struct xrc_handle *handle)
     if (!list_is_empty(&entry->handles))
         return;
     if (entry->is_ours) {
-        abandon(adapter, entry);
+        abandon(shard, entry);
         return;
     }
-    remove_entry(adapter, entry);
-    if (find_elsewhere(adapter, qpn, &proxy) || !atomic_load(&proxy->hca.shared->is_abandoned) ||
+    remove_entry(shard, entry);
+    if (find_elsewhere(shard, qpn, &proxy) || !atomic_load(&proxy->hca.shared->is_abandoned) ||
         is_claimed_by_another(shard, qpn))
         return;
     /* It stops at once, however long its owner takes to free it. */
     shard_qp_modify(shard, proxy, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
-    if (!peer_say_about_qp(peer_of_number(adapter, qpn), GREETING_XRC_CLOSED, qpn, 0))
-        peer_say(peer_of_number(adapter, qpn), GREETING_XRC_CLOSED);
+    if (!shm_say_about_qp(shm_peer_of_number(&shard->shm, qpn), GREETING_XRC_CLOSED, qpn, 0))
+        shm_say(shm_peer_of_number(&shard->shm, qpn), GREETING_XRC_CLOSED);
 }
 
-void xrc_take_event(struct adapter *adapter, uint32_t qpn, unsigned event)
+void xrc_take_event(struct shard *shard, uint32_t qpn, unsigned event)
 {
-    struct xrc_entry *entry = find_entry(adapter, qpn);
+    struct xrc_entry *entry = find_entry(shard, qpn);
 
     if (!entry || event > HCA_EVENT_FATAL)
         return;
     list_for_each (node, &entry->handles)
-        adapter->shard.face->xrc_event(container_of(node, struct xrc_handle, node), event);
+        shard->adapter->config.face->xrc_event(container_of(node, struct xrc_handle, node), event);
 }
 
-static void tell(struct adapter *adapter, int member, uint32_t qpn, enum hca_event event)
+static void tell(struct shard *shard, int member, uint32_t qpn, enum hca_event event)
 {
-    struct peer *peer = peer_of_member(adapter, member);
+    struct shm_peer *peer = shm_peer_of_member(&shard->shm, member);
 
-    if (peer && !peer_say_about_qp(peer, GREETING_XRC_EVENT, qpn, event))
-        log_error("QP %#x: cannot tell process %d of an event", qpn, peer->process);
+    if (peer && !shm_say_about_qp(peer, GREETING_XRC_EVENT, qpn, event))
+        log_error("QP %#x: cannot tell process %d of an event", qpn, peer->base.process);
 }
 
 void xrc_raise(struct shard_qp *qp, enum hca_event event)
 {
-    struct adapter *adapter = adapter_of_qp(qp);
+    struct shard *shard = shard_of_qp(qp);
     uint32_t qpn = qp->hca.shared->qpn;
 
-    xrc_take_event(adapter, qpn, event);
+    xrc_take_event(shard, qpn, event);
     if (qp->is_proxy)
-        tell(adapter, host_block_owner(&adapter->shard, qpn >> FABRIC_BLOCK_BITS), qpn, event);
-    for (struct roster_walk walk = {0}; next_claim(&adapter->shard, qpn, &walk);)
-        tell(adapter, walk.member, qpn, event);
+        tell(shard, shm_block_owner(&shard->shm, block_of_number(qpn)), qpn, event);
+    for (struct roster_walk walk = {0}; next_claim(shard, qpn, &walk);)
+        tell(shard, walk.member, qpn, event);
 }
 
-static void adopt(struct adapter *adapter, struct hca_qp_shared *old)
+static void adopt(struct shard *shard, struct hca_qp_shared *old)
 {
     uint32_t qpn = old->qpn;
-    struct xrc_entry *known = find_entry(adapter, qpn), *entry = known ?: calloc(1, sizeof(*entry));
+    struct xrc_entry *known = find_entry(shard, qpn), *entry = known ?: calloc(1, sizeof(*entry));
 
-    if (!entry || numbers_adopt_qp(adapter, &entry->qp, old)) {
+    if (!entry || numbers_adopt_qp(shard, &entry->qp, old)) {
         log_error("QP %#x: ends with the process that made it: out of memory", qpn);
         if (!known)
             free(entry);
         return;
     }
     if (known)
-        release_claim(&adapter->shard, entry);
+        release_claim(shard, entry);
     else
-        add_entry(adapter, entry, qpn);
+        add_entry(shard, entry, qpn);
     entry->is_ours = true;
     entry->qp.generation = sequence_generation(sequence_load(entry->qp.hca.shared));
     xrc_succeed_proxy(&entry->qp);
     hca_qp_doorbell(&entry->qp.hca);
     log_call("QP %#x: taken over from a process that has ended", qpn);
     if (!known)
-        abandon(adapter, entry);
+        abandon(shard, entry);
 }
 
 /* The block's number leads here from now on, so we serve the QPs that others have open too. */
-static void inherit_block(struct peer *dead, uint32_t block)
+static void inherit_block(struct shm_peer *dead, uint32_t block)
 {
-    struct adapter *adapter = dead->adapter;
+    struct shard *shard = dead->base.route->shard;
 
-    if (numbers_adopt_block(adapter, block)) {
-        peer_of_number(adapter, block * BLOCK_SIZE); /* to learn of the heir's death in turn */
+    if (numbers_adopt_block(shard, block)) {
+        shm_peer_of_number(&shard->shm,
+                           block * FABRIC_BLOCK_SIZE); /* to learn of the heir's death in turn */
         return;
     }
-    for (uint32_t qpn = block * BLOCK_SIZE; qpn < (block + 1) * BLOCK_SIZE; qpn++) {
-        struct hca_qp_shared *old = peer_find_qp(dead, qpn);
+    for (uint32_t qpn = block * FABRIC_BLOCK_SIZE; qpn < (block + 1) * FABRIC_BLOCK_SIZE; qpn++) {
+        struct hca_qp_shared *old = shm_peer_qp(dead, qpn);
 
-        if (old && old->type == HCA_XRC_RECEIVE && xrc_is_open(adapter, qpn))
-            adopt(adapter, old);
+        if (old && old->type == HCA_XRC_RECEIVE && xrc_is_open(shard, qpn))
+            adopt(shard, old);
     }
 }
 
-void xrc_inherit(struct peer *dead)
+void xrc_inherit(struct shm_peer *dead)
 {
-    struct adapter *adapter = dead->adapter;
+    struct shard *shard = dead->base.route->shard;
     struct xrc_entry *entry;
 
     for (uint32_t from = 0;
-         (entry = entry_at(intervals_first(&adapter->xrc.entries, from, WIRE_24_BITS + 1)));) {
+         (entry = entry_at(intervals_first(&shard->xrc.entries, from, WIRE_24_BITS + 1)));) {
         uint32_t block = number_of(entry) >> FABRIC_BLOCK_BITS;
 
-        if (!entry->is_ours && peer_find_qp(dead, number_of(entry))) {
+        if (!entry->is_ours && shm_peer_qp(dead, number_of(entry))) {
             inherit_block(dead, block);
-            from = (block + 1) * BLOCK_SIZE;
+            from = (block + 1) * FABRIC_BLOCK_SIZE;
         } else {
             from = number_of(entry) + 1;
         }

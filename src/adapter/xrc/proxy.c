@@ -15,20 +15,20 @@ struct proxy {
     struct shard_qp qp;
     struct interval number;
     struct list node;            /* among all */
-    struct peer *owner;          /* NULL between its death and the first word from its heir */
+    struct shm_peer *owner;      /* NULL between its death and the first word from its heir */
     struct hca_qp_shared orphan; /* the QP's state during that time */
 };
 
-static struct proxy *find(struct adapter *adapter, uint32_t qpn)
+static struct proxy *find(struct shard *shard, uint32_t qpn)
 {
-    struct interval *found = intervals_find(&adapter->xrc.proxy_numbers, qpn);
+    struct interval *found = intervals_find(&shard->xrc.proxy_numbers, qpn);
 
     return found ? container_of(found, struct proxy, number) : NULL;
 }
 
 static void destroy(struct proxy *proxy)
 {
-    intervals_remove(&adapter_of_qp(&proxy->qp)->xrc.proxy_numbers, &proxy->number);
+    intervals_remove(&shard_of_qp(&proxy->qp)->xrc.proxy_numbers, &proxy->number);
     list_remove(&proxy->node);
     xrc_reset_responder(&proxy->qp);
     hca_qp_detach(&proxy->qp.hca);
@@ -36,41 +36,41 @@ static void destroy(struct proxy *proxy)
     free(proxy);
 }
 
-static void sweep(struct adapter *adapter)
+static void sweep(struct shard *shard)
 {
-    for (int i = 0; i < SWEEP_STEP && !list_is_empty(&adapter->xrc.proxies); i++) {
-        struct proxy *proxy = container_of(list_pop(&adapter->xrc.proxies), struct proxy, node);
+    for (int i = 0; i < SWEEP_STEP && !list_is_empty(&shard->xrc.proxies); i++) {
+        struct proxy *proxy = container_of(list_pop(&shard->xrc.proxies), struct proxy, node);
 
-        list_append(&adapter->xrc.proxies, &proxy->node);
-        if (proxy->owner ? xrc_is_stale(&proxy->qp) : !xrc_is_open(adapter, proxy->number.start))
+        list_append(&shard->xrc.proxies, &proxy->node);
+        if (proxy->owner ? xrc_is_stale(&proxy->qp) : !xrc_is_open(shard, proxy->number.start))
             destroy(proxy);
     }
 }
 
-static struct proxy *create(struct adapter *adapter, struct hca_qp_shared *shared, uint32_t qpn)
+static struct proxy *create(struct shard *shard, struct hca_qp_shared *shared, uint32_t qpn)
 {
     struct proxy *proxy = allocate_lines(sizeof(*proxy));
 
     if (!proxy)
         return NULL;
     *proxy = (struct proxy){.number = {.start = qpn, .end = qpn + 1}};
-    sweep(adapter);
-    shard_qp_prepare(&proxy->qp);
-    if (hca_qp_attach(&adapter->shard.hca, &proxy->qp.hca, shared)) {
+    sweep(shard);
+    route_prepare_qp(shard, &proxy->qp, HCA_XRC_RECEIVE);
+    if (hca_qp_attach(&shard->hca, &proxy->qp.hca, shared)) {
         free(proxy);
         return NULL;
     }
     proxy->qp.is_proxy = true;
     proxy->qp.generation = sequence_generation(sequence_load(shared));
-    intervals_add(&adapter->xrc.proxy_numbers, &proxy->number);
-    list_append(&adapter->xrc.proxies, &proxy->node);
+    intervals_add(&shard->xrc.proxy_numbers, &proxy->number);
+    list_append(&shard->xrc.proxies, &proxy->node);
     return proxy;
 }
 
-struct shard_qp *xrc_proxy(struct peer *owner, uint32_t qpn)
+struct shard_qp *xrc_proxy(struct shm_peer *owner, uint32_t qpn)
 {
-    struct hca_qp_shared *shared = peer_find_qp(owner, qpn);
-    struct proxy *proxy = find(owner->adapter, qpn);
+    struct hca_qp_shared *shared = shm_peer_qp(owner, qpn);
+    struct proxy *proxy = find(owner->base.route->shard, qpn);
 
     if (!shared || shared->type != HCA_XRC_RECEIVE)
         return NULL;
@@ -78,17 +78,17 @@ struct shard_qp *xrc_proxy(struct peer *owner, uint32_t qpn)
         destroy(proxy);
         proxy = NULL;
     }
-    if (!proxy && !(proxy = create(owner->adapter, shared, qpn)))
+    if (!proxy && !(proxy = create(owner->base.route->shard, shared, qpn)))
         return NULL;
     proxy->owner = owner;
     proxy->qp.hca.shared = shared;
     return &proxy->qp;
 }
 
-void xrc_receive_relayed(struct peer *owner, const struct wire_packet *packet)
+void xrc_receive_relayed(struct shm_peer *owner, const struct wire_packet *packet)
 {
-    if (!owner->tables)
-        peer_peek_at_tables(owner);
+    if (!owner->base.tables)
+        shm_peek_at_tables(owner);
 
     struct shard_qp *qp = packet->reference ? NULL : xrc_proxy(owner, packet->dest_qpn);
 
@@ -97,9 +97,9 @@ void xrc_receive_relayed(struct peer *owner, const struct wire_packet *packet)
 }
 
 /* A proxy may be halfway through a message, which goes on once another process has the QP. */
-void xrc_detach_proxies(struct peer *owner)
+void xrc_detach_proxies(struct shm_peer *owner)
 {
-    list_for_each (node, &owner->adapter->xrc.proxies) {
+    list_for_each (node, &owner->base.route->shard->xrc.proxies) {
         struct proxy *proxy = container_of(node, struct proxy, node);
 
         if (proxy->owner != owner)
@@ -107,14 +107,14 @@ void xrc_detach_proxies(struct peer *owner)
         memcpy(&proxy->orphan, proxy->qp.hca.shared, sizeof(proxy->orphan));
         proxy->qp.hca.shared = &proxy->orphan;
         proxy->owner = NULL;
-        if (xrc_is_stale(&proxy->qp) || !xrc_is_open(owner->adapter, proxy->number.start))
+        if (xrc_is_stale(&proxy->qp) || !xrc_is_open(owner->base.route->shard, proxy->number.start))
             destroy(proxy);
     }
 }
 
 void xrc_succeed_proxy(struct shard_qp *qp)
 {
-    struct proxy *proxy = find(adapter_of_qp(qp), qp->hca.shared->qpn);
+    struct proxy *proxy = find(shard_of_qp(qp), qp->hca.shared->qpn);
 
     if (!proxy)
         return;

@@ -33,15 +33,15 @@ bool xrc_is_stale(const struct shard_qp *qp)
     return qp->generation != sequence_generation(sequence_load(qp->hca.shared));
 }
 
-static bool executor_is_done(struct adapter *adapter, struct xrc_relay *relay)
+static bool executor_is_done(struct shard *shard, struct xrc_relay *relay)
 {
-    struct peer *peer = adapter->peer_of_member[relay->executor];
+    struct shm_peer *peer = shard->shm.peer_of_member[relay->executor];
 
-    if (relay->executor == adapter->shard.fabric.member)
+    if (relay->executor == shard->member.number)
         hca_qp_doorbell(&relay->qp->hca);
     else if (!peer)
         return true; /* it died */
-    else if (!ring_has_passed(&peer->out, relay->last_sent))
+    else if (!shm_has_taken(peer, relay->last_sent))
         return false;
     return !atomic_load(&relay->qp->hca.shared->owes_reply);
 }
@@ -49,23 +49,22 @@ static bool executor_is_done(struct adapter *adapter, struct xrc_relay *relay)
 /* Returns false if the packet must wait. */
 static bool pass_on(struct xrc_relay *relay, const struct wire_packet *packet)
 {
-    struct adapter *adapter = adapter_of_qp(relay->qp);
-    struct peer *peer = shard_srq_find(&adapter->shard, packet->srq_number)
-                            ? NULL
-                            : peer_of_number(adapter, packet->srq_number);
-    int self = adapter->shard.fabric.member, executor = peer ? peer->member : self;
+    struct shard *shard = shard_of_qp(relay->qp);
+    struct shm_peer *peer = shard_srq_find(shard, packet->srq_number)
+                                ? NULL
+                                : shm_peer_of_number(&shard->shm, packet->srq_number);
+    int self = shard->member.number, executor = peer ? peer->base.member : self;
 
-    if (!peer && peers_are_congested(adapter) &&
-        !shard_srq_find(&adapter->shard, packet->srq_number))
+    if (!peer && shm_is_congested(&shard->shm) && !shard_srq_find(shard, packet->srq_number))
         return false;
-    if (executor != relay->executor && !executor_is_done(adapter, relay))
+    if (executor != relay->executor && !executor_is_done(shard, relay))
         return false;
     if (executor == self) {
         hca_receive(&relay->qp->hca, packet, NULL, NULL);
     } else {
         struct iovec piece = {(void *)packet->payload, packet->length};
 
-        if (peer_send(peer, packet, &(struct ring_envelope){.is_relayed = true}, &piece, 1))
+        if (shm_send(peer, packet, &(struct link_envelope){.is_relayed = true}, &piece, 1))
             return false;
         relay->last_sent = peer->out.produced;
     }
@@ -75,7 +74,7 @@ static bool pass_on(struct xrc_relay *relay, const struct wire_packet *packet)
 
 static void hold(struct xrc_relay *relay, const struct wire_packet *packet)
 {
-    struct adapter *adapter = adapter_of_qp(relay->qp);
+    struct shard *shard = shard_of_qp(relay->qp);
     size_t size = sizeof(struct held_packet) + packet->length;
     struct held_packet *held = relay->held_bytes + size <= MAX_HELD_BYTES ? malloc(size) : NULL;
 
@@ -86,8 +85,8 @@ static void hold(struct xrc_relay *relay, const struct wire_packet *packet)
     list_append(&relay->held, &held->node);
     relay->held_bytes += size;
     if (!list_is_linked(&relay->node))
-        list_append(&adapter->xrc.relays, &relay->node);
-    progress_retry_at(adapter, clock_now() + RECHECK_TIME);
+        list_append(&shard->xrc.relays, &relay->node);
+    link_retry_at(&shard->owner, clock_now() + RECHECK_TIME);
 }
 
 static void release_first(struct xrc_relay *relay)
@@ -98,9 +97,9 @@ static void release_first(struct xrc_relay *relay)
     free(held);
 }
 
-void xrc_release_held(struct adapter *adapter)
+void xrc_release_held(struct shard *shard)
 {
-    list_for_each (node, &adapter->xrc.relays) {
+    list_for_each (node, &shard->xrc.relays) {
         struct xrc_relay *relay = container_of(node, struct xrc_relay, node);
 
         while (relay->held_bytes &&
@@ -108,7 +107,7 @@ void xrc_release_held(struct adapter *adapter)
                 pass_on(relay, &container_of(relay->held.next, struct held_packet, node)->packet)))
             release_first(relay);
         if (relay->held_bytes)
-            progress_retry_at(adapter, clock_now() + RECHECK_TIME);
+            link_retry_at(&shard->owner, clock_now() + RECHECK_TIME);
         else
             list_remove(&relay->node);
     }
@@ -118,7 +117,7 @@ static struct xrc_relay *relay_of(struct shard_qp *qp)
 {
     if (!qp->relay && (qp->relay = calloc(1, sizeof(*qp->relay)))) {
         qp->relay->qp = qp;
-        qp->relay->executor = adapter_of_qp(qp)->shard.fabric.member;
+        qp->relay->executor = shard_of_qp(qp)->member.number;
         list_init(&qp->relay->node);
         list_init(&qp->relay->held);
     }
@@ -128,16 +127,15 @@ static struct xrc_relay *relay_of(struct shard_qp *qp)
 void xrc_receive(struct shard_qp *qp, const struct wire_packet *packet,
                  const struct wire_path *path)
 {
-    if (path && !wire_gid_equal(&path->remote, &qp->hca.shared->attributes.path.remote)) {
-        qp->hca.counters->wrong_source++;
-        return;
-    }
     if (xrc_is_stale(qp)) {
         /* Another process has reset it, or connected it. */
         xrc_forget_held(qp);
         xrc_reset_responder(qp);
         route_qp(qp);
     }
+    /* Its executor gets no path, and so could not check the source. */
+    if (!hca_admits(&qp->hca, packet, path))
+        return;
 
     struct xrc_relay *relay = relay_of(qp);
 
@@ -161,7 +159,7 @@ void xrc_reset_responder(struct shard_qp *qp)
     struct hca_responder *responder = &qp->hca.responder;
 
     if (responder->has_receive)
-        adapter_of_qp(qp)->shard.face->abandon_receive(&qp->hca, responder->srq_number,
-                                                       responder->receive_index);
+        shard_of_qp(qp)->adapter->config.face->abandon_receive(&qp->hca, responder->srq_number,
+                                                               responder->receive_index);
     *responder = (struct hca_responder){0};
 }

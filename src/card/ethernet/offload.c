@@ -1,7 +1,6 @@
 #include "card/ethernet/offload.h"
 
 #include "base/bytes.h"
-#include "card/mlx4/firmware.h"
 
 #include <netinet/in.h>
 

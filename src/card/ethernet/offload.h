@@ -3,6 +3,8 @@
 
 #include "wire/frame.h"
 
+enum { LOG_MAX_RSS_QPS = 7 };
+
 /* Fill in the IPv4 header's checksum, and that of TCP or UDP, where the frame has one. */
 void offload_fill_ip_checksum(const struct wire_frame *frame, uint8_t *bytes);
 void offload_fill_transport_checksum(const struct wire_frame *frame, uint8_t *bytes);

@@ -1,8 +1,11 @@
 /*
- * A ConnectX-3 with one Ethernet port: a face of the engine whose queues are in a guest's memory.
+ * A ConnectX-3 with one Ethernet port: a face of the adapter whose queues are in a guest's memory.
  *
- * Its owner passes it the guest's accesses (pci.h) and the frames that arrive (port.h), and calls
- * card_run() after each. Whatever is read from the guest is copied first and checked second, and
+ * The server (card/pci/server.h) passes it the guest's accesses (pci.h), and its link passes it
+ * frames (port.h). After each it gets a turn, card_run(). All of that happens on one thread, so
+ * there is no lock.
+ *
+ * The guest is not trusted. Whatever is read from it is copied first and checked second, and
  * objects name each other by number, so that a driver may free anything at any time.
  */
 #pragma once
@@ -16,21 +19,24 @@
 #include "card/mlx4/port.h"
 #include "card/mlx4/statistics.h"
 #include "card/mlx4/steering.h"
-#include "card/pci/dma.h"
-#include "card/pci/interrupts.h"
+#include "card/pci/function.h"
 
+#include "adapter/adapter.h"
 #include "base/log.h"
-#include "hca/hca.h"
 
 #include <inttypes.h>
 
+enum { MEMORY_GUEST = 1 };
+
 struct card {
     /* What a reset of the chip leaves alone. */
-    struct dma dma;
-    struct interrupts interrupts;
+    struct pci_function function;
     struct pci pci;
-    struct ether ether;
-    struct card_tap *tap; /* NULL without faults and capture */
+    struct shard *shard;
+    struct link *link;
+    struct port roce_port;
+    struct adapter_face face;
+    struct hca_memory memory_kinds[HCA_MEMORY_KINDS];
     uint8_t mac[WIRE_MAC_SIZE];
 
     struct command_register command_register;
@@ -38,12 +44,11 @@ struct card {
     struct icm icm;
 
     /* From INIT_HCA to CLOSE_HCA. */
-    struct hca hca;
     struct context_table qps, cqs, srqs, eqs;
     struct mpts mpts;
     struct events events;
     struct steering steering;
-    struct port port;
+    struct card_port port;
     struct statistics statistics;
     struct list failed_qps; /* watched for receives to flush, since those ring no doorbell */
     struct list paused_qps; /* waiting to send a frame */
@@ -52,8 +57,10 @@ struct card {
     char fault[200]; /* see card_fault() */
 };
 
-/* Returns a card that is plugged into nothing, or NULL. */
-struct card *card_create(const uint8_t mac[WIRE_MAC_SIZE]);
+/* Returns 0 or a negative errno. The settings must outlive the card. It needs a link next. */
+int card_create(const uint8_t mac[WIRE_MAC_SIZE], const struct settings *settings,
+                bool joins_fabric, struct card **card);
+void card_plug(struct card *card, struct link *link);
 void card_destroy(struct card *card);
 
 /* Forgets all that the driver set up. */

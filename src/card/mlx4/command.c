@@ -176,7 +176,7 @@ static enum status find_mailbox(struct card *card, struct command *command, uint
     if (!pci_is_bus_master(card))
         return command_refuse(command, STATUS_INTERNAL_ERROR,
                               "bus mastering is off, so the mailbox is out of reach");
-    *mailbox = dma_at(&card->dma, address, size, output);
+    *mailbox = dma_at(&card->function.dma, address, size, output);
     if (!*mailbox)
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "the %s mailbox at %#" PRIx64 " is not in the guest's memory",

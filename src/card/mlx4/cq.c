@@ -21,7 +21,7 @@ enum { NO_SEQUENCE = 0xff };
 
 struct cq {
     uint32_t number, uar, eq;
-    struct ring ring;
+    struct guest_ring ring;
     uint64_t record; /* the bus address of the consumer index */
     uint32_t produced;
     uint32_t since_solicited; /* entries after the last solicited one; it stops at UINT32_MAX */
@@ -32,7 +32,7 @@ struct cq {
     uint8_t context[CQ_CONTEXT_SIZE];
 };
 
-static enum status take_buffer(struct card *card, struct command *command, struct ring *ring,
+static enum status take_buffer(struct card *card, struct command *command, struct guest_ring *ring,
                                uint32_t produced)
 {
     unsigned log_size = command->in[CONTEXT_LOG_SIZE] & 0x1f;
@@ -40,8 +40,8 @@ static enum status take_buffer(struct card *card, struct command *command, struc
     if (log_size > LOG_MAX_EQES_OR_CQES)
         return command_refuse(command, STATUS_EXCEEDS_LIMIT, "2^%u entries is more than 2^%d",
                               log_size, LOG_MAX_EQES_OR_CQES);
-    *ring = ring_from_context(command->in + CONTEXT_PAGES, log_size, RING_ENTRY_SIZE);
-    if (!ring_take_over(card, ring, produced))
+    *ring = guest_ring_from_context(command->in + CONTEXT_PAGES, log_size, RING_ENTRY_SIZE);
+    if (!guest_ring_take_over(card, ring, produced))
         return command_refuse(command, STATUS_BAD_PARAMETER, "the buffer of CQ %#x: %s",
                               command->modifier, card->fault);
     return STATUS_OK;
@@ -64,7 +64,7 @@ enum status cq_create(struct card *card, struct command *command)
         return status;
     if (context[CONTEXT_FLAGS] & FLAG_COLLAPSED)
         return command_refuse(command, STATUS_BAD_PARAMETER, "collapsed CQs are not modelled");
-    if (!dma_at(&card->dma, cq.record, sizeof(uint32_t), false))
+    if (!dma_at(&card->function.dma, cq.record, sizeof(uint32_t), false))
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "the doorbell record at %#" PRIx64 " is not in the guest's memory",
                               cq.record);
@@ -85,7 +85,7 @@ static uint32_t entries_since(const struct cq *cq, uint32_t consumed)
 
 static uint32_t unconsumed(struct card *card, const struct cq *cq)
 {
-    const uint8_t *record = dma_at(&card->dma, cq->record, sizeof(uint32_t), false);
+    const uint8_t *record = dma_at(&card->function.dma, cq->record, sizeof(uint32_t), false);
 
     return entries_since(cq, record ? dma_acquire_be32(record) : 0);
 }
@@ -123,7 +123,7 @@ static enum status resize(struct card *card, struct command *command, struct cq 
 {
     static const uint8_t marker[RING_ENTRY_SIZE] = {[CQE_OPCODE] = CQE_RESIZED};
     uint32_t waiting = unconsumed(card, cq);
-    struct ring ring = {0};
+    struct guest_ring ring = {0};
     enum status status = take_buffer(card, command, &ring, cq->produced + 1);
 
     if (status)
@@ -132,7 +132,7 @@ static enum status resize(struct card *card, struct command *command, struct cq 
         return command_refuse(command, STATUS_BAD_SIZE,
                               "CQ %#x holds %u entries, and both buffers need room for one more",
                               cq->number, waiting);
-    if (!ring_publish(card, &cq->ring, cq->produced, marker))
+    if (!guest_ring_publish(card, &cq->ring, cq->produced, marker))
         return command_refuse(command, STATUS_BAD_RESOURCE_STATE, "the old buffer of CQ %#x: %s",
                               cq->number, card->fault);
     cq->produced++;
@@ -219,7 +219,7 @@ bool cq_add(struct card *card, uint32_t number, const uint8_t entry[RING_ENTRY_S
         eq_report_cq_error(card, number, CQ_OVERRUN);
         return false;
     }
-    if (!ring_publish(card, &cq->ring, cq->produced, entry)) {
+    if (!guest_ring_publish(card, &cq->ring, cq->produced, entry)) {
         log_error("CQ %#x cannot be written and stops: %s", number, card->fault);
         cq->status = STATUS_WRITE_FAILED;
         eq_report_cq_error(card, number, CQ_ACCESS_VIOLATION);

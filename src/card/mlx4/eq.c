@@ -18,7 +18,7 @@ enum { EQE_TYPE = 1, EQE_SUBTYPE = 3, EQE_NUMBER = 4 };
 
 struct eq {
     uint32_t number;
-    struct ring ring;
+    struct guest_ring ring;
     uint32_t produced, consumed;
     uint8_t state, vector;
     bool broken;
@@ -47,7 +47,7 @@ enum status eq_create(struct card *card, struct command *command)
     unsigned log_size = context[CONTEXT_LOG_SIZE] & 0x1f;
     struct eq eq = {
         .number = command->modifier,
-        .ring = ring_from_context(context + CONTEXT_PAGES, log_size, RING_ENTRY_SIZE),
+        .ring = guest_ring_from_context(context + CONTEXT_PAGES, log_size, RING_ENTRY_SIZE),
         .state = context[CONTEXT_STATE] & 0xf,
         .vector = context[CONTEXT_VECTOR],
     };
@@ -63,7 +63,7 @@ enum status eq_create(struct card *card, struct command *command)
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "state %u is not armed (9), fired (10) or always armed (11)",
                               eq.state);
-    if (!ring_take_over(card, &eq.ring, 0))
+    if (!guest_ring_take_over(card, &eq.ring, 0))
         return command_refuse(command, STATUS_BAD_PARAMETER, "the buffer of EQ %#x: %s", eq.number,
                               card->fault);
     memcpy(eq.context, context, EQ_CONTEXT_SIZE);
@@ -130,7 +130,7 @@ static void interrupt_if_due(struct card *card, struct eq *eq)
     if (eq->state == STATE_ARMED)
         eq->state = STATE_FIRED;
     if (pci_uses_msix(card))
-        interrupts_raise_vector(&card->interrupts, eq->vector);
+        interrupts_raise_vector(&card->function.interrupts, eq->vector);
     else
         card->events.asserting |= 1ULL << eq->number;
 }
@@ -156,7 +156,7 @@ void eq_doorbell(struct card *card, uint32_t number, uint32_t value)
     card->events.asserting &= ~(1ULL << number);
     card->events.awaited &= ~(1ULL << number);
     if (!card->events.awaited)
-        interrupts_release_line(&card->interrupts);
+        interrupts_release_line(&card->function.interrupts);
     if (eq->state == STATE_FIRED)
         eq->state = STATE_ARMED;
     interrupt_if_due(card, eq);
@@ -167,7 +167,7 @@ void eq_clear_line(struct card *card)
     log_call("interrupt: INTx cleared");
     card->events.asserting = 0;
     card->events.awaited = card->events.existing;
-    interrupts_hold_line(&card->interrupts);
+    interrupts_hold_line(&card->function.interrupts);
 }
 
 /* `subject` is the number that follows the event's name. Returns false if the EQ overflows now. */
@@ -188,7 +188,7 @@ static bool write_event(struct card *card, uint32_t number, const uint8_t *entry
                   number, eq->ring.size);
         return false;
     }
-    if (!ring_publish(card, &eq->ring, eq->produced, entry)) {
+    if (!guest_ring_publish(card, &eq->ring, eq->produced, entry)) {
         eq->broken = true;
         log_error("EQ %#x cannot be written and stops: %s", number, card->fault);
         return true;

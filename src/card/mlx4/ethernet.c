@@ -1,6 +1,7 @@
 #include "card/mlx4/ethernet.h"
 
 #include "card/mlx4/cq.h"
+#include "hca/accept.h"
 
 enum { MACS_SIZE = 2 * WIRE_MAC_SIZE };
 
@@ -20,8 +21,8 @@ static enum hca_status gather(struct qp *qp, struct wqe *wqe, uint32_t offset, u
         }
         if (segment.inline_data)
             memcpy(bytes + *size, segment.inline_data, length);
-        else if (length &&
-                 !mpt_copy(qp->card, &segment.sge, qp->shared.pd, bytes + *size, length, false))
+        else if (length && !mpt_copy(qp->card, &segment.sge, qp->engine.hca.shared->pd,
+                                     bytes + *size, length, false))
             return HCA_LOCAL_PROTECTION_ERROR;
         *size += length;
     }
@@ -157,12 +158,9 @@ static struct qp *find_receiver(struct card *card, uint32_t number)
 {
     struct qp *qp = qp_find(card, number);
 
-    if (!qp || qp->service != SERVICE_MLX || number == card->port.gsi_qp || qp->engine.failing)
+    if (!qp || qp->service != SERVICE_MLX || number == card->port.gsi_qp || qp->engine.hca.failing)
         return NULL;
-
-    enum hca_qp_state state = hca_qp_state(&qp->engine);
-
-    return state >= HCA_RTR && state != HCA_ERR ? qp : NULL;
+    return hca_state_receives(hca_qp_state(&qp->engine.hca)) ? qp : NULL;
 }
 
 void ethernet_receive(struct card *card, const struct wire_frame *frame, const uint8_t *bytes,

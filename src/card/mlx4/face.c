@@ -36,21 +36,21 @@ void qp_doorbell(struct card *card, uint32_t uar, uint32_t number)
     } else {
         log_call("doorbell: send on QP %#x, from WQE %u on", number, qp->sends.counter);
         qp->sends.credit = qp->sends.ring.size;
-        hca_qp_doorbell(&qp->engine);
+        hca_qp_doorbell(&qp->engine.hca);
     }
 }
 
 /* For a queue that cannot be read: there is no WQE to complete. */
 static void break_down(struct qp *qp)
 {
-    hca_qp_fail_soon(&qp->engine, HCA_CAUSE_UNMAPPED);
+    hca_qp_fail_soon(&qp->engine.hca, HCA_CAUSE_UNMAPPED);
 }
 
 static struct request *request_at(struct qp *qp, uint32_t index)
 {
     if (!qp->has_request || qp->request_index != index) {
         send_queue_read(&qp->sends, index, &qp->request.wqe);
-        request_parse(&qp->request, qp->service, &qp->card->port, qp->mac_index);
+        request_parse(&qp->request, qp->service, qp->card, qp->mac_index);
         qp->request_index = index;
         qp->has_request = true;
     }
@@ -62,14 +62,14 @@ static bool take_send(struct qp *qp)
     struct card *card = qp->card;
 
     /* A frame cannot wait once its WQE is being carried out, so it waits here. */
-    if (qp->service == SERVICE_MLX && qp->sends.credit && hca_qp_state(&qp->engine) == HCA_RTS &&
-        port_is_congested(card, NULL)) {
+    if (qp->service == SERVICE_MLX && qp->sends.credit &&
+        hca_qp_state(&qp->engine.hca) == HCA_RTS && port_is_congested(card, NULL)) {
         if (!list_is_linked(&qp->paused_node))
             list_append(&card->paused_qps, &qp->paused_node);
         return false;
     }
 
-    int taken = send_queue_take(card, &qp->sends, qp->engine.requester.oldest);
+    int taken = send_queue_take(card, &qp->sends, qp->engine.hca.requester.oldest);
 
     if (taken < 0)
         break_down(qp);
@@ -103,14 +103,15 @@ static enum hca_status execute(struct hca_qp *engine, uint32_t index)
         if (!qp->may_register) {
             card_fault(qp->card, "the QP's context does not enable fast registration");
             status = HCA_LOCAL_OPERATION_ERROR;
-        } else if (!mpt_register_fast(qp->card, qp->shared.pd, wqe->bytes + CONTROL_SEGMENT_SIZE)) {
+        } else if (!mpt_register_fast(qp->card, qp->engine.hca.shared->pd,
+                                      wqe->bytes + CONTROL_SEGMENT_SIZE)) {
             status = HCA_BIND_ERROR;
         }
     } else if (wqe_opcode(wqe) != WQE_NOP) {
         status = ethernet_send(qp, wqe);
     }
     if (status)
-        hca_diagnose(&qp->shared.diagnosis, HCA_CAUSE_UNMAPPED, 0, 0, 0);
+        hca_diagnose(&qp->engine.hca.shared->diagnosis, HCA_CAUSE_UNMAPPED, 0, 0, 0);
     return status;
 }
 
@@ -118,7 +119,7 @@ bool qp_has_receives(const struct qp *qp)
 {
     uint16_t posted = receive_count(qp->card, qp->record, qp->receives_taken);
 
-    if (posted > qp->receives.size && qp->receives.size && hca_qp_state(&qp->engine) != HCA_ERR)
+    if (posted > qp->receives.size && qp->receives.size && hca_qp_state(&qp->engine.hca) != HCA_ERR)
         log_error("QP %#x takes no receive: its doorbell record counts %u more, for %u places",
                   qp->number, posted, qp->receives.size);
     return posted && posted <= qp->receives.size;
@@ -131,7 +132,7 @@ bool qp_take_receive(struct qp *qp)
     if (!qp_has_receives(qp))
         return false;
 
-    const uint8_t *wqe = ring_entry(qp->card, &qp->receives, qp->receives_taken, false);
+    const uint8_t *wqe = guest_ring_entry(qp->card, &qp->receives, qp->receives_taken, false);
 
     if (!wqe) {
         break_down(qp);
@@ -139,7 +140,7 @@ bool qp_take_receive(struct qp *qp)
     }
     receive_read(&qp->receive, wqe, qp->receives.stride);
     qp->receive.request.index = qp->receives_taken++;
-    qp->receive.request.pd = qp->shared.pd;
+    qp->receive.request.pd = qp->engine.hca.shared->pd;
     return true;
 }
 
@@ -161,8 +162,8 @@ static const struct hca_receive *receive_at(struct hca_qp *engine, uint32_t srq_
 /* The engine knows only that memory was out of reach, where the card knows why. */
 static const char *explain(struct qp *qp)
 {
-    if (qp->shared.diagnosis.cause != HCA_CAUSE_UNMAPPED)
-        hca_explain(&qp->shared.diagnosis, qp->card->fault, sizeof(qp->card->fault));
+    if (qp->engine.hca.shared->diagnosis.cause != HCA_CAUSE_UNMAPPED)
+        hca_explain(&qp->engine.hca.shared->diagnosis, qp->card->fault, sizeof(qp->card->fault));
     return qp->card->fault;
 }
 
@@ -182,7 +183,7 @@ static void add_entry(struct qp *qp, uint16_t index, uint8_t entry[RING_ENTRY_SI
         log_call("CQE in CQ %#x: %s WQE %u of QP %#x, %u bytes", cq, queue, index, qp->number,
                  load_be32(entry + CQE_LENGTH));
     if (!cq_add(qp->card, cq, entry, solicited))
-        hca_qp_fail_soon(&qp->engine, HCA_CAUSE_COMPLETION_LOST);
+        hca_qp_fail_soon(&qp->engine.hca, HCA_CAUSE_COMPLETION_LOST);
 }
 
 static void add_error(struct qp *qp, bool is_send, uint16_t index, enum hca_status status,
@@ -299,5 +300,4 @@ const struct hca_face qp_face = {
     .complete = complete,
     .event = report_event,
     .execute = execute,
-    .translate = mpt_translate,
 };

@@ -2,7 +2,6 @@
 
 #include "card/mlx4/cq.h"
 #include "card/mlx4/qp.h"
-#include "card/mlx4/roce.h"
 #include "card/mlx4/srq.h"
 
 enum { AREA_PAGES = 64, COMMAND_INTERFACE = 3, LOG_MAX_COMMANDS = 4, ERROR_BUFFER_WORDS = 16 };
@@ -106,8 +105,6 @@ static enum status open_tables(struct card *card, struct command *command)
 
 enum status firmware_open(struct card *card, struct command *command)
 {
-    static const struct hca_link link = {.transmit = roce_transmit};
-
     if (load_be32(command->in + PROFILE_WIDE_ENTRIES))
         return command_refuse(command, STATUS_BAD_PARAMETER, "CQEs and EQEs have 32 bytes only");
     if (command->in[PROFILE_LOG_UAR_PAGES])
@@ -120,16 +117,14 @@ enum status firmware_open(struct card *card, struct command *command)
         return status;
     }
     card->icm.mtts = load_be64(command->in + PROFILE_MTTS);
-    card->hca.face = &qp_face;
-    card->hca.link = &link;
-    card->hca.counters = &card->statistics.engine;
-    hca_init(&card->hca);
+    card->statistics.at_start = *card->shard->hca.counters;
     port_init(card);
     memcpy(card->firmware.profile, command->in, PROFILE_SIZE);
     card->firmware.phase = PHASE_OPEN;
-    return command_accept(
-        command, "%u QPs, %u CQs, %u SRQs, %u EQs, %u MPTs, MTTs at ICM %#" PRIx64, card->qps.count,
-        card->cqs.count, card->srqs.count, card->eqs.count, card->hca.keys.count, card->icm.mtts);
+    return command_accept(command,
+                          "%u QPs, %u CQs, %u SRQs, %u EQs, %u MPTs, MTTs at ICM %#" PRIx64,
+                          card->qps.count, card->cqs.count, card->srqs.count, card->eqs.count,
+                          card->shard->hca.keys.count, card->icm.mtts);
 }
 
 enum status firmware_query_profile(struct card *card, struct command *command)

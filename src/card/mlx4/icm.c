@@ -31,7 +31,7 @@ static bool is_guest_memory(struct card *card, uint64_t address, uint64_t size)
     while (size) {
         uint32_t length = MIN(size, UINT32_MAX);
 
-        if (!dma_span(&card->dma, address, &length, true))
+        if (!dma_span(&card->function.dma, address, &length, true))
             return false;
         address += length;
         size -= length;
@@ -187,7 +187,7 @@ uint8_t *icm_at(struct card *card, uint64_t address, uint32_t size)
     uint8_t *bytes = NULL;
 
     if (entry && address % PAGE + size <= PAGE)
-        bytes = dma_at(&card->dma, entry - 1 + address % PAGE, size, true);
+        bytes = dma_at(&card->function.dma, entry - 1 + address % PAGE, size, true);
     if (!bytes)
         card_fault(card, "ICM address %#" PRIx64 " is not mapped", address);
     return bytes;
@@ -212,7 +212,7 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
 
     *length = MIN(*length, page_size - offset);
     if (entry & MTT_PRESENT)
-        bytes = dma_span(&card->dma, (entry & -(uint64_t)PAGE) + offset, length, writing);
+        bytes = dma_span(&card->function.dma, (entry & -(uint64_t)PAGE) + offset, length, writing);
     if (!bytes)
         card_fault(card, "MTT entry %#" PRIx64 " holds %#" PRIx64 ", which %s", mtt / MTT_SIZE,
                    entry,
@@ -220,9 +220,10 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
     return bytes;
 }
 
-struct ring ring_from_context(const uint8_t *field, unsigned log_entries, uint32_t stride)
+struct guest_ring guest_ring_from_context(const uint8_t *field, unsigned log_entries,
+                                          uint32_t stride)
 {
-    return (struct ring){
+    return (struct guest_ring){
         .pages.mtt = (uint64_t)field[3] << 32 | load_be32(field + 4),
         .pages.log_size = LOG_PAGE_SIZE + (field[0] & 0x1f),
         .size = 1U << log_entries,
@@ -230,7 +231,8 @@ struct ring ring_from_context(const uint8_t *field, unsigned log_entries, uint32
     };
 }
 
-uint8_t *ring_entry(struct card *card, const struct ring *ring, uint32_t count, bool writing)
+uint8_t *guest_ring_entry(struct card *card, const struct guest_ring *ring, uint32_t count,
+                          bool writing)
 {
     uint64_t position = ring->start + (uint64_t)(count % ring->size) * ring->stride;
     uint32_t length = ring->stride;
@@ -242,10 +244,10 @@ uint8_t *ring_entry(struct card *card, const struct ring *ring, uint32_t count, 
     return NULL;
 }
 
-bool ring_take_over(struct card *card, const struct ring *ring, uint32_t count)
+bool guest_ring_take_over(struct card *card, const struct guest_ring *ring, uint32_t count)
 {
     for (uint32_t end = count + ring->size; count != end; count++) {
-        uint8_t *entry = ring_entry(card, ring, count, true);
+        uint8_t *entry = guest_ring_entry(card, ring, count, true);
 
         if (!entry)
             return false;
@@ -254,10 +256,10 @@ bool ring_take_over(struct card *card, const struct ring *ring, uint32_t count)
     return true;
 }
 
-bool ring_publish(struct card *card, const struct ring *ring, uint32_t count,
-                  const uint8_t entry[RING_ENTRY_SIZE])
+bool guest_ring_publish(struct card *card, const struct guest_ring *ring, uint32_t count,
+                        const uint8_t entry[RING_ENTRY_SIZE])
 {
-    uint8_t *place = ring_entry(card, ring, count, true);
+    uint8_t *place = guest_ring_entry(card, ring, count, true);
     uint8_t last = entry[RING_ENTRY_SIZE - 1] | (count & ring->size ? RING_OWNER_BIT : 0);
 
     if (!place)

@@ -37,7 +37,7 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
                     uint32_t *length, bool writing);
 
 /* A queue in such memory, whose entries cross no page boundary. */
-struct ring {
+struct guest_ring {
     struct pages pages;
     uint32_t start; /* in bytes */
     uint32_t size;  /* in entries, a power of two */
@@ -45,10 +45,12 @@ struct ring {
 };
 
 /* `field` is the eight bytes with which every context names its pages: their size, and the MTT. */
-struct ring ring_from_context(const uint8_t *field, unsigned log_entries, uint32_t stride);
+struct guest_ring guest_ring_from_context(const uint8_t *field, unsigned log_entries,
+                                          uint32_t stride);
 
 /* The entry for a count that runs on from lap to lap, or NULL after card_fault(). */
-uint8_t *ring_entry(struct card *card, const struct ring *ring, uint32_t count, bool writing);
+uint8_t *guest_ring_entry(struct card *card, const struct guest_ring *ring, uint32_t count,
+                          bool writing);
 
 /*
  * CQs and EQs have 32-byte entries whose last byte holds the ownership bit. An entry is new when
@@ -57,11 +59,11 @@ uint8_t *ring_entry(struct card *card, const struct ring *ring, uint32_t count, 
 enum { RING_ENTRY_SIZE = 32, RING_OWNER_BIT = 0x80 };
 
 /* Marks a lap of entries from `count` on as not yet written. Returns false after card_fault(). */
-bool ring_take_over(struct card *card, const struct ring *ring, uint32_t count);
+bool guest_ring_take_over(struct card *card, const struct guest_ring *ring, uint32_t count);
 
 /* Writes an entry whole, and then its ownership bit. Returns false after card_fault(). */
-bool ring_publish(struct card *card, const struct ring *ring, uint32_t count,
-                  const uint8_t entry[RING_ENTRY_SIZE]);
+bool guest_ring_publish(struct card *card, const struct guest_ring *ring, uint32_t count,
+                        const uint8_t entry[RING_ENTRY_SIZE]);
 
 /* The QPs, CQs, SRQs or EQs that the card owns, by number. */
 struct context_table {

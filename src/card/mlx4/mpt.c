@@ -30,6 +30,8 @@ enum { STATE_MASK = 0xf0, STATE_VALID = 0x00, STATE_FREE = 0x30, STATE_SOFTWARE 
 
 enum { MAX_LOG_PAGE_SIZE = 43 };
 
+_Static_assert(1 << LOG_MAX_MPTS <= TABLES_MAX_KEYS, "every MPT has a key");
+
 struct mpt {
     struct pages pages;
     uint32_t mtt_count; /* the room for a fast registration */
@@ -47,18 +49,19 @@ enum status mpts_open(struct card *card, struct command *command, uint64_t base,
     uint32_t count = 1U << log_count;
 
     card->mpts = (struct mpts){.base = base, .entries = calloc(count, sizeof(struct mpt))};
-    card->hca.keys = (struct hca_key_table){calloc(count, sizeof(struct hca_key)), .count = count};
-    if (!card->mpts.entries || !card->hca.keys.entries)
-        return command_refuse(command, STATUS_INTERNAL_ERROR, "out of memory");
-    return STATUS_OK;
+    card->shard->hca.keys.count = count;
+    return card->mpts.entries ? STATUS_OK
+                              : command_refuse(command, STATUS_INTERNAL_ERROR, "out of memory");
 }
 
 void mpts_close(struct card *card)
 {
+    struct tables *tables = card->shard->adapter->tables;
+
+    memset(tables->keys, 0, tables->keys_used * sizeof(*tables->keys));
+    tables->keys_used = card->shard->hca.keys.count = 0;
     free(card->mpts.entries);
-    free(card->hca.keys.entries);
     memset(&card->mpts, 0, sizeof(card->mpts));
-    card->hca.keys = (struct hca_key_table){0};
 }
 
 /* Contexts and segments give the same four rights in the same order. */
@@ -114,10 +117,10 @@ static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
     uint32_t flags = load_be32(entry + MPT_FLAGS), pd = load_be32(entry + MPT_PD);
     uint32_t log_page_size = load_be32(entry + MPT_LOG_PAGE_SIZE);
     bool has_memory = flags & FLAG_REGION && (entry[0] & STATE_MASK) != STATE_FREE;
-    struct hca_key *key = &card->hca.keys.entries[index];
+    struct hca_key *key = &card->shard->hca.keys.entries[index];
     struct mpt *mpt = &card->mpts.entries[index];
 
-    if (hca_key_slot(&card->hca.keys, key_of(entry)) != index)
+    if (hca_key_slot(&card->shard->hca.keys, key_of(entry)) != index)
         return card_fault(card, "its key field, %#x, does not end in its index",
                           load_be32(entry + MPT_KEY));
     if (has_memory && !(flags & FLAG_PHYSICAL) && !check_page_size(card, log_page_size))
@@ -130,7 +133,7 @@ static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
     };
     *key = (struct hca_key){
         .kind = kind_of(entry),
-        .backing = HCA_BACKING_PAGED,
+        .memory = MEMORY_GUEST,
         .access =
             decode_access(flags >> FLAG_ACCESS_SHIFT) | (flags & FLAG_BIND ? HCA_MAY_BIND : 0),
         .key = key_of(entry),
@@ -152,14 +155,14 @@ enum status mpt_create(struct card *card, struct command *command)
     };
     uint32_t index = command->modifier;
 
-    if (index >= card->hca.keys.count)
+    if (index >= card->shard->hca.keys.count)
         return command_refuse(command, STATUS_BAD_INDEX, "MPT %#x is past the %u of INIT_HCA",
-                              index, card->hca.keys.count);
+                              index, card->shard->hca.keys.count);
     if (index < 1 << LOG_RESERVED_MPTS)
         return command_refuse(command, STATUS_BAD_RESOURCE, "MPT %#x is among the %u reserved ones",
                               index, 1 << LOG_RESERVED_MPTS);
 
-    const struct hca_key *key = &card->hca.keys.entries[index];
+    const struct hca_key *key = &card->shard->hca.keys.entries[index];
     uint8_t *entry = entry_in_icm(card, index);
 
     if (key->kind != HCA_KEY_FREE)
@@ -170,7 +173,8 @@ enum status mpt_create(struct card *card, struct command *command)
                               "MPT %#x: %s", index, card->fault);
     memcpy(entry, command->in, MPT_SIZE);
     entry[0] = key->valid ? STATE_VALID : STATE_FREE;
-    card->mpts.used = MAX(card->mpts.used, index + 1);
+    card->shard->adapter->tables->keys_used =
+        MAX(card->shard->adapter->tables->keys_used, index + 1);
     return command_accept(
         command, "%s%s, key %#x, PD %u, %#" PRIx64 " bytes at %#" PRIx64 ", access%s%s%s%s%s",
         card->mpts.entries[index].physical ? "physical " : "", kinds[key->kind], key->key, key->pd,
@@ -185,12 +189,14 @@ enum status mpt_query(struct card *card, struct command *command)
 {
     uint32_t index = command->modifier;
 
-    if (index >= card->hca.keys.count || card->hca.keys.entries[index].kind == HCA_KEY_FREE)
-        return command_refuse(
-            command, index < card->hca.keys.count ? STATUS_BAD_RESOURCE_STATE : STATUS_BAD_INDEX,
-            "the card has no MPT %#x", index);
+    if (index >= card->shard->hca.keys.count ||
+        card->shard->hca.keys.entries[index].kind == HCA_KEY_FREE)
+        return command_refuse(command,
+                              index < card->shard->hca.keys.count ? STATUS_BAD_RESOURCE_STATE
+                                                                  : STATUS_BAD_INDEX,
+                              "the card has no MPT %#x", index);
 
-    const struct hca_key *key = &card->hca.keys.entries[index];
+    const struct hca_key *key = &card->shard->hca.keys.entries[index];
     const uint8_t *entry = entry_in_icm(card, index);
 
     if (!entry)
@@ -210,12 +216,12 @@ enum status mpt_destroy(struct card *card, struct command *command)
     if (status)
         return status;
 
-    struct hca_key *key = &card->hca.keys.entries[command->modifier];
+    struct hca_key *key = &card->shard->hca.keys.entries[command->modifier];
 
     if (key->windows)
         return command_refuse(command, STATUS_WINDOWS_BOUND, "%u windows are bound to key %#x",
                               key->windows, key->key);
-    hca_key_withdraw(&card->hca, key);
+    hca_key_withdraw(&card->shard->hca, key);
     key->kind = HCA_KEY_FREE;
     card->mpts.entries[command->modifier].released = true;
     entry_in_icm(card, command->modifier)[0] = STATE_SOFTWARE;
@@ -227,7 +233,7 @@ enum status mpt_synchronise(struct card *card, struct command *command)
 {
     unsigned revived = 0;
 
-    for (uint32_t index = 0; index < card->mpts.used; index++) {
+    for (uint32_t index = 0; index < card->shard->adapter->tables->keys_used; index++) {
         const uint8_t *place =
             card->mpts.entries[index].released ? entry_in_icm(card, index) : NULL;
         uint8_t entry[MPT_SIZE];
@@ -236,22 +242,22 @@ enum status mpt_synchronise(struct card *card, struct command *command)
             continue;
         memcpy(entry, place, MPT_SIZE);
         if ((entry[0] & STATE_MASK) == STATE_VALID && kind_of(entry) == HCA_KEY_REGION &&
-            key_of(entry) == card->hca.keys.entries[index].key)
+            key_of(entry) == card->shard->hca.keys.entries[index].key)
             revived += load_entry(card, index, entry);
     }
     return command_accept(command, "%u regions are read back from ICM", revived);
 }
 
-void *mpt_translate(struct hca *hca, const struct hca_key *key, uint64_t position, uint32_t *length,
-                    bool writing)
+void *mpt_locate(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
+                 uint32_t *length, bool writing)
 {
-    struct card *card = container_of(hca, struct card, hca);
+    struct card *card = container_of(kind, struct card, memory_kinds[MEMORY_GUEST]);
     const struct mpt *mpt = &card->mpts.entries[key->handle];
 
     if (!mpt->physical)
         return pages_span(card, &mpt->pages, position, length, writing);
 
-    uint8_t *bytes = dma_span(&card->dma, position, length, writing);
+    uint8_t *bytes = dma_span(&card->function.dma, position, length, writing);
 
     if (!bytes)
         card_fault(card, "bus address %#" PRIx64 " is not in the guest's memory", position);
@@ -269,29 +275,18 @@ bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t
         .length = length,
     };
     struct hca_diagnosis why;
-    const struct hca_key *key = hca_key_check(&card->hca.keys, &use, &why);
 
-    if (!key) {
+    if (hca_key_copy(&card->shard->hca.keys, use, buffer, &why))
+        return true;
+    if (why.cause != HCA_CAUSE_UNMAPPED) /* or else mpt_locate() has said why */
         hca_explain(&why, card->fault, sizeof(card->fault));
-        return false;
-    }
-    for (uint32_t done = 0, piece; done < length; done += piece) {
-        piece = length - done;
-
-        uint8_t *guest = mpt_translate(&card->hca, key, key->base + sge->address - key->iova + done,
-                                       &piece, to_guest);
-
-        if (!guest)
-            return false;
-        memcpy(to_guest ? guest : buffer + done, to_guest ? buffer + done : guest, piece);
-    }
-    return true;
+    return false;
 }
 
 static bool copy_page_list(struct card *card, const struct mpt *mpt, uint64_t list, uint32_t count)
 {
     for (uint64_t offset = 0; offset < (uint64_t)count * MTT_SIZE; offset += MTT_SIZE) {
-        const uint8_t *from = dma_at(&card->dma, list + offset, MTT_SIZE, false);
+        const uint8_t *from = dma_at(&card->function.dma, list + offset, MTT_SIZE, false);
         uint8_t *to = icm_at(card, card->icm.mtts + mpt->pages.mtt + offset, MTT_SIZE);
 
         if (!from)
@@ -309,8 +304,8 @@ bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment)
     unsigned access = mpt_segment_access(load_be32(segment));
     uint32_t new_key = load_be32(segment + 4), log_page_size = load_be32(segment + 36);
     uint64_t start = load_be64(segment + 16), length = load_be64(segment + 24);
-    uint32_t index = hca_key_slot(&card->hca.keys, new_key);
-    struct hca_key *key = &card->hca.keys.entries[index];
+    uint32_t index = hca_key_slot(&card->shard->hca.keys, new_key);
+    struct hca_key *key = &card->shard->hca.keys.entries[index];
     struct mpt *mpt = &card->mpts.entries[index];
 
     if (key->kind != HCA_KEY_FAST_REGION || key->key >> 8 != new_key >> 8 || key->pd != pd ||

@@ -9,7 +9,6 @@
 struct mpts {
     uint64_t base;       /* in ICM */
     struct mpt *entries; /* beside the engine's keys */
-    uint32_t used;       /* no entry from here on has been touched */
 };
 
 enum status mpts_open(struct card *card, struct command *command, uint64_t base,
@@ -18,9 +17,9 @@ void mpts_close(struct card *card);
 
 command_handler mpt_create, mpt_query, mpt_destroy, mpt_synchronise;
 
-/* See hca_face.translate. Returns NULL after card_fault(). */
-void *mpt_translate(struct hca *hca, const struct hca_key *key, uint64_t position, uint32_t *length,
-                    bool writing);
+/* See hca_memory.locate. Returns NULL after card_fault(). */
+void *mpt_locate(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
+                 uint32_t *length, bool writing);
 
 /* Copies the first `length` bytes of an SGE in or out. Returns false after card_fault(). */
 bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t *buffer,

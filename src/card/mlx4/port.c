@@ -1,24 +1,24 @@
+#include "adapter/injection.h"
 #include "card/mlx4/ethernet.h"
 #include "card/mlx4/roce.h"
-#include "card/mlx4/tap.h"
 
 enum { SENDER_SIZE = 4, FROM_THE_WIRE = 0 };
 
+bool port_has_carrier(const struct card *card)
+{
+    return card->port.open && card->link->ops->has_carrier(card->link);
+}
+
 void port_follow_carrier(struct card *card)
 {
-    bool up = card->port.open && ether_has_carrier(&card->ether);
-
-    if (up != card->port.up) {
-        card->port.up = up;
-        log_call("port: the link is %s", up ? "up" : "down");
-        eq_report_port(card, up);
-    }
+    if (port_set_carrier(&card->roce_port, port_has_carrier(card)))
+        adapter_port_changed(card->shard->adapter, &card->roce_port, false);
 }
 
 bool port_is_congested(const struct card *card, const uint8_t *destination)
 {
     return ether_queue_is_congested(&card->port.loopback) ||
-           (ether_queue_is_congested(&card->ether.out) &&
+           (!card->link->ops->has_room(card->link, NULL, 0) &&
             !(destination && port_has_mac(&card->port, destination)));
 }
 
@@ -39,7 +39,7 @@ static bool send_on_wire(struct card *card, uint8_t *frame, size_t size)
         memset(frame + size, 0, WIRE_MIN_FRAME_SIZE - size);
         size = WIRE_MIN_FRAME_SIZE;
     }
-    if (!ether_send(&card->ether, frame, size))
+    if (card->roce_port.is_disabled || card->link->ops->send_frame(card->link, frame, size))
         return false;
     statistics_count_frame(&card->statistics.sent, frame, size);
     return true;
@@ -62,8 +62,8 @@ void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce)
             loop_back(qp, frame, size);
         sent = send_on_wire(card, frame, size);
     }
-    if (sent && unlikely(card->tap))
-        card_tap_record(card, frame, size);
+    if (sent)
+        injection_capture_frame(card->shard, frame, size);
     if (sent)
         statistics_count_for_qp(&card->statistics, qp->counter, SENT, size);
     else
@@ -85,13 +85,10 @@ static void deliver(struct card *card, const uint8_t *bytes, size_t size, uint32
         ethernet_receive(card, &frame, bytes, size);
 }
 
-void port_receive(void *context, uint8_t *frame, size_t size)
+void port_receive(struct card *card, const uint8_t *frame, size_t size)
 {
-    struct card *card = context;
-
-    if (unlikely(card->tap))
-        card_tap_record(card, frame, size);
-    if (card->port.open)
+    injection_capture_frame(card->shard, frame, size);
+    if (card->port.open && !card->roce_port.is_disabled)
         deliver(card, frame, size, FROM_THE_WIRE);
 }
 

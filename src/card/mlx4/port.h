@@ -2,7 +2,8 @@
 #pragma once
 
 #include "card/mlx4/command.h"
-#include "link/ether/ether.h"
+#include "link/ether/queue.h"
+#include "port/port.h"
 #include "wire/frame.h"
 
 #define FLOW_LABEL_MASK 0xfffff
@@ -16,19 +17,15 @@ enum {
     MAX_PORT_MTU = 9900, /* for a frame with its FCS, as SET_PORT counts it */
 };
 
-struct port {
+/* What the card's port has beyond a struct port. */
+struct card_port {
     bool open; /* from INIT_PORT to CLOSE_PORT */
-    bool up;   /* and it has a carrier */
     uint16_t mtu;
     uint32_t gsi_qp;
 
     /* Entries are as SET_PORT gives them, with their valid bits. */
     uint64_t macs[PORT_TABLE_SIZE];
     uint32_t vlans[PORT_TABLE_SIZE];
-    struct port_gid {
-        struct wire_gid gid;
-        uint8_t roce_version; /* 0 if the entry is empty */
-    } gids[PORT_TABLE_SIZE];
 
     bool filters_vlans, filters_multicast;
     uint8_t vlan_filter[VLAN_FILTER_SIZE];
@@ -45,15 +42,17 @@ command_handler port_set_multicast_filter, port_set_vlan_filter;
 enum status port_check_number(struct command *command);
 
 void port_init(struct card *card);
-bool port_admits_vlan(const struct port *port, uint16_t id);
-bool port_has_mac(const struct port *port, const uint8_t mac[WIRE_MAC_SIZE]);
-bool port_admits_multicast(const struct port *port, const uint8_t mac[WIRE_MAC_SIZE]);
-bool port_has_gid(const struct port *port, const struct wire_gid *gid, unsigned roce_version);
-bool port_find_vlan(const struct port *port, unsigned index, uint16_t *id);
+bool port_admits_vlan(const struct card_port *port, uint16_t id);
+bool port_has_mac(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE]);
+bool port_admits_multicast(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE]);
+bool port_find_vlan(const struct card_port *port, unsigned index, uint16_t *id);
 
 /* Sets a path's source and RoCE version from the tables. Returns what is wrong, or NULL. */
-const char *port_fill_source(const struct port *port, unsigned gid_index, unsigned mac_index,
+const char *port_fill_source(const struct card *card, unsigned gid_index, unsigned mac_index,
                              struct wire_path *path);
+
+/* Whether it is open, and its link has a carrier. */
+bool port_has_carrier(const struct card *card);
 
 /* Raises the event if the link has come up or gone down. */
 void port_follow_carrier(struct card *card);
@@ -66,8 +65,8 @@ struct qp;
 /* Sends a frame, whose buffer must have room for padding. RoCE for this port comes back. */
 void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce);
 
-/* Takes a frame from the wire, for ether_receive(). */
-void port_receive(void *context, uint8_t *frame, size_t size);
+/* Takes a frame from the link. */
+void port_receive(struct card *card, const uint8_t *frame, size_t size);
 
 /* Delivers what the port has sent to itself. Returns whether that ended congestion. */
 bool port_deliver_loopback(struct card *card);

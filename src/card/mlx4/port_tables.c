@@ -14,6 +14,12 @@ static uint64_t mac_value(const uint8_t mac[WIRE_MAC_SIZE])
     return (uint64_t)load_be16(mac) << 32 | load_be32(mac + 2);
 }
 
+static void store_mac(uint8_t mac[WIRE_MAC_SIZE], uint64_t value)
+{
+    store_be16(mac, value >> 32);
+    store_be32(mac + 2, value);
+}
+
 void port_init(struct card *card)
 {
     card->port.mtu = DEFAULT_MTU;
@@ -30,7 +36,7 @@ enum status port_check_number(struct command *command)
 enum status port_query(struct card *card, struct command *command)
 {
     enum { LINK_UP = 0x80, TYPE_ETHERNET = 0x02, MTU_4096 = 5, SPEED_40_GBIT = 0x40, WIDTH_4X = 2 };
-    bool up = card->port.open && ether_has_carrier(&card->ether);
+    bool up = port_has_carrier(card) && !card->roce_port.is_disabled;
     uint8_t *out = command->out;
 
     if (port_check_number(command))
@@ -64,7 +70,7 @@ enum status port_close(struct card *card, struct command *command)
     return command_accept(command, "frames stop");
 }
 
-static enum status set_general(struct port *port, struct command *command)
+static enum status set_general(struct card_port *port, struct command *command)
 {
     enum { SETS_MTU = 1 };
     uint16_t mtu = command->in[3] & SETS_MTU ? load_be16(command->in + 6) : port->mtu;
@@ -76,18 +82,24 @@ static enum status set_general(struct port *port, struct command *command)
     return command_accept(command, "frames of up to %u bytes", mtu);
 }
 
-static enum status set_macs(struct port *port, struct command *command)
+static enum status set_macs(struct card *card, struct command *command)
 {
+    struct card_port *port = &card->port;
+
     command_accept(command, "the MAC table:");
     for (unsigned i = 0; i < PORT_TABLE_SIZE; i++) {
         port->macs[i] = load_be64(command->in + i * sizeof(uint64_t)) & (MAC_VALID | MAC_MASK);
         if (port->macs[i] & MAC_VALID)
             command_add(command, " [%u] %012llx", i, port->macs[i] & MAC_MASK);
     }
+    /* The first valid entry stands for the port where a sender knows no MAC. */
+    for (unsigned i = PORT_TABLE_SIZE; i-- > 0;)
+        if (port->macs[i] & MAC_VALID)
+            store_mac(card->roce_port.mac, port->macs[i]);
     return STATUS_OK;
 }
 
-static enum status set_vlans(struct port *port, struct command *command)
+static enum status set_vlans(struct card_port *port, struct command *command)
 {
     command_accept(command, "the VLAN table:");
     for (unsigned i = 0; i < PORT_TABLE_SIZE; i++) {
@@ -135,12 +147,12 @@ enum status port_set(struct card *card, struct command *command)
     case SET_GENERAL:
         return set_general(&card->port, command);
     case SET_MACS:
-        return set_macs(&card->port, command);
+        return set_macs(card, command);
     case SET_VLANS:
         return set_vlans(&card->port, command);
     case SET_V1_GIDS:
     case SET_GIDS:
-        return set_gids(&card->port, command, subject == SET_GIDS);
+        return set_gids(&card->roce_port, command, subject == SET_GIDS);
     default:
         return command_refuse(command, STATUS_BAD_PARAMETER, "setting %#x is not modelled",
                               subject);
@@ -150,7 +162,7 @@ enum status port_set(struct card *card, struct command *command)
 enum status port_set_multicast_filter(struct card *card, struct command *command)
 {
     enum { ADD, DISABLE, ENABLE };
-    struct port *port = &card->port;
+    struct card_port *port = &card->port;
     bool clear = command->parameter >> 63;
 
     if (port_check_number(command))
@@ -186,7 +198,7 @@ enum status port_set_vlan_filter(struct card *card, struct command *command)
     return STATUS_OK;
 }
 
-bool port_admits_vlan(const struct port *port, uint16_t id)
+bool port_admits_vlan(const struct card_port *port, uint16_t id)
 {
     return !port->filters_vlans || id == 0 ||
            port->vlan_filter[VLAN_FILTER_SIZE - 1 - id / 8] >> id % 8 & 1;
@@ -201,27 +213,18 @@ static bool is_listed(const uint64_t *list, uint32_t count, uint64_t value)
     return false;
 }
 
-bool port_has_mac(const struct port *port, const uint8_t mac[WIRE_MAC_SIZE])
+bool port_has_mac(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE])
 {
     return is_listed(port->macs, PORT_TABLE_SIZE, MAC_VALID | mac_value(mac));
 }
 
-bool port_admits_multicast(const struct port *port, const uint8_t mac[WIRE_MAC_SIZE])
+bool port_admits_multicast(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE])
 {
     return !port->filters_multicast || port->multicast_count > MAX_MULTICAST_MACS ||
            is_listed(port->multicast_macs, port->multicast_count, mac_value(mac));
 }
 
-bool port_has_gid(const struct port *port, const struct wire_gid *gid, unsigned roce_version)
-{
-    for (unsigned i = 0; i < PORT_TABLE_SIZE; i++) {
-        if (port->gids[i].roce_version == roce_version && wire_gid_equal(&port->gids[i].gid, gid))
-            return true;
-    }
-    return false;
-}
-
-bool port_find_vlan(const struct port *port, unsigned index, uint16_t *id)
+bool port_find_vlan(const struct card_port *port, unsigned index, uint16_t *id)
 {
     uint32_t entry = port->vlans[index % PORT_TABLE_SIZE];
 
@@ -229,19 +232,15 @@ bool port_find_vlan(const struct port *port, unsigned index, uint16_t *id)
     return entry & VLAN_VALID;
 }
 
-const char *port_fill_source(const struct port *port, unsigned gid_index, unsigned mac_index,
+const char *port_fill_source(const struct card *card, unsigned gid_index, unsigned mac_index,
                              struct wire_path *path)
 {
-    const struct port_gid *entry = &port->gids[gid_index % PORT_TABLE_SIZE];
-    uint64_t mac = port->macs[mac_index % PORT_TABLE_SIZE];
+    uint64_t mac = card->port.macs[mac_index % PORT_TABLE_SIZE];
 
-    if (!entry->roce_version)
+    if (port_start_path(&card->roce_port, gid_index % PORT_TABLE_SIZE, path))
         return "its GID index names an empty entry of the port's table";
     if (!(mac & MAC_VALID))
         return "its source MAC index names an empty entry of the port's table";
-    path->local = entry->gid;
-    path->roce_version = entry->roce_version;
-    store_be16(path->local_mac, mac >> 32);
-    store_be32(path->local_mac + 2, mac);
+    store_mac(path->local_mac, mac);
     return NULL;
 }

@@ -113,8 +113,8 @@ void qp_free(void *object)
 {
     struct qp *qp = object;
 
-    if (qp->engine.hca)
-        hca_qp_destroy(&qp->engine);
+    if (qp->engine.hca.hca)
+        shard_qp_destroy(qp->card->shard, &qp->engine);
     list_remove(&qp->failed_node);
     list_remove(&qp->paused_node);
     send_queue_destroy(&qp->sends);
@@ -122,7 +122,7 @@ void qp_free(void *object)
 }
 
 /* Returns what is wrong with it, or NULL. */
-static const char *decode_path(const struct port *port, const uint8_t *context,
+static const char *decode_path(const struct card *card, const uint8_t *context,
                                struct wire_path *path)
 {
     uint32_t flow = load_be32(context + PATH_FLOW);
@@ -139,11 +139,11 @@ static const char *decode_path(const struct port *port, const uint8_t *context,
     memcpy(path->remote_mac, context + PATH_REMOTE_MAC, WIRE_MAC_SIZE);
     if (context[PATH_SCHEDULE] & SECOND_PORT)
         return "its path names port 2";
-    if (path->has_vlan && !port_find_vlan(port, context[PATH_VLAN_INDEX], &path->vlan))
+    if (path->has_vlan && !port_find_vlan(&card->port, context[PATH_VLAN_INDEX], &path->vlan))
         return "its VLAN index names an empty entry of the port's table";
 
     const char *defect =
-        port_fill_source(port, context[PATH_GID_INDEX], context[PATH_MAC_INDEX], path);
+        port_fill_source(card, context[PATH_GID_INDEX], context[PATH_MAC_INDEX], path);
 
     if (!defect && is_v2 != (path->roce_version == WIRE_ROCE_V2))
         return "its RoCE mode differs from the version of its GID";
@@ -151,7 +151,7 @@ static const char *decode_path(const struct port *port, const uint8_t *context,
 }
 
 /* Returns what is wrong with those in `mask`, or NULL. */
-static const char *decode_attributes(const struct port *port, const uint8_t *context, uint32_t mask,
+static const char *decode_attributes(const struct card *card, const uint8_t *context, uint32_t mask,
                                      struct hca_qp_attributes *attributes)
 {
     uint8_t access = context[CONTEXT_ACCESS];
@@ -175,16 +175,16 @@ static const char *decode_attributes(const struct port *port, const uint8_t *con
     };
     if (mask & HCA_ATTR_PKEY && context[PATH_PKEY_INDEX])
         return "the port has only P_Key index 0";
-    return mask & HCA_ATTR_PATH ? decode_path(port, context, &attributes->path) : NULL;
+    return mask & HCA_ATTR_PATH ? decode_path(card, context, &attributes->path) : NULL;
 }
 
 static void describe_attributes(struct command *command, const struct qp *qp, uint32_t mask)
 {
-    const struct hca_qp_attributes *now = &qp->shared.attributes;
+    const struct hca_qp_attributes *now = &qp->engine.hca.shared->attributes;
     char local[WIRE_GID_TEXT_SIZE], remote[WIRE_GID_TEXT_SIZE];
 
     command_accept(command, "QP %#x is in %s", qp->number,
-                   hca_qp_state_name(hca_qp_state(&qp->engine)));
+                   hca_qp_state_name(hca_qp_state(&qp->engine.hca)));
     if (mask & HCA_ATTR_PATH)
         command_add(command, ", RoCE v%u from %s to %s, peer QP %#x, MTU %u",
                     now->path.roce_version, wire_gid_format(&now->path.local, local),
@@ -232,18 +232,18 @@ static enum status make_transition(struct card *card, struct command *command, s
     uint32_t required, optional;
     uint8_t context[QP_CONTEXT_SIZE];
 
-    hca_qp_transition(qp->engine.type, hca_qp_state(&qp->engine), to, &required, &optional);
+    hca_qp_transition(qp->engine.hca.type, hca_qp_state(&qp->engine.hca), to, &required, &optional);
     memcpy(context, qp->context, sizeof(context));
 
     /* A datagram QP has a path too, for its source MAC, but the engine does not want it. */
     uint32_t mask =
         merge(context, command->in, required | (to == HCA_RTR ? HCA_ATTR_PATH : 0), optional) &
         (required | optional);
-    const char *defect = decode_attributes(&card->port, context, mask, &attributes);
+    const char *defect = decode_attributes(card, context, mask, &attributes);
 
     attributes.notify_drained = command->modifier & NOTIFY_WHEN_DRAINED;
-    if (!defect &&
-        hca_qp_modify(&qp->engine, to, &attributes, mask | (optional & HCA_ATTR_NOTIFY_DRAINED)))
+    if (!defect && hca_qp_modify(&qp->engine.hca, to, &attributes,
+                                 mask | (optional & HCA_ATTR_NOTIFY_DRAINED)))
         defect = "its MTU is not 256 to 4096, or its responder depth is over 16";
     if (defect)
         return command_refuse(command, STATUS_BAD_PARAMETER, "QP %#x: %s", qp->number, defect);
@@ -256,21 +256,21 @@ static enum status make_transition(struct card *card, struct command *command, s
     return STATUS_OK;
 }
 
-static struct ring ring_of_shape(const uint8_t *context, uint8_t shape)
+static struct guest_ring guest_ring_of_shape(const uint8_t *context, uint8_t shape)
 {
-    return ring_from_context(context + CONTEXT_PAGES, shape >> 3 & 0xf,
-                             SEGMENT_SIZE << (shape & 7));
+    return guest_ring_from_context(context + CONTEXT_PAGES, shape >> 3 & 0xf,
+                                   SEGMENT_SIZE << (shape & 7));
 }
 
 /* Both queues lie in one buffer, the one with the greater stride first. Returns a defect or NULL.
  */
 static const char *lay_out_queues(struct qp *qp)
 {
-    struct ring *sends = &qp->sends.ring, *receives = &qp->receives;
+    struct guest_ring *sends = &qp->sends.ring, *receives = &qp->receives;
 
-    *sends = ring_of_shape(qp->context, qp->context[CONTEXT_SQ_SHAPE]);
+    *sends = guest_ring_of_shape(qp->context, qp->context[CONTEXT_SQ_SHAPE]);
     if (!qp->has_srq)
-        *receives = ring_of_shape(qp->context, qp->context[CONTEXT_RQ_SHAPE]);
+        *receives = guest_ring_of_shape(qp->context, qp->context[CONTEXT_RQ_SHAPE]);
     if (receives->stride > sends->stride)
         sends->start = receives->size * receives->stride;
     else
@@ -312,8 +312,9 @@ static void describe_queues(struct command *command, const struct qp *qp)
         return;
     }
     command_add(command, ", %s, PD %u, UAR %u, %u sends of %u bytes to CQ %#x, ",
-                qp->service == SERVICE_MLX ? "MLX" : hca_qp_type_name(qp->engine.type),
-                qp->shared.pd, qp->uar, qp->sends.ring.size, qp->sends.ring.stride, qp->send_cq);
+                qp->service == SERVICE_MLX ? "MLX" : hca_qp_type_name(qp->engine.hca.type),
+                qp->engine.hca.shared->pd, qp->uar, qp->sends.ring.size, qp->sends.ring.stride,
+                qp->send_cq);
     if (qp->has_srq)
         command_add(command, "SRQ %#x to CQ %#x", qp->srq, qp->receive_cq);
     else
@@ -330,18 +331,18 @@ static enum status set_up(struct card *card, struct command *command, struct qp 
         return command_refuse(command, STATUS_BAD_PARAMETER, "QP %#x: %s", qp->number, defect);
 
     struct hca_qp_config config = {
-        .shared = &qp->shared,
+        .shared = &qp->spare,
         .type = service_type(qp->service),
         .qpn = qp->number,
         .pd = load_be24(qp->context + CONTEXT_PD),
-        .port_mtu = WIRE_MAX_MTU,
         .uses_srq = qp->has_srq,
     };
 
-    if (hca_qp_init(&card->hca, &qp->engine, &config) ||
-        (!qp->spreads && !send_queue_init(&qp->sends)))
+    if (shard_qp_create(card->shard, &qp->engine, config))
+        qp->engine.hca.hca = NULL;
+    if (!qp->engine.hca.hca || (!qp->spreads && !send_queue_init(&qp->sends)))
         return command_refuse(command, STATUS_INTERNAL_ERROR, "out of memory");
-    hca_qp_set_route(&qp->engine, card->ether.kind == ETHER_TAP ? &lossy_route : NULL);
+    hca_qp_set_route(&qp->engine.hca, card->link->is_lossy ? &lossy_route : NULL);
     return make_transition(card, command, qp);
 }
 
@@ -349,7 +350,7 @@ static enum status refuse_state(struct command *command, const struct qp *qp)
 {
     return command_refuse(command, STATUS_BAD_QP_STATE, "QP %#x is in %s",
                           command->modifier & WIRE_24_BITS,
-                          hca_qp_state_name(qp ? hca_qp_state(&qp->engine) : HCA_RESET));
+                          hca_qp_state_name(qp ? hca_qp_state(&qp->engine.hca) : HCA_RESET));
 }
 
 enum status qp_create(struct card *card, struct command *command)
@@ -386,7 +387,7 @@ enum status qp_modify(struct card *card, struct command *command)
     enum hca_qp_state from = transitions[command->opcode].from;
     struct qp *qp = qp_find(card, command->modifier & WIRE_24_BITS);
 
-    if (!qp || (from != HCA_STATES && from != hca_qp_state(&qp->engine)))
+    if (!qp || (from != HCA_STATES && from != hca_qp_state(&qp->engine.hca)))
         return refuse_state(command, qp);
     return make_transition(card, command, qp);
 }
@@ -401,9 +402,9 @@ enum status qp_query(struct card *card, struct command *command)
     if (!qp)
         return command_accept(command, "QP %#x is in RESET", command->modifier & WIRE_24_BITS);
 
-    struct hca_qp_attributes live = hca_qp_query(&qp->engine);
-    enum hca_qp_state state = hca_qp_state(&qp->engine);
-    bool draining = state == HCA_SQD && qp->engine.requester.draining;
+    struct hca_qp_attributes live = hca_qp_query(&qp->engine.hca);
+    enum hca_qp_state state = hca_qp_state(&qp->engine.hca);
+    bool draining = state == HCA_SQD && qp->engine.hca.requester.draining;
 
     memcpy(context, qp->context, QP_CONTEXT_SIZE);
     context[CONTEXT_STATE] = (draining ? STATE_DRAINING : states[state]) << 4;

@@ -13,8 +13,8 @@ enum {
 };
 
 struct qp {
-    struct hca_qp_shared shared;
-    struct hca_qp engine;
+    struct hca_qp_shared spare; /* its state, if the adapter's tables are full */
+    struct shard_qp engine;
     struct card *card;
     uint32_t number;
     uint8_t context[QP_CONTEXT_SIZE]; /* as the commands so far have left it */
@@ -34,7 +34,7 @@ struct qp {
     uint32_t request_index;
     bool has_request;
 
-    struct ring receives;
+    struct guest_ring receives;
     uint16_t receives_taken;
     struct receive receive; /* the one last taken */
 
@@ -69,5 +69,5 @@ void qp_fail_receive(struct qp *qp, enum hca_status status);
 
 static inline struct qp *qp_of(struct hca_qp *engine)
 {
-    return container_of(engine, struct qp, engine);
+    return container_of(engine, struct qp, engine.hca);
 }

@@ -38,7 +38,7 @@ const char *request_name(const struct request *request)
 
 /* Returns a defect, or NULL. */
 static const char *parse_datagram(struct request *request, const uint8_t *segment,
-                                  const struct port *port, unsigned mac_index)
+                                  const struct card *card, unsigned mac_index)
 {
     enum { HAS_VLAN = 0x20, PORT_MASK = 0x03 };
     struct wire_path *path = &request->path;
@@ -59,7 +59,7 @@ static const char *parse_datagram(struct request *request, const uint8_t *segmen
     request->send.datagram.qkey = load_be32(segment + 36);
     if ((segment[0] & PORT_MASK) != PORT_NUMBER)
         return "its address vector does not name port 1";
-    return port_fill_source(port, segment[9], mac_index, path);
+    return port_fill_source(card, segment[9], mac_index, path);
 }
 
 static void parse_header(struct hca_send *send, const uint8_t *segment)
@@ -125,7 +125,7 @@ static const char *parse_data(struct request *request, uint32_t offset)
 
 /* Returns a defect, or NULL. */
 static const char *parse_segments(struct request *request, enum service service,
-                                  const struct port *port, unsigned mac_index)
+                                  const struct card *card, unsigned mac_index)
 {
     const struct wqe *wqe = &request->wqe;
     const struct operation *operation = &operations[wqe_opcode(wqe)];
@@ -149,12 +149,12 @@ static const char *parse_segments(struct request *request, enum service service,
     }
     parse_header(&request->send, header);
 
-    const char *defect = is_datagram ? parse_datagram(request, header, port, mac_index) : NULL;
+    const char *defect = is_datagram ? parse_datagram(request, header, card, mac_index) : NULL;
 
     return defect || operation->operation >= HCA_INVALIDATE ? defect : parse_data(request, data);
 }
 
-void request_parse(struct request *request, enum service service, const struct port *port,
+void request_parse(struct request *request, enum service service, const struct card *card,
                    unsigned mac_index)
 {
     struct wqe *wqe = &request->wqe;
@@ -168,7 +168,7 @@ void request_parse(struct request *request, enum service service, const struct p
         .sges = request->sges,
     };
     if (!wqe->defect)
-        wqe->defect = parse_segments(request, service, port, mac_index);
+        wqe->defect = parse_segments(request, service, card, mac_index);
     if (wqe->defect)
         request->send.flags |= HCA_MALFORMED;
 }

@@ -20,7 +20,7 @@ struct request {
 };
 
 /* Fills the request from its WQE. `mac_index` picks a datagram's source MAC. */
-void request_parse(struct request *request, enum service service, const struct port *port,
+void request_parse(struct request *request, enum service service, const struct card *card,
                    unsigned mac_index);
 
 const char *request_name(const struct request *request);

@@ -1,24 +1,21 @@
 #include "card/mlx4/roce.h"
 
 #include "card/mlx4/qp.h"
-#include "card/mlx4/tap.h"
 
 #include <errno.h>
 
 enum { FIRST_SOURCE_PORT = 0xc000 };
 
-int roce_transmit(struct hca_qp *engine, const struct wire_path *path,
+int roce_transmit(struct link_flow *flow, const struct wire_path *path,
                   const struct wire_packet *packet, const struct iovec *pieces,
                   unsigned piece_count)
 {
-    struct qp *qp = qp_of(engine);
+    struct qp *qp = container_of(flow, struct qp, engine.flow);
     uint16_t source_port = FIRST_SOURCE_PORT | (qp->entropy ? qp->entropy : qp->number);
     uint8_t frame[WIRE_MAX_ROCE_FRAME_SIZE];
 
     if (port_is_congested(qp->card, path->remote_mac))
         return -EAGAIN;
-    if (unlikely(qp->card->tap) && !qp->card->tap->is_emitting)
-        return card_tap_transmit(qp->card->tap, qp->number, path, packet, pieces, piece_count);
     port_send(qp, frame, wire_frame_encode(path, source_port, packet, pieces, piece_count, frame),
               true);
     return 0;
@@ -36,11 +33,11 @@ static void hand_over(struct card *card, uint32_t number, const struct arrival *
 
     if (!qp || (qp->service == SERVICE_MLX && number != card->port.gsi_qp)) {
         log_packet("port: dropping a packet for QP %#x, which takes no RoCE", number);
-        card->statistics.engine.no_receiver++;
+        card->shard->hca.counters->no_receiver++;
         return;
     }
     statistics_count_for_qp(&card->statistics, qp->counter, RECEIVED, arrival->size);
-    hca_receive(&qp->engine, &arrival->packet, &arrival->path, NULL);
+    hca_receive(&qp->engine.hca, &arrival->packet, &arrival->path, NULL);
 }
 
 static void hand_to_group(struct card *card, struct members members, const struct arrival *arrival,
@@ -50,7 +47,7 @@ static void hand_to_group(struct card *card, struct members members, const struc
         (arrival->packet.opcode & WIRE_TRANSPORT_MASK) != WIRE_UD)
         return;
     for (uint32_t i = 0; i < members.count; i++) {
-        struct member member = steering_member(members, i);
+        struct group_member member = steering_member(members, i);
 
         if (!member.blocks_loopback || member.qpn != sender)
             hand_over(card, member.qpn, arrival);
@@ -69,8 +66,9 @@ bool roce_receive(struct card *card, const struct wire_frame *frame, const uint8
 
     if (wire_gid_is_multicast(destination))
         members = steering_find_gid(&card->steering, destination);
-    if (!members.count && !(port_has_mac(&card->port, bytes) &&
-                            port_has_gid(&card->port, destination, arrival.path.roce_version))) {
+    if (!members.count &&
+        !(port_has_mac(&card->port, bytes) &&
+          port_find_gid(&card->roce_port, destination, arrival.path.roce_version) >= 0)) {
         log_packet("port: a RoCE frame is for another MAC or GID");
         return false;
     }
@@ -80,7 +78,7 @@ bool roce_receive(struct card *card, const struct wire_frame *frame, const uint8
     if (error) {
         log_error("port: dropping a RoCE frame whose %s",
                   error == -EILSEQ ? "ICRC is wrong" : "headers are malformed");
-        card->statistics.engine.port_rcv_errors++;
+        card->shard->hca.counters->port_rcv_errors++;
     } else if (members.count) {
         hand_to_group(card, members, &arrival, sender);
     } else {

@@ -3,10 +3,7 @@
 
 #include "card/mlx4/card.h"
 
-/* See hca_link.transmit. */
-int roce_transmit(struct hca_qp *engine, const struct wire_path *path,
-                  const struct wire_packet *packet, const struct iovec *pieces,
-                  unsigned piece_count);
+link_send roce_transmit;
 
 /*
  * Takes in a frame if it is RoCE for this port; otherwise returns false. `sender` is the QP of ours

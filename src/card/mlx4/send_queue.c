@@ -34,13 +34,13 @@ static uint32_t size_of(const uint8_t *control)
 
 int send_queue_take(struct card *card, struct send_queue *queue, uint32_t oldest)
 {
-    const struct ring *ring = &queue->ring;
+    const struct guest_ring *ring = &queue->ring;
 
     if (!queue->credit)
         return 0;
 
     uint32_t credit = queue->credit;
-    const uint8_t *first = ring_entry(card, ring, queue->counter, false);
+    const uint8_t *first = guest_ring_entry(card, ring, queue->counter, false);
 
     queue->credit = 0;
     if (!first)
@@ -63,7 +63,7 @@ int send_queue_take(struct card *card, struct send_queue *queue, uint32_t oldest
         return -1;
     }
     for (uint32_t i = 0; i < strides; i++) {
-        const uint8_t *part = ring_entry(card, ring, queue->counter + i, false);
+        const uint8_t *part = guest_ring_entry(card, ring, queue->counter + i, false);
 
         if (!part)
             return -1;

@@ -55,7 +55,7 @@ struct wqe {
 };
 
 struct send_queue {
-    struct ring ring;
+    struct guest_ring ring;
     uint8_t *copy;      /* of the ring's WQEs that are taken */
     uint32_t *counters; /* where each of them starts */
     uint32_t taken;     /* in WQEs */

@@ -14,7 +14,7 @@ enum {
 enum { WQE_NEXT = 2, END_OF_LIST_KEY = 0x100 };
 
 struct srq {
-    struct ring ring;
+    struct guest_ring ring;
     uint64_t record;
     uint32_t pd;
     uint16_t next; /* the WQE at the head of the list */
@@ -39,7 +39,7 @@ void receive_read(struct receive *receive, const uint8_t *segments, uint32_t siz
 
 uint16_t receive_count(struct card *card, uint64_t record, uint16_t taken)
 {
-    const uint8_t *posted = dma_at(&card->dma, record & ~3ULL, sizeof(uint32_t), false);
+    const uint8_t *posted = dma_at(&card->function.dma, record & ~3ULL, sizeof(uint32_t), false);
 
     return posted ? dma_acquire_be32(posted) - taken : 0;
 }
@@ -48,8 +48,8 @@ enum status srq_create(struct card *card, struct command *command)
 {
     const uint8_t *context = command->in;
     struct srq srq = {
-        .ring = ring_from_context(context + CONTEXT_PAGES, context[CONTEXT_LOG_SIZE] & 0xf,
-                                  SEGMENT_SIZE << (context[CONTEXT_LOG_STRIDE] & 7)),
+        .ring = guest_ring_from_context(context + CONTEXT_PAGES, context[CONTEXT_LOG_SIZE] & 0xf,
+                                        SEGMENT_SIZE << (context[CONTEXT_LOG_STRIDE] & 7)),
         .record = load_be64(context + CONTEXT_RECORD),
         .pd = load_be24(context + CONTEXT_PD),
     };
@@ -61,7 +61,7 @@ enum status srq_create(struct card *card, struct command *command)
         return command_refuse(command, STATUS_EXCEEDS_LIMIT,
                               "%u WQEs of %u bytes: the limits are %d and %d", srq.ring.size,
                               srq.ring.stride, 1 << LOG_MAX_WQES, MAX_RECEIVE_WQE_SIZE);
-    if (!dma_at(&card->dma, srq.record, sizeof(uint32_t), false))
+    if (!dma_at(&card->function.dma, srq.record, sizeof(uint32_t), false))
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "the doorbell record at %#" PRIx64 " is not in the guest's memory",
                               srq.record);
@@ -125,7 +125,7 @@ bool srq_claim(struct card *card, uint32_t number, struct receive *receive)
     if (!posted || srq->broken)
         return false;
 
-    const uint8_t *wqe = ring_entry(card, &srq->ring, srq->next, false);
+    const uint8_t *wqe = guest_ring_entry(card, &srq->ring, srq->next, false);
 
     if (!wqe) {
         log_error("SRQ %#x cannot be read and stops: %s", number, card->fault);

@@ -77,6 +77,7 @@ enum status statistics_report_diagnostics(struct card *card, struct command *com
 {
     enum { TRANSPORT_ERRORS = 2 };
     const struct statistics *all = &card->statistics;
+    const struct port_counters *now = card->shard->hca.counters, *start = &all->at_start;
     const uint32_t *receives = all->errors[RECEIVED], *sends = all->errors[SENT];
     const struct {
         uint16_t offset;
@@ -99,12 +100,12 @@ enum status statistics_report_diagnostics(struct card *card, struct command *com
         {0x054, sends[HCA_REMOTE_OPERATION_ERROR]},
         {0x05c, sends[HCA_RETRIES_EXCEEDED]},
         {0x064, sends[HCA_RNR_RETRIES_EXCEEDED]},
-        {0x068, all->engine.out_of_buffer},
-        {0x06c, all->engine.rnr_nak_retry_err},
-        {0x100, all->engine.out_of_sequence},
-        {0x104, all->engine.packet_seq_err},
-        {0x130, all->engine.duplicate_request},
-        {0x134, all->engine.local_ack_timeout_err},
+        {0x068, now->out_of_buffer - start->out_of_buffer},
+        {0x06c, now->rnr_nak_retry_err - start->rnr_nak_retry_err},
+        {0x100, now->out_of_sequence - start->out_of_sequence},
+        {0x104, now->packet_seq_err - start->packet_seq_err},
+        {0x130, now->duplicate_request - start->duplicate_request},
+        {0x134, now->local_ack_timeout_err - start->local_ack_timeout_err},
         {0x1a0, all->cq_overflows},
     };
 

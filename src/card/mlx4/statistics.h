@@ -25,7 +25,7 @@ struct statistics {
     uint32_t bad_lengths, missed_receives, dropped_sends;
     struct traffic sets[COUNTER_SETS][SENT + 1];
 
-    struct port_counters engine;
+    struct port_counters at_start;                           /* the engine's own, at INIT_HCA */
     uint32_t errors[SENT + 1][HCA_RNR_RETRIES_EXCEEDED + 1]; /* completions, by status */
     uint32_t invalid_requests, access_violations, cq_overflows;
 };

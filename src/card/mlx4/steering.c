@@ -67,11 +67,11 @@ static struct members members_of(const uint8_t *entry)
                  : (struct members){0};
 }
 
-struct member steering_member(struct members members, uint32_t index)
+struct group_member steering_member(struct members members, uint32_t index)
 {
     const uint8_t *word = members.words + index * sizeof(uint32_t);
 
-    return (struct member){load_be24(word + 1), word[0] & MEMBER_BLOCKS_LOOPBACK};
+    return (struct group_member){load_be24(word + 1), word[0] & MEMBER_BLOCKS_LOOPBACK};
 }
 
 static enum status describe(struct command *command, const uint8_t *entry)

@@ -19,7 +19,7 @@ struct members {
     const uint8_t *words;
 };
 
-struct member {
+struct group_member {
     uint32_t qpn;
     bool blocks_loopback; /* it does not get what it sent itself */
 };
@@ -33,4 +33,4 @@ command_handler steering_hash, steering_read, steering_write;
 /* What these return is good until the next command. */
 struct members steering_find_gid(const struct steering *steering, const struct wire_gid *gid);
 struct members steering_find_mac(const struct steering *steering, const uint8_t mac[WIRE_MAC_SIZE]);
-struct member steering_member(struct members members, uint32_t index);
+struct group_member steering_member(struct members members, uint32_t index);

@@ -1,10 +1,12 @@
 #include "card/pci/vfio_user.h"
 
-#include "card/mlx4/pci.h"
+#include "base/bytes.h"
+#include "base/log.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <linux/vfio.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -61,7 +63,7 @@ static int map_memory(struct vfio_user *client, uint8_t *body)
     uint64_t size = load_le64(body + 24);
 
     if (client->fd_count)
-        return dma_map(&client->card->dma, address, size, client->fds[0], offset, writable);
+        return dma_map(&client->function->dma, address, size, client->fds[0], offset, writable);
 
     /* ROMs and frame buffers come without a file too, and no driver needs those. */
     if (address == 0)
@@ -73,9 +75,9 @@ static int map_memory(struct vfio_user *client, uint8_t *body)
 static int unmap_memory(struct vfio_user *client, uint8_t *body)
 {
     if (load_le32(body + 4) & UNMAP_ALL)
-        dma_unmap(&client->card->dma, 0, UINT64_MAX);
+        dma_unmap(&client->function->dma, 0, UINT64_MAX);
     else
-        dma_unmap(&client->card->dma, load_le64(body + 8), load_le64(body + 16));
+        dma_unmap(&client->function->dma, load_le64(body + 8), load_le64(body + 16));
     return DMA_UNMAP_SIZE;
 }
 
@@ -91,9 +93,8 @@ static int describe_device(struct vfio_user *client, uint8_t *body)
 
 static int describe_region(struct vfio_user *client, uint8_t *body)
 {
-    uint32_t region = load_le32(body + 8), size = pci_region_size(region);
+    uint32_t region = load_le32(body + 8), size = client->function->ops->region_size(region);
 
-    (void)client;
     if (region >= VFIO_PCI_NUM_REGIONS)
         return -EINVAL;
     memset(body, 0, REGION_INFO_SIZE);
@@ -144,9 +145,9 @@ static void connect_interrupts(struct vfio_user *client, uint32_t kind, uint32_t
         int fd = take_descriptor(client, i);
 
         if (kind == VFIO_PCI_INTX_IRQ_INDEX)
-            interrupts_connect_line(&client->card->interrupts, fd);
+            interrupts_connect_line(&client->function->interrupts, fd);
         else
-            interrupts_connect_vector(&client->card->interrupts, first + i, fd);
+            interrupts_connect_vector(&client->function->interrupts, first + i, fd);
     }
 }
 
@@ -154,7 +155,7 @@ static void disable_interrupts(struct vfio_user *client, uint32_t kind)
 {
     connect_interrupts(client, kind, 0, count_interrupts(kind));
     if (kind == VFIO_PCI_INTX_IRQ_INDEX)
-        interrupts_connect_unmask(&client->card->interrupts, -1);
+        interrupts_connect_unmask(&client->function->interrupts, -1);
 }
 
 /* Signalling one in place of an eventfd could block the card, or raise SIGPIPE. */
@@ -183,11 +184,11 @@ static int set_interrupts(struct vfio_user *client, uint8_t *body)
     else if (flags == (VFIO_IRQ_SET_DATA_NONE | VFIO_IRQ_SET_ACTION_TRIGGER) && count == 0)
         disable_interrupts(client, kind);
     else if (flags == (VFIO_IRQ_SET_DATA_NONE | VFIO_IRQ_SET_ACTION_MASK) && is_line)
-        interrupts_mask_line(&client->card->interrupts, true);
+        interrupts_mask_line(&client->function->interrupts, true);
     else if (flags == (VFIO_IRQ_SET_DATA_NONE | VFIO_IRQ_SET_ACTION_UNMASK) && is_line)
-        interrupts_mask_line(&client->card->interrupts, false);
+        interrupts_mask_line(&client->function->interrupts, false);
     else if (flags == (VFIO_IRQ_SET_DATA_EVENTFD | VFIO_IRQ_SET_ACTION_UNMASK) && is_line)
-        interrupts_connect_unmask(&client->card->interrupts, take_descriptor(client, 0));
+        interrupts_connect_unmask(&client->function->interrupts, take_descriptor(client, 0));
     else
         return -ENOTSUP;
     return 0;
@@ -198,14 +199,15 @@ static int access_region(struct vfio_user *client, uint8_t *body, bool writing)
     uint64_t offset = load_le64(body);
     uint32_t region = load_le32(body + 8), size = load_le32(body + 12);
 
-    if (size > VFIO_USER_MAX_DATA || !range_fits(offset, size, pci_region_size(region)) ||
+    if (size > VFIO_USER_MAX_DATA ||
+        !range_fits(offset, size, client->function->ops->region_size(region)) ||
         (writing && client->received < HEADER_SIZE + ACCESS_SIZE + size))
         return -EINVAL;
     if (writing) {
-        pci_write(client->card, region, offset, body + ACCESS_SIZE, size);
+        client->function->ops->write(client->function, region, offset, body + ACCESS_SIZE, size);
         return ACCESS_SIZE;
     }
-    pci_read(client->card, region, offset, body + ACCESS_SIZE, size);
+    client->function->ops->read(client->function, region, offset, body + ACCESS_SIZE, size);
     return ACCESS_SIZE + size;
 }
 
@@ -223,7 +225,7 @@ static int reset_device(struct vfio_user *client, uint8_t *body)
 {
     (void)body;
     log_call("reset: by the machine");
-    pci_reset(client->card);
+    client->function->ops->reset(client->function);
     return 0;
 }
 
@@ -350,8 +352,8 @@ void vfio_user_close(struct vfio_user *client)
     forget_message(client);
     close(client->socket);
     client->socket = -1;
-    pci_reset(client->card);
-    dma_unmap(&client->card->dma, 0, UINT64_MAX);
+    client->function->ops->reset(client->function);
+    dma_unmap(&client->function->dma, 0, UINT64_MAX);
     disable_interrupts(client, VFIO_PCI_INTX_IRQ_INDEX);
     disable_interrupts(client, VFIO_PCI_MSIX_IRQ_INDEX);
 }

@@ -1,15 +1,15 @@
 /* The server's side of vfio-user, by which a virtual machine reaches a PCI device over a socket. */
 #pragma once
 
-#include "card/mlx4/card.h"
+#include "card/pci/function.h"
 
 #define VFIO_USER_MAX_FDS  8
 #define VFIO_USER_MAX_DATA 4096
 
-/* One client. Set `socket` and `card`, and zero the rest. */
+/* One client. Set `socket` and `function`, and zero the rest. */
 struct vfio_user {
     int socket;
-    struct card *card;
+    struct pci_function *function;
 
     /* The message that is arriving. */
     size_t received;

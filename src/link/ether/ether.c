@@ -1,6 +1,7 @@
 #include "link/ether/ether.h"
 
 #include "base/log.h"
+#include "link/ether/queue.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -8,6 +9,7 @@
 #include <linux/if_tun.h>
 #include <net/if.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
@@ -17,6 +19,15 @@
 #include <unistd.h>
 
 enum { TAP_BATCH = 64 };
+
+struct ether {
+    struct link link;
+    struct watch watch;  /* its descriptor is -1 once the link is broken for good */
+    bool is_waiting;     /* that listens for the cable's other end */
+    bool waits_for_room; /* and is watched for writing */
+    const char *path;
+    struct ether_queue in, out;
+};
 
 static int connect_or_listen(int fd, const struct sockaddr_un *address, bool *listening)
 {
@@ -62,133 +73,239 @@ int ether_meet(const char *path, bool *listening)
     return error ? error : fd;
 }
 
-int ether_plug_cable(struct ether *ether, const char *path)
+static struct ether *ether_of(struct link *link)
 {
-    int fd = ether_meet(path, &ether->waiting);
-
-    ether->kind = ETHER_CABLE;
-    ether->path = path;
-    ether->fd = MAX(fd, -1);
-    return MIN(fd, 0);
+    return container_of(link, struct ether, link);
 }
 
-int ether_plug_tap(struct ether *ether, const char *name)
+static void unplug(struct ether *ether)
+{
+    if (ether->watch.fd < 0)
+        return;
+    if (ether->is_waiting)
+        unlink(ether->path);
+    watch_remove(&ether->link.owner->watches, &ether->watch);
+    close(ether->watch.fd);
+    ether->watch.fd = -1;
+    ether->is_waiting = ether->waits_for_room = false;
+    ether->in.start = ether->in.end;
+    ether->out.start = ether->out.end;
+}
+
+/* Takes a descriptor, or passes a negative errno through. */
+static int plug(struct ether *ether, int fd)
+{
+    ether->watch.fd = MAX(fd, -1);
+    return fd < 0 ? fd : watch_add(&ether->link.owner->watches, &ether->watch);
+}
+
+static bool has_carrier(struct link *link)
+{
+    return ether_of(link)->watch.fd >= 0 && !ether_of(link)->is_waiting;
+}
+
+static bool has_room(struct link *link, const struct wire_path *path, uint32_t length)
+{
+    (void)path, (void)length;
+    return !ether_queue_is_congested(&ether_of(link)->out);
+}
+
+static void close_link(struct link *link)
+{
+    unplug(ether_of(link));
+    free(ether_of(link));
+}
+
+static void deliver(struct ether *ether, const uint8_t *frame, size_t size)
+{
+    ether->link.owner->upcalls->deliver_frame(ether->link.owner, frame, size);
+}
+
+static void give_up(struct ether *ether, int error)
+{
+    unplug(ether);
+    log_error("%s: the link is down for good: %s", ether->path ?: "the cable", strerror(-error));
+}
+
+static int send_on_cable(struct link *link, const uint8_t *frame, size_t size)
+{
+    uint8_t *place = has_carrier(link) ? ether_queue_add(&ether_of(link)->out, size) : NULL;
+
+    if (!place)
+        return -ENOBUFS;
+    memcpy(place, frame, size);
+    return 0;
+}
+
+/* A broken cable is dealt with when it is read. */
+static void flush_cable(struct link *link)
+{
+    struct ether *ether = ether_of(link);
+
+    if (ether_queue_size(&ether->out))
+        ether_queue_write(&ether->out, ether->watch.fd);
+    if (ether->waits_for_room != (ether_queue_size(&ether->out) > 0)) {
+        ether->waits_for_room = !ether->waits_for_room;
+        watch_writing(&link->owner->watches, &ether->watch, ether->waits_for_room);
+    }
+}
+
+static void accept_other_end(struct ether *ether)
+{
+    int fd = accept4(ether->watch.fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+
+    if (fd < 0)
+        return;
+    unplug(ether);
+
+    int error = plug(ether, fd);
+
+    if (error)
+        give_up(ether, error);
+}
+
+static void read_cable(struct watch *watch)
+{
+    struct ether *ether = container_of(watch, struct ether, watch);
+    uint8_t *frame;
+
+    if (ether->is_waiting) {
+        accept_other_end(ether);
+        return;
+    }
+
+    int result = ether_queue_read(&ether->in, watch->fd);
+
+    while (result >= 0 && (result = ether_queue_peek(&ether->in, &frame)) >= 0) {
+        ether_queue_pop(&ether->in);
+        deliver(ether, frame, result);
+    }
+    if (result == -EAGAIN)
+        return;
+    if (result == -EMSGSIZE)
+        log_error("%s: the other end does not send Ethernet frames", ether->path ?: "the cable");
+    unplug(ether);
+    if (result != -EMSGSIZE && ether->path)
+        result = plug(ether, ether_meet(ether->path, &ether->is_waiting));
+    if (result)
+        give_up(ether, result);
+}
+
+static int send_on_tap(struct link *link, const uint8_t *frame, size_t size)
+{
+    return write(ether_of(link)->watch.fd, frame, size) < 0 ? -EIO : 0;
+}
+
+static void read_tap(struct watch *watch)
+{
+    struct ether *ether = container_of(watch, struct ether, watch);
+    ssize_t size = 0;
+
+    for (int i = 0;
+         i < TAP_BATCH && (size = read(watch->fd, ether->in.bytes, ETHER_MAX_FRAME_SIZE)) >= 0; i++)
+        deliver(ether, ether->in.bytes, MIN(size, ETHER_MAX_FRAME_SIZE));
+    if (size < 0 && errno != EAGAIN)
+        give_up(ether, -errno);
+}
+
+static int open_tap(const char *name)
 {
     struct ifreq request = {.ifr_flags = IFF_TAP | IFF_NO_PI};
 
     if (strlen(name) >= IFNAMSIZ || !if_nametoindex(name))
         return -ENODEV;
     snprintf(request.ifr_name, IFNAMSIZ, "%s", name);
-    ether->kind = ETHER_TAP;
-    ether->path = name;
-    ether->fd = open("/dev/net/tun", O_RDWR | O_NONBLOCK | O_CLOEXEC);
-    if (ether->fd < 0)
-        return -errno;
 
+    int fd = open("/dev/net/tun", O_RDWR | O_NONBLOCK | O_CLOEXEC);
+
+    if (fd < 0)
+        return -errno;
     /* An earlier user may have left offloads on, and we want finished frames. */
-    if (ioctl(ether->fd, TUNSETIFF, &request) == 0 && ioctl(ether->fd, TUNSETOFFLOAD, 0) == 0)
-        return 0;
+    if (ioctl(fd, TUNSETIFF, &request) == 0 && ioctl(fd, TUNSETOFFLOAD, 0) == 0)
+        return fd;
 
     int error = -errno;
 
-    ether_unplug(ether);
+    close(fd);
     return error;
 }
 
-void ether_unplug(struct ether *ether)
+static int send_to_nothing(struct link *link, const uint8_t *frame, size_t size)
 {
-    if (ether->kind == ETHER_NOTHING || ether->fd < 0)
-        return;
-    if (ether->waiting)
-        unlink(ether->path);
-    close(ether->fd);
-    ether->fd = -1;
-    ether->waiting = false;
-    ether->in.start = ether->in.end;
-    ether->out.start = ether->out.end;
+    (void)link, (void)frame, (void)size;
+    return 0;
 }
 
-bool ether_has_carrier(const struct ether *ether)
+static bool is_always_up(struct link *link)
 {
-    return ether->kind == ETHER_NOTHING || (ether->fd >= 0 && !ether->waiting);
+    (void)link;
+    return true;
 }
 
-bool ether_send(struct ether *ether, const uint8_t *frame, size_t size)
+static struct ether *create(struct link_owner *owner, const struct link_ops *ops,
+                            void (*ready)(struct watch *watch), const char *path)
 {
-    if (ether->kind == ETHER_NOTHING)
-        return true;
-    if (!ether_has_carrier(ether))
-        return false;
-    if (ether->kind == ETHER_TAP)
-        return write(ether->fd, frame, size) >= 0;
+    struct ether *ether = calloc(1, sizeof(*ether));
 
-    uint8_t *place = ether_queue_add(&ether->out, size);
-
-    if (place)
-        memcpy(place, frame, size);
-    return place;
-}
-
-void ether_flush(struct ether *ether)
-{
-    /* A broken cable is dealt with when it is read. */
-    if (ether_queue_size(&ether->out))
-        ether_queue_write(&ether->out, ether->fd);
-}
-
-struct pollfd ether_pollfd(const struct ether *ether)
-{
-    return (struct pollfd){
-        .fd = ether->kind == ETHER_NOTHING ? -1 : ether->fd,
-        .events = POLLIN | (ether_queue_size(&ether->out) ? POLLOUT : 0),
-    };
-}
-
-static void accept_other_end(struct ether *ether)
-{
-    int fd = accept4(ether->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-
-    if (fd < 0)
-        return;
-    ether_unplug(ether);
-    ether->fd = fd;
-}
-
-static void recover(struct ether *ether, int error)
-{
-    if (error == -EMSGSIZE)
-        log_error("%s: the other end does not send Ethernet frames", ether->path);
-    ether_unplug(ether);
-    if (ether->kind == ETHER_CABLE && error != -EMSGSIZE)
-        error = ether_plug_cable(ether, ether->path);
-    if (error)
-        log_error("%s: the link is down for good: %s", ether->path, strerror(-error));
-}
-
-void ether_receive(struct ether *ether, void (*receive)(void *context, uint8_t *frame, size_t size),
-                   void *context)
-{
-    uint8_t *frame = ether->in.bytes;
-    int result = 0;
-
-    if (ether->waiting) {
-        accept_other_end(ether);
-    } else if (ether->kind == ETHER_TAP) {
-        for (int i = 0; i < TAP_BATCH && result >= 0; i++) {
-            ssize_t size = read(ether->fd, frame, ETHER_MAX_FRAME_SIZE);
-
-            if (size < 0)
-                result = -errno;
-            else
-                receive(context, frame, MIN(size, ETHER_MAX_FRAME_SIZE));
-        }
-    } else {
-        result = ether_queue_read(&ether->in, ether->fd);
-        while (result >= 0 && (result = ether_queue_peek(&ether->in, &frame)) >= 0) {
-            ether_queue_pop(&ether->in);
-            receive(context, frame, result);
-        }
+    if (ether) {
+        ether->link = (struct link){.ops = ops, .owner = owner};
+        ether->watch = (struct watch){-1, ready};
+        ether->path = path;
     }
-    if (result < 0 && result != -EAGAIN)
-        recover(ether, result);
+    return ether;
+}
+
+static int finish_opening(struct ether *ether, int error, struct link **link)
+{
+    if (error)
+        close_link(&ether->link);
+    else
+        *link = &ether->link;
+    return error;
+}
+
+static const struct link_ops cable_ops = {.send_frame = send_on_cable,
+                                          .has_room = has_room,
+                                          .has_carrier = has_carrier,
+                                          .flush = flush_cable,
+                                          .close = close_link};
+
+int ether_open_cable(struct link_owner *owner, const char *path, struct link **link)
+{
+    struct ether *ether = create(owner, &cable_ops, read_cable, path);
+
+    return ether ? finish_opening(ether, plug(ether, ether_meet(path, &ether->is_waiting)), link)
+                 : -ENOMEM;
+}
+
+int ether_open_socket(struct link_owner *owner, int socket, struct link **link)
+{
+    struct ether *ether = create(owner, &cable_ops, read_cable, NULL);
+
+    return ether ? finish_opening(ether, plug(ether, socket), link) : -ENOMEM;
+}
+
+int ether_open_tap(struct link_owner *owner, const char *name, struct link **link)
+{
+    static const struct link_ops ops = {.send_frame = send_on_tap,
+                                        .has_room = has_room,
+                                        .has_carrier = has_carrier,
+                                        .close = close_link};
+    struct ether *ether = create(owner, &ops, read_tap, name);
+
+    if (!ether)
+        return -ENOMEM;
+    ether->link.is_lossy = true;
+    return finish_opening(ether, plug(ether, open_tap(name)), link);
+}
+
+int ether_open_nothing(struct link_owner *owner, struct link **link)
+{
+    static const struct link_ops ops = {.send_frame = send_to_nothing,
+                                        .has_room = has_room,
+                                        .has_carrier = is_always_up,
+                                        .close = close_link};
+    struct ether *ether = create(owner, &ops, NULL, NULL);
+
+    return ether ? finish_opening(ether, 0, link) : -ENOMEM;
 }

@@ -1,48 +1,24 @@
 /*
- * What an Ethernet port is plugged into: a cable to another process, a tap, or nothing.
+ * The links for Ethernet frames: a cable to another process, a tap, or nothing.
  *
  * A cable is a Unix stream socket that carries each frame after its length, as QEMU's
  * `-netdev stream` does. Its ends are alike: the first to arrive waits at the path for the second.
- * It loses nothing unless the sender ignores congestion.
+ * It loses nothing unless the sender ignores `has_room`. A tap may lose frames.
  */
 #pragma once
 
-#include "link/ether/queue.h"
+#include "link/link.h"
 
-#include <poll.h>
-
-enum ether_kind { ETHER_NOTHING, ETHER_CABLE, ETHER_TAP };
-
-/* All zeroes is plugged into nothing: it has a carrier, and frames vanish. */
-struct ether {
-    enum ether_kind kind;
-    int fd;       /* -1 once it is broken for good */
-    bool waiting; /* `fd` listens for the cable's other end */
-    const char *path;
-    struct ether_queue in, out;
-};
-
-/* These return 0 or a negative errno. `path` must outlive the port. The tap must exist. */
-int ether_plug_cable(struct ether *ether, const char *path);
-int ether_plug_tap(struct ether *ether, const char *name);
-void ether_unplug(struct ether *ether);
-
-bool ether_has_carrier(const struct ether *ether);
-
-/* Queues a frame. Returns false if it had to be dropped. */
-bool ether_send(struct ether *ether, const uint8_t *frame, size_t size);
-
-/* Sends what is queued, as far as that needs no waiting. */
-void ether_flush(struct ether *ether);
-
-struct pollfd ether_pollfd(const struct ether *ether);
-
-/*
- * Call when the descriptor is readable: passes a batch of frames to `receive`, which may change
- * them, and may send. The carrier may come or go.
+/* These return 0 or a negative errno. The path or name must outlive the link. The tap must exist.
  */
-void ether_receive(struct ether *ether, void (*receive)(void *context, uint8_t *frame, size_t size),
-                   void *context);
+int ether_open_cable(struct link_owner *owner, const char *path, struct link **link);
+int ether_open_tap(struct link_owner *owner, const char *name, struct link **link);
+
+/* A cable on a connected socket, which it takes. When that breaks, the link is down for good. */
+int ether_open_socket(struct link_owner *owner, int socket, struct link **link);
+
+/* A link to nothing: it has a carrier, and frames vanish. */
+int ether_open_nothing(struct link_owner *owner, struct link **link);
 
 /*
  * A stream socket for `path`: connected to the process that listens there or, if none does,

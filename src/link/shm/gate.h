@@ -7,19 +7,7 @@
  */
 #pragma once
 
-#include "base/util.h"
-
-#include <stdatomic.h>
-#include <sys/types.h>
-#include <sys/uio.h>
-
-struct gate {
-    _Alignas(2 * CACHE_LINE) atomic_uint state;
-    pid_t thread;
-    uint32_t key, qpn;
-    uint32_t mapped_length; /* of a copy by memcpy; otherwise 0 */
-    struct iovec remote[2]; /* the body, and the last word */
-};
+#include "fabric/layout.h"
 
 struct gate_copy {
     pid_t owner;

@@ -35,7 +35,6 @@ enum {
     SLOTS_AHEAD = 2,
 };
 
-_Static_assert(sizeof(struct ring_slot) == CACHE_LINE, "a slot is one cache line");
 _Static_assert(sizeof(struct wire_path) <= PATH_ROOM, "a path fits its room");
 _Static_assert(WIRE_MAX_HEADERS_SIZE + sizeof(struct tail_place) <= BODY_SIZE,
                "headers fit a slot");
@@ -228,7 +227,7 @@ bool ring_send_small(struct ring_producer *producer, const struct wire_packet *p
 }
 
 int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
-              const struct ring_envelope *envelope, const struct iovec *pieces,
+              const struct link_envelope *envelope, const struct iovec *pieces,
               unsigned piece_count)
 {
     bool is_held = is_ack(packet) && !envelope->path;
@@ -281,7 +280,7 @@ int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
 /* A packet out of a slot, with the copies that it points to. */
 struct unpacked {
     struct wire_packet packet;
-    struct ring_envelope envelope;
+    struct link_envelope envelope;
     struct wire_path path;
     struct reference_record record;
 };
@@ -333,11 +332,11 @@ static ALWAYS_INLINE bool unpack(const struct ring *ring, const uint8_t *bytes, 
 /* Returns the bytes of payload. */
 static ALWAYS_INLINE uint32_t deliver_packet(const struct ring *ring, const uint8_t *bytes,
                                              size_t size, uint8_t flags, uint16_t target,
-                                             ring_deliver *deliver, void *context)
+                                             link_deliver *deliver, void *context)
 {
     struct unpacked out;
 
-    out.envelope = (struct ring_envelope){.target = target, .is_relayed = flags & IS_RELAYED};
+    out.envelope = (struct link_envelope){.target = target, .is_relayed = flags & IS_RELAYED};
     if (unlikely(!unpack(ring, bytes, size, flags, &out))) {
         deliver(context, NULL, &out.envelope);
         return 0;
@@ -348,14 +347,14 @@ static ALWAYS_INLINE uint32_t deliver_packet(const struct ring *ring, const uint
 
 static OUT_OF_LINE uint32_t deliver_with_flags(const struct ring *ring,
                                                const struct ring_slot *slot, size_t start,
-                                               size_t size, ring_deliver *deliver, void *context)
+                                               size_t size, link_deliver *deliver, void *context)
 {
     return deliver_packet(ring, slot->body + start, size, slot->flags, slot->packet_target, deliver,
                           context);
 }
 
 static uint32_t deliver_slot(const struct ring *ring, const struct ring_slot *slot,
-                             ring_deliver *deliver, void *context)
+                             link_deliver *deliver, void *context)
 {
     size_t start = 0;
 
@@ -373,7 +372,7 @@ static uint32_t deliver_slot(const struct ring *ring, const struct ring_slot *sl
     return deliver_packet(ring, slot->body + start, size, 0, slot->packet_target, deliver, context);
 }
 
-unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, ring_deliver *deliver,
+unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_deliver *deliver,
                       void *context)
 {
     struct ring *ring = consumer->ring;

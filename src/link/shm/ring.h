@@ -7,41 +7,10 @@
  */
 #pragma once
 
-#include "wire/address.h"
-#include "wire/packet.h"
+#include "link/link.h"
 
-#include <stdatomic.h>
-#include <sys/uio.h>
-
-#define RING_SLOTS     256
-#define RING_DATA_SIZE (256U << 10)
 #define RING_MAX_BURST (32U << 10) /* the largest payload */
 #define RING_ACK_SIZE  16
-
-struct ring_slot {
-    _Alignas(CACHE_LINE) _Atomic uint16_t sequence;
-    uint8_t flags;
-    uint8_t size; /* of what is used of `body` */
-    uint16_t ack_target, packet_target;
-    uint8_t body[CACHE_LINE - 8];
-};
-
-/* All zeroes is an empty ring. */
-struct ring {
-    _Alignas(2 * CACHE_LINE) atomic_uint consumed;
-    atomic_bool producer_waits;                         /* for room */
-    _Alignas(2 * CACHE_LINE) atomic_bool ack_is_coming; /* the producer holds one back */
-    _Alignas(2 * CACHE_LINE) struct ring_slot slots[RING_SLOTS];
-    uint8_t data[RING_DATA_SIZE];
-};
-
-/* What travels beside a packet. */
-struct ring_envelope {
-    const struct wire_path *path; /* as the receiver sees it; NULL for a connected QP */
-    uint16_t target;              /* a hash of the destination GID */
-    bool is_relayed;              /* passed on by the process that owns the QP */
-    bool is_urgent;               /* may use the room that is kept back from ordinary packets */
-};
 
 struct ring_producer {
     struct ring *ring;
@@ -63,7 +32,7 @@ bool ring_has_room(struct ring_producer *producer, uint32_t length, bool is_urge
 
 /* Returns 0 or -EAGAIN. An ACK is held back to share a slot, until ring_flush() at the latest. */
 int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
-              const struct ring_envelope *envelope, const struct iovec *pieces,
+              const struct link_envelope *envelope, const struct iovec *pieces,
               unsigned piece_count);
 void ring_flush(struct ring_producer *producer);
 
@@ -77,12 +46,8 @@ bool ring_send_small(struct ring_producer *producer, const struct wire_packet *p
 /* Whether the consumer is done with all that was sent when `produced` had this value. */
 bool ring_has_passed(struct ring_producer *producer, uint32_t produced);
 
-/* `packet` is NULL for a malformed one. */
-typedef void ring_deliver(void *context, const struct wire_packet *packet,
-                          const struct ring_envelope *envelope);
-
 /* Delivers up to `budget` slots, or fewer if they are bulky. Returns how many. */
-unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, ring_deliver *deliver,
+unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_deliver *deliver,
                       void *context);
 
 static inline bool ring_has_packet(const struct ring_consumer *consumer)

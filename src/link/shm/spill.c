@@ -50,7 +50,7 @@ static bool decode(const struct record *record, const uint8_t *bytes, struct wir
            !(packet->burst_mtu & (packet->burst_mtu - 1));
 }
 
-void spill_receive(struct spill *spill, const struct ring_consumer *ring, ring_deliver *deliver,
+void spill_receive(struct spill *spill, const struct ring_consumer *ring, link_deliver *deliver,
                    void *context)
 {
     uint64_t extent = atomic_load(&spill->extent);
@@ -67,7 +67,7 @@ void spill_receive(struct spill *spill, const struct ring_consumer *ring, ring_d
         at += sizeof(record);
         record.size = MIN(record.size, end - at);
         deliver(context, decode(&record, spill->bytes + at, &packet) ? &packet : NULL,
-                &(struct ring_envelope){.target = record.target});
+                &(struct link_envelope){.target = record.target});
         at += record.size;
     }
     if (at != start)

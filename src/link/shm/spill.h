@@ -7,22 +7,12 @@
 
 #include "link/shm/ring.h"
 
-/* An ACK for every QP that a process can have, and as much again. */
-#define SPILL_SIZE (8U << 20)
-
-/* All zeroes is empty. */
-struct spill {
-    /* Bytes written in the high half, and read in the low: in one step both can return to 0. */
-    _Alignas(2 * CACHE_LINE) _Atomic uint64_t extent;
-    uint8_t bytes[SPILL_SIZE];
-};
-
 /* Puts a packet after all that the ring has now. Returns 0 or -EAGAIN. */
 int spill_send(struct spill *spill, struct ring_producer *ring, const struct wire_packet *packet,
                uint16_t target, const struct iovec *pieces, unsigned piece_count);
 
 /* Delivers those whose turn has come. */
-void spill_receive(struct spill *spill, const struct ring_consumer *ring, ring_deliver *deliver,
+void spill_receive(struct spill *spill, const struct ring_consumer *ring, link_deliver *deliver,
                    void *context);
 
 static inline bool spill_is_empty(const struct spill *spill)

@@ -41,7 +41,7 @@ void udp_filter_begin(struct udp_filter *filter)
         LOAD(BPF_W, DEST_QPN_WORD),
         COMPUTE(BPF_AND, WIRE_24_BITS),
         IF_EQUAL(WIRE_GSI_QPN, 2, 0),
-        COMPUTE(BPF_RSH, UDP_BLOCK_SHIFT),
+        COMPUTE(BPF_RSH, FABRIC_BLOCK_BITS),
         SKIP(12),
 
         LOAD(BPF_H, ATTRIBUTE),

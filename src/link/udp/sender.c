@@ -26,7 +26,7 @@ struct udp_sender {
     struct udp_train trains[MAX_TRAINS];
     unsigned next_lane;
     struct udp_lane lanes[LANES];
-    uint8_t lane_of_block[UDP_BLOCKS]; /* from 1 */
+    uint8_t lane_of_block[FABRIC_BLOCKS]; /* from 1 */
     uint8_t batch[FLUSH_SIZE + MAX_TRAIN_SIZE];
 };
 
@@ -171,7 +171,7 @@ void udp_withdraw(struct udp_sender *sender, const struct wire_gid *address, uin
     for (unsigned i = kept; i < sender->train_count; i++) {
         struct udp_train *train = &sender->trains[i];
 
-        if (train->block == qpn >> UDP_BLOCK_SHIFT &&
+        if (train->block == qpn >> FABRIC_BLOCK_BITS &&
             wire_gid_equal(&train->envelope.destination, address))
             withdraw_from_train(train, qpn);
         train->closed = true; /* it may no longer end where the batch does */
@@ -265,7 +265,7 @@ static bool gives_way(const struct udp_train *train, const struct wire_packet *p
 int udp_send(struct udp_sender *sender, const struct wire_path *path,
              const struct wire_packet *packet, const struct iovec *pieces, unsigned piece_count)
 {
-    uint32_t block = (packet->dest_qpn & WIRE_24_BITS) >> UDP_BLOCK_SHIFT;
+    uint32_t block = (packet->dest_qpn & WIRE_24_BITS) >> FABRIC_BLOCK_BITS;
     size_t size = wire_headers_size(packet->opcode) + packet->length +
                   wire_padding(packet->length) + WIRE_ICRC_SIZE;
 

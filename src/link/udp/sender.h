@@ -7,14 +7,11 @@
  */
 #pragma once
 
+#include "fabric/layout.h"
 #include "link/udp/socket.h"
 #include "wire/packet.h"
 
 #include <sys/uio.h>
-
-/* Packets for one block of QP numbers are for one process. */
-#define UDP_BLOCK_SHIFT 10
-#define UDP_BLOCKS      ((WIRE_24_BITS >> UDP_BLOCK_SHIFT) + 1)
 
 struct udp_sender;
 

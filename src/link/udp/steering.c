@@ -19,7 +19,6 @@
 #include <unistd.h>
 
 enum {
-    KEYS_PER_SEAT = 252,
     SPARE_PROBES = 8, /* for the sockets of processes that are dying */
     PROBE_SURVEY_OFFSET = 12,
     PROBE_SECRET_OFFSET = 16,
@@ -32,26 +31,15 @@ enum {
 #define FIRST_SURVEY_GAP (2 * MILLISECOND)
 #define LAST_SURVEY_GAP  (512 * MILLISECOND)
 
-/* Only its tenant writes a seat, but that anybody may end the tenancy of the dead. */
-struct udp_seat {
-    atomic_uint tenancy; /* odd while taken; the tenant holds a lock on the byte of its number */
-    atomic_bool holds_port;
-    atomic_uint socket_index;
-    atomic_uint key_count;
-    atomic_uint keys[KEYS_PER_SEAT];
-};
-
-/* All zeroes at first. Its file ends with the last seat that has been used. */
-struct udp_table {
-    _Atomic uint64_t secret;      /* tells our probes from datagrams off the network */
-    _Atomic uint64_t surveyed_at; /* when the latest finished survey began */
-    atomic_uint surveys;
-    atomic_uint changes;
-    atomic_uint seats_used; /* at one time or another */
-    struct udp_seat seats[UDP_MAX_SEATS];
-};
-
 static const struct udp_steering closed = {.socket.fd = -1, .departures = -1, .table_fd = -1};
+
+/* A process cannot see its own locks, so its shards note their seats here. A child has none. */
+static pid_t seated[UDP_MAX_SEATS];
+
+static bool is_ours(unsigned seat)
+{
+    return seated[seat] && seated[seat] == getpid();
+}
 
 static unsigned seats_used(const struct udp_table *table)
 {
@@ -83,7 +71,7 @@ static unsigned count_others(struct udp_steering *steering)
 
         if (seat == steering->seat || tenancy % 2 == 0)
             continue;
-        if (fcntl(steering->table_fd, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK)
+        if (!is_ours(i) && fcntl(steering->table_fd, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK)
             atomic_compare_exchange_strong(&seat->tenancy, &tenancy, tenancy + 1);
         count += has_socket(seat);
     }
@@ -101,7 +89,7 @@ static void build_filter(const struct udp_table *table, struct udp_filter *filte
         if (!has_socket(seat))
             continue;
         sockets++;
-        for (unsigned k = 0; k < seat->key_count && k < KEYS_PER_SEAT; k++)
+        for (unsigned k = 0; k < seat->key_count && k < UDP_KEYS_PER_SEAT; k++)
             udp_filter_add(filter, seat->keys[k], seat->socket_index);
     }
     udp_filter_end(filter, sockets);
@@ -164,6 +152,8 @@ static int take_seat(struct udp_steering *steering)
         struct udp_seat *seat = &table->seats[i];
         struct flock lock = lock_for(i);
 
+        if (is_ours(i))
+            continue;
         if (fcntl(steering->table_fd, F_SETLK, &lock)) {
             if (errno != EAGAIN && errno != EACCES)
                 return -errno;
@@ -180,6 +170,7 @@ static int take_seat(struct udp_steering *steering)
         for (unsigned used = table->seats_used; used <= i;)
             atomic_compare_exchange_weak(&table->seats_used, &used, i + 1);
         steering->seat = seat;
+        seated[i] = getpid();
         return 0;
     }
     return -EUSERS;
@@ -261,6 +252,8 @@ void udp_steering_close(struct udp_steering *steering)
 {
     descriptor_close(steering->departures);
     udp_socket_close(&steering->socket);
+    if (steering->seat)
+        seated[steering->seat - steering->table->seats] = 0;
     if (steering->table)
         munmap(steering->table, sizeof(*steering->table));
     descriptor_close(steering->table_fd);
@@ -272,7 +265,7 @@ void udp_steering_add(struct udp_steering *steering, uint32_t key)
     struct udp_seat *seat = steering->seat;
     unsigned count = seat->key_count;
 
-    if (count >= KEYS_PER_SEAT)
+    if (count >= UDP_KEYS_PER_SEAT)
         return;
     seat->keys[count] = key;
     seat->key_count = count + 1;
@@ -284,7 +277,7 @@ void udp_steering_remove(struct udp_steering *steering, uint32_t key)
     struct udp_seat *seat = steering->seat;
     unsigned count = seat->key_count;
 
-    for (unsigned i = 0; i < count && count <= KEYS_PER_SEAT; i++) {
+    for (unsigned i = 0; i < count && count <= UDP_KEYS_PER_SEAT; i++) {
         if (seat->keys[i] == key) {
             seat->keys[i] = seat->keys[count - 1];
             seat->key_count = count - 1;

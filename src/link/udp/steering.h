@@ -12,11 +12,8 @@
  */
 #pragma once
 
+#include "fabric/layout.h"
 #include "link/udp/socket.h"
-
-#define UDP_MAX_SEATS 1024
-
-struct udp_table;
 
 struct udp_steering {
     struct udp_socket socket; /* on port 4791 */

@@ -1,4 +1,4 @@
-#include "adapter/ip_route.h"
+#include "port/ip_route.h"
 
 #include "base/descriptor.h"
 

@@ -1,21 +1,22 @@
-#include "card/mlx4/server.h"
+#include "card/pci/server.h"
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "card/pci/vfio_user.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { WAIT_STOP, WAIT_LISTENER, WAIT_CLIENT, WAIT_PORT, WAIT_UNMASK, WAITS };
+enum { WAIT_STOP, WAIT_LISTENER, WAIT_CLIENT, WAIT_LINK, WAIT_UNMASK, WAITS };
 
-static int run_and_wait(struct card *card, struct pollfd waits[WAITS])
+static int run_and_wait(struct pci_function *function, struct pollfd waits[WAITS])
 {
-    uint64_t now = clock_now(), deadline = card_run(card, now);
+    uint64_t now = clock_now(), deadline = function->ops->run(function, now);
     uint64_t delay = deadline > now ? deadline - now : 0;
     struct timespec timeout = {delay / SECOND, delay % SECOND};
 
-    waits[WAIT_PORT] = ether_pollfd(&card->ether);
     while (ppoll(waits, WAITS, deadline == TIME_NEVER ? NULL : &timeout, NULL) < 0) {
         if (errno != EINTR)
             return -errno;
@@ -36,9 +37,9 @@ static void take_client(struct vfio_user *client, int listener)
     }
 }
 
-int server_run(struct card *card, int listener, int stop)
+int server_run(struct pci_function *function, int listener, int stop)
 {
-    struct vfio_user client = {.socket = -1, .card = card};
+    struct vfio_user client = {.socket = -1, .function = function};
     int error;
 
     for (;;) {
@@ -46,16 +47,17 @@ int server_run(struct card *card, int listener, int stop)
             [WAIT_STOP] = {stop, POLLIN, 0},
             [WAIT_LISTENER] = {listener, POLLIN, 0},
             [WAIT_CLIENT] = {client.socket, POLLIN, 0},
-            [WAIT_UNMASK] = {card->interrupts.unmask_fd, POLLIN, 0},
+            [WAIT_LINK] = {function->link_fd, POLLIN, 0},
+            [WAIT_UNMASK] = {function->interrupts.unmask_fd, POLLIN, 0},
         };
 
-        error = run_and_wait(card, waits);
+        error = run_and_wait(function, waits);
         if (error || waits[WAIT_STOP].revents)
             break;
-        if (waits[WAIT_PORT].revents & ~POLLOUT)
-            ether_receive(&card->ether, port_receive, card);
+        if (waits[WAIT_LINK].revents)
+            function->ops->serve_link(function);
         if (waits[WAIT_UNMASK].revents)
-            interrupts_take_unmask(&card->interrupts);
+            interrupts_take_unmask(&function->interrupts);
         if (waits[WAIT_CLIENT].revents && vfio_user_serve(&client) < 0) {
             log_call("the machine has gone");
             vfio_user_close(&client);

@@ -1,4 +1,4 @@
-#include "adapter/devices.h"
+#include "port/devices.h"
 
 #include "base/bytes.h"
 #include "base/descriptor.h"
@@ -20,31 +20,12 @@ enum { LINK_LOCAL_GIDS = 0, IPV4_GIDS = DEVICE_IPV4_GIDS, OTHER_GIDS = 4, SMALLE
 #define LARGEST_OVERHEAD (WIRE_GRH_SIZE + WIRE_UDP_SIZE + WIRE_MAX_HEADERS_SIZE + WIRE_ICRC_SIZE)
 #define HAS_CARRIER      0x10000 /* IFF_LOWER_UP, from a kernel header that clashes with libc's */
 
-static struct settings settings;
-static bool settings_are_good;
-
 /* All that a process of this host may have, so that one with fewer still knows their addresses. */
 static struct device devices[MAX_DEVICES];
 
 /* Addresses that the first device has lost. Off the network, they go on leading to it. */
 static struct wire_gid former_gids[DEVICE_GIDS];
 static unsigned former_count;
-
-static void load_settings(void)
-{
-    settings_are_good = settings_load(&settings) == 0;
-    log_level = settings.log;
-}
-
-const struct settings *process_settings(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-    pthread_once(&once, load_settings);
-    if (!settings_are_good)
-        errno = EINVAL;
-    return settings_are_good ? &settings : NULL;
-}
 
 static int family_of(const struct ifaddrs *entry)
 {
@@ -53,7 +34,7 @@ static int family_of(const struct ifaddrs *entry)
 
 bool device_is_on_network(const struct device *device)
 {
-    return *settings.net && device->index == 0;
+    return *process_settings()->net && device->port.index == 0;
 }
 
 /* An IPv4 address may have a label, such as eth0:1, in place of the interface's name. */
@@ -66,9 +47,9 @@ static bool is_of_interface(const struct ifaddrs *entry, const char *interface)
 
 static void set_gids(struct device *device, unsigned index, struct wire_gid gid)
 {
-    device->gids[index] =
-        (struct device_gid){gid, device_is_on_network(device) ? WIRE_ROCE_V2 : WIRE_ROCE_V1};
-    device->gids[index + 1] = (struct device_gid){gid, WIRE_ROCE_V2};
+    device->port.gids[index] =
+        (struct port_gid){gid, device_is_on_network(device) ? WIRE_ROCE_V2 : WIRE_ROCE_V1};
+    device->port.gids[index + 1] = (struct port_gid){gid, WIRE_ROCE_V2};
 }
 
 /* Takes the interface's MAC, its first IPv4 and link-local addresses, and then its others. */
@@ -84,12 +65,13 @@ static void take_addresses(struct device *device, const struct ifaddrs *list)
         if (!is_of_interface(entry, device->interface))
             continue;
         if (family_of(entry) == AF_PACKET) {
-            memcpy(device->mac, ((const struct sockaddr_ll *)address)->sll_addr, WIRE_MAC_SIZE);
+            memcpy(device->port.mac, ((const struct sockaddr_ll *)address)->sll_addr,
+                   WIRE_MAC_SIZE);
             continue;
         }
         if (family_of(entry) == AF_INET) {
             gid = wire_gid_from_ipv4(&((const struct sockaddr_in *)address)->sin_addr);
-            index = device_is_on_network(device) && device->gids[IPV4_GIDS].roce_version
+            index = device_is_on_network(device) && device->port.gids[IPV4_GIDS].roce_version
                         ? next_other
                         : IPV4_GIDS;
         } else if (family_of(entry) == AF_INET6) {
@@ -98,7 +80,7 @@ static void take_addresses(struct device *device, const struct ifaddrs *list)
         } else {
             continue;
         }
-        if (index < DEVICE_GIDS && wire_gid_is_zero(&device->gids[index].gid)) {
+        if (index < DEVICE_GIDS && wire_gid_is_zero(&device->port.gids[index].gid)) {
             set_gids(device, index, gid);
             next_other += index == next_other ? 2 : 0;
         }
@@ -127,10 +109,11 @@ static int merit_of(const struct ifaddrs *entry)
 /* That of --net; else the first with the best kind of address; else lo. */
 static void choose_interface(const struct ifaddrs *list, char interface[IF_NAMESIZE])
 {
-    const char *name = *settings.net ? settings.net : "lo";
+    const char *name = *process_settings()->net ? process_settings()->net : "lo";
     int best = 0;
 
-    for (const struct ifaddrs *entry = list; entry && !*settings.net; entry = entry->ifa_next) {
+    for (const struct ifaddrs *entry = list; entry && !*process_settings()->net;
+         entry = entry->ifa_next) {
         if (merit_of(entry) > best) {
             best = merit_of(entry);
             name = entry->ifa_name;
@@ -144,22 +127,24 @@ static void complete_addresses(struct device *device, const struct device *first
 {
     static const uint8_t no_mac[WIRE_MAC_SIZE];
     /* All of 127/8 is local, so programs can bind to these. */
-    uint8_t loopback[4] = {127, device->index ? 1 : 0, 0, device->index ? device->index : 1};
+    uint8_t loopback[4] = {127, device->port.index ? 1 : 0, 0,
+                           device->port.index ? device->port.index : 1};
 
-    if (memcmp(device->mac, no_mac, sizeof(no_mac)) == 0) {
-        device->mac[0] = 0x02; /* locally administered */
-        store_be32(device->mac + 1, hash_bytes(first->gids, sizeof(first->gids)));
-        device->mac[5] = device->index;
+    if (memcmp(device->port.mac, no_mac, sizeof(no_mac)) == 0) {
+        device->port.mac[0] = 0x02; /* locally administered */
+        store_be32(device->port.mac + 1,
+                   hash_bytes(first->port.gids, DEVICE_GIDS * sizeof(*first->port.gids)));
+        device->port.mac[5] = device->port.index;
     }
 
-    struct wire_gid link_local = wire_gid_link_local(device->mac);
+    struct wire_gid link_local = wire_gid_link_local(device->port.mac);
 
     device->guid = load_be64(link_local.bytes + 8);
     if (device_is_on_network(device))
         return; /* where a made-up address would reach nobody */
-    if (wire_gid_is_zero(&device->gids[LINK_LOCAL_GIDS].gid))
+    if (wire_gid_is_zero(&device->port.gids[LINK_LOCAL_GIDS].gid))
         set_gids(device, LINK_LOCAL_GIDS, link_local);
-    if (wire_gid_is_zero(&device->gids[IPV4_GIDS].gid))
+    if (wire_gid_is_zero(&device->port.gids[IPV4_GIDS].gid))
         set_gids(device, IPV4_GIDS, wire_gid_from_ipv4(loopback));
 }
 
@@ -179,26 +164,26 @@ static uint16_t mtu_on(const char *interface)
 static void merge_gids(struct device *device, const struct device *fresh)
 {
     for (unsigned index = 0; index < DEVICE_GIDS; index++)
-        if (device_find_gid(fresh, &device->gids[index].gid, WIRE_ROCE_V2) < 0)
-            device->gids[index] = (struct device_gid){0};
+        if (port_find_gid(&fresh->port, &device->port.gids[index].gid, WIRE_ROCE_V2) < 0)
+            device->port.gids[index] = (struct port_gid){0};
 
     for (unsigned index = 0; index < DEVICE_GIDS; index += 2) {
-        const struct device_gid *entry = &fresh->gids[index];
+        const struct port_gid *entry = &fresh->port.gids[index];
         unsigned place = index;
 
-        if (!entry->roce_version || device_find_gid(device, &entry->gid, WIRE_ROCE_V2) >= 0)
+        if (!entry->roce_version || port_find_gid(&device->port, &entry->gid, WIRE_ROCE_V2) >= 0)
             continue;
-        for (unsigned other = OTHER_GIDS; other < DEVICE_GIDS && device->gids[place].roce_version;
-             other += 2)
+        for (unsigned other = OTHER_GIDS;
+             other < DEVICE_GIDS && device->port.gids[place].roce_version; other += 2)
             place = other;
-        if (!device->gids[place].roce_version)
+        if (!device->port.gids[place].roce_version)
             set_gids(device, place, entry->gid);
     }
 }
 
 static void follow_on_network(struct device *device, const struct ifaddrs *list)
 {
-    struct device fresh = {0};
+    struct device fresh = {.port.gid_count = DEVICE_GIDS};
     unsigned flags = 0;
 
     /* One of the same name that was made later is not the one that our sockets are tied to. */
@@ -207,10 +192,10 @@ static void follow_on_network(struct device *device, const struct ifaddrs *list)
     for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
         if (strcmp(entry->ifa_name, fresh.interface) == 0)
             flags = entry->ifa_flags;
-    device->is_up = (flags & IFF_UP) && (flags & HAS_CARRIER);
+    port_set_carrier(&device->port, (flags & IFF_UP) && (flags & HAS_CARRIER));
     device->is_loopback = flags & IFF_LOOPBACK;
     if (list)
-        device->mtu = mtu_on(fresh.interface);
+        device->port.mtu = mtu_on(fresh.interface);
     take_addresses(&fresh, list);
     merge_gids(device, &fresh);
 }
@@ -218,15 +203,15 @@ static void follow_on_network(struct device *device, const struct ifaddrs *list)
 /* Ends up with the addresses that a process that started now would have. The GUID stays. */
 static void follow_off_network(struct device *device, const struct ifaddrs *list)
 {
-    struct device fresh = {0};
+    struct device fresh = {.port.gid_count = DEVICE_GIDS};
 
     choose_interface(list, fresh.interface);
     take_addresses(&fresh, list);
     complete_addresses(&fresh, &fresh);
     for (unsigned index = 0; index < DEVICE_GIDS; index += 2)
-        if (device->gids[index].roce_version &&
-            device_find_gid(&fresh, &device->gids[index].gid, WIRE_ROCE_V2) < 0)
-            former_gids[former_count++ % DEVICE_GIDS] = device->gids[index].gid;
+        if (device->port.gids[index].roce_version &&
+            port_find_gid(&fresh.port, &device->port.gids[index].gid, WIRE_ROCE_V2) < 0)
+            former_gids[former_count++ % DEVICE_GIDS] = device->port.gids[index].gid;
     merge_gids(device, &fresh);
     if (strcmp(device->interface, fresh.interface) == 0)
         return;
@@ -238,14 +223,14 @@ static void follow_off_network(struct device *device, const struct ifaddrs *list
 
 static bool follow(struct device *device, const struct ifaddrs *list)
 {
-    struct device_gid before[DEVICE_GIDS];
+    struct port_gid before[DEVICE_GIDS];
 
-    memcpy(before, device->gids, sizeof(before));
+    memcpy(before, device->port.gids, sizeof(before));
     if (device_is_on_network(device))
         follow_on_network(device, list);
     else
         follow_off_network(device, list);
-    return memcmp(before, device->gids, sizeof(before)) != 0;
+    return memcmp(before, device->port.gids, sizeof(before)) != 0;
 }
 
 bool device_follow_interface(void)
@@ -274,8 +259,9 @@ static void put_on_network(struct device *device, const struct ifaddrs *list)
     }
     follow(device, list);
     /* Many programs use index 0 unasked, so an interface without IPv6 has IPv4 there too. */
-    if (!device->gids[LINK_LOCAL_GIDS].roce_version && device->gids[IPV4_GIDS].roce_version)
-        set_gids(device, LINK_LOCAL_GIDS, device->gids[IPV4_GIDS].gid);
+    if (!device->port.gids[LINK_LOCAL_GIDS].roce_version &&
+        device->port.gids[IPV4_GIDS].roce_version)
+        set_gids(device, LINK_LOCAL_GIDS, device->port.gids[IPV4_GIDS].gid);
 }
 
 /* Returns false, with errno, where it is worth trying again. */
@@ -301,10 +287,11 @@ static bool find_devices(void)
 
         snprintf(device->name, sizeof(device->name), "softhca%u", index);
         snprintf(device->interface, sizeof(device->interface), "%s", interface);
-        device->index = index;
+        device->port.index = index;
         device->interface_index = interface_index;
-        device->mtu = WIRE_MAX_MTU;
-        device->is_up = true;
+        device->port.mtu = WIRE_MAX_MTU;
+        device->port.gid_count = DEVICE_GIDS;
+        port_set_carrier(&device->port, true);
         if (index == 0)
             take_addresses(device, list);
         complete_addresses(device, &devices[0]);
@@ -340,17 +327,8 @@ struct device *process_devices(unsigned *count)
         return NULL;
     }
     if (count)
-        *count = settings.devices;
+        *count = process_settings()->devices;
     return devices;
-}
-
-int device_find_gid(const struct device *device, const struct wire_gid *gid, uint8_t roce_version)
-{
-    for (int index = 0; index < DEVICE_GIDS; index++)
-        if (device->gids[index].roce_version == roce_version &&
-            wire_gid_equal(&device->gids[index].gid, gid))
-            return index;
-    return -ENOENT;
 }
 
 const struct device *device_with_gid(const struct wire_gid *gid)
@@ -358,22 +336,10 @@ const struct device *device_with_gid(const struct wire_gid *gid)
     if (!process_devices(NULL))
         return NULL;
     for (unsigned index = 0; index < MAX_DEVICES; index++)
-        if (device_find_gid(&devices[index], gid, WIRE_ROCE_V2) >= 0)
+        if (port_find_gid(&devices[index].port, gid, WIRE_ROCE_V2) >= 0)
             return &devices[index];
     for (unsigned i = 0; i < MIN(former_count, DEVICE_GIDS); i++)
         if (wire_gid_equal(&former_gids[i], gid))
             return &devices[0];
     return NULL;
-}
-
-int device_start_path(const struct device *device, unsigned gid_index, struct wire_path *path)
-{
-    if (gid_index >= DEVICE_GIDS || wire_gid_is_zero(&device->gids[gid_index].gid))
-        return -EINVAL;
-    path->local = device->gids[gid_index].gid;
-    path->roce_version = device->gids[gid_index].roce_version;
-    path->port = device->index;
-    path->gid_index = gid_index;
-    memcpy(path->local_mac, device->mac, WIRE_MAC_SIZE);
-    return 0;
 }

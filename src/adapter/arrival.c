@@ -1,0 +1,151 @@
+/* From a link to a QP: finding whom an arriving packet is for. */
+#include "adapter/injection.h"
+#include "adapter/progress.h"
+#include "adapter/xrc/xrc.h"
+#include "link/udp/link.h"
+
+static void deliver(struct shard_qp *qp, const struct wire_packet *packet,
+                    const struct wire_path *path, struct hca_route *route)
+{
+    if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
+        xrc_receive(qp, packet, path);
+    else
+        hca_receive(&qp->hca, packet, path, route);
+}
+
+/* The kernel may steer a datagram from the network to any shard. */
+static void deliver_management(struct shard *shard, const struct wire_packet *packet,
+                               const struct wire_path *path)
+{
+    struct shard *first = shard->adapter->shards[0];
+
+    gsi_receive(&shard->adapter->gsi, packet, path);
+    shard_deadline_changed(first);
+    if (shard != first)
+        progress_kick(first);
+}
+
+static void deliver_by_path(struct shard *shard, const struct wire_packet *packet,
+                            const struct wire_path *path, int member)
+{
+    if (wire_gid_is_multicast(&path->local)) {
+        multicast_deliver(shard, packet, path);
+        return;
+    }
+
+    const struct device *device = device_with_gid(&path->local);
+    struct wire_path arrival = *path;
+    int gid_index = device ? port_find_gid(&device->port, &path->local, path->roce_version) : 0;
+
+    arrival.port = device ? device->port.index : 0;
+    arrival.gid_index = MAX(gid_index, 0);
+    arrival.member = member + 1;
+    if (packet->dest_qpn == WIRE_GSI_QPN) {
+        deliver_management(shard, packet, &arrival);
+        return;
+    }
+
+    struct shard_qp *qp = shard_qp_find(shard, packet->dest_qpn);
+
+    if (qp && device && qp->hca.shared->attributes.port == arrival.port)
+        deliver(qp, packet, &arrival, NULL);
+    else
+        shard->hca.counters[arrival.port].no_receiver++;
+}
+
+static OUT_OF_LINE bool is_another_gid_of(const struct shard_qp *qp, uint16_t target)
+{
+    const struct port *port =
+        shard_of_qp(qp)->adapter->config.ports[qp->hca.shared->attributes.port];
+
+    for (unsigned index = 0; index < port->gid_count; index++)
+        if (port->gids[index].roce_version && route_gid_hash(&port->gids[index].gid) == target)
+            return true;
+    return false;
+}
+
+/* For a packet from another connection than the one that the QP sends on. */
+static OUT_OF_LINE bool may_come_from(const struct shard_qp *qp, const struct link_peer *peer)
+{
+    if (!route_member(qp))
+        return !qp->flow.peer || device_with_gid(&qp->hca.shared->attributes.path.remote);
+    /* An XRC request is answered by the process that has its SRQ, which may be any. */
+    return qp->flow.peer->member == peer->member || qp->hca.type == HCA_XRC_SEND;
+}
+
+static ALWAYS_INLINE void deliver_in_flow(struct route *route, const struct wire_packet *packet,
+                                          uint16_t target)
+{
+    struct shard_qp *qp = shard_qp_find(route->shard, packet->dest_qpn);
+
+    if (unlikely(!qp || (target != qp->local_hash && !is_another_gid_of(qp, target))))
+        route->shard->hca.counters->no_receiver++;
+    else if (unlikely(qp->hca.route != &route->engine && !may_come_from(qp, route->peer)))
+        qp->hca.counters->wrong_source++;
+    else
+        deliver(qp, packet, NULL, &route->engine);
+}
+
+/*
+ * Returns whether a packet from the network was for another member, which now has it. A process
+ * that did not ask for the network never gets a packet from it.
+ */
+static bool pass_on(struct shard *shard, const struct wire_packet *packet,
+                    const struct wire_path *path)
+{
+    if (likely(numbers_are_ours(shard, packet->dest_qpn)) || packet->dest_qpn == WIRE_GSI_QPN ||
+        wire_gid_is_multicast(&path->local))
+        return false;
+
+    int owner = shm_block_owner(&shard->shm, block_of_number(packet->dest_qpn));
+    struct iovec piece = {(void *)packet->payload, packet->length};
+
+    if (owner < 0 || !member_is_on_network(shard, owner))
+        return false;
+    udp_link_note_stray(shard->network);
+
+    struct shm_peer *peer = shm_peer_of_member(&shard->shm, owner);
+
+    if (!peer || shm_send(peer, packet, &(struct link_envelope){.path = path}, &piece, 1))
+        shard->hca.counters->port_xmit_discards++;
+    else
+        shard->hca.counters->passed_on_packets++;
+    return true;
+}
+
+static OUT_OF_LINE void deliver_any(struct link_peer *peer, const struct wire_packet *packet,
+                                    const struct link_envelope *envelope)
+{
+    struct shard *shard = peer->route->shard;
+    const struct wire_path *path = envelope->path;
+
+    if (!packet) {
+        shard->hca.counters->port_rcv_errors++;
+        return;
+    }
+    if (peer->member < 0 && pass_on(shard, packet, path))
+        return;
+    /* A disconnect must not overtake the last answers of its QP. */
+    if (peer->member >= 0 && path && packet->dest_qpn == WIRE_GSI_QPN)
+        shm_receive_spill(shm_peer_of(peer));
+    if (envelope->is_relayed)
+        xrc_receive_relayed(shm_peer_of(peer), packet);
+    else if (shard->injection && !injection_admits(shard->injection, peer, path, packet))
+        return;
+    else if (path)
+        deliver_by_path(shard, packet, path, peer->member);
+    else
+        deliver_in_flow(peer->route, packet, envelope->target);
+}
+
+void route_arrival(void *from, const struct wire_packet *packet,
+                   const struct link_envelope *envelope)
+{
+    struct link_peer *peer = from;
+
+    if (likely(packet && !envelope->is_relayed && !envelope->path &&
+               !peer->route->shard->injection))
+        deliver_in_flow(peer->route, packet, envelope->target);
+    else
+        deliver_any(peer, packet, envelope);
+}

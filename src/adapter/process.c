@@ -1,0 +1,146 @@
+/* The adapter of this process: its start, fork and exit. */
+#include "adapter/adapter.h"
+#include "adapter/thread_setup.h"
+#include "base/clock.h"
+#include "base/fork.h"
+#include "fabric/roster.h"
+#include "memory/kinds.h"
+
+#include <unistd.h>
+
+/* Far longer than anybody holds the lock, unless it waits for the thread that wants it. */
+#define INTRUDER_PATIENCE (2 * SECOND)
+
+_Static_assert(MAX_DEVICES <= HCA_MAX_PORTS, "each device is a port of the engine");
+
+static struct favoured_lock lock;
+static struct adapter *_Atomic running;
+static pid_t running_in;
+
+bool adapter_intrude(void)
+{
+    return !favoured_lock_is_mine(&lock) &&
+           favoured_lock_try_until(&lock, clock_now() + INTRUDER_PATIENCE);
+}
+
+void adapter_end_intrusion(bool has_lock)
+{
+    if (has_lock)
+        favoured_lock_release(&lock);
+}
+
+static __thread bool is_locked_for_fork __attribute__((tls_model("initial-exec")));
+
+static void before_fork(void)
+{
+    is_locked_for_fork = adapter_intrude();
+    if (running && running->pages.fd >= 0)
+        page_file_before_fork(&running->pages);
+}
+
+static void after_fork_in_parent(void)
+{
+    if (running)
+        page_file_after_fork(&running->pages, false);
+    adapter_end_intrusion(is_locked_for_fork);
+}
+
+static void after_fork_in_child(void)
+{
+    /* The child keeps its parent's adapters within reach, as inherited objects point to them. */
+    static struct list inherited = {&inherited, &inherited};
+
+    if (running)
+        page_file_after_fork(&running->pages, true);
+    gate_forget_thread();
+    thread_mark_main();
+    for (unsigned i = 0; running && i < running->shard_count; i++)
+        running->shards[i]->is_inherited = true;
+    if (running)
+        list_append(&inherited, &running->node);
+    running = NULL;
+    lock = (struct favoured_lock){.last_holder = NULL};
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    fork_watch(FORK_ADAPTER,
+               (struct fork_handlers){before_fork, after_fork_in_parent, after_fork_in_child});
+}
+
+static void wake_thread(void)
+{
+    favoured_lock_acquire(&lock);
+    if (running)
+        doorbell_ring(running->shards[0]->owner.watches.doorbell);
+    favoured_lock_release(&lock);
+}
+
+static int start(const struct adapter_face *face)
+{
+    struct adapter_config config = {
+        .face = face,
+        .settings = process_settings(),
+        .memory_kinds = memory_kinds,
+        .lock = &lock,
+        .joins_fabric = true,
+    };
+    struct device *devices = process_devices(&config.port_count);
+    struct adapter *adapter;
+    int cancel_state;
+
+    for (unsigned i = 0; i < MAX_DEVICES; i++)
+        config.ports[i] = &devices[i].port;
+    thread_watch_main(wake_thread);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+
+    int error = adapter_create(&config, &adapter);
+
+    pthread_setcancelstate(cancel_state, NULL);
+    if (error)
+        return error;
+    regions_init(adapter);
+    running = adapter;
+    running_in = getpid();
+    log_call("process %d is member %d of the fabric %s", running_in,
+             adapter->shards[0]->member.number, adapter->fabric.path);
+    return 0;
+}
+
+struct shard *process_open_shard(const struct adapter_face *face)
+{
+    int saved_errno = errno;
+
+    if (!process_devices(NULL))
+        return NULL;
+    favoured_lock_acquire(&lock);
+
+    int error = running ? 0 : start(face);
+
+    if (error)
+        favoured_lock_release(&lock);
+    errno = error ? -error : saved_errno;
+    return error ? NULL : running->shards[0];
+}
+
+bool process_sees_card(const struct wire_gid *gid)
+{
+    struct roster_key key = roster_key_of(gid);
+    struct adapter *adapter = running;
+
+    for (struct roster_walk walk = {.row = key.row};
+         adapter && roster_next(&adapter->fabric, NULL, &walk);)
+        if (walk.value == key.value)
+            return true;
+    return false;
+}
+
+__attribute__((destructor)) static void say_goodbye(void)
+{
+    if (running_in != getpid() || !adapter_intrude())
+        return;
+    for (unsigned i = 0; i < running->shard_count; i++)
+        shard_prepare_exit(running->shards[i]);
+    fabric_note_use(&running->fabric);
+    adapter_end_intrusion(true);
+}

@@ -1,0 +1,78 @@
+/*
+ * Between the engine and the links. A *route* is what a shard keeps for each peer of a link.
+ * route.c takes packets from QPs to routes, and arrival.c from routes to QPs.
+ */
+#pragma once
+
+#include "adapter/adapter.h"
+
+struct route {
+    struct hca_route engine;
+    struct shard *shard;
+    struct link_peer *peer;
+    struct list qps;              /* ours that are connected to it */
+    struct hca_waitlist waitlist; /* ours that wait for room there */
+    struct hca_key_table keys;    /* the peer's */
+    struct hca_congestion congestion;
+};
+
+/* On shared memory a connected QP's packets carry this in place of the destination GID. */
+static inline uint16_t route_gid_hash(const struct wire_gid *gid)
+{
+    return hash_bytes(gid, sizeof(*gid));
+}
+
+/* route.c */
+extern const struct hca_link route_engine_link;
+
+/* For link_upcalls. */
+bool route_create(struct link_peer *peer);
+void route_update(struct link_peer *peer);
+void route_destroy(struct link_peer *peer);
+
+/* Readies all of a QP but its engine. */
+void route_prepare_qp(struct shard *shard, struct shard_qp *qp, enum hca_qp_type type);
+
+/* Connects a QP to the peer that its attributes name, if that can be found; and undoes that. */
+void route_qp(struct shard_qp *qp);
+void route_forget(struct shard_qp *qp);
+
+/* The member that a QP is connected to, or NULL. */
+static inline struct shm_peer *route_member(const struct shard_qp *qp)
+{
+    return qp->flow.peer && qp->flow.peer->member >= 0 ? shm_peer_of(qp->flow.peer) : NULL;
+}
+
+/* The member that is a card with this address, or -ENOENT. The host's own addresses come first. */
+int route_card_at(struct shard *shard, const struct wire_gid *gid);
+
+/* Whether packets on a path go by the network. To a group they may go by shared memory as well. */
+bool route_is_by_network(const struct shard *shard, const struct wire_path *path);
+
+/* Whether another member has --net. What comes from the network is not for any other. */
+bool member_is_on_network(const struct shard *shard, int member);
+
+link_send route_management_datagram;
+
+/* arrival.c */
+link_deliver route_arrival;
+
+/* multicast.c */
+int multicast_send(struct shard *shard, const struct wire_path *path,
+                   const struct wire_packet *packet, const struct iovec *pieces, unsigned count);
+void multicast_deliver(struct shard *shard, const struct wire_packet *packet,
+                       const struct wire_path *path);
+
+/* numbers.c */
+int numbers_claim_block(struct shard *shard);
+void numbers_release(struct shard *shard, int place);
+bool numbers_are_ours(const struct shard *shard, uint32_t number);
+
+/* Take over a dead member's block, and then a QP in it. Each returns 0 or a negative errno. */
+int numbers_adopt_block(struct shard *shard, uint32_t block);
+int numbers_adopt_qp(struct shard *shard, struct shard_qp *qp, struct hca_qp_shared *old);
+
+/* qp_life.c */
+void qp_send_last_answers(struct shard_qp *qp);
+void qp_salvage_acks(struct shard_qp *qp); /* one that is connected to a member */
+void qps_release_held(struct shard *shard);

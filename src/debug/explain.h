@@ -1,0 +1,21 @@
+/* Why a request failed, in words, from what can be seen of both QPs. */
+#pragma once
+
+#include "hca/accept.h"
+
+#include <sys/types.h>
+
+struct failure_scene {
+    enum hca_status status;
+    const struct hca_qp_shared *ours;
+    const struct hca_qp_shared *theirs; /* NULL if it cannot be seen */
+    pid_t process;                      /* that has, or had, the other QP's number */
+    bool has_ended;                     /* that process */
+    bool is_mute;                       /* it has never said hello */
+    bool is_card;                       /* the peer is one */
+    int their_device;                   /* of this host, by the dgid; or -1 */
+    bool is_port_down, has_network, has_fault_rules;
+};
+
+/* Returns `text`. */
+const char *explain_failure(const struct failure_scene *scene, char *text, size_t size);

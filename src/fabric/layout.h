@@ -1,0 +1,256 @@
+/*
+ * Every format that processes share: the files in a fabric's directory, the segments that members
+ * pass to each other, and the messages on their sockets. No record here holds a pointer.
+ *
+ * Members may be built with different compilers and C libraries, so the sizes are asserted at the
+ * end. To change anything here, raise FABRIC_LAYOUT: members with different layouts refuse to share
+ * a fabric. Numbers are in the host's byte order, as they never leave the host.
+ */
+#pragma once
+
+#include "base/counters.h"
+#include "base/settings.h"
+#include "hca/published.h"
+
+#include <pthread.h>
+#include <sys/uio.h>
+
+#define FABRIC_LAYOUT 4
+
+#define FABRIC_MAX_MEMBERS 4096
+#define MAX_SHARDS         8 /* of one process; each is a member */
+
+/* Two lines, because a CPU fetches them in pairs. */
+#define LINE_PAIR (2 * CACHE_LINE)
+
+/*
+ * The claims file. A claim is a POSIX lock on cells of it. It starts where its first cell does, and
+ * ends as many bytes into its last cell as its owner's member number.
+ */
+#define FABRIC_CLAIMS_FILE   "claims"
+#define CLAIM_CELL_SIZE_BITS 16
+#define CLAIM_CELL_BITS      43 /* each kind has 2^43 cells */
+
+enum claim_kind {
+    CLAIM_LAYOUT,
+    CLAIM_MEMBER,
+    CLAIM_QP_BLOCK,
+    CLAIM_ROSTER,
+    CLAIM_XRC_DOMAIN,
+    CLAIM_NETWORK,
+    CLAIM_TABLES,
+};
+
+/* The data of the claims file is the roster: the first entry of every row, then the second, ... */
+enum {
+    ROSTER_FIRST_PORT_ROW = 0,
+    ROSTER_FIRST_GROUP_ROW = 4 << 16,
+    ROSTER_FIRST_XRC_ROW = 5 << 16,
+    ROSTER_ROWS = 6 << 16,
+};
+
+struct roster_entry {
+    uint64_t life; /* of its writer; 0 if it is free */
+    uint32_t value;
+    uint32_t is_followed; /* by another entry. Anybody may set this, and nobody clears it */
+};
+
+/* The records file: this header, then each member's counters, one RECORD_SIZE apart. */
+#define FABRIC_RECORDS_FILE "records-4"
+#define RECORD_SIZE         65536
+
+struct records_header {
+    atomic_uint next_member;
+    atomic_uint group_changes; /* counts every join and leave */
+    atomic_uint calls;         /* counts every connection between members */
+    atomic_bool has_had_card;
+};
+
+/* A member has counters for each device of a process, and after those for a card. */
+#define CARD_COUNTERS MAX_DEVICES
+#define COUNTER_SLOTS (MAX_DEVICES + 1)
+#define COUNTERS_SIZE (COUNTER_SLOTS * sizeof(struct port_counters))
+
+/* The rule file has lines of text, as `softhca fault` was given them. */
+#define FABRIC_RULE_FILE "faults"
+
+/* The seat table of an interface, for --net: see link/udp/steering.h. */
+#define UDP_MAX_SEATS     1024
+#define UDP_KEYS_PER_SEAT 252
+
+/* Only its tenant writes a seat, except that anybody may end the tenancy of a dead process. */
+struct udp_seat {
+    atomic_uint tenancy; /* odd while taken; the tenant holds a lock on the byte of its number */
+    atomic_bool holds_port;
+    atomic_uint socket_index;
+    atomic_uint key_count;
+    atomic_uint keys[UDP_KEYS_PER_SEAT];
+};
+
+/* All zeroes at first. Its file ends with the last seat that has been used. */
+struct udp_table {
+    _Atomic uint64_t secret;      /* tells our probes from datagrams off the network */
+    _Atomic uint64_t surveyed_at; /* when the latest finished survey began */
+    atomic_uint surveys;
+    atomic_uint changes;
+    atomic_uint seats_used; /* at one time or another */
+    struct udp_seat seats[UDP_MAX_SEATS];
+};
+
+/*
+ * A process's tables: a segment that it writes, and that its peers and `softhca ps` read. QP and
+ * XRC SRQ numbers are claimed in blocks, so the top bits of a number lead to its member.
+ */
+#define FABRIC_BLOCK_BITS  10
+#define FABRIC_BLOCK_SIZE  (1U << FABRIC_BLOCK_BITS)
+#define FABRIC_BLOCKS      (1U << (24 - FABRIC_BLOCK_BITS))
+#define TABLES_MAX_BLOCKS  192U
+#define TABLES_MAX_NUMBERS (TABLES_MAX_BLOCKS * FABRIC_BLOCK_SIZE)
+#define TABLES_MAX_KEYS    (1U << 20) /* regions and windows together */
+#define TABLES_MAX_QUEUES  (1U << 17) /* CQs and SRQs together */
+#define TABLES_NAME        "softhca-tables"
+
+struct shard_status {
+    /* A robust mutex that the shard's thread holds: the kernel marks it on death and on exec. */
+    _Alignas(LINE_PAIR) pthread_mutex_t life;
+
+    _Alignas(LINE_PAIR) atomic_bool needs_doorbell; /* nobody is polling */
+    atomic_bool is_leased; /* if so, it looks at its rings again a while after the lease ends */
+
+    _Alignas(LINE_PAIR) atomic_uint heartbeat; /* counts polls twice: odd during one */
+    atomic_int cpu;                            /* where it last polled in vain */
+};
+
+enum queue_kind { QUEUE_FREE, QUEUE_CQ, QUEUE_SRQ };
+
+/* How full a CQ or an SRQ is. The face keeps all but `kind`, `port` and `number`. */
+struct queue_gauges {
+    _Alignas(CACHE_LINE) uint8_t kind;
+    uint8_t port;
+    bool is_armed, has_failed;
+    uint32_t number; /* from 1 */
+    uint32_t entries, depth;
+    uint32_t holes; /* among those: entries of destroyed QPs, which no poll will return */
+};
+
+struct tables {
+    uint64_t cookie; /* random */
+    struct hca_key_cipher cipher;
+    atomic_uint revocations;
+    bool is_card;
+
+    /* How much of each array has ever been used. */
+    _Alignas(LINE_PAIR) uint32_t blocks_used;
+    uint32_t keys_used, queues_used;
+
+    struct shard_status shards[MAX_SHARDS];
+    uint8_t block_places[FABRIC_BLOCKS];       /* where a block's QPs are, from 1; or 0 */
+    uint16_t block_members[TABLES_MAX_BLOCKS]; /* by that place: the shard that holds it */
+    struct hca_qp_shared qps[TABLES_MAX_NUMBERS];
+    struct hca_key keys[TABLES_MAX_KEYS];
+    struct queue_gauges queues[TABLES_MAX_QUEUES];
+};
+
+static inline uint32_t block_of_number(uint32_t number)
+{
+    return (number >> FABRIC_BLOCK_BITS) % FABRIC_BLOCKS;
+}
+
+/* The index in `qps` for a number, or -1 if the process does not hold its block. */
+static inline int place_of_number(const struct tables *tables, uint32_t number)
+{
+    unsigned place = tables->block_places[block_of_number(number)] - 1U;
+
+    return place < TABLES_MAX_BLOCKS ? (int)(place * FABRIC_BLOCK_SIZE + number % FABRIC_BLOCK_SIZE)
+                                     : -1;
+}
+
+/* A ring: see link/shm/ring.h. All zeroes is empty. */
+#define RING_SLOTS     256
+#define RING_DATA_SIZE (256U << 10)
+
+struct ring_slot {
+    _Alignas(CACHE_LINE) _Atomic uint16_t sequence;
+    uint8_t flags;
+    uint8_t size; /* of what is used of `body` */
+    uint16_t ack_target, packet_target;
+    uint8_t body[CACHE_LINE - 8];
+};
+
+struct ring {
+    _Alignas(LINE_PAIR) atomic_uint consumed;
+    atomic_bool producer_waits;                    /* for room */
+    _Alignas(LINE_PAIR) atomic_bool ack_is_coming; /* the producer holds one back */
+    _Alignas(LINE_PAIR) struct ring_slot slots[RING_SLOTS];
+    uint8_t data[RING_DATA_SIZE];
+};
+
+/* A spill: see link/shm/spill.h. It has room for two ACKs of every QP that a process can have. */
+#define SPILL_SIZE (8U << 20)
+
+struct spill {
+    /* Bytes written in the high half, and read in the low: in one step both can return to 0. */
+    _Alignas(LINE_PAIR) _Atomic uint64_t extent;
+    uint8_t bytes[SPILL_SIZE];
+};
+
+/* A gate: see link/shm/gate.h. */
+struct gate {
+    _Alignas(LINE_PAIR) atomic_uint state;
+    pid_t thread;
+    uint32_t key, qpn;
+    uint32_t mapped_length; /* of a copy by memcpy; otherwise 0 */
+    struct iovec
+        remote[2]; /* addresses in the owner, for the kernel: the body, and the last word */
+};
+
+/* The segment that two members share. The one that connected sends and copies by index 0. */
+struct pair {
+    struct gate gates[2];
+    struct ring rings[2];
+    atomic_bool needs_single_packets; /* either side injects faults, captures or is strict */
+    uint64_t captures[2];             /* the identity of each side's capture file, or 0 */
+    struct spill spills[2];
+};
+
+/* A message on the socket between two members. Those that are owed leave in this order. */
+enum greeting_kind {
+    GREETING_HELLO = 1,    /* with the tables, the doorbell and, from the caller, the pair */
+    GREETING_SHARES_PAGES, /* with the page file */
+    GREETING_CAN_COPY,
+    GREETING_CANNOT_COPY,
+    GREETING_SPILLED,
+    GREETING_XRC_CLOSED, /* the last handle to a QP of the receiver's */
+    GREETING_XRC_EVENT,
+};
+
+struct greeting {
+    uint32_t kind;
+    uint16_t member, shard;
+    uint64_t pid_namespace;
+    uint64_t cookie_address;
+    uint32_t qpn, event; /* for XRC */
+};
+
+#define ASSERT_SIZE(type, size) _Static_assert(sizeof(struct type) == (size), #type " has changed")
+
+ASSERT_SIZE(roster_entry, 16);
+ASSERT_SIZE(records_header, 16);
+ASSERT_SIZE(port_counters, 272);
+ASSERT_SIZE(udp_seat, 1024);
+ASSERT_SIZE(udp_table, 32 + UDP_MAX_SEATS * 1024);
+ASSERT_SIZE(wire_path, 60);
+ASSERT_SIZE(hca_qp_shared, 4 * CACHE_LINE + CACHE_LINE);
+ASSERT_SIZE(hca_key, 64);
+ASSERT_SIZE(shard_status, 3 * LINE_PAIR);
+ASSERT_SIZE(queue_gauges, CACHE_LINE);
+ASSERT_SIZE(tables,
+            20096 + TABLES_MAX_NUMBERS * 320 + TABLES_MAX_KEYS * 64 + TABLES_MAX_QUEUES * 64);
+ASSERT_SIZE(ring_slot, CACHE_LINE);
+ASSERT_SIZE(ring, 2 * LINE_PAIR + RING_SLOTS * CACHE_LINE + RING_DATA_SIZE);
+ASSERT_SIZE(spill, LINE_PAIR + SPILL_SIZE);
+ASSERT_SIZE(gate, LINE_PAIR);
+ASSERT_SIZE(pair, 3 * LINE_PAIR + 2 * sizeof(struct ring) + 2 * sizeof(struct spill));
+ASSERT_SIZE(greeting, 32);
+_Static_assert(COUNTERS_SIZE <= RECORD_SIZE, "counters fit a record");
+_Static_assert(FABRIC_MAX_MEMBERS <= 1 << CLAIM_CELL_SIZE_BITS, "a cell can name any member");

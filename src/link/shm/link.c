@@ -1,0 +1,123 @@
+/* The shared-memory link's table of operations. */
+#include "link/shm/inside.h"
+
+static int find_peer(struct shm_link *link, const struct wire_path *path, uint32_t qpn,
+                     struct shm_peer **peer)
+{
+    *peer =
+        path->member ? shm_peer_of_member(link, path->member - 1) : shm_peer_of_number(link, qpn);
+    return *peer ? 0 : shm_is_congested(link) ? -EAGAIN : -EHOSTUNREACH;
+}
+
+/* A card's QP numbers are its driver's and lead nowhere, so its packets travel with their path. */
+static int connect_flow(struct link *link, struct link_flow *flow, const struct wire_path *path,
+                        uint32_t qpn)
+{
+    struct shm_peer *peer;
+    int error = find_peer(shm_of(link), path, qpn, &peer);
+
+    if (error)
+        return error;
+    flow->peer = &peer->base;
+    flow->send = path->member ? peer_send_with_path : peer_send_in_flow;
+    return 0;
+}
+
+static int send_datagram(struct link *link, const struct wire_path *path,
+                         const struct wire_packet *packet, const struct iovec *pieces,
+                         unsigned count)
+{
+    if (wire_gid_is_multicast(&path->remote)) {
+        audience_send(shm_of(link), path, packet, pieces, count);
+        return 0;
+    }
+
+    struct shm_peer *peer;
+    int error = find_peer(shm_of(link), path, packet->dest_qpn, &peer);
+
+    if (error || !peer_send_datagram(peer, path, packet, pieces, count))
+        return error;
+    if (!peer_is_worth_waiting_for(peer))
+        return -ENOBUFS;
+    link->refusing = &peer->base;
+    return -EAGAIN;
+}
+
+static bool receive(struct link *link, unsigned budget)
+{
+    return shm_receive(shm_of(link), budget, link->owner->upcalls->deliver);
+}
+
+static void catch_up(struct link *link)
+{
+    shm_accept_callers(shm_of(link));
+    list_for_each (node, &shm_of(link)->peers)
+        peer_receive_all(shm_peer_at(node));
+}
+
+static bool is_in_transit(struct link_flow *flow)
+{
+    struct shm_peer *peer = shm_peer_of(flow->peer);
+    bool is_behind = false;
+
+    if (shm_peer_has_died(peer))
+        return false;
+    if (!peer->base.tables || !shm_has_taken(peer, flow->last_sent) || peer_may_be_calling(peer))
+        return true;
+
+    /* Its answer may be among the packets that wait here, but those must not excuse it for ever. */
+    list_for_each (node, &shm_link_of(peer)->peers) {
+        struct shm_peer *other = shm_peer_at(node);
+
+        if (other->base.member != peer->base.member)
+            continue;
+        is_behind |= atomic_load(&other->in.ring->ack_is_coming) || ring_has_packet(&other->in);
+        if (!spill_is_empty(other->its_spill))
+            return true;
+    }
+    if (flow->excused_for != flow->last_sent) {
+        flow->excused_for = flow->last_sent;
+        flow->excused_until = peer->in.consumed + RING_SLOTS;
+    }
+    return is_behind && (int32_t)(flow->excused_until - peer->in.consumed) > 0;
+}
+
+static void end_flow(struct link_flow *flow, const struct wire_path *path, uint32_t qpn,
+                     void (*send_rest)(struct link_flow *flow))
+{
+    struct shm_peer *peer = shm_peer_of(flow->peer);
+
+    (void)path, (void)qpn;
+    /* Now, so that the ACK is never missing from both the ring and the published state. */
+    ring_flush(&peer->out);
+    if (!send_rest || flow->send != peer_send_in_flow)
+        return;
+    flow->send = peer_send_to_spill;
+    send_rest(flow);
+    flow->send = peer_send_in_flow;
+    shm_say(peer, GREETING_SPILLED);
+}
+
+void shm_init(struct shm_link *link, struct link_owner *owner)
+{
+    static const struct link_ops ops = {
+        .connect = connect_flow,
+        .send = send_datagram,
+        .has_room = audience_has_room,
+        .flush = shm_flush,
+        .receive = receive,
+        .catch_up = catch_up,
+        .join = audience_join,
+        .leave = audience_leave,
+        .is_in_transit = is_in_transit,
+        .end_flow = end_flow,
+        .advance = peers_advance,
+        .close = peers_close,
+    };
+
+    link->link = (struct link){.ops = &ops, .owner = owner};
+    link->listener.fd = link->spare_descriptor = -1;
+    list_init(&link->peers);
+    list_init(&link->strangers);
+    list_init(&link->touched);
+}

@@ -1,0 +1,68 @@
+/*
+ * Management datagrams (MADs), and the agents that answer them. See the InfiniBand specification,
+ * volume 1, chapter 13.
+ *
+ * QP1, the general services interface, is a real UD QP of the engine, one for each port. So its
+ * packets pass the same checks, links, faults and capture as any other's. This file is its face: it
+ * keeps one receive posted, and hands each datagram to the *agent* for its management class. The
+ * connection manager (cm.h) is the protocol behind one such agent.
+ *
+ * Every process of a fabric has a QP1 at the same addresses, so a path names the member that it
+ * leads to. A datagram that finds no room waits in that member's *tray*, and holds up no other.
+ *
+ * Like the engine, this folder reads no clock and takes no lock. Agents are called after the engine
+ * has returned, so they may send.
+ */
+#pragma once
+
+#include "hca/qp.h"
+#include "wire/mad.h"
+
+/* A member may add a few bytes to a datagram that it passes on. */
+#define GSI_MAX_DATAGRAM (WIRE_MAD_SIZE + 4)
+
+struct mad_agent {
+    struct list node;
+    uint8_t management_class;
+    void (*receive)(struct mad_agent *agent, const uint8_t *bytes, size_t size,
+                    const struct wire_path *path);
+};
+
+struct gsi {
+    struct hca *hca;
+    struct list agents, trays;
+    unsigned waiting; /* in all trays */
+
+    struct hca_face face;
+    struct hca_qp *qps[HCA_MAX_PORTS];
+    struct hca_qp_shared states[HCA_MAX_PORTS];
+    struct port_counters
+        counters; /* never read: a port counts its programs' traffic without QP1's */
+
+    const struct hca_send *offer; /* the request that the engine may take now */
+    struct hca_receive receive;
+    struct hca_sge sge;
+    struct hca_key key;
+    struct hca_key_table keys;
+    uint32_t received; /* bytes in `buffer` */
+    uint8_t buffer[WIRE_GRH_SIZE + GSI_MAX_DATAGRAM];
+};
+
+/* Readies a zeroed interface, and gives it the memory for a port's QP. That returns 0 or -ENOMEM.
+ */
+void gsi_init(struct gsi *gsi, struct hca *hca);
+int gsi_open_port(struct gsi *gsi, unsigned port, struct hca_qp *qp);
+
+void gsi_add_agent(struct gsi *gsi, struct mad_agent *agent);
+
+/* Takes a packet for QP1 of `path->port`. */
+void gsi_receive(struct gsi *gsi, const struct wire_packet *packet, const struct wire_path *path);
+
+/* Returns false if the datagram has had to wait. The owner must then call gsi_advance() soon. */
+bool gsi_send(struct gsi *gsi, const struct wire_path *path, const uint8_t *bytes, size_t size);
+
+/* Sends what waits. Returns when to call again, or TIME_NEVER. */
+uint64_t gsi_advance(struct gsi *gsi, uint64_t now);
+
+/* Drops what waits for a member, which is numbered as in a path. */
+void gsi_forget(struct gsi *gsi, unsigned member);

@@ -1,0 +1,17 @@
+/* The kinds of registered memory that a process has: see struct hca_memory. */
+#pragma once
+
+#include "hca/keys.h"
+
+/*
+ * Device memory is plain, and so are shared pages, whose keys also have `is_shared`. The handle of
+ * a moved region's key names its pin.
+ */
+enum memory_kind {
+    MEMORY_PLAIN,
+    MEMORY_ON_DEMAND,     /* whatever is mapped there now, if anything; all memory under --strict */
+    MEMORY_MOVED,         /* some of its pages have left their address: see pins.h */
+    MEMORY_MOVED_GUARDED, /* and some may be unmapped or protected */
+};
+
+extern const struct hca_memory memory_kinds[HCA_MEMORY_KINDS];

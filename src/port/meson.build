@@ -1,0 +1,10 @@
+port = static_library(
+  'port',
+  files(
+    'devices.c',
+    'ip_route.c',
+    'port.c',
+  ),
+  link_with: wire,
+  kwargs: layer,
+)
