@@ -80,9 +80,10 @@ libdl = cc.find_library('dl') # a part of libc since glibc 2.34
 
 # The products are declared here, so that they lie side by side in the build directory.
 subdir('src/verbs')
+subdir('src/preload')
 shared_library(
   'softhca',
-  verbs_sources,
+  verbs_sources + preload_sources,
   c_args: verbs_arguments,
   dependencies: [verbs_headers, libdl, threads],
   gnu_symbol_visibility: 'hidden',
@@ -96,7 +97,7 @@ shared_library(
     '-Wl,-z,now',
   ],
   link_depends: verbs_exports,
-  link_whole: verbs_dlopen,
+  link_whole: preload_dlopen,
   link_with: adapter,
   install: true,
   install_dir: library_directory,

@@ -3,6 +3,7 @@ memory = static_library(
   files(
     'aside.c',
     'changes.c',
+    'disk_mappings.c',
     'guarded.c',
     'heap.c',
     'kinds.c',

@@ -2,12 +2,10 @@
 #pragma once
 
 #include "adapter/adapter.h"
+#include "base/export.h"
 #include "base/later_verbs.h"
 #include "verbs/async.h"
 #include "verbs/handle.h"
-
-/* Marks a stand-in for a function of libc, or of libibverbs: exports.map has their versions. */
-#define EXPORT __attribute__((visibility("default")))
 
 /* Vendor libraries read their own fields past the public structures, and must find zeroes. */
 #define VENDOR_ROOM 4096
@@ -69,25 +67,6 @@ static inline struct ah *ah_of(struct ibv_ah *ah)
 static inline struct xrcd *xrcd_of(struct ibv_xrcd *xrcd)
 {
     return container_of(xrcd, struct xrcd, ibv);
-}
-
-/* The ways in which a verb fails. Each takes a positive errno, and sets errno to it. */
-static inline void *fail_null(int error)
-{
-    errno = error;
-    return NULL;
-}
-
-static inline __attribute__((cold)) int fail_with(int error)
-{
-    errno = error;
-    return error;
-}
-
-static inline int fail_minus_one(int error)
-{
-    errno = error;
-    return -1;
 }
 
 /* This process's host, locked, and started if need be. NULL with errno on failure. */

@@ -3,6 +3,7 @@
 #include "adapter/cm/service.h"
 #include "verbs/channel.h"
 #include "verbs/qp.h"
+#include "verbs/rdma_cm_commands.h"
 
 #include <endian.h>
 
@@ -291,3 +292,5 @@ struct shard *verbs_shard_open(void)
     cm_service_attach(shard);
     return shard;
 }
+
+const struct cm_abi cm_abi = {.open_shard = verbs_shard_open, .execute = rdma_cm_execute};

@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "hca/work.h"
+#include "port/identity.h"
 
 #define LIMIT_QPS           131072
 #define LIMIT_WRS           16384 /* in a send queue, a receive queue or an SRQ */
@@ -19,5 +20,4 @@
 #define LIMIT_DEVICE_MEMORY 262144 /* bytes for each device */
 #define LIMIT_PKEYS         1
 #define LIMIT_MR_SIZE       (1ULL << 56)
-#define DEVICE_PORT         1       /* the number of each device's only port */
 #define DEVICE_CLOCK_KHZ    1000000 /* completion timestamps are clock_now() */

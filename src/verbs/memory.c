@@ -1,9 +1,9 @@
 /* Memory regions and windows. */
 #include "verbs/memory.h"
 
+#include "memory/disk_mappings.h"
 #include "memory/kinds.h"
 #include "memory/pins.h"
-#include "verbs/disk_mappings.h"
 #include "verbs/limits.h"
 #include "verbs/pages.h"
 #include "verbs/verb.h"

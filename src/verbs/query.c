@@ -1,7 +1,7 @@
 /* What a device and its port say about themselves. */
 #include "base/clock.h"
+#include "port/identity.h"
 #include "verbs/context.h"
-#include "verbs/identity.h"
 #include "verbs/limits.h"
 #include "verbs/profile.h"
 

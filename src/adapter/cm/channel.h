@@ -71,3 +71,12 @@ void cm_channels_after_fork(void);
 
 /* Puts a socket of this process's own behind an inherited descriptor. Returns 0 or -errno. */
 int cm_channel_renew(struct cm_channel *channel);
+
+/*
+ * Carries out the commands that a program writes to a channel. src/verbs defines it, and
+ * src/preload calls it. The linker joins the two, so it works before any constructor has run.
+ */
+extern const struct cm_abi {
+    struct shard *(*open_shard)(void); /* takes the adapter's lock; NULL with errno on failure */
+    int (*execute)(struct cm_channel *channel, const void *bytes, size_t size);
+} cm_abi;

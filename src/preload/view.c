@@ -1,15 +1,18 @@
-#include "verbs/view.h"
+#include "preload/view.h"
 
 #include "base/bytes.h"
 #include "base/file_growth.h"
+#include "base/log.h"
 #include "base/random.h"
-#include "verbs/context.h"
-#include "verbs/identity.h"
-#include "verbs/limits.h"
-#include "verbs/tree.h"
-#include "verbs/view_counters.h"
-#include "verbs/view_pci.h"
+#include "fabric/fabric.h"
+#include "port/identity.h"
+#include "preload/preload.h"
+#include "preload/tree.h"
+#include "preload/view_counters.h"
+#include "preload/view_pci.h"
+#include "wire/packet.h"
 
+#include <infiniband/verbs.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/rdma_user_cm.h>
 #include <stdlib.h>

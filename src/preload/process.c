@@ -2,8 +2,7 @@
 #include "adapter/thread_setup.h"
 #include "base/fork.h"
 #include "memory/mappings.h"
-#include "verbs/context.h"
-#include "verbs/next.h"
+#include "preload/preload.h"
 
 #include <sched.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "port/devices.h"
-#include "verbs/tree.h"
+#include "preload/tree.h"
 
 /* The devices have a domain to themselves, one in each slot. */
 #define PCI_BUS  "ffff:00"

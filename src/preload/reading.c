@@ -8,9 +8,8 @@
 #undef _FORTIFY_SOURCE
 #undef _TIME_BITS
 
-#include "verbs/context.h"
-#include "verbs/next.h"
-#include "verbs/view_counters.h"
+#include "preload/preload.h"
+#include "preload/view_counters.h"
 
 #include <stdio.h>
 #include <sys/uio.h>

@@ -3,6 +3,8 @@
 
 #include "port/devices.h"
 
+#define DEVICE_PORT 1 /* the number of each device's only port */
+
 /* The locally administered bit is set, so the IEEE gives this OUI to nobody. */
 #define IDENTITY_VENDOR   0x025348
 #define IDENTITY_PART     1

@@ -4,7 +4,7 @@
  * would put it out of action.
  */
 #include "base/util.h"
-#include "verbs/hooks.h"
+#include "preload/hooks.h"
 
 #include <dlfcn.h>
 #include <link.h>

@@ -7,13 +7,13 @@
 #undef _FILE_OFFSET_BITS
 #undef _TIME_BITS
 
-#include "verbs/rdma_cm.h"
+#include "preload/rdma_cm.h"
 
+#include "adapter/cm/id.h"
 #include "adapter/cm/service.h"
-#include "verbs/context.h"
-#include "verbs/next.h"
-#include "verbs/rdma_cm_commands.h"
-#include "verbs/view_counters.h"
+#include "adapter/shard.h"
+#include "preload/preload.h"
+#include "preload/view_counters.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -67,7 +67,7 @@ static int begin_visit(struct visit *visit)
 {
     visit->saved_errno = errno;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &visit->cancel_state);
-    visit->shard = verbs_shard_open();
+    visit->shard = cm_abi.open_shard();
     return visit->shard ? 0 : -errno;
 }
 
@@ -161,7 +161,7 @@ static int execute(struct slot *slot, const void *bytes, size_t size)
             return error;
         fill_slot(slot, slot->channel);
     }
-    return rdma_cm_execute(slot->channel, bytes, size);
+    return cm_abi.execute(slot->channel, bytes, size);
 }
 
 static ssize_t write_command(int fd, const void *bytes, size_t size)

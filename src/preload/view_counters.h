@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "verbs/tree.h"
+#include "preload/tree.h"
 
 #include <stdatomic.h>
 

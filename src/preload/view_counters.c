@@ -1,9 +1,9 @@
-#include "verbs/view_counters.h"
+#include "preload/view_counters.h"
 
 #include "base/descriptor.h"
 #include "base/file_growth.h"
 #include "fabric/fabric.h"
-#include "verbs/view_pci.h"
+#include "preload/view_pci.h"
 
 #include <errno.h>
 #include <fcntl.h>

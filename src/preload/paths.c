@@ -6,11 +6,10 @@
 #undef _TIME_BITS
 
 #include "base/descriptor.h"
-#include "verbs/context.h"
-#include "verbs/next.h"
-#include "verbs/rdma_cm.h"
-#include "verbs/view.h"
-#include "verbs/view_counters.h"
+#include "preload/preload.h"
+#include "preload/rdma_cm.h"
+#include "preload/view.h"
+#include "preload/view_counters.h"
 
 #include <alloca.h>
 #include <dirent.h>

@@ -1,8 +1,7 @@
 /* Stand-ins for the functions that give heap memory back: see memory/heap.h. */
 #include "memory/heap.h"
-#include "verbs/context.h"
-#include "verbs/hooks.h"
-#include "verbs/next.h"
+#include "preload/hooks.h"
+#include "preload/preload.h"
 
 #include <malloc.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "verbs/tree.h"
+#include "preload/tree.h"
 
 #include "base/random.h"
 

@@ -1,6 +1,28 @@
-/* For the stand-ins for libc's functions: the way to the real ones. */
+/*
+ * This folder stands in for functions of libc, so that a program sees what it would see with a
+ * card and the kernel's driver. A *stand-in* has the name of libc's function, and calls that one
+ * for everything that does not concern the adapter.
+ *
+ *   paths.c, reading.c, view*.c   the devices' files in /sys and /dev
+ *   rdma_cm.c                     the descriptors of /dev/infiniband/rdma_cm
+ *   closing.c                     keeps the library's own descriptors open
+ *   mapping_calls.c, heap_calls.c keep registered pages for their regions
+ *   process.c                     fork handlers, scheduling and mlockall()
+ *   dlopen.c, dlsym.c             lookups by name, which would bypass a preloaded library
+ *
+ * Invariants:
+ *   - A stand-in may run before the library's constructors, inside an allocator, in a signal
+ *     handler, or in a child of vfork().
+ *   - Until the program uses RDMA, a stand-in takes no lock, and starts no adapter.
+ *   - A call that does not concern the adapter has libc's result and libc's errno.
+ *
+ * A stand-in is entered with none of our locks held, unless the library itself is the caller.
+ * rdma_cm.c takes the adapter's lock, and closing.c the descriptors' lock. The memory calls leave
+ * locking to memory/changes.h. The view has no lock, since a fork could leave one held.
+ */
 #pragma once
 
+#include "base/export.h"
 #include "base/portable.h"
 #include "base/util.h"
 

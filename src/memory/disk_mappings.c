@@ -2,7 +2,7 @@
  * Asking /proc at each registration would be slow. So mmap() notes where it has mapped such files,
  * and only there is /proc asked whether they still are.
  */
-#include "verbs/disk_mappings.h"
+#include "memory/disk_mappings.h"
 
 #include "memory/mappings.h"
 

@@ -1,7 +1,7 @@
-#include "verbs/view_pci.h"
+#include "preload/view_pci.h"
 
 #include "base/bytes.h"
-#include "verbs/identity.h"
+#include "port/identity.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -10,11 +10,11 @@
 #include "base/descriptor.h"
 #include "base/log.h"
 #include "base/portable.h"
-#include "verbs/context.h"
-#include "verbs/next.h"
-#include "verbs/rdma_cm.h"
+#include "preload/preload.h"
+#include "preload/rdma_cm.h"
 
 #include <fcntl.h>
+#include <limits.h>
 #include <stdio.h>
 #include <sys/syscall.h>
 #include <unistd.h>

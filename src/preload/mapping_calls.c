@@ -8,10 +8,10 @@
 #undef _TIME_BITS
 
 #include "memory/changes.h"
+#include "memory/disk_mappings.h"
 #include "memory/mappings.h"
-#include "verbs/context.h"
-#include "verbs/disk_mappings.h"
-#include "verbs/hooks.h"
+#include "preload/hooks.h"
+#include "preload/preload.h"
 
 #include <dlfcn.h>
 #include <stdarg.h>

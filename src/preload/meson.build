@@ -1,0 +1,29 @@
+preload_sources = files(
+  'closing.c',
+  'heap_calls.c',
+  'mapping_calls.c',
+  'paths.c',
+  'process.c',
+  'rdma_cm.c',
+  'reading.c',
+  'tree.c',
+  'view.c',
+  'view_counters.c',
+  'view_pci.c',
+)
+
+# They must end in a tail call, which any instrumentation would prevent.
+preload_dlopen = static_library(
+  'dlopen',
+  'dlopen.c',
+  'dlsym.c',
+  c_args: [
+    '-O2',
+    '-foptimize-sibling-calls',
+    '-fno-sanitize=all',
+    '-fno-stack-protector',
+    '-fno-profile-arcs',
+    '-fno-lto',
+  ],
+  kwargs: layer,
+)
