@@ -18,7 +18,7 @@
 enum { HIGHEST_FLOOR = 3072, LOWEST_FLOOR = STDERR_FILENO + 1 };
 
 static struct entry {
-    const void *holder; /* a lender, KEPT or NULL */
+    const void *holder; /* the owner of an exposed one, KEPT or NULL */
     uint64_t identity;  /* shows most closings that passed the stand-ins by */
 } * entries;
 
@@ -145,10 +145,10 @@ int descriptor_keep_and_unlock(int fd)
     return fd;
 }
 
-int descriptor_lend(int fd, const void *lender)
+int descriptor_expose(int fd, const void *owner)
 {
     descriptors_lock();
-    fd = record(move_up(fd, LOWEST_FLOOR), lender);
+    fd = record(move_up(fd, LOWEST_FLOOR), owner);
     descriptors_unlock();
     return fd;
 }
@@ -170,20 +170,20 @@ static bool is_held(int fd, const void *holder)
            (holder != KEPT || descriptor_is_kept(fd));
 }
 
-bool descriptor_is_lent(int fd, const void *lender)
+bool descriptor_is_exposed(int fd, const void *owner)
 {
     descriptors_lock();
 
-    bool is_lent = is_held(fd, lender);
+    bool is_exposed = is_held(fd, owner);
 
     descriptors_unlock();
-    return is_lent;
+    return is_exposed;
 }
 
-void descriptor_close_lent(int fd, const void *lender)
+void descriptor_close_exposed(int fd, const void *owner)
 {
     descriptors_lock();
-    if (is_held(fd, lender)) {
+    if (is_held(fd, owner)) {
         entries[fd].holder = NULL;
         descriptor_discard(fd);
     }
@@ -193,7 +193,7 @@ void descriptor_close_lent(int fd, const void *lender)
 void descriptor_close(int fd)
 {
     if (fd >= 0)
-        descriptor_close_lent(fd, KEPT);
+        descriptor_close_exposed(fd, KEPT);
 }
 
 bool descriptors_are_of_this_process(void)
@@ -214,7 +214,7 @@ int descriptor_first_kept(unsigned first, unsigned last)
     return -1;
 }
 
-void descriptors_end_loans(unsigned first, unsigned last)
+void descriptors_forget_exposed(unsigned first, unsigned last)
 {
     for (unsigned fd = first; fd <= last && fd < capacity; fd++)
         if (entries[fd].holder != KEPT)

@@ -2,8 +2,9 @@
  * The library's descriptors in somebody else's process, which may close or replace any number.
  *
  * A *kept* descriptor is ours alone. The stand-ins for close() and its kin spare it, and a forked
- * child closes it, or it would hide its parent's death. A *lent* one is the program's too, so we
- * use it only while it is still what we lent.
+ * child closes it, or it would hide its parent's death. An *exposed* one, such as async_fd, is
+ * given to the program. The program may close it, so we check that it is still ours before each
+ * use.
  */
 #pragma once
 
@@ -32,24 +33,24 @@ void descriptor_close(int fd);
 /* Closes one that was never kept. Keeps errno, and does not let the thread be cancelled. */
 void descriptor_discard(int fd);
 
-/* Like descriptor_keep(), but the number stays low. `lender` is any address that tells who. */
-int descriptor_lend(int fd, const void *lender);
-bool descriptor_is_lent(int fd, const void *lender);
-void descriptor_close_lent(int fd, const void *lender);
+/* Like descriptor_keep(), but the number stays low. `owner` is any address that names the user. */
+int descriptor_expose(int fd, const void *owner);
+bool descriptor_is_exposed(int fd, const void *owner);
+void descriptor_close_exposed(int fd, const void *owner);
 
 /* The rest is for the stand-ins. */
 
 /* False in a child that ran no fork handlers: after a vfork, the memory here is its parent's. */
 bool descriptors_are_of_this_process(void);
 
-/* Whether any was ever kept or lent. Takes no lock and makes no system call. */
+/* Whether any was ever kept or exposed. Takes no lock and makes no system call. */
 bool descriptors_are_in_use(void);
 
 /* With the lock. The lowest kept descriptor in a range, or -1. */
 int descriptor_first_kept(unsigned first, unsigned last);
 
 /* With the lock, when the program closes or replaces a range. */
-void descriptors_end_loans(unsigned first, unsigned last);
+void descriptors_forget_exposed(unsigned first, unsigned last);
 
 /* Stands for the file behind a descriptor; 0 if it is closed. Keeps errno. */
 uint64_t descriptor_identity(int fd);

@@ -4,6 +4,7 @@ base = static_library(
     'clock.c',
     'descriptor.c',
     'errno_names.c',
+    'event_queue.c',
     'favoured_lock.c',
     'file_growth.c',
     'fork.c',

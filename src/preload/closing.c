@@ -51,7 +51,7 @@ EXPORT int close(int fd)
         return next_close()(fd);
     rdma_cm_close_range(fd, fd);
     descriptors_lock();
-    descriptors_end_loans(fd, fd);
+    descriptors_forget_exposed(fd, fd);
 
     /* A free number could be ours by the time of the call, which may block and so has no lock. */
     bool is_kept = descriptor_first_kept(fd, fd) >= 0;
@@ -79,7 +79,7 @@ static int close_around_ours(unsigned first, unsigned last, int flags,
         from = kept + 1;
     }
     if (result == 0)
-        descriptors_end_loans(first, last);
+        descriptors_forget_exposed(first, last);
     descriptors_unlock();
     return result;
 }
@@ -128,7 +128,7 @@ static int replace_with_care(int from, int to, int flags)
     int result = is_kept ? -1 : next_dup3()(from, to, flags);
 
     if (result >= 0)
-        descriptors_end_loans(to, to);
+        descriptors_forget_exposed(to, to);
     descriptors_unlock();
     if (is_kept) {
         log_error("descriptor %d is the adapter's, and cannot be replaced", to);

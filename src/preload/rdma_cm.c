@@ -47,38 +47,31 @@ static bool is_channel(int fd)
     const struct slot *slot = slot_of(fd);
     uint64_t name = slot ? slot->name : 0;
 
-    if (likely(!name))
-        return false;
-
-    int saved = errno;
-    bool is_same = cm_channel_name_of(fd) == name;
-
-    errno = saved;
-    return is_same;
+    return unlikely(name) && event_socket_name(fd) == name;
 }
 
-/* A hold on the host, during which the thread cannot be cancelled. */
-struct visit {
+/* One call on the device. It holds the adapter's lock, and so its thread cannot be cancelled. */
+struct device_call {
     struct shard *shard;
     int cancel_state, saved_errno;
 };
 
-static int begin_visit(struct visit *visit)
+static int begin_call(struct device_call *call)
 {
-    visit->saved_errno = errno;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &visit->cancel_state);
-    visit->shard = cm_abi.open_shard();
-    return visit->shard ? 0 : -errno;
+    call->saved_errno = errno;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &call->cancel_state);
+    call->shard = cm_abi.open_shard();
+    return call->shard ? 0 : -errno;
 }
 
-static void end_visit(const struct visit *visit)
+static void end_call(const struct device_call *call)
 {
-    if (visit->shard) {
+    if (call->shard) {
         cm_service_settle();
-        shard_leave(visit->shard);
+        shard_leave(call->shard);
     }
-    pthread_setcancelstate(visit->cancel_state, NULL);
-    errno = visit->saved_errno;
+    pthread_setcancelstate(call->cancel_state, NULL);
+    errno = call->saved_errno;
 }
 
 static void empty_slot(struct slot *slot)
@@ -99,25 +92,25 @@ static void fill_slot(struct slot *slot, struct cm_channel *channel)
 {
     slot->channel = channel;
     slot->owner = getpid();
-    slot->name = channel->name;
+    slot->name = channel->queue.name;
 }
 
 static int add_channel(struct cm_channel *channel)
 {
-    unsigned page = channel->fd / PAGE_SLOTS;
+    unsigned page = channel->queue.fd / PAGE_SLOTS;
 
     if (page >= PAGES)
         return -EMFILE;
     if (!pages[page])
         pages[page] = calloc(PAGE_SLOTS, sizeof(struct slot));
 
-    struct slot *slot = slot_of(channel->fd);
+    struct slot *slot = slot_of(channel->queue.fd);
 
     if (!slot)
         return -ENOMEM;
     empty_slot(slot);
     fill_slot(slot, channel);
-    return channel->fd;
+    return channel->queue.fd;
 }
 
 static int open_channel(int flags)
@@ -130,7 +123,7 @@ static int open_channel(int flags)
         if (result >= 0)
             return result;
         cm_channel_destroy(channel);
-        close(channel->fd);
+        close(channel->queue.fd);
     }
     free(channel);
     return result;
@@ -138,24 +131,21 @@ static int open_channel(int flags)
 
 int rdma_cm_open(int flags)
 {
-    struct visit visit;
-    int result = begin_visit(&visit);
+    struct device_call call;
+    int result = begin_call(&call);
 
     if (result == 0)
         result = open_channel(flags);
-    end_visit(&visit);
-    if (result >= 0)
-        return result;
-    errno = -result;
-    return -1;
+    end_call(&call);
+    return result < 0 ? fail_minus_one(-result) : result;
 }
 
 static int execute(struct slot *slot, const void *bytes, size_t size)
 {
     if (!slot->channel) /* another thread has closed it */
         return -EBADF;
-    if (slot->channel->is_inherited) {
-        int error = cm_channel_renew(slot->channel);
+    if (slot->channel->queue.own_fd < 0) { /* inherited through a fork */
+        int error = event_queue_renew(&slot->channel->queue);
 
         if (error)
             return error;
@@ -167,26 +157,24 @@ static int execute(struct slot *slot, const void *bytes, size_t size)
 static ssize_t write_command(int fd, const void *bytes, size_t size)
 {
     for (;;) {
-        struct visit visit;
-        int error = begin_visit(&visit);
+        struct device_call call;
+        int error = begin_call(&call);
 
         if (!error)
             error = execute(slot_of(fd), bytes, size);
 
-        bool must_wait = visit.shard && error == -EAGAIN;
+        bool must_wait = call.shard && error == -EAGAIN;
 
         /* One that does not block is likely to go on polling. */
         if (must_wait && !(fcntl(fd, F_GETFL) & O_NONBLOCK))
-            shard_expect_sleep(visit.shard);
-        end_visit(&visit);
+            shard_expect_sleep(call.shard);
+        end_call(&call);
         if (!error)
             return (ssize_t)size;
         if (must_wait)
-            error = cm_channel_wait(fd);
-        if (error) {
-            errno = -error;
-            return -1;
-        }
+            error = event_socket_wait(fd);
+        if (error)
+            return fail_minus_one(-error);
     }
 }
 
@@ -197,13 +185,13 @@ static ssize_t write_command(int fd, const void *bytes, size_t size)
 static void close_channel(int fd)
 {
     struct slot *slot = slot_of(fd);
-    struct visit visit;
+    struct device_call call;
 
     if (slot->owner != getpid())
         return;
-    if (begin_visit(&visit) == 0)
+    if (begin_call(&call) == 0)
         empty_slot(slot);
-    end_visit(&visit);
+    end_call(&call);
 }
 
 void rdma_cm_close_range(unsigned first, unsigned last)

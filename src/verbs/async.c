@@ -1,18 +1,9 @@
-/*
- * async_fd is one end of a socket pair, and holds one byte while events are queued. Peeking at that
- * byte waits as a read of the kernel's descriptor would: it obeys O_NONBLOCK, signals, SA_RESTART
- * and cancellation. And unlike a count, the byte can be taken back when an object is destroyed.
- */
 #include "base/descriptor.h"
 #include "base/fork.h"
 #include "verbs/limits.h"
 #include "verbs/qp.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 struct event {
     struct list node, source_node;
@@ -78,41 +69,48 @@ static void start_source(struct async_source *source, void *object)
     list_init(&source->unstored_node);
 }
 
-static bool is_empty(const struct async_queue *queue)
-{
-    return list_is_empty(&queue->queued) && list_is_empty(&queue->unstored);
-}
-
-static void enqueue(struct async_queue *queue, struct async_source *source,
+static void enqueue(struct async_queue *async, struct async_source *source,
                     enum ibv_event_type type)
 {
-    /* Once one is unstored, a stored one would overtake it. */
-    struct event *event = list_is_empty(&queue->unstored) ? malloc(sizeof(*event)) : NULL;
+    /* While any event is only counted, a stored one would overtake it. */
+    struct event *event = list_is_empty(&async->unstored) ? malloc(sizeof(*event)) : NULL;
 
     log_call("event: %s", ibv_event_type_str(type));
-    if (is_empty(queue) && descriptor_is_kept(queue->bell))
-        send(queue->bell, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (event) {
         *event = (struct event){.source = source, .type = type};
-        list_append(&queue->queued, &event->node);
+        event_queue_post(&async->queue, &event->node);
         list_append(&source->queued, &event->source_node);
         return;
     }
     source->unstored[type] += source->unstored[type] < UINT16_MAX;
     source->last_unstored = type;
     if (!list_is_linked(&source->unstored_node))
-        list_append(&queue->unstored, &source->unstored_node);
+        list_append(&async->unstored, &source->unstored_node);
+    if (list_is_linked(&async->overflow))
+        event_queue_repeat(&async->queue);
+    else
+        event_queue_post(&async->queue, &async->overflow);
 }
 
-static void free_event(struct event *event)
+static void forget_unstored(struct async_queue *async, struct async_source *source)
 {
-    list_remove(&event->node);
+    list_remove(&source->unstored_node);
+    if (list_is_empty(&async->unstored))
+        event_queue_remove(&async->queue, &async->overflow);
+}
+
+static void free_event(struct async_queue *async, struct event *event)
+{
+    event_queue_remove(&async->queue, &event->node);
     list_remove(&event->source_node);
     free(event);
 }
 
-/* The most frequent first and the latest last, so that a port's ups and downs still alternate. */
-static enum ibv_event_type take_unstored(struct async_source *source)
+/*
+ * The order of counted events is lost. Taking the most frequent type first, and the latest type
+ * last, keeps a port's ups and downs alternating.
+ */
+static enum ibv_event_type take_unstored(struct async_queue *async, struct async_source *source)
 {
     unsigned chosen = source->last_unstored, total = 0;
 
@@ -123,34 +121,20 @@ static enum ibv_event_type take_unstored(struct async_source *source)
     }
     source->unstored[chosen]--;
     if (total == 1)
-        list_remove(&source->unstored_node);
+        forget_unstored(async, source);
     return chosen;
-}
-
-/* False once the program has closed it, and so may have another socket at its number. */
-static bool has_descriptor(struct context *context)
-{
-    return descriptor_is_lent(context->verbs.context.async_fd, &context->async);
-}
-
-static void silence_if_empty(struct context *context)
-{
-    char byte;
-
-    if (is_empty(&context->async) && has_descriptor(context))
-        recv(context->verbs.context.async_fd, &byte, 1, MSG_DONTWAIT);
 }
 
 void async_post(struct ibv_context *context, const struct ibv_async_event *event)
 {
-    struct async_queue *queue = &context_of(context)->async;
+    struct async_queue *async = &context_of(context)->async;
     struct async_source *source = source_of(event);
 
     enter();
     if (!source->object)
         start_source(source, event->element.qp);
-    if (list_is_linked(&queue->node))
-        enqueue(queue, source, event->event_type);
+    if (list_is_linked(&async->node))
+        enqueue(async, source, event->event_type);
     leave();
 }
 
@@ -177,71 +161,72 @@ void async_gids_changed(unsigned device)
     async_broadcast(device, IBV_EVENT_GID_CHANGE);
 }
 
-void async_forget(struct ibv_context *ibv, struct async_source *source)
+void async_forget(struct ibv_context *context, struct async_source *source)
 {
     if (!source->object)
         return;
+
+    struct async_queue *async = &context_of(context)->async;
+
     enter();
     list_for_each (node, &source->queued)
-        free_event(container_of(node, struct event, source_node));
-    list_remove(&source->unstored_node);
-    silence_if_empty(context_of(ibv));
-    for (bool has_said = false;
-         source->unacknowledged && list_is_linked(&context_of(ibv)->async.node);)
+        free_event(async, container_of(node, struct event, source_node));
+    forget_unstored(async, source);
+    for (bool has_said = false; source->unacknowledged && list_is_linked(&async->node);)
         wait_for_acknowledgement(&has_said);
     leave();
 }
 
-static void take_first(struct async_queue *queue, struct ibv_async_event *taken)
+/* Returns false if there is none. */
+static bool take_first(struct async_queue *async, struct ibv_async_event *taken)
 {
+    struct list *first = event_queue_first(&async->queue);
     struct async_source *source;
 
-    if (list_is_empty(&queue->queued)) {
-        source = container_of(queue->unstored.next, struct async_source, unstored_node);
-        taken->event_type = take_unstored(source);
+    if (!first)
+        return false;
+    if (first == &async->overflow) {
+        source = container_of(async->unstored.next, struct async_source, unstored_node);
+        taken->event_type = take_unstored(async, source);
     } else {
-        struct event *event = container_of(queue->queued.next, struct event, node);
+        struct event *event = container_of(first, struct event, node);
 
         source = event->source;
         taken->event_type = event->type;
-        free_event(event);
+        free_event(async, event);
     }
     taken->element.qp = source->object;
     if (source->object)
         source->unacknowledged++;
     else
         taken->element.port_num = DEVICE_PORT;
+    return true;
 }
 
-static bool take_event(struct context *context, struct ibv_async_event *taken)
+/* False once the program has closed async_fd, and so may have another file at its number. */
+static bool has_descriptor(const struct async_queue *async)
 {
-    enter();
-
-    bool found = !is_empty(&context->async);
-
-    if (found) {
-        take_first(&context->async, taken);
-        silence_if_empty(context);
-    }
-    leave();
-    return found;
+    return descriptor_is_exposed(async->queue.fd, &async->queue);
 }
 
 EXPORT int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event)
 {
-    while (!take_event(context_of(context), event)) {
-        if (!has_descriptor(context_of(context)))
-            return fail_minus_one(EBADF);
+    struct async_queue *async = &context_of(context)->async;
 
-        char byte;
-        ssize_t received = recv(context->async_fd, &byte, 1, MSG_PEEK);
+    for (;;) {
+        enter();
 
-        if (received == 0)
-            errno = EIO; /* another thread closed the device */
-        if (received <= 0)
-            return -1;
+        bool found = take_first(async, event);
+
+        leave();
+        if (found)
+            return 0;
+
+        int error = has_descriptor(async) ? event_socket_wait(async->queue.fd) : -EBADF;
+
+        if (error)
+            return fail_minus_one(-error);
     }
-    return 0;
 }
 
 EXPORT void ibv_ack_async_event(struct ibv_async_event *event)
@@ -256,80 +241,55 @@ EXPORT void ibv_ack_async_event(struct ibv_async_event *event)
     leave();
 }
 
-static void start_queue(struct async_queue *queue)
+static void start_queue(struct async_queue *async)
 {
-    list_init(&queue->queued);
-    list_init(&queue->unstored);
-    start_source(&queue->device, NULL);
-}
-
-/* Opens the bell, and returns its other end; or -1 with errno. */
-static int open_sockets(struct async_queue *queue)
-{
-    int ends[2] = {-1, -1};
-
-    queue->bell =
-        descriptor_keep(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) ? -1 : ends[1]);
-
-    int fd = descriptor_lend(ends[0], queue);
-
-    if (fd >= 0 && queue->bell >= 0)
-        return fd;
-    descriptor_close_lent(fd, queue);
-    descriptor_close(queue->bell);
-    return queue->bell = -1;
+    list_init(&async->unstored);
+    list_init(&async->overflow);
+    start_source(&async->device, NULL);
 }
 
 int async_open(struct context *context)
 {
-    struct async_queue *queue = &context->async;
+    struct async_queue *async = &context->async;
+    int error = event_queue_open(&async->queue, EVENT_QUEUE_SOCKET, 0);
 
-    if ((context->verbs.context.async_fd = open_sockets(queue)) < 0)
-        return -errno;
-    start_queue(queue);
+    if (error)
+        return error;
+    context->verbs.context.async_fd = async->queue.fd;
+    start_queue(async);
     enter();
-    list_append(&queues, &queue->node);
+    list_append(&queues, &async->node);
     leave();
     return 0;
 }
 
 void async_close(struct context *context)
 {
-    struct async_queue *queue = &context->async;
+    struct async_queue *async = &context->async;
 
     enter();
-    list_remove(&queue->node);
-    list_for_each (node, &queue->queued)
-        free_event(container_of(node, struct event, node));
-    while (list_pop(&queue->unstored))
+    list_remove(&async->node);
+    while (list_pop(&async->unstored))
         continue;
+    event_queue_remove(&async->queue, &async->overflow);
+    list_for_each (node, &async->queue.events)
+        free_event(async, container_of(node, struct event, node));
     pthread_cond_broadcast(&acknowledged);
     leave();
-    descriptor_close_lent(context->verbs.context.async_fd, queue);
-    descriptor_close(queue->bell);
+    event_queue_close(&async->queue);
 }
 
-/* Gives a child's context sockets of its own, so that it can't take or fake its parent's byte. */
+/* A child gets a socket of its own, or it would wake its parent and be woken by it. */
 static void part_from_parent(struct context *context)
 {
-    struct async_queue *queue = &context->async;
-    int *fd = &context->verbs.context.async_fd;
+    struct async_queue *async = &context->async;
 
-    start_queue(queue); /* the parent's events are about objects that are dead here */
-    queue->bell = -1;   /* closed already, like all that is kept */
-    if (!has_descriptor(context))
-        return;
-
-    int flags = fcntl(*fd, F_GETFL), fresh = open_sockets(queue);
-
-    if (fresh < 0) {
-        descriptor_close_lent(*fd, queue);
-        *fd = -1;
-        return;
+    start_queue(async); /* the parent's events are about objects that are dead here */
+    event_queue_disown(&async->queue);
+    if (has_descriptor(async) && event_queue_renew(&async->queue)) {
+        event_queue_close(&async->queue);
+        context->verbs.context.async_fd = -1;
     }
-    fcntl(fresh, F_SETFL, flags);
-    *fd = descriptor_lend((int)syscall(SYS_dup3, fresh, *fd, O_CLOEXEC), queue);
-    descriptor_close_lent(fresh, queue);
 }
 
 static void leave_in_child(void)

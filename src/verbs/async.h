@@ -1,11 +1,13 @@
-/* A context's asynchronous events. */
+/* A context's asynchronous events. They have a lock of their own, taken after the adapter's. */
 #pragma once
 
-#include "base/list.h"
+#include "base/event_queue.h"
 
 #include <infiniband/verbs.h>
 
+struct adapter;
 struct context;
+struct port;
 
 /* What events are about: a QP, a CQ, an SRQ, or a context's device and port. Starts as zeroes. */
 struct async_source {
@@ -20,14 +22,27 @@ struct async_source {
 };
 
 struct async_queue {
-    /* The context's async_fd is readable while either of these is not empty. */
-    struct list queued;
-    struct list unstored; /* sources; their events come after those that are queued */
+    struct event_queue queue;
+    struct list unstored; /* sources; their events come after the stored ones */
+    struct list overflow; /* stands for all of those, as the last entry of `queue` */
     struct async_source device;
     struct list node; /* among those of all open contexts */
-    int bell;         /* the other end of async_fd */
 };
 
 /* Gives a new context its queue and its async_fd. Returns 0 or a negative errno. */
 int async_open(struct context *context);
 void async_close(struct context *context);
+
+/* Queues an event for ibv_get_async_event(). */
+void async_post(struct ibv_context *context, const struct ibv_async_event *event);
+
+/* Tells every context of a device: for adapter_face.port_changed. */
+void async_broadcast(unsigned device, enum ibv_event_type type);
+void async_port_changed(struct adapter *adapter, const struct port *port);
+void async_gids_changed(unsigned device);
+
+/*
+ * Drops the queued events of an ibv_qp, ibv_cq or ibv_srq, and waits until those that the program
+ * took are acknowledged. Call it without the host's lock, once no more can be posted.
+ */
+void async_forget(struct ibv_context *context, struct async_source *source);

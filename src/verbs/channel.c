@@ -1,33 +1,7 @@
-/*
- * The events are in a list, and the descriptor only says "look there". Taking an event starts
- * with a plain read of it, so O_NONBLOCK, signals and cancellation work as with a kernel's channel.
- */
 #include "verbs/channel.h"
 
-#include "base/descriptor.h"
-#include "base/portable.h"
-
-#include <fcntl.h>
+#include <assert.h>
 #include <stdlib.h>
-#include <sys/eventfd.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-/* These two run under the host's lock, so they avoid libc's wrappers, which may cancel a thread. */
-static void make_readable(struct channel *channel)
-{
-    if (descriptor_is_kept(channel->own_fd))
-        syscall(SYS_write, channel->own_fd, &(eventfd_t){1}, sizeof(eventfd_t));
-}
-
-/* A reader may get there first, so this must not block, whatever the descriptor's mode. */
-static void make_unreadable(struct channel *channel)
-{
-    struct iovec count = {&(eventfd_t){0}, sizeof(eventfd_t)};
-
-    if (descriptor_is_kept(channel->own_fd))
-        syscall(SYS_preadv2, channel->own_fd, &count, 1, -1L, -1L, RWF_NOWAIT);
-}
 
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
@@ -36,16 +10,15 @@ EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *cont
 
     if (!channel)
         return NULL;
-    *channel = (struct channel){.ibv = {context, -1, 0}, .shard = shard};
-    channel->own_fd = descriptor_keep(eventfd(0, EFD_CLOEXEC));
-    if (channel->own_fd >= 0)
-        channel->ibv.fd = descriptor_lend(fcntl(channel->own_fd, F_DUPFD_CLOEXEC, 0), channel);
-    if (channel->ibv.fd < 0) {
-        descriptor_close(channel->own_fd);
+
+    int error = event_queue_open(&channel->queue, EVENT_QUEUE_COUNTER, 0);
+
+    if (error) {
         free(channel);
-        return NULL;
+        return fail_null(-error);
     }
-    list_init(&channel->waiting);
+    channel->ibv = (struct ibv_comp_channel){context, channel->queue.fd, 0};
+    channel->shard = shard;
     log_call("ibv_create_comp_channel: descriptor %d", channel->ibv.fd);
     return strict_made("completion channel", &channel->ibv);
 }
@@ -56,9 +29,9 @@ EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *channel)
         return verb_result(refuse(EBUSY, "a CQ still uses the completion channel"));
     strict_gone(channel);
     log_call("ibv_destroy_comp_channel: descriptor %d", channel->fd);
-    descriptor_close_lent(channel->fd, channel_of(channel));
-    if (!channel_of(channel)->shard->is_inherited)
-        descriptor_close(channel_of(channel)->own_fd);
+    if (channel_of(channel)->shard->is_inherited)
+        event_queue_disown(&channel_of(channel)->queue);
+    event_queue_close(&channel_of(channel)->queue);
     free(channel_of(channel));
     return 0;
 }
@@ -85,9 +58,7 @@ void channel_remove_cq(struct cq *cq)
 
     if (!cq->shard->is_inherited) {
         shard_enter(cq->shard);
-        list_remove(&cq->channel_node);
-        if (cq->events_waiting && list_is_empty(&channel->waiting))
-            make_unreadable(channel);
+        event_queue_remove(&channel->queue, &cq->channel_node);
         shard_leave(cq->shard);
         await_acks(cq);
     }
@@ -101,25 +72,25 @@ void channel_notify(struct cq *cq)
     cq->arming = HCA_UNARMED;
     cq->gauges->is_armed = false;
     if (cq->events_waiting++ == 0)
-        list_append(&channel->waiting, &cq->channel_node);
-    make_readable(channel);
+        event_queue_post(&channel->queue, &cq->channel_node);
+    else
+        event_queue_repeat(&channel->queue);
 }
 
-/* After a read, which cleared the descriptor. NULL if the event has gone with its CQ. */
+/* NULL if the event has gone with its CQ. A CQ that has more events goes to the back. */
 static struct cq *take_event(struct channel *channel)
 {
-    struct list *node = list_pop(&channel->waiting);
+    struct list *node = event_counter_pop(&channel->queue);
 
     if (!node)
         return NULL;
 
     struct cq *cq = container_of(node, struct cq, channel_node);
 
+    assert(cq->events_waiting);
     cq->events_taken++;
     if (--cq->events_waiting)
-        list_append(&channel->waiting, node);
-    if (!list_is_empty(&channel->waiting))
-        make_readable(channel);
+        event_queue_post(&channel->queue, node);
     return cq;
 }
 
@@ -129,17 +100,13 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq 
     struct channel *channel = channel_of(ibv_channel);
     struct cq *cq = NULL;
 
-    if (channel->shard->is_inherited) {
-        errno = EIO;
-        return -1;
-    }
+    if (channel->shard->is_inherited)
+        return fail_minus_one(EIO);
     while (!cq) {
-        eventfd_t count;
+        int error = event_counter_wait(&channel->queue);
 
-        if (!descriptor_is_kept(channel->own_fd))
-            return fail_minus_one(EBADF);
-        if (eventfd_read(channel->own_fd, &count))
-            return -1;
+        if (error)
+            return fail_minus_one(-error);
         shard_enter(channel->shard);
         cq = take_event(channel);
         shard_leave(channel->shard);

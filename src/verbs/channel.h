@@ -4,10 +4,9 @@
 #include "verbs/cq.h"
 
 struct channel {
-    struct ibv_comp_channel ibv; /* its fd is an eventfd, readable while a CQ is waiting */
-    int own_fd;                  /* the same eventfd, at a number that the program cannot close */
+    struct ibv_comp_channel ibv;
     struct shard *shard;
-    struct list waiting; /* CQs with events that the program has not taken */
+    struct event_queue queue; /* of CQs, each of which counts its own events */
 };
 
 static inline struct channel *channel_of(struct ibv_comp_channel *channel)

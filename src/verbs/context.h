@@ -93,20 +93,3 @@ void path_to_ah_attr(const struct wire_path *path, struct ibv_ah_attr *attr);
 /* Between IBV_ACCESS_* and enum hca_access. Other bits are dropped. */
 unsigned access_from_ibv(unsigned flags);
 unsigned access_to_ibv(unsigned access);
-
-/*
- * Queues an event for ibv_get_async_event(). These two and async_forget() have a lock of their
- * own, which may be taken under the host's.
- */
-void async_post(struct ibv_context *context, const struct ibv_async_event *event);
-
-/* Tells every context of a device: for adapter_face.port_changed. */
-void async_broadcast(unsigned device, enum ibv_event_type type);
-void async_port_changed(struct adapter *adapter, const struct port *port);
-void async_gids_changed(unsigned device);
-
-/*
- * Drops the queued events of an ibv_qp, ibv_cq or ibv_srq, and waits until those that the program
- * took are acknowledged. Call it without the host's lock, once no more can be posted.
- */
-void async_forget(struct ibv_context *context, struct async_source *source);

@@ -158,10 +158,10 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
     install_ops(&context->verbs);
 
     /* No command goes through it, but programs duplicate it and set its flags. */
-    ibv->cmd_fd = descriptor_lend(open("/dev/null", O_RDWR | O_CLOEXEC), context);
+    ibv->cmd_fd = descriptor_expose(open("/dev/null", O_RDWR | O_CLOEXEC), context);
     int error = ibv->cmd_fd < 0 ? errno : -async_open(context);
     if (error) {
-        descriptor_close_lent(ibv->cmd_fd, context);
+        descriptor_close_exposed(ibv->cmd_fd, context);
         free(context);
         return fail_null(error);
     }
@@ -182,7 +182,7 @@ EXPORT int ibv_close_device(struct ibv_context *ibv)
     }
     log_call("ibv_close_device: %s", ibv->device->name);
     async_close(context);
-    descriptor_close_lent(ibv->cmd_fd, context);
+    descriptor_close_exposed(ibv->cmd_fd, context);
     if (!context->users)
         free(context);
     return 0;

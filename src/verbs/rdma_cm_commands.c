@@ -277,7 +277,7 @@ static int migrate_id(struct call *call)
 
     if (!id || !id->channel)
         return -ENOENT;
-    if (id->channel->fd != (int)call->in.migrate.fd)
+    if (id->channel->queue.fd != (int)call->in.migrate.fd)
         return -EINVAL;
     call->out.number = id->reported;
     cm_id_migrate(id, call->channel);

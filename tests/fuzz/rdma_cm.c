@@ -148,7 +148,7 @@ static void execute(struct input *input)
     if (at.pointer)
         memcpy(whole + at.pointer, &pointer, sizeof(pointer));
     if (header.cmd == CMD(MIGRATE_ID))
-        memcpy(whole + AT(migrate_id, fd), &channels[fill % CHANNELS].fd, sizeof(int));
+        memcpy(whole + AT(migrate_id, fd), &channels[fill % CHANNELS].queue.fd, sizeof(int));
 
     uint8_t *bytes = take_block(&(struct input){whole, size}, size);
 
@@ -267,7 +267,8 @@ void target_step(unsigned kind, struct input *input)
 
     /* A channel is readable exactly while it has an event. */
     for (int i = 0; i < CHANNELS; i++)
-        REQUIRE((cm_channel_wait(channels[i].fd) == 0) == !list_is_empty(&channels[i].notices));
+        REQUIRE((event_socket_wait(channels[i].queue.fd) == 0) ==
+                !list_is_empty(&channels[i].queue.events));
 }
 
 /* Closing the channels leaves no event, id, group or timer behind. */
@@ -276,7 +277,7 @@ void target_finish(void)
     for (int i = 0; i < CHANNELS; i++) {
         list_for_each (node, &channels[i].ids)
             cm_id_destroy(container_of(node, struct cm_id, channel_node));
-        REQUIRE(list_is_empty(&channels[i].notices));
+        REQUIRE(list_is_empty(&channels[i].queue.events));
     }
     for (int round = 0; settle() != TIME_NEVER; round++) {
         REQUIRE(round < 100);

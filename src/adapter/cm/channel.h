@@ -1,12 +1,7 @@
-/*
- * A queue of the connection manager's events, with a descriptor that is readable while it has any.
- *
- * The descriptor is a datagram socket connected to itself. Nobody else can write to it, poll and
- * O_NONBLOCK need no help, and its name tells it from whatever later gets its number.
- */
+/* An rdma_cm event channel: the ids that were made on it, and their events for the program. */
 #pragma once
 
-#include "base/list.h"
+#include "base/event_queue.h"
 #include "wire/mad.h"
 
 /* Numbered as in Linux. */
@@ -39,10 +34,8 @@ struct cm_notice {
 };
 
 struct cm_channel {
-    int fd;
-    uint64_t name;
-    bool is_inherited; /* the socket is still the parent's */
-    struct list notices, ids, node;
+    struct event_queue queue; /* of notices, which come from malloc() */
+    struct list ids, node;
 };
 
 /* `flags` are open's. Returns 0 or a negative errno. */
@@ -51,26 +44,13 @@ int cm_channel_init(struct cm_channel *channel, int flags);
 /* Frees the notices. The descriptor is the program's to close. */
 void cm_channel_destroy(struct cm_channel *channel);
 
-/* The name of the channel that a descriptor would be, or 0. Safe in a signal handler. */
-uint64_t cm_channel_name_of(int fd);
-
-/* Takes over a notice from malloc(). */
-void cm_channel_post(struct cm_channel *channel, struct cm_notice *notice);
-void cm_channel_remove(struct cm_channel *channel, struct cm_notice *notice);
-
 static inline struct cm_notice *cm_notice_at(struct list *node)
 {
     return container_of(node, struct cm_notice, node);
 }
 
-/* Waits as a read would until a notice may be there. Call it unlocked. Returns 0 or -errno. */
-int cm_channel_wait(int fd);
-
 /* In a child: empties every channel, and leaves the parent's sockets alone from now on. */
 void cm_channels_after_fork(void);
-
-/* Puts a socket of this process's own behind an inherited descriptor. Returns 0 or -errno. */
-int cm_channel_renew(struct cm_channel *channel);
 
 /*
  * Carries out the commands that a program writes to a channel. src/verbs defines it, and

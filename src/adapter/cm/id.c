@@ -2,6 +2,7 @@
 
 #include "adapter/cm/ports.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 
@@ -106,7 +107,7 @@ static struct cm_notice *notice_of_id_at(struct list *node)
 
 static void unqueue(struct cm_notice *notice)
 {
-    cm_channel_remove(notice->id->channel, notice);
+    event_queue_remove(&notice->id->channel->queue, &notice->node);
     list_remove(&notice->id_node);
     if (notice->group)
         notice->group->notice = NULL;
@@ -134,8 +135,8 @@ void cm_id_migrate(struct cm_id *id, struct cm_channel *channel)
     if (channel == id->channel)
         return;
     list_for_each (node, &id->notices) {
-        cm_channel_remove(id->channel, notice_of_id_at(node));
-        cm_channel_post(channel, notice_of_id_at(node));
+        event_queue_remove(&id->channel->queue, &notice_of_id_at(node)->node);
+        event_queue_post(&channel->queue, &notice_of_id_at(node)->node);
     }
     set_channel(id, channel);
 }
@@ -178,11 +179,13 @@ int cm_id_reserve_notices(struct cm_id *id, unsigned count)
 
 struct cm_notice *cm_id_notify(struct cm_id *id, enum cm_notice_type type, int status)
 {
+    assert(!list_is_empty(&id->spare_notices));
+
     struct cm_notice *notice = cm_notice_at(list_pop(&id->spare_notices));
 
     *notice = (struct cm_notice){.type = type, .status = status, .id = id};
     list_append(&id->notices, &notice->id_node);
-    cm_channel_post(id->channel, notice);
+    event_queue_post(&id->channel->queue, &notice->node);
     return notice;
 }
 
@@ -198,10 +201,12 @@ int cm_id_write_notice(struct cm_id *id, uint32_t type, int status, uint64_t arg
 
 struct cm_notice *cm_id_take_notice(struct cm_channel *channel)
 {
-    if (list_is_empty(&channel->notices))
+    struct list *first = event_queue_first(&channel->queue);
+
+    if (!first)
         return NULL;
 
-    struct cm_notice *notice = cm_notice_at(channel->notices.next);
+    struct cm_notice *notice = cm_notice_at(first);
 
     unqueue(notice);
     notice->id->reported++;
