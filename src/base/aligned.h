@@ -4,7 +4,7 @@
 
 #include <malloc.h>
 
-/* Not aligned_alloc(): UCX's own allocator takes over free() and memalign(), but not that. */
+/* Avoids aligned_alloc(): UCX's allocator replaces free() and memalign(), but not that function. */
 static inline void *allocate_lines(size_t size)
 {
     return memalign(CACHE_LINE, size);

@@ -8,7 +8,7 @@
     X(sent_bytes)        /* their lengths, READs included */                                       \
     X(received_messages) /* receives completed without error */                                    \
     X(received_bytes)                                                                              \
-    X(port_xmit_packets) /* a run counts as the packets that it stands for */                      \
+    X(port_xmit_packets) /* a burst counts as all of its packets */                                \
     X(port_rcv_packets)                                                                            \
     X(multicast_xmit_packets)                                                                      \
     X(multicast_rcv_packets)                                                                       \

@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/raw_memory.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -19,7 +20,7 @@ enum { HIGHEST_FLOOR = 3072, LOWEST_FLOOR = STDERR_FILENO + 1 };
 
 static struct entry {
     const void *holder; /* the owner of an exposed one, KEPT or NULL */
-    uint64_t identity;  /* shows most closings that passed the stand-ins by */
+    uint64_t identity;  /* reveals most closes that bypassed the stand-ins */
 } * entries;
 
 #define KEPT ((const void *)&entries)
@@ -29,7 +30,9 @@ static _Atomic pid_t process;
 static struct lock lock;
 static __thread volatile unsigned lock_depth __attribute__((tls_model("initial-exec")));
 
-/* In this order, a signal handler that calls close() never waits for its own thread. */
+/*
+ * The depth is raised first, so a signal handler that calls close() never waits for its own thread.
+ */
 void descriptors_lock(void)
 {
     if (lock_depth++ == 0)
@@ -38,12 +41,13 @@ void descriptors_lock(void)
 
 void descriptors_unlock(void)
 {
+    assert(lock_depth > 0);
     if (lock_depth == 1)
         lock_release(&lock);
     lock_depth--;
 }
 
-/* Through libc, or a sanitizer would take the number's next user for a racing one. */
+/* This goes through libc. Otherwise a sanitizer would report a race with the number's next user. */
 void descriptor_discard(int fd)
 {
     int saved_errno = errno, cancel_state;
@@ -64,7 +68,9 @@ uint64_t descriptor_identity(int fd)
     return is_open ? hash_numbers((uint64_t[]){status.st_dev, status.st_ino}, 2) | 1 : 0;
 }
 
-/* Moves a descriptor to `floor` or, if all is taken there, as near below it as halving gets. */
+/*
+ * Moves a descriptor to `floor` or above. If no number is free there, halves the floor and retries.
+ */
 static int move_up(int fd, int floor)
 {
     int saved_errno = errno;
@@ -87,7 +93,10 @@ static int move_up(int fd, int floor)
     return -1;
 }
 
-/* The table is whole at every moment, for a signal handler. An allocator may be the caller. */
+/*
+ * A signal handler may read the table at any moment, and an allocator may be our caller. So the new
+ * table is mapped without malloc(), and filled before it replaces the old.
+ */
 static bool make_room(int fd)
 {
     if ((unsigned)fd < capacity)
@@ -117,7 +126,7 @@ static int record(int fd, const void *holder)
         descriptor_discard(fd);
         return -1;
     }
-    /* Naming the signal that is the default anyway marks the file, and changes nothing else. */
+    /* F_SETSIG with SIGIO, which is the default anyway, marks the file and changes nothing else. */
     if (holder == KEPT) {
         int saved_errno = errno;
 
@@ -208,6 +217,7 @@ bool descriptors_are_in_use(void)
 
 int descriptor_first_kept(unsigned first, unsigned last)
 {
+    assert(lock_depth > 0);
     for (unsigned fd = first; fd <= last && fd < capacity; fd++)
         if (is_held((int)fd, KEPT))
             return (int)fd;
@@ -216,6 +226,7 @@ int descriptor_first_kept(unsigned first, unsigned last)
 
 void descriptors_forget_exposed(unsigned first, unsigned last)
 {
+    assert(lock_depth > 0);
     for (unsigned fd = first; fd <= last && fd < capacity; fd++)
         if (entries[fd].holder != KEPT)
             entries[fd].holder = NULL;

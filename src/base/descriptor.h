@@ -52,5 +52,5 @@ int descriptor_first_kept(unsigned first, unsigned last);
 /* With the lock, when the program closes or replaces a range. */
 void descriptors_forget_exposed(unsigned first, unsigned last);
 
-/* Stands for the file behind a descriptor; 0 if it is closed. Keeps errno. */
+/* A hash of the file behind a descriptor, or 0 if it is closed. Keeps errno. */
 uint64_t descriptor_identity(int fd);

@@ -8,7 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* Enough that ending a favour, some microseconds, costs less than the favour has saved. */
+/* Ending a favour costs some microseconds. A streak this long has saved more than that. */
 enum { STREAK_FOR_FAVOUR = 8192 };
 
 void favoured_lock_enable(struct favoured_lock *lock)
@@ -24,7 +24,10 @@ static bool end_favour(struct favoured_lock *lock, uint64_t deadline)
 
     atomic_store(&lock->is_favouring, false);
     if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0)) {
-        /* A seccomp filter came later. No store stays in a CPU's buffer for a millisecond. */
+        /*
+         * A seccomp filter now forbids the barrier, so wait instead: no store stays in a CPU's
+         * buffer for a millisecond.
+         */
         lock->is_enabled = false;
         for (uint64_t until = clock_now() + MILLISECOND; clock_now() < until;)
             sched_yield();
@@ -35,7 +38,7 @@ static bool end_favour(struct favoured_lock *lock, uint64_t deadline)
             atomic_store(&lock->is_favouring, true);
             return false;
         }
-        /* A yield would never let a favourite of lower priority out. */
+        /* Yielding alone would never let a favourite of lower priority run and leave. */
         if (tries > 100)
             nap(20 * MICROSECOND);
     }

@@ -10,10 +10,7 @@
 bool file_growth_begin(void);
 void file_growth_end(bool has_blocked_signal);
 
-/*
- * A write() that raises neither SIGXFSZ nor SIGPIPE, and where the thread cannot be cancelled while
- * it holds a lock.
- */
+/* A write() that raises neither SIGXFSZ nor SIGPIPE, and is no cancellation point. */
 long write_without_signal(int fd, const void *bytes, unsigned long length);
 
 /* Gives a file real space, so that a full disk is an error now and no SIGBUS later. 0 or -errno. */

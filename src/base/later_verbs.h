@@ -1,6 +1,7 @@
 /*
  * verbs.h, with what it gained after rdma-core 33. The library serves programs that were built with
- * later headers than its own. Enumerators cannot be tested for, so these hide any that are there.
+ * later headers than its own. The preprocessor cannot test for an enumerator, so these macros hide
+ * any that the header has.
  */
 #pragma once
 

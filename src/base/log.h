@@ -10,10 +10,13 @@ extern enum log_level log_level;
 /* Writes "softhca: ", the text and a newline in one write, whatever the level. */
 RARE void log_line(const char *format, ...) PRINTF_LIKE(1, 2);
 
-/* The same, but a burst is cut short, so that a failing loop cannot flood the terminal. */
+/* The same, but limited in rate, so that a failing loop cannot flood the terminal. */
 RARE void log_limited(const char *format, ...) PRINTF_LIKE(1, 2);
 
-/* Lines go only to the file that was standard error at the start, or at the last call of this. */
+/*
+ * Makes the present standard error the log's file. Lines go only to that file, or else to the one
+ * that the process started with.
+ */
 void log_follow_stderr(void);
 
 #define log_enabled(level) unlikely(log_level >= (level))

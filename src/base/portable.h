@@ -60,7 +60,7 @@
 #define dlvsym(handle, name, version) dlsym(handle, name) /* musl ignores versions */
 #endif
 
-/* Where libc has none of these, only the preloaded library does: it stands in for them. */
+/* An older libc lacks these. The preloaded library defines them all the same. */
 #if !HAS_GLIBC(34)
 __attribute__((weak)) int close_range(unsigned first, unsigned last, int flags);
 __attribute__((weak)) void closefrom(int first);
@@ -70,7 +70,7 @@ __attribute__((weak)) void closefrom(int first);
 int statx(int at, const char *path, int flags, unsigned mask, struct statx *out);
 #endif
 
-/* The one tells threads apart as well as the other, but costs a call. */
+/* pthread_self() tells threads apart just as well, but costs a call. */
 #if !defined(__clang__) && __GNUC__ < 11
 #define __builtin_thread_pointer() ((void *)pthread_self())
 #endif

@@ -58,8 +58,9 @@ static inline bool raw_advise(uintptr_t address, size_t length, int advice)
 }
 
 /*
- * Maps a file for reading and writing, or with -1 private zeroes. After mlockall() a new mapping is
- * filled, and counts against the limit. One that grows from an unlocked page is neither.
+ * Maps a file for reading and writing, or private zeroes if `fd` is -1. After mlockall() the kernel
+ * fills each new mapping, and counts it against the limit. Growing the mapping from one unlocked
+ * page avoids both.
  */
 static inline uintptr_t raw_map_unlocked(size_t length, int fd, uint64_t offset)
 {

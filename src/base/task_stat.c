@@ -20,7 +20,7 @@ int task_stat_read(pid_t process, pid_t thread, struct task_stat *stat)
 
     int fd = descriptor_keep((int)syscall(SYS_openat, AT_FDCWD, text, O_RDONLY | O_CLOEXEC));
 
-    /* After chroot(), or with hidepid, a thread that lives has no file either. */
+    /* After chroot(), or with hidepid, the file is missing even for a live thread. */
     if (fd < 0)
         return syscall(SYS_tgkill, process, thread, 0) && errno != EPERM ? -ESRCH : -EACCES;
 

@@ -1,5 +1,6 @@
 #include "base/timers.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <stdlib.h>
 
@@ -51,6 +52,7 @@ void timer_destroy(struct timers *timers, struct timer *timer)
 
 void timer_start(struct timers *timers, struct timer *timer, uint64_t deadline)
 {
+    assert(timer->position || timers->running < timers->known);
     timer->deadline = deadline;
     settle(timers, timer, timer->position ? timer->position : ++timers->running);
 }

@@ -53,7 +53,7 @@ static int identify(int connection, pid_t *process)
 
 int unix_socket_listen(const struct sockaddr_un *address)
 {
-    unlink(address->sun_path); /* of a dead member that had our number */
+    unlink(address->sun_path); /* left by a dead member that had our number */
 
     int fd = open_socket();
 
@@ -157,7 +157,10 @@ static int receive(int connection, void *message, size_t size, int fds[UNIX_SOCK
     };
     ssize_t received = recvmsg(connection, &header, MSG_CMSG_CLOEXEC);
 
-    /* A peer that died with mail unread shows as a reset first; what it sent is still queued. */
+    /*
+     * If a peer died with messages unread, the first read reports a reset. What the peer sent is
+     * still queued.
+     */
     if (received < 0 && errno == ECONNRESET)
         received = recvmsg(connection, &header, MSG_CMSG_CLOEXEC);
     if (received < 0)

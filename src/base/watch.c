@@ -68,7 +68,10 @@ int watch_wait(const struct watch_set *set, struct watch_batch *batch, uint64_t 
                                      milliseconds > INT_MAX ? -1 : (int)milliseconds);
 }
 
-/* An event from before a removal may name freed memory. One that is still true will come again. */
+/*
+ * If a watch was removed during the wait, an event may point to freed memory. So the batch is
+ * dropped, and epoll reports again what is still ready.
+ */
 void watch_dispatch(struct watch_set *set, const struct watch_batch *batch)
 {
     for (int i = 0; i < batch->count && set->removals == batch->removals; i++) {

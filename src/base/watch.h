@@ -32,7 +32,7 @@ void watch_set_close(struct watch_set *set);
 int watch_add(struct watch_set *set, struct watch *watch);
 void watch_remove(struct watch_set *set, struct watch *watch);
 
-/* Has a watch called also when its descriptor is writable, or no longer. */
+/* Sets whether a watch is also called when its descriptor is writable. */
 void watch_writing(struct watch_set *set, struct watch *watch, bool is_wanted);
 
 /* Needs no lock. Returns the number of events, or -1 and errno. `timeout` may be TIME_NEVER. */

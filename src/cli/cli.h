@@ -1,4 +1,20 @@
-/* The softhca command. Each subcommand gets its own name as argv[0], and returns an exit status. */
+/*
+ * This folder is the softhca command. main.c has the table of subcommands. Each gets its own name
+ * as argv[0], and returns an exit status.
+ *
+ *   run, env                 set LD_PRELOAD and the SOFTHCA_* variables for a program
+ *   ps, top, counters, fault read or write the files of a running fabric
+ *   pci                      serves a card to a virtual machine
+ *   bench, conform           start programs of their own, which link to the stock libibverbs
+ *
+ * Invariants:
+ *   - An option that is a setting only sets its variable (base/settings.h). So the library needs
+ *     nothing from the command, and children inherit every setting.
+ *   - Looking at a process needs no help from it, and takes none of its locks. So it works on one
+ *     that is hung or stopped, but what it reads may be changing.
+ *
+ * Unlike the library, the command owns its process: on an error it prints one line and exits.
+ */
 #pragma once
 
 #include "base/settings.h"

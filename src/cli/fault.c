@@ -35,7 +35,7 @@ void check_fault_rules(const char *text)
         die(EXIT_USAGE, "%s", problem);
 }
 
-/* A capture that no process has open is from an earlier run. */
+/* A capture file that no process has open is left from an earlier command. */
 void prepare_capture(const char *path)
 {
     int capture = capture_open_afresh(path);
@@ -48,7 +48,7 @@ void prepare_capture(const char *path)
     close(capture);
 }
 
-/* A member hangs up once it has read the rules. */
+/* Makes a member read the rules, and waits for it to hang up, which shows that it has. */
 static void knock(const struct fabric *fabric, int member)
 {
     pid_t process;

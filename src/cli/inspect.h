@@ -1,5 +1,4 @@
-/* Looking into the processes of a fabric without their help, so that they may be hung or stopped.
- */
+/* Reads a fabric's processes without their help, so it works on one that is hung or stopped. */
 #pragma once
 
 #include "fabric/fabric.h"

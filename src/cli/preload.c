@@ -1,4 +1,5 @@
 /* Putting the library into LD_PRELOAD. */
+#include "base/random.h"
 #include "cli/cli.h"
 
 #include <errno.h>
@@ -12,21 +13,14 @@
 #define LIBRARY    "libsofthca.so"
 #define SEPARATORS " :"
 
-/* FNV-1a. */
-static uint64_t hash_text(const char *text)
-{
-    uint64_t hash = 0xcbf29ce484222325;
-
-    for (; *text; text++)
-        hash = (hash ^ (unsigned char)*text) * 0x100000001b3;
-    return hash;
-}
-
-/* The loader has no quoting. A path that it would split or expand goes through a link in /tmp. */
+/*
+ * LD_PRELOAD has no quoting. So a path that the loader would split or expand is replaced by a link
+ * in /tmp.
+ */
 static char *link_from_plain_path(const char *library)
 {
-    char *directory =
-        format_text("/tmp/softhca-preload-%u-%016" PRIx64, geteuid(), hash_text(library));
+    char *directory = format_text("/tmp/softhca-preload-%u-%016" PRIx64, geteuid(),
+                                  hash_bytes(library, strlen(library)));
     char *link = format_text("%s/" LIBRARY, directory);
     struct stat status;
 
@@ -42,8 +36,8 @@ static char *link_from_plain_path(const char *library)
 }
 
 /*
- * Ours goes after the others, since a sanitizer's runtime must be first; but before tcmalloc, whose
- * munmap() goes straight to the kernel. An outer softhca's is replaced.
+ * Our library goes after the others, since a sanitizer's runtime must be first. But it goes before
+ * tcmalloc, whose munmap() goes straight to the kernel. It replaces that of an outer `softhca run`.
  */
 static void append_to_preload(const char *library)
 {

@@ -11,8 +11,8 @@ enum { PAGES_AT_ONCE = 512 };
 #define FAR_ATTEMPTS 16
 
 /*
- * The kernel's own choice is often a hole that the program has just made, and is about to map or
- * unmap again. So this goes round a stretch far below the libraries, where new mappings begin.
+ * The kernel often picks a hole that the program has just made, and is about to map or unmap again.
+ * So this cycles through a range far below the libraries, where the kernel rarely puts anything.
  */
 uintptr_t map_far_away(size_t length)
 {
@@ -49,7 +49,10 @@ static void copy_pages(uintptr_t to, uintptr_t from, size_t length)
     }
 }
 
-/* Returns false if any page was copied. One call moves only what lies in one mapping. */
+/*
+ * Returns false if any page had to be copied. mremap() moves only what lies in one mapping, so a
+ * range that spans several is halved until it works.
+ */
 static bool move_pages(uintptr_t to, uintptr_t from, size_t length, bool *has_moved)
 {
     /* The old addresses stay taken, or another thread's new mapping might get them too soon. */
@@ -63,7 +66,10 @@ static bool move_pages(uintptr_t to, uintptr_t from, size_t length, bool *has_mo
 
         return move_pages(to + half, from + half, length - half, has_moved) && is_first_moved;
     }
-    /* The attempt may have unmapped its target. If it has not, this lands elsewhere. */
+    /*
+     * The failed mremap() may have unmapped its target, so map that again. If it is still there,
+     * the new mapping lands elsewhere and is dropped.
+     */
     uintptr_t again =
         raw_map(to, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
@@ -97,7 +103,9 @@ void aside_put_back(const struct aside *aside, uintptr_t start, size_t length)
     raw_unmap(aside->address, length);
 }
 
-/* Returns where the stretch from `start` ends in which pages are present, or are not. */
+/*
+ * Skips the pages whose presence in memory equals `present`, and returns the first other address.
+ */
 static uintptr_t skip(uintptr_t start, uintptr_t end, bool present)
 {
     size_t page = getpagesize();

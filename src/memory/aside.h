@@ -5,10 +5,10 @@
 
 struct aside {
     uintptr_t address;
-    bool has_moved, has_copied; /* any of its pages */
+    bool has_moved, has_copied; /* true if it holds for any page */
 };
 
-/* Private zeroes, out of the program's way; or 0. With the registry's lock. */
+/* Maps private zeroes far from the program's mappings, or returns 0. Needs the registry's lock. */
 uintptr_t map_far_away(size_t length);
 
 /*
@@ -17,7 +17,7 @@ uintptr_t map_far_away(size_t length);
  */
 bool aside_take(struct aside *aside, uintptr_t start, size_t length, bool may_move);
 
-/* Undoes that. */
+/* Undoes aside_take(), after the program's call has failed. */
 void aside_put_back(const struct aside *aside, uintptr_t start, size_t length);
 
 /*

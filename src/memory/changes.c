@@ -43,7 +43,9 @@ static bool concerns(const struct change *change, const struct piece *piece)
     return change->kind != CHANGE_MAY_DROP_FREED || piece->was_freed;
 }
 
-/* The first such piece, or with `is_taken` the first that another change has. */
+/*
+ * The first piece that the change concerns. With `is_taken`, the first that another change holds.
+ */
 static struct piece *find_concerned(const struct change *change, bool is_taken)
 {
     intervals_for_each (place, &registry.places, change->start, change->end)
@@ -160,7 +162,7 @@ static bool is_needed(const struct change *change)
 
     const struct piece *piece;
 
-    /* Another thread may have unmapped these addresses a moment ago, and not yet have said so. */
+    /* Another thread may have unmapped these addresses, and not yet have ended its change. */
     for (uint64_t since = 0; (piece = find_concerned(change, true));)
         if (!change_await(piece->change, &since))
             break;
@@ -175,7 +177,7 @@ void changes_begin(struct change *changes, unsigned count)
     bool is_any_needed = false;
 
     for (unsigned i = 0; i < count; i++)
-        is_any_needed |= changes[i].is_under_way = is_needed(&changes[i]);
+        is_any_needed |= changes[i].is_active = is_needed(&changes[i]);
     if (!is_any_needed)
         return;
 
@@ -183,7 +185,7 @@ void changes_begin(struct change *changes, unsigned count)
 
     registry_lock();
     for (unsigned i = 0; i < count; i++)
-        if (changes[i].is_under_way)
+        if (changes[i].is_active)
             begin(&changes[i]);
     registry_unlock();
     registry.keeper->resume(stopped);
@@ -198,8 +200,7 @@ static struct piece *own_piece_in(const struct change *change, uintptr_t start, 
     return NULL;
 }
 
-/* Part of a saved stretch has gone from the program, so its pins use the saved pages from now on.
- */
+/* The program has lost part of a saved stretch, so its pins use the saved pages from now on. */
 static void keep(struct change *change, const struct saved *saved, uintptr_t start, uintptr_t end)
 {
     for (struct piece *whole; (whole = own_piece_in(change, start, end));) {
@@ -269,17 +270,17 @@ static void end(struct change *change, bool has_succeeded)
 void changes_end(struct change *changes, unsigned count, bool has_succeeded)
 {
     int saved_errno = errno;
-    bool is_any_under_way = false;
+    bool is_any_active = false;
 
     for (unsigned i = 0; i < count; i++)
-        is_any_under_way |= changes[i].is_under_way;
-    if (!is_any_under_way)
+        is_any_active |= changes[i].is_active;
+    if (!is_any_active)
         return;
 
-    /* Not yet under the keeper's lock, whose holder may be waiting for this. */
+    /* The keeper's lock must come later: its holder may be waiting for this change to end. */
     registry_lock();
     for (unsigned i = 0; i < count; i++)
-        if (changes[i].is_under_way)
+        if (changes[i].is_active)
             end(&changes[i], has_succeeded);
     registry_unlock();
 

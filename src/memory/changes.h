@@ -14,10 +14,10 @@ enum change_kind {
     CHANGE_UNMAP,    /* the pages leave: they are moved aside */
     CHANGE_DISCARD,  /* the same, but they cannot be moved: they are copied aside */
     CHANGE_MAY_DROP, /* an allocator may drop some: they are copied, and looked for afterwards */
-    CHANGE_MAY_DROP_FREED, /* the same, for those only that the program has freed */
+    CHANGE_MAY_DROP_FREED, /* the same, but only pages that the program has freed */
     CHANGE_MOVE,
     CHANGE_PROTECT,
-    CHANGE_UNSHARE, /* ours: the pages stay, but peers may no longer map them */
+    CHANGE_UNSHARE, /* the pages stay, but peers may no longer map them */
 };
 
 struct change {
@@ -28,7 +28,7 @@ struct change {
     uintptr_t to;         /* where a move has taken `start`, or 0 if unknown; set before the end */
 
     /* The rest is for changes.c. */
-    bool is_under_way;
+    bool is_active;
     const void *thread;
     struct list pieces, saved;
 };
@@ -59,5 +59,8 @@ bool range_note_freed(uintptr_t start, uintptr_t end);
 void changes_begin(struct change *changes, unsigned count);
 void changes_end(struct change *changes, unsigned count, bool has_succeeded);
 
-/* With the registry's lock, which it releases for a moment. False once waiting is of no use. */
+/*
+ * Waits a moment for another thread's change, with the registry's lock released. Returns false if
+ * the change is this thread's own, or has taken too long. `*since` starts as 0.
+ */
 bool change_await(const struct change *change, uint64_t *since);

@@ -1,6 +1,6 @@
 /*
- * Asking /proc at each registration would be slow. So mmap() notes where it has mapped such files,
- * and only there is /proc asked whether they still are.
+ * Reading /proc at each registration would be slow. So the stand-in for mmap() notes where it has
+ * mapped such files, and /proc is read only for a range that has a note.
  */
 #include "memory/disk_mappings.h"
 
@@ -11,7 +11,7 @@
 #include <sys/stat.h>
 #include <sys/statfs.h>
 
-/* The oldest notes give way. They take no lock, so a torn one is possible, and proves nothing. */
+/* A new note overwrites the oldest. Notes take no lock and may be torn, so each is only a hint. */
 enum { NOTES = 1024 };
 
 static struct note {

@@ -1,6 +1,7 @@
 /*
  * Shared mappings of files that are written back to a disk. Linux has refused to pin those for
- * writing since 6.5, because the file system would not learn of a card's writes.
+ * writing since 6.5, because the file system would not learn of a card's writes. See
+ * writable_file_mapping_allowed() in its mm/gup.c.
  */
 #pragma once
 

@@ -12,7 +12,7 @@
 
 static bool uses_pipes;
 
-/* For where a sandbox refuses process_vm_readv. */
+/* The fallback for a sandbox that refuses process_vm_readv(). */
 static bool copy_through_pipe(uint8_t *to, const uint8_t *from, size_t length)
 {
     int ends[2] = {-1, -1};

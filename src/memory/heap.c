@@ -22,7 +22,7 @@ extern void *__curbrk;
 #endif
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
-/* For a change that takes effect apart from any call of ours. */
+/* For a change that does not happen inside a call that we wrap. */
 static void announce(struct change change)
 {
     changes_begin(&change, 1);
@@ -34,7 +34,7 @@ static void ignore_allocation(const volatile void *block, size_t size)
     (void)block, (void)size;
 }
 
-/* A sanitizer unmaps a large block when its quarantine ends, and uses it for nothing until then. */
+/* A sanitizer unmaps a freed large block later, when its quarantine ends. So save its pages now. */
 static void keep_from_sanitizer(const volatile void *block)
 {
     uintptr_t start = (uintptr_t)block;
@@ -53,7 +53,7 @@ void heap_meet_allocator(void (*next_free)(void *))
 {
     Dl_info allocator, libc;
 
-    /* No allocator or sanitizer brings this function along, and nor does an old libpthread. */
+    /* Only libc itself defines __ctype_b_loc: no allocator, sanitizer or old libpthread does. */
     is_libcs = dladdr((void *)next_free, &allocator) &&
                dladdr(dlsym(RTLD_NEXT, "__ctype_b_loc"), &libc) &&
                allocator.dli_fbase == libc.dli_fbase;
@@ -61,7 +61,10 @@ void heap_meet_allocator(void (*next_free)(void *))
         __sanitizer_install_malloc_and_free_hooks(ignore_allocation, keep_from_sanitizer);
 }
 
-/* A block that is a mapping grows or shrinks by mremap(), up to `kept` from its old place. */
+/*
+ * A block that is a mapping of its own is resized by mremap(). Its pages below `kept` may move, and
+ * the rest are dropped.
+ */
 static void *reallocate_mapping(void *block, size_t size, void *(*next)(void *, size_t),
                                 uintptr_t start, uintptr_t kept, uintptr_t end)
 {
@@ -76,7 +79,7 @@ static void *reallocate_mapping(void *block, size_t size, void *(*next)(void *, 
     void *result = next(block, size);
     uintptr_t to = (uintptr_t)result - offset;
 
-    /* If that call fails the allocator copies, and the pages are gone. */
+    /* If mremap() fails, the allocator copies the block, and the old pages are gone. */
     changes[0].to = to == page_down(to) ? to : 0;
     changes_end(changes, ARRAY_SIZE(changes), result);
     return result;
@@ -123,14 +126,20 @@ static const struct arena_heap *arena_heap_of(const struct chunk *chunk)
     return chunk->size & IS_IN_ARENA ? (void *)((uintptr_t)chunk & -ARENA_HEAP_SIZE) : NULL;
 }
 
-/* The heap shrinks by a free that reaches its top: the last chunk, which is always free. */
+/*
+ * glibc *trims* a heap, giving pages back to the kernel, when a freed chunk merges with the *top*.
+ * That is the last chunk, which is always free.
+ */
 struct trim {
     const struct arena_heap *heap; /* or NULL, for the main one */
-    uintptr_t top, end;            /* of the top that the free makes; or 0 */
+    uintptr_t top, end;            /* the top after the free; or 0 */
     struct change changes[2];      /* at the top, and in earlier heaps */
 };
 
-/* glibc trims only a top above some size, which it raises by itself but never lowers. */
+/*
+ * glibc trims only a top above some threshold, which it raises by itself but never lowers. So a top
+ * no larger than one that it has kept before is safe.
+ */
 static atomic_size_t largest_top_kept;
 
 void heap_forget_tuning(void)
@@ -138,7 +147,7 @@ void heap_forget_tuning(void)
     largest_top_kept = 0;
 }
 
-/* A change copies the pinned pages at the top, so there is one only if a trim is likely. */
+/* A change must copy the pinned pages at the top, so one is begun only if a trim is likely. */
 static void begin_trim(struct trim *trim, const struct chunk *chunk, const char *cause)
 {
     uintptr_t start = (uintptr_t)chunk - (chunk->size & BEFORE_IS_USED ? 0 : chunk->before);
@@ -148,7 +157,10 @@ static void begin_trim(struct trim *trim, const struct chunk *chunk, const char 
     *trim = (struct trim){.heap = heap};
     if (end - start <= CACHED_SIZE)
         return;
-    /* Pages that peers map would outlast a trim. Only now is nobody storing to them. */
+    /*
+     * A trim would not drop pages that peers map, so make them private. This is the one moment when
+     * no thread is storing to them.
+     */
     if (range_note_freed((uintptr_t)chunk, end))
         announce(change_of(CHANGE_UNSHARE, page_up((uintptr_t)(chunk + 1)), page_down(end), cause));
 
@@ -157,7 +169,7 @@ static void begin_trim(struct trim *trim, const struct chunk *chunk, const char 
     if (end_of((const struct chunk *)end) != heap_end)
         return;
 
-    /* A later heap that is empty goes at any size, and the free then reaches the one before it. */
+    /* glibc unmaps an arena's later heap once it is empty, and may then trim the one before. */
     bool empties_heap = heap && heap->before && page_down(start) == (uintptr_t)heap;
 
     if (empties_heap)
@@ -170,7 +182,7 @@ static void begin_trim(struct trim *trim, const struct chunk *chunk, const char 
     changes_begin(trim->changes, ARRAY_SIZE(trim->changes));
 }
 
-/* Another thread may have unmapped it by now, and then it is 0. */
+/* Reads a word that another thread may have unmapped by now. Returns 0 in that case. */
 static size_t peek(const size_t *word)
 {
     size_t value;
@@ -178,7 +190,7 @@ static size_t peek(const size_t *word)
     return guarded_copy(&value, word, sizeof(value)) ? value : 0;
 }
 
-/* An unforeseen trim shows only afterwards, with the contents gone. */
+/* A trim that we did not foresee shows only afterwards, when the contents are already lost. */
 static void notice_trim(uintptr_t new_end, uintptr_t old_end)
 {
     if (unlikely(new_end < old_end))
@@ -190,7 +202,7 @@ static void end_trim(struct trim *trim)
     size_t size = trim->end - trim->top;
 
     changes_end(trim->changes, ARRAY_SIZE(trim->changes), true);
-    if (size && trim->changes[0].is_under_way) {
+    if (size && trim->changes[0].is_active) {
         if ((peek(&((const struct chunk *)trim->top)->size) & ~CHUNK_FLAGS) == size)
             largest_top_kept = size;
     } else if (size && trim->heap) {
@@ -233,7 +245,7 @@ void heap_free(void *block, void (*next)(void *))
         free_mapping(block, next);
     else
         free_on_heap(block, next);
-    notice_trim(heap_break(), heap_end); /* merging cached chunks may also lead to one */
+    notice_trim(heap_break(), heap_end); /* merging cached chunks may also trim */
 }
 
 void *heap_reallocate(void *block, size_t size, void *(*next)(void *, size_t))

@@ -4,8 +4,8 @@
 #include "hca/keys.h"
 
 /*
- * Device memory is plain, and so are shared pages, whose keys also have `is_shared`. The handle of
- * a moved region's key names its pin.
+ * Device memory counts as plain. So does memory on the page file, whose keys also have `is_shared`.
+ * In the key of a moved region, `handle` is the number of its pin.
  */
 enum memory_kind {
     MEMORY_PLAIN,

@@ -22,7 +22,7 @@ static bool is_guard_below(const struct mapping *below, const struct mapping *ma
            below->end - below->start <= MAX_GUARD_SIZE;
 }
 
-/* Linux 6.11 and later answer this on the file of mappings, in logarithmic time. */
+/* PROCMAP_QUERY, an ioctl on the maps file. Linux 6.11 and later answer it in logarithmic time. */
 struct query {
     uint64_t size, flags, address;
     uint64_t start, end, rights, page_size, offset, inode;
@@ -153,7 +153,7 @@ static bool query_range(int fd, struct mappings *mappings, uintptr_t start, uint
     return true;
 }
 
-/* With the one below the first, which shows whether that is a stack. */
+/* Also reads the mapping below the range: if that is a guard, the first in the range is a stack. */
 static bool query_around(int fd, struct mappings *mappings, uintptr_t start, uintptr_t end)
 {
     bool is_answered = query_range(fd, mappings, start, start + 1);

@@ -18,8 +18,8 @@ struct mapping {
     ino_t inode;
     int protection;
     enum mapping_kind kind;
-    bool is_shared;  /* by the program's own wish */
-    bool is_segment; /* the library's own (rendezvous.h), and not the program's pages in one */
+    bool is_shared;  /* the program mapped it with MAP_SHARED */
+    bool is_segment; /* one of ours (base/segment.h), but not the page file */
 };
 
 /* In order of address. */

@@ -10,7 +10,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-/* A move needs this much memory twice over. */
+/* Pages move in steps of this size, since each step exists twice while it is copied. */
 #define MOVE_STEP (64U << 20)
 /* Half of Linux's default limit: each move may split a mapping in three. */
 #define MAX_MAPPINGS         32000
@@ -58,7 +58,7 @@ static uintptr_t copy_out(const struct page_file *file, uint64_t offset, size_t 
     return 0;
 }
 
-/* In one step, so that a reader never sees a gap. */
+/* One mremap() replaces the pages, so that another thread never finds them unmapped. */
 static bool put_in_place(uintptr_t copy, uintptr_t address, size_t length)
 {
     if (copy && raw_remap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, address))
@@ -188,7 +188,9 @@ static bool move_in(const struct page_file *file, uintptr_t start, uintptr_t end
             !raw_map(at, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | MAP_POPULATE,
                      file->fd, at))
             return false;
-        /* Whatever a child does before it has its copies, it must not reach the parent's pages. */
+        /*
+         * A child gets copies in its fork handler. Until then it must not reach the parent's pages.
+         */
         raw_advise(at, length, MADV_DONTFORK);
     }
     return true;

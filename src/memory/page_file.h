@@ -21,7 +21,10 @@ struct page_file {
 /* Returns 0 or a negative errno. */
 int page_file_create(struct page_file *file);
 
-/* Moves whole pages in. Returns NULL, or why not; some may have moved all the same. */
+/*
+ * Moves whole pages onto the file. Returns NULL, or the reason for a failure, after which some
+ * pages may have moved.
+ */
 const char *page_file_take(struct page_file *file, uintptr_t start, uintptr_t end);
 
 /* Makes private again what is mapped from this part of the file, wherever it is mapped by now. */

@@ -7,7 +7,12 @@
 #include "memory/changes.h"
 #include "memory/registry.h"
 
-/* The filter counts the pieces in each granule of the address space, folded onto so many cells. */
+#include <assert.h>
+
+/*
+ * The filter lets most calls skip the lock. It counts the pieces in each granule of the address
+ * space, and granules that are FILTER_CELLS apart share a cell.
+ */
 enum { GRANULE_BITS = 18, FILTER_CELLS = 1 << 14, RECORDS_SIZE = 64 << 10 };
 
 struct registry registry = {.to_review = {&registry.to_review, &registry.to_review}};
@@ -29,6 +34,7 @@ bool registry_lock(void)
 
 void registry_unlock(void)
 {
+    assert(is_inside);
     lock_release(&lock);
     is_inside = false;
 }
@@ -70,6 +76,7 @@ bool registry_may_overlap(uintptr_t start, uintptr_t end)
 
 void record_free(void *record)
 {
+    assert(is_inside);
     *(void **)record = free_records;
     free_records = record;
 }
@@ -103,6 +110,7 @@ static void count(const struct piece *piece, int change)
 
 static void add(struct piece *piece)
 {
+    assert(piece->home.end - piece->home.start == piece->place.end - piece->place.start);
     intervals_add(&piece->pin->pieces, &piece->home);
     intervals_add(&registry.places, &piece->place);
     count_in_filter(&piece->place, 1);
@@ -121,6 +129,7 @@ struct piece *piece_split(struct piece *piece, uintptr_t place)
     struct piece *rest = record_allocate();
     struct interval whole = piece->place;
 
+    assert(whole.start < place && place < whole.end);
     if (!rest) {
         piece->pin->is_lost = true;
         return NULL;
@@ -226,6 +235,7 @@ void pin_end(struct pin *pin)
         if (piece != &pin->first)
             record_free(piece);
     }
+    assert(!pin->moved && !pin->changing && !pin->protected);
     if (pin->is_asked)
         intervals_remove(&registry.asked, &pin->name);
     list_remove(&pin->review_node);
@@ -267,7 +277,7 @@ void *pin_locate(uint32_t number, uintptr_t address, uint32_t *length)
     return (void *)place;
 }
 
-/* Returns the protection that the program gave the address, or -1 if that does not lack `needs`. */
+/* If the program has taken `needs` away from a pinned address, returns its protection; else -1. */
 static int protection_lacking(const void *address, int needs)
 {
     intervals_for_each (place, &registry.places, (uintptr_t)address, (uintptr_t)address + 1)
@@ -320,7 +330,7 @@ static void after_fork_in_parent(void)
         registry_unlock();
 }
 
-/* The parent's regions are none of the child's, and what was put aside is not inherited. */
+/* A child has none of its parent's regions, and does not inherit the pages that were put aside. */
 static void after_fork_in_child(void)
 {
     for (size_t i = 0; pin_count && i < FILTER_CELLS; i++)

@@ -1,26 +1,34 @@
 /*
- * Registered memory stays the region's. A card pins pages, so a key goes on naming them whatever
- * the program does with their addresses, and what comes to those addresses later is safe.
+ * This folder keeps registered memory with its region. A card pins pages, so a key goes on naming
+ * them whatever the program does with their addresses. We cannot pin, so before the program unmaps
+ * registered pages, we move them aside into a mapping of our own.
  *
- * A *pin* records where a region's pages are now. While they are where they were registered, nobody
- * consults it, and the data path pays nothing. Before the program unmaps, moves or protects any
- * (changes.h), the region's keys are told to ask the pin.
+ * A *pin* records where a region's pages are now, as one or more *pieces*. The stand-ins for
+ * munmap(), free() and the like describe each call as a *change* (changes.h, heap.h). The *keeper*
+ * is the adapter: it owns the keys, and is told when one must start to ask its pin. kinds.h gives
+ * the engine the functions that ask. page_file.h moves pages to where peers can map them.
  *
- * Pins are started, ended and asked under their keeper's lock. Their own lock comes after that one,
- * and nothing is allocated under it, since an allocator may be the one that unmaps.
+ * Invariants:
+ *   - A key never reaches memory that came to its address after the registration.
+ *   - While a region's pages are where they were registered, the data path never consults its pin.
+ *   - Regions that overlap go on sharing their pages after a move.
+ *   - If there is no memory to keep a page, the pin is *lost*, and every access through it fails.
+ *
+ * Pins are started, ended and asked under the keeper's lock. The registry's lock (registry.h) comes
+ * after that one. Nothing calls malloc() under it, since an allocator may be the one that unmaps.
  */
 #pragma once
 
 #include "base/intervals.h"
 #include "base/list.h"
 
-/* Pages of one pin that lie together, and have met the same fate. */
+/* Adjacent pages of one pin that have all been moved or protected alike. */
 struct piece {
-    struct interval home;  /* the addresses that were registered; in its pin */
-    struct interval place; /* where the pages are; among those of all pins */
+    struct interval home;  /* where they were registered; in pin.pieces */
+    struct interval place; /* where they are now; in registry.places */
     struct pin *pin;
     const char *cause;     /* the call that took them from home, or NULL */
-    struct change *change; /* that is under way, or NULL */
+    struct change *change; /* the one in progress, or NULL */
     struct list change_node;
     uint8_t protection;
     bool is_aside;  /* in a mapping of ours */
@@ -29,11 +37,11 @@ struct piece {
 };
 
 struct pin {
-    struct interval name;    /* its number; it is found by that while it must be asked */
+    struct interval name;    /* its number; in registry.asked while `is_asked` */
     struct intervals pieces; /* by their homes */
     struct piece first;
     struct list review_node;
-    unsigned moved, protected, changing; /* pieces */
+    unsigned moved, protected, changing; /* counts of pieces */
     uint8_t needs;                       /* PROT_READ, perhaps with PROT_WRITE */
     bool is_asked, has_been_reported;
     bool is_lost; /* there was no memory to keep its pages, so every access fails */
@@ -51,7 +59,7 @@ struct pin_keeper {
     bool (*stop)(void);
     void (*resume)(bool);
 
-    /* On return, no access by an earlier way is under way, here or in another process. */
+    /* On return, no access in the earlier mode is in progress, here or in another process. */
     void (*set_access)(uint32_t number, enum pin_access access);
 
     /* The range is about to leave its address: it must be the program's own memory again. */
@@ -69,7 +77,6 @@ void pin_end(struct pin *pin);
 /* Where a registered address is now, or NULL. Lowers `length` to what is contiguous there. */
 void *pin_locate(uint32_t number, uintptr_t address, uint32_t *length);
 
-/* Calls `copy` with either side open for the time, if it is pinned and the program has protected
- * it. */
+/* Calls `copy`. If the program has protected either side's pinned pages, lifts that meanwhile. */
 bool pins_copy(void *to, const void *from, size_t length,
                bool (*copy)(void *to, const void *from, size_t length));

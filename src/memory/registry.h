@@ -1,4 +1,4 @@
-/* All pins, as the files of this folder share them. */
+/* The set of all pins. Only the files of this folder use it. */
 #pragma once
 
 #include "memory/pins.h"
@@ -29,7 +29,7 @@ void piece_move(struct piece *piece, uintptr_t place, const char *cause);
 void piece_protect(struct piece *piece, int protection);
 void piece_set_change(struct piece *piece, struct change *change, struct list *pieces);
 
-/* With the keeper stopped too: tells it how the pin must be reached now. */
+/* Tells the keeper how the pin must be reached now. The keeper must be stopped. */
 void pin_review(struct pin *pin);
 
 /* Unmaps the parts of a mapping of ours that no piece lies in. */

@@ -43,7 +43,9 @@ static bool must_take_care(void)
     return unlikely(descriptors_are_in_use()) && descriptors_are_of_this_process();
 }
 
-/* A program that found one of ours in /proc/self/fd expects success; one that guessed won't mind.
+/*
+ * Closing a kept descriptor does nothing, and succeeds. A program that found the number in
+ * /proc/self/fd expects that, and one that closes every number ignores the result.
  */
 EXPORT int close(int fd)
 {
@@ -53,7 +55,10 @@ EXPORT int close(int fd)
     descriptors_lock();
     descriptors_forget_exposed(fd, fd);
 
-    /* A free number could be ours by the time of the call, which may block and so has no lock. */
+    /*
+     * The real close() may block, so it runs without the lock. By then the library could have
+     * opened a number that is free now, so such a number is not passed on.
+     */
     bool is_kept = descriptor_first_kept(fd, fd) >= 0;
     bool is_free = !is_kept && fcntl(fd, F_GETFD) < 0;
 
@@ -117,7 +122,10 @@ static void note_replaced(int fd)
         log_follow_stderr();
 }
 
-/* Ours cannot make way: closing a number of the fabric's file would drop all our locks on it. */
+/*
+ * A kept descriptor cannot move to another number. Closing any descriptor of the fabric's file
+ * would drop all our locks on that file.
+ */
 static int replace_with_care(int from, int to, int flags)
 {
     if (fcntl(from, F_GETFD) >= 0 && !(flags & ~O_CLOEXEC))

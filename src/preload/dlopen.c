@@ -1,6 +1,6 @@
 /*
- * A program that loads libibverbs by name and asks that handle for symbols would pass a preloaded
- * library by. So it gets a handle to this one.
+ * A program that loads libibverbs by name, and asks that handle for symbols, would bypass a
+ * preloaded library. So it gets a handle to this library instead.
  *
  * glibc looks at dlopen()'s return address to choose the RUNPATH and $ORIGIN. Ours must therefore
  * end in a jump, and meson.build compiles this file so that it does, whatever the build's options.

@@ -1,7 +1,7 @@
 /*
- * UCX, libfabric and Open MPI look munmap() and its kin up by name, and patch the code that they
- * find. That must be libc's, as it is without us: free() calls only that, and a patch on a stand-in
- * would put it out of action.
+ * UCX, libfabric and Open MPI look up munmap() and its kin by name, and patch the code that they
+ * find. They must find libc's code, as they would without us. free() calls only that code, and a
+ * patch on our stand-in would disable the stand-in.
  */
 #include "base/util.h"
 #include "preload/hooks.h"
@@ -13,7 +13,7 @@
 
 static __typeof__(dlsym) *_Atomic next_dlsym;
 
-/* A sanitizer calls dlsym() to find strcmp(), among others, and until then that cannot be used. */
+/* strcmp() cannot be used here: a sanitizer calls dlsym() to find that very function. */
 static bool is_same(const char *a, const char *b)
 {
     for (; *a && *a == *b; a++, b++)
@@ -39,7 +39,10 @@ static const struct link_map *object_at(const void *address)
     return dladdr1(address, &(Dl_info){0}, (void **)&object, RTLD_DL_LINKMAP) ? object : NULL;
 }
 
-/* Returns NULL unless the search would end at us. A wrapper in front of ours must find ours. */
+/*
+ * Finds the function that ours hides, if the caller's search would have found ours; else returns
+ * NULL. A wrapper in front of ours must still find ours.
+ */
 static OUT_OF_LINE void *find_behind_us(void *handle, const char *name, const void *caller)
 {
     const struct link_map *asker = object_at(caller);
@@ -49,7 +52,7 @@ static OUT_OF_LINE void *find_behind_us(void *handle, const char *name, const vo
         object_at(next_dlsym(RTLD_DEFAULT, name)) != object_at(&next_dlsym))
         return NULL;
 
-    void *volatile found = next_dlsym(RTLD_NEXT, name); /* no tail call: it is next after us */
+    void *volatile found = next_dlsym(RTLD_NEXT, name); /* no tail call: search from us */
 
     return found;
 }

@@ -12,7 +12,7 @@ static void find_free_and_call(void *block);
 
 static void (*_Atomic next_free)(void *) = find_free_and_call;
 
-/* dlsym() may itself free the text of an earlier error, which is then leaked. */
+/* dlsym() may call free() on the text of an earlier error. That call returns at once, and leaks. */
 static void find_free_and_call(void *block)
 {
     static __thread volatile bool is_finding __attribute__((tls_model("initial-exec")));

@@ -44,13 +44,13 @@ __attribute__((constructor)) static void find_next(void)
 #define X(name) next_##name = dlsym(RTLD_NEXT, #name);
     MAPPING_CALLS(X)
 #undef X
-    dlerror(); /* or the program would find ours, of one that libc lacks */
+    dlerror(); /* or the program would see our error, if libc lacks one */
 }
 
 #define CALL_NEXT(type, name, ...)                                                                 \
     (likely(next_##name) ? next_##name(__VA_ARGS__) : (type)syscall(SYS_##name, __VA_ARGS__))
 
-/* Concerns nothing if the kernel will refuse the range. */
+/* The change is empty if nothing is pinned, or if the kernel will refuse the range. */
 static struct change change_at(enum change_kind kind, const void *address, size_t length,
                                const char *cause)
 {
@@ -204,7 +204,7 @@ EXPORT_HOOKED void *shmat(int segment, const void *address, int flags)
     return result;
 }
 
-/* mprotect() may have split it into several mappings. */
+/* The length of an attached segment, which mprotect() may have split into several mappings. */
 static size_t attached_length(uintptr_t address)
 {
     int saved_errno = errno;

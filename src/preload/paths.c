@@ -22,12 +22,14 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-/* Other paths cost no stack either: the caller may be a signal handler, or a small thread. */
+/* Only a path in the view gets a buffer: the caller may be a signal handler with little stack. */
 #define LOCATE_OR_RETURN(path, failure)                                                            \
     if (unlikely(view_covers(path)) && !((path) = view_locate(path, alloca(PATH_MAX))))            \
     return failure
 
-/* A relative path may lead to a counter too, so this goes by its last part and by the file. */
+/*
+ * Refreshes a counter's file. A relative path may lead to one, so only the last part is compared.
+ */
 static int opened(int fd, const char *path, int flags)
 {
     if (fd < 0 || (flags & (O_ACCMODE | O_PATH)) != O_RDONLY || !view_names_counter(path))

@@ -13,12 +13,12 @@
  * Invariants:
  *   - A stand-in may run before the library's constructors, inside an allocator, in a signal
  *     handler, or in a child of vfork().
- *   - Until the program uses RDMA, a stand-in takes no lock, and starts no adapter.
+ *   - Until the program uses RDMA, a stand-in starts no adapter and no thread.
  *   - A call that does not concern the adapter has libc's result and libc's errno.
  *
- * A stand-in is entered with none of our locks held, unless the library itself is the caller.
- * rdma_cm.c takes the adapter's lock, and closing.c the descriptors' lock. The memory calls leave
- * locking to memory/changes.h. The view has no lock, since a fork could leave one held.
+ * This folder has no lock of its own, not even for the view. rdma_cm.c takes the adapter's lock,
+ * and closing.c the descriptors' lock. The memory calls leave locking to memory/changes.h. The
+ * library's own calls of libc pass through the stand-ins too, perhaps with those locks held.
  */
 #pragma once
 

@@ -13,7 +13,10 @@
 /* A sanitizer registers its handlers before it can run code that it has instrumented. */
 #define UNSANITIZED __attribute__((no_sanitize("address", "thread")))
 
-/* Another library's constructor may run before ours. Only the allocator's may get in first. */
+/*
+ * Another library's constructor may register fork handlers before ours has run. Only the
+ * allocator's may come before ours: see base/fork.h.
+ */
 static UNSANITIZED void register_ours_before(void (*handler)(void))
 {
     Dl_info caller, allocator;
@@ -47,7 +50,7 @@ EXPORT UNSANITIZED int pthread_atfork(void (*before)(void), void (*in_parent)(vo
 NEXT(sched_setscheduler)
 NEXT(pthread_setschedparam)
 
-/* A card needs no CPU, but a real-time thread that spins would keep ours from running. */
+/* A real-time thread that spins would starve our progress thread, so that must outrank it. */
 EXPORT int sched_setscheduler(pid_t thread, int policy, const struct sched_param *parameters)
 {
     int result = next_sched_setscheduler()(thread, policy, parameters);

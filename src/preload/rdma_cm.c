@@ -1,6 +1,6 @@
 /*
- * The device's descriptors, and the calls of libc that must know them: write and fstat.
- * Any other descriptor costs those calls two loads, and no lock or system call.
+ * The descriptors of /dev/infiniband/rdma_cm, and the stand-ins that must know them: write() and
+ * fstat(). Any other descriptor costs those calls two loads, and no lock or system call.
  */
 
 /* These would rename the very functions that are defined here. */
@@ -29,7 +29,7 @@ enum { PAGE_SLOTS = 1024, PAGES = 1024, MISC_MAJOR = 10 };
 struct slot {
     _Atomic uint64_t name; /* of the channel, or 0 */
     _Atomic pid_t owner;
-    struct cm_channel *channel; /* under the host's lock */
+    struct cm_channel *channel; /* under the adapter's lock */
 };
 
 static struct slot *_Atomic pages[PAGES];
@@ -165,7 +165,7 @@ static ssize_t write_command(int fd, const void *bytes, size_t size)
 
         bool must_wait = call.shard && error == -EAGAIN;
 
-        /* One that does not block is likely to go on polling. */
+        /* A program whose channel does not block will probably go on polling, and not sleep. */
         if (must_wait && !(fcntl(fd, F_GETFL) & O_NONBLOCK))
             shard_expect_sleep(call.shard);
         end_call(&call);
@@ -179,8 +179,9 @@ static ssize_t write_command(int fd, const void *bytes, size_t size)
 }
 
 /*
- * Another process closes only its copy of the descriptor. After a fork it need not start a host for
- * that, and after a vfork the memory here is its parent's.
+ * Only the process that owns a channel ends it. A forked child just closes its copy of the
+ * descriptor, and need not start an adapter for that. A child of vfork() must not touch its
+ * parent's memory.
  */
 static void close_channel(int fd)
 {
@@ -228,7 +229,10 @@ EXPORT ssize_t write(int fd, const void *bytes, size_t size)
     return is_channel(fd) ? write_command(fd, bytes, size) : next_write()(fd, bytes, size);
 }
 
-/* librdmacm insists on a character device, and cp on the very file that it saw at a path. */
+/*
+ * librdmacm checks that its descriptor is a character device. cp checks that a counter's descriptor
+ * is the file that stat() showed at its path.
+ */
 static int disguise(int result, int fd, mode_t *mode, dev_t *device, dev_t *file_system,
                     ino_t *inode)
 {
@@ -262,7 +266,9 @@ EXPORT int fstat64(int fd, struct stat64 *status)
     return DISGUISE(next_fstat64()(fd, status), fd, status);
 }
 
-/* What programs built for glibc before 2.33 call, and a sanitizer's fstat(): so not by that name.
+/*
+ * Programs built for glibc before 2.33 call these. So does a sanitizer's fstat(), which is why they
+ * must not call fstat() by name.
  */
 EXPORT int __fxstat(int version, int fd, struct stat *status)
 {

@@ -21,7 +21,7 @@ static bool is_at_start(int fd)
     off_t position = lseek(fd, 0, SEEK_CUR);
 
     errno = saved_errno;
-    return position <= 0; /* one that cannot seek is no counter, and must lose its mark */
+    return position <= 0; /* on an error too, so that a stale mark is cleared */
 }
 
 static int descriptor_of(FILE *stream)
@@ -62,7 +62,7 @@ FORWARD(ssize_t, read, (int fd, void *out, size_t length), fd, is_at_start(fd), 
 FORWARD(ssize_t, readv, (int fd, const struct iovec *pieces, int count), fd, is_at_start(fd), fd,
         pieces, count)
 
-/* stdio reads past our stand-ins, so its seeks must do. */
+/* stdio's reads bypass our stand-ins, so a stream's counter is refreshed when it seeks to 0. */
 FORWARD(void, rewind, (FILE * stream), descriptor_of(stream), true, stream)
 FORWARD(int, fseek, (FILE * stream, long at, int whence), descriptor_of(stream),
         at == 0 && whence == SEEK_SET, stream, at, whence)

@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 struct tree {
-    bool has_gaps; /* a stream in memory that cannot grow does not tell ferror() */
+    bool has_gaps; /* open_memstream() does not report a lack of memory to ferror() */
     FILE *stream;
     char *records;
     size_t size;

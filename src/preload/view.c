@@ -199,7 +199,7 @@ static void describe(struct tree *tree, const struct device *devices, unsigned c
     }
 }
 
-/* Stands for all in the tree that can change while the process runs. */
+/* A hash of everything in the tree that can change while the process runs. */
 static uint64_t state_of(const struct device *devices, unsigned count)
 {
     uint64_t state[] = {hash_bytes(devices->port.gids, DEVICE_GIDS * sizeof(struct port_gid)),
@@ -225,7 +225,10 @@ static int adopt_root(const char *path, uint64_t state)
     return error;
 }
 
-/* Brings `root` up to date. No lock, which a fork could leave held: racers get the same tree. */
+/*
+ * Brings `root` up to date. It takes no lock, because a fork could leave one held. Threads that
+ * race here make the same tree.
+ */
 static int generate(char scratch[PATH_MAX])
 {
     unsigned count = 0;

@@ -28,7 +28,7 @@ static const struct counter_file {
 #define COUNTER(directory, name, counter) {directory, #name, AT(counter), NONE, 1},
 #define STANDARD(name)                    COUNTER("counters", name, name)
 #define HARDWARE(name)                    COUNTER("hw_counters", name, name)
-/* For what befalls only cables, switches and InfiniBand's lanes. */
+/* These count errors of cables, switches and InfiniBand's lanes, and so stay 0. */
 #define NEVER(name) {"counters", #name, NONE, NONE, 1},
     /* clang-format off */
     {"counters", "port_xmit_data", AT(port_xmit_bytes), NONE, 4},
@@ -106,7 +106,7 @@ static uint64_t counter_at(const struct port_counters *counters, int offset)
     return offset == NONE ? 0 : *(const uint64_t *)((const char *)counters + offset);
 }
 
-/* The counters are read one after another, so the part may have overtaken the whole. */
+/* The counters are read one after another, so the one to subtract may be the larger. */
 static unsigned long long value_of(const struct counter_file *file,
                                    const struct port_counters *counters)
 {
@@ -130,7 +130,9 @@ static int write_afresh(const char *path, const char *text)
     return -errno;
 }
 
-/* The number keeps its position and its flag. The stand-in for dup3() is for the program's use. */
+/*
+ * Keeps the position and FD_CLOEXEC. The call is bare, since our dup3() is meant for the program.
+ */
 static int replace(int fd, int fresh)
 {
     int flags = fcntl(fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0;

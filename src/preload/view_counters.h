@@ -26,7 +26,7 @@ static inline bool view_may_be_counter(int fd)
 
 void view_describe_counters(struct tree *tree, const char *port);
 
-/* Whether a path that has been opened, by whatever way, ends in a counter's name. Makes no call. */
+/* Whether a path, absolute or relative, ends in a counter's name. Makes no system call. */
 bool view_names_counter(const char *path);
 
 /* Does nothing to any other file. Returns 0 or a negative errno, and keeps errno. */

@@ -1,4 +1,4 @@
-/* Lines for mistakes that bring no completion and no event. */
+/* Log lines for mistakes that cause no completion and no event. */
 #pragma once
 
 #include "base/util.h"
@@ -7,7 +7,7 @@
 
 struct qp;
 
-/* Refuses a send for want of a slot, and says so aloud if none can ever come free. */
+/* Refuses a send because the queue is full. Logs an error if no slot can ever come free. */
 RARE int refuse_full_send_queue(struct qp *qp);
 
 /* Like pthread_cond_wait(), but says once, after a second, which call the destroy waits for. */

@@ -108,7 +108,10 @@ EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
     return 0;
 }
 
-/* The GID to answer from: the one addressed or, for a group or a lost address, a like one. */
+/*
+ * The GID to answer from: the one that was addressed. If that is a group's, or the port no longer
+ * has it, one of the same kind.
+ */
 static int find_reply_gid(const struct device *device, const struct wire_path *arrival)
 {
     bool is_stood_in_for = wire_gid_is_multicast(&arrival->local) ||
@@ -152,7 +155,7 @@ EXPORT struct ibv_ah *ibv_create_ah_from_wc(struct ibv_pd *pd, struct ibv_wc *wc
     return ibv_init_ah_from_wc(pd->context, port, wc, grh, &attr) ? NULL : ibv_create_ah(pd, &attr);
 }
 
-/* Only this host's devices are known by MAC: to other hosts the kernel finds the way. */
+/* Only the MACs of this host's devices are known here. The kernel routes to other hosts. */
 EXPORT int ibv_resolve_eth_l2_from_gid(struct ibv_context *context, struct ibv_ah_attr *attr,
                                        uint8_t mac[ETHERNET_LL_SIZE], uint16_t *vlan)
 {

@@ -41,7 +41,7 @@ static void wait_for_acknowledgement(bool *has_said)
     cancel_state = state;
 }
 
-/* The object that an event is about; NULL if it is about a port or the device. */
+/* The source for the object that an event is about; NULL for a port or the device. */
 static struct async_source *source_of(const struct ibv_async_event *event)
 {
     switch (event->event_type) {

@@ -22,13 +22,13 @@ int buffer_allocate(struct buffer *buffer, struct ibv_pd *pd, enum buffer_kind k
 
 void buffer_free(struct buffer *buffer)
 {
-    if (!buffer->lender) {
+    if (!buffer->allocator) {
         free(buffer->bytes);
         return;
     }
 
-    const struct ibv_parent_domain_init_attr *parent = &pd_of(buffer->lender)->parent;
+    const struct ibv_parent_domain_init_attr *parent = &pd_of(buffer->allocator)->parent;
 
     if (buffer->bytes && parent->free)
-        parent->free(buffer->lender, parent->pd_context, buffer->bytes, buffer->kind);
+        parent->free(buffer->allocator, parent->pd_context, buffer->bytes, buffer->kind);
 }

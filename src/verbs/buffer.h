@@ -9,11 +9,11 @@
 enum buffer_kind { BUFFER_SENDS = 1, BUFFER_RECEIVES, BUFFER_COMPLETIONS };
 
 struct buffer {
-    uint8_t *bytes;        /* not cleared, so a large queue costs nothing until it is used */
-    struct ibv_pd *lender; /* the parent domain that gave them, or NULL */
+    uint8_t *bytes;           /* not cleared, so a large queue costs nothing until it is used */
+    struct ibv_pd *allocator; /* the parent domain that allocated them, or NULL */
     enum buffer_kind kind;
 };
 
-/* Both may call the program back, so neither is called with the host's lock. `pd` may be NULL. */
+/* Both may call the program back, so call them without the adapter's lock. `pd` may be NULL. */
 int buffer_allocate(struct buffer *buffer, struct ibv_pd *pd, enum buffer_kind kind, size_t size);
 void buffer_free(struct buffer *buffer);

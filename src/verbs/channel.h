@@ -14,7 +14,10 @@ static inline struct channel *channel_of(struct ibv_comp_channel *channel)
     return container_of(channel, struct channel, ibv);
 }
 
-/* Without the host's lock. Removing drops the CQ's waiting events, and awaits acks of the rest. */
+/*
+ * Call these without the adapter's lock. Removing a CQ drops its queued events, and waits until the
+ * program has acknowledged those that it took.
+ */
 void channel_add_cq(struct cq *cq);
 void channel_remove_cq(struct cq *cq);
 

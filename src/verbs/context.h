@@ -1,4 +1,22 @@
-/* The objects of the verbs face that its queues refer to, and what the face's files share. */
+/*
+ * This folder is the face that a program sees: the ABI of libibverbs, and the commands that
+ * librdmacm writes to its device (rdma_cm_*.c). It checks each call as Linux and a card would, and
+ * owns the send, receive and completion queues, which the engine reaches through face.c. There is a
+ * file for each kind of object. This header has the objects that the queues refer to.
+ *
+ * Invariants:
+ *   - Each object embeds the structure of verbs.h that the program holds: see context_of().
+ *   - Functions here return 0 or a negative errno. Only an entry point turns that into its verb's
+ *     own convention (base/export.h).
+ *   - A queue's slot is free only once its completion, or a later send's, has been polled.
+ *   - A domain, CQ or SRQ counts its users, and destroying one that has any fails with EBUSY.
+ *   - A forked child cannot use its parent's queues: verb_enter() refuses with EIO.
+ *
+ * The adapter's lock covers the queues, and a verb takes it by entering its object's shard
+ * (verb.h). The lock of an ibv_wr_* batch, or of an ibv_start_poll() batch, is taken before it. The
+ * locks of async.c and strict.c are taken after it. It is never held while we wait for the program
+ * to acknowledge an event, or call a parent domain's allocator.
+ */
 #pragma once
 
 #include "adapter/adapter.h"
@@ -13,15 +31,15 @@
 struct context {
     const struct device *device;
     struct async_queue async;
-    struct list keys;        /* its regions and windows, under the lock of... */
-    struct shard *key_shard; /* ...the host that they are on; NULL before the first */
-    atomic_uint users;       /* its CQs and domains: all that can outlive a close refers to those */
+    struct list keys;        /* its regions and windows, under the adapter's lock */
+    struct shard *key_shard; /* where those are; NULL before the first */
+    atomic_uint users;       /* its CQs and domains, which all other objects refer to */
     /* Later releases of verbs.h grow this at the front, and `verbs.sz` tells them how far. */
     struct verbs_context verbs;
     char vendor_room[VENDOR_ROOM];
 };
 
-/* A protection domain, or a parent domain over one. It belongs to no host: a fork keeps it. */
+/* A protection domain, or a parent domain over one. It is in no shard, so a child may use it. */
 struct pd {
     struct ibv_pd ibv;
     struct handle handle;
@@ -69,7 +87,9 @@ static inline struct xrcd *xrcd_of(struct ibv_xrcd *xrcd)
     return container_of(xrcd, struct xrcd, ibv);
 }
 
-/* This process's host, locked, and started if need be. NULL with errno on failure. */
+/*
+ * Takes the lock, and returns the shard. Starts the adapter if need be. NULL with errno on failure.
+ */
 struct shard *verbs_shard_open(void);
 
 /* Resets the QPs that a closing context leaves behind, so that their peers get no more answers. */

@@ -1,10 +1,12 @@
-/* Completion queues. Except where it says otherwise, a function needs the host's lock. */
+/* Completion queues. Except where it says otherwise, a function needs the adapter's lock. */
 #pragma once
 
 #include "base/clock.h"
 #include "verbs/receive.h"
 #include "verbs/send.h"
 #include "verbs/verb.h"
+
+#include <assert.h>
 
 struct cq_entry {
     struct ibv_wc wc;
@@ -92,6 +94,7 @@ static inline const struct cq_entry *cq_take(struct cq *cq)
 {
     const struct cq_entry *entry = cq_entry_at(cq, 0);
 
+    assert(cq->count > 0);
     cq_entry_free_slot(entry);
     cq_drop_oldest(cq);
     if (unlikely(cq->chains))
@@ -130,7 +133,7 @@ static inline void cq_gather(struct cq *cq, uint32_t wanted)
     shard_poll(cq->shard, wanted > cq->count ? wanted - cq->count : 0);
 }
 
-/* Leaves the host without another yield, and passes `taken` through. */
+/* Leaves the shard after a poll's second look, without yielding again. Returns `taken`. */
 static inline int cq_leave_second_look(struct cq *cq, int taken)
 {
     if (taken)
@@ -144,5 +147,5 @@ static inline int cq_leave_second_look(struct cq *cq, int taken)
 struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *init);
 struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_init_attr_ex *init);
 
-/* Whether a QP or SRQ of this host and device may use the CQ. Returns 0, -EINVAL or -EIO. */
+/* Whether a QP or SRQ of this shard and device may use the CQ. Returns 0, -EINVAL or -EIO. */
 int cq_check_usable(struct ibv_cq *cq, const struct shard *shard, struct ibv_context *context);

@@ -29,7 +29,7 @@ static bool take_current(struct cq *cq)
     return true;
 }
 
-/* Enters the host. Keeps the batch's lock only if there is an entry. */
+/* Enters the shard. Keeps the batch's lock only if there is an entry. */
 static ALWAYS_INLINE bool begin_batch(struct cq *cq)
 {
     lock_acquire(&cq->batch_lock);

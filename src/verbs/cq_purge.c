@@ -13,11 +13,13 @@ enum {
     HOLE = UINT32_MAX, /* as a QP number */
 };
 
-/* Entries have serial numbers from 1. A chain leads to ever older ones, and ends at one that is
- * gone. */
+/*
+ * Entries have serial numbers, from 1. A chain links the entries whose QP numbers hash alike, from
+ * the newest to the oldest. It ends at a serial number that has left the CQ.
+ */
 struct cq_chains {
     uint32_t oldest_serial;
-    uint32_t chained; /* the oldest so many entries */
+    uint32_t chained; /* how many entries, from the oldest, are in chains */
     uint32_t count;
     uint32_t newest[];
 };

@@ -91,18 +91,18 @@ EXPORT int ibv_get_device_index(struct ibv_device *device)
 }
 
 /*
- * A verb newer than this library runs in the stock libibverbs, which looks for the device's
+ * A verb that is newer than this library runs in the stock libibverbs, which finds the device's
  * operations through `priv`. A context that the stock library has only initialised refuses every
- * verb, so ours borrow from one. NULL if that library is not loaded.
+ * verb, so our contexts use the `priv` of such a one. Returns NULL if that library is not loaded.
  */
 static struct verbs_ex_private *refusing_operations(void)
 {
     static struct listed_device unused; /* the stock library counts references in it */
-    static struct ibv_context *_Atomic lender;
+    static struct ibv_context *_Atomic stock;
     enum { WORDS = 1024 };
 
-    if (lender)
-        return verbs_get_ctx(lender)->priv;
+    if (stock)
+        return verbs_get_ctx(stock)->priv;
 
     void **(*initialise)(struct ibv_device *, int, size_t, void *, uint32_t) =
         dlsym(RTLD_DEFAULT, "_verbs_init_and_alloc_context");
@@ -110,12 +110,12 @@ static struct verbs_ex_private *refusing_operations(void)
         dlerror();
         return NULL;
     }
-    /* Where the ibv_context lies in it differs by release. It starts with its device. */
+    /* The offset of the ibv_context differs by release. Its first field is the device. */
     void **words = initialise(&unused.ibv, -1, WORDS * sizeof(*words), NULL, 0);
     for (unsigned i = 0; words && i < WORDS; i++) {
         if (words[i] == &unused.ibv) {
-            lender = (struct ibv_context *)&words[i];
-            return verbs_get_ctx(lender)->priv;
+            stock = (struct ibv_context *)&words[i];
+            return verbs_get_ctx(stock)->priv;
         }
     }
     return NULL;
@@ -139,7 +139,10 @@ static void install_ops(struct verbs_context *verbs)
 
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
-    /* On the network, the port's events need the host's thread, and a busy port shows at once. */
+    /*
+     * With --net the adapter starts now. The port's events need its thread, and a UDP port that is
+     * in use is then reported at once.
+     */
     if (*process_settings()->net && !verb_shard())
         return NULL;
 

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-/* One lock covers the whole adapter, so the promise of a single thread changes nothing. */
+/* A thread domain promises that one thread uses it. That changes nothing: one lock covers all. */
 struct thread_domain {
     struct ibv_td ibv;
     atomic_uint users;

@@ -17,7 +17,7 @@ static struct shard *shard_of(const struct hca_qp *engine)
     return container_of(engine->hca, struct shard, hca);
 }
 
-/* Not for an XRC receive QP, which no handle embeds. */
+/* An XRC receive QP is not embedded in a struct qp, so this must not be called for one. */
 static struct qp *owner_of(struct hca_qp *engine)
 {
     return container_of(engine, struct qp, engine.hca);

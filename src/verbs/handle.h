@@ -1,6 +1,6 @@
 /*
- * A kernel knows an object only by its context and its `handle`, so it refuses one in which the
- * program has overwritten either. Each object keeps a copy of the two for that.
+ * The kernel knows an object only by its context and its `handle`, so it refuses one in which the
+ * program has overwritten either. To do the same, each object keeps a copy of the two.
  */
 #pragma once
 

@@ -22,12 +22,12 @@
 /* The right to bind counts, because a window may then grant writing. */
 #define WRITING_FLAGS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)
 
-/* An entry of a host's key table. */
+/* An entry of the adapter's key table. */
 struct held_key {
     struct shard *shard;
     struct hca_key *entry;
     struct handle handle;
-    struct list node; /* in its context, unless the host is inherited */
+    struct list node; /* in its context, unless the shard is inherited */
     struct pin *pin;  /* while it has one */
 };
 
@@ -74,7 +74,7 @@ unsigned access_to_ibv(unsigned access)
     return flags;
 }
 
-/* A forked child starts the list afresh: what its parent put there has no entry here. */
+/* A forked child starts the list afresh, since its parent's keys are not in the child's table. */
 static struct list *keys_of(struct context *context, struct shard *shard)
 {
     if (context->key_shard != shard) {
@@ -84,7 +84,7 @@ static struct list *keys_of(struct context *context, struct shard *shard)
     return &context->keys;
 }
 
-/* Takes an entry for an object of a PD. Returns with the host locked, or false with errno. */
+/* Takes a key for an object of a PD. Returns true with the lock held, or false with errno. */
 static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind kind)
 {
     struct quota *quota = kind == HCA_KEY_REGION ? &regions : &windows;
@@ -178,7 +178,10 @@ static int prepare(const struct extent *extent, bool is_device_memory)
     if (is_device_memory)
         return 0; /* its range is checked already, and may be empty */
     if (!extent->length) {
-        /* Linux refuses a region of no pages, and counts one for an address inside a page. */
+        /*
+         * Linux's ib_umem_get() refuses a region of no pages. It counts one page for an empty
+         * region that starts inside a page.
+         */
         if (on_demand || extent->start % getpagesize() == 0 ||
             profile()->lacks & FEATURE_EMPTY_REGIONS)
             return refuse(EINVAL, "the region is empty");
@@ -379,7 +382,10 @@ static int advise_mr(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32
 
         if (error)
             return fail_with(-error);
-        /* Without a flush it is a hint, whose outcome the caller is not told. */
+        /*
+         * Without IBV_ADVISE_MR_FLAG_FLUSH the advice is only a hint, and a failure is not
+         * reported.
+         */
         if (faults && pages_fault_in(start, sges[i].length, writing) && flags)
             return fail_with(EFAULT);
     }

@@ -27,8 +27,10 @@ static bool populate(uintptr_t first, size_t length, bool writing)
 
     if (madvise((void *)first, length, advice) == 0)
         return true;
-    /* Linux before 5.14 and gVisor refuse this advice for any page. Otherwise the range is at
-     * fault. */
+    /*
+     * Linux before 5.14 and gVisor refuse this advice for any page. If it works on our own stack,
+     * the range is at fault.
+     */
     if (errno != EINTR && madvise((void *)page_down((uintptr_t)&page), page, advice) == 0)
         return false;
     for (size_t offset = 0; offset < length; offset += page) {

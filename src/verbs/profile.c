@@ -173,7 +173,7 @@ void profile_restrict_extended(struct ibv_device_attr_ex *attr)
         attr->max_dm_size = 0;
 }
 
-/* As in Linux, each region counts in whole pages, whether or not another covers them too. */
+/* As in Linux's ib_umem_get(), each region counts in whole pages, even where regions overlap. */
 static uint64_t pinned_size(uintptr_t start, size_t length, unsigned flags)
 {
     uint64_t page = getpagesize();

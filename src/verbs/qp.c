@@ -10,7 +10,7 @@
 #define XRC_PATIENCE (5 * SECOND)
 
 static atomic_uint qp_count;
-static struct list all_handles = {&all_handles, &all_handles}; /* under the host's lock */
+static struct list all_handles = {&all_handles, &all_handles}; /* under the adapter's lock */
 
 static struct qp *new_handle(struct shard *shard, struct ibv_context *context,
                              const struct ibv_qp_init_attr_ex *init, enum hca_qp_type type)
@@ -49,7 +49,7 @@ static void free_handle(struct qp *qp)
     qp_count--;
 }
 
-/* Counts a handle among the users of all that it refers to, or with -1 takes that back. */
+/* Adds `change`, which is 1 or -1, to the count of users of each object that the QP refers to. */
 static void count_uses(const struct ibv_qp *qp, struct xrcd *xrcd, int change)
 {
     if (qp->send_cq)
@@ -178,7 +178,7 @@ EXPORT struct ibv_qp_ex *ibv_qp_to_qp_ex(struct ibv_qp *qp)
     return qp_of(qp)->is_extended ? &qp_of(qp)->ex : NULL;
 }
 
-/* Lets other threads have the lock, while another process has yet to answer. */
+/* Releases the lock for a moment, while we wait for another process to answer. */
 static bool wait_for_other_process(struct shard *shard, uint64_t since)
 {
     if (clock_now() - since > XRC_PATIENCE)
@@ -313,7 +313,7 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
     strict_gone(ibv_qp);
     log_call("ibv_destroy_qp: QP %#x: destroyed", ibv_qp->qp_num);
 
-    /* The queues go back to a parent domain's allocator before that may be freed. */
+    /* The queues must return to a parent domain's allocator before the domain can be freed. */
     struct ibv_qp used = *ibv_qp;
     struct xrcd *xrcd = qp->xrcd;
 

@@ -5,7 +5,7 @@
 
 /* The requests between ibv_wr_start and ibv_wr_complete. */
 struct send_batch {
-    struct lock lock; /* taken before the host's */
+    struct lock lock; /* taken before the adapter's */
     uint32_t first, count;
     int error;
     bool changes_keys;

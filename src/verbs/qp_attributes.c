@@ -72,7 +72,10 @@ static int read_mask(const struct qp *qp, const struct ibv_qp_attr *attr, unsign
                      struct change *change)
 {
     flags &= ~IBV_QP_STATE;
-    /* Linux ignores the attributes of the half that an XRC QP lacks, and perftest passes them. */
+    /*
+     * As Linux's modify_qp_mask() does, ignore the attributes of the half that an XRC QP lacks.
+     * perftest passes them.
+     */
     if (qp->type == HCA_XRC_SEND)
         flags &= ~(IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
     if (qp->type == HCA_XRC_RECEIVE)
@@ -91,7 +94,7 @@ static int read_mask(const struct qp *qp, const struct ibv_qp_attr *attr, unsign
     return 0;
 }
 
-/* Root in a namespace of its own does not count. */
+/* The capability counts only in the first user namespace, and not for root in a container. */
 static bool may_use_controlled_qkeys(void)
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
@@ -244,7 +247,7 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int att
     struct qp *qp = qp_of(ibv_qp);
     int error = qp_check(ibv_qp) ? -EINVAL : verb_enter(qp->shard) ?: verb_leave(qp->shard, query(qp, attr));
 
-    (void)attr_mask; /* the least that is wanted */
+    (void)attr_mask; /* a query may return more than was asked for */
     if (error)
         return verb_result(error);
     *init_attr = (struct ibv_qp_init_attr){
@@ -259,7 +262,10 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int att
     return 0;
 }
 
-/* Only the end of a message is sure to land after the rest, and this promises every byte. */
+/*
+ * The answer is no. Yes would promise that every byte lands in order, and we promise only that the
+ * end of a message lands last.
+ */
 EXPORT int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode op, uint32_t flags)
 {
     (void)qp, (void)op, (void)flags;

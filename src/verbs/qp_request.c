@@ -34,7 +34,7 @@ static int check_operations(uint64_t flags, enum hca_qp_type type)
          profile_require(FEATURE_ATOMIC_WRITE, "atomic write")))
         return -EOPNOTSUPP;
     for (unsigned bit = 0; bit < 64; bit++) {
-        /* Each flag is 1 << its opcode, but for this one. */
+        /* Each flag is 1 << its opcode, except the one for atomic writes. */
         bool is_atomic_write = 1ULL << bit == IBV_QP_EX_WITH_ATOMIC_WRITE;
         struct send_kind kind = send_kind_of(is_atomic_write ? IBV_WR_ATOMIC_WRITE : bit);
 
@@ -106,7 +106,7 @@ int qp_read_request(const struct shard *shard, struct ibv_context *context,
     *init = (struct ibv_qp_init_attr_ex){
         .qp_context = given->qp_context, .qp_type = given->qp_type, .comp_mask = mask};
     if (*type == HCA_XRC_RECEIVE) {
-        /* It has no use for a PD, but librdmacm reads the pointer back. */
+        /* This QP needs no PD, but librdmacm reads the pointer back. */
         init->pd = mask & IBV_QP_INIT_ATTR_PD ? given->pd : NULL;
         init->xrcd = mask & IBV_QP_INIT_ATTR_XRCD ? given->xrcd : NULL;
         return init->xrcd ? 0 : refuse(EINVAL, "an XRC receive QP needs a domain");

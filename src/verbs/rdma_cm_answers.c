@@ -26,7 +26,7 @@ static void describe_path(const struct wire_path *path, struct ib_uverbs_ah_attr
     address->port_num = PORT_NUMBER;
 }
 
-/* The whole of a message's private data: its length does not travel. */
+/* Copies the whole field of private data, because a message does not say how much of it is used. */
 static uint8_t copy_private_data(const struct wire_cm *message, uint8_t *to)
 {
     size_t header = wire_cm_is_request(message) ? WIRE_CM_IP_SIZE : 0;
@@ -51,9 +51,10 @@ static void describe_datagram_notice(const struct cm_notice *notice, struct rdma
 }
 
 /*
- * A peer may ask to have more READs outstanding than we can answer. Servers accept with the very
- * parameters of the event, which librdmacm would refuse. That does not happen on today's cards,
- * whose two limits are equal. A profile keeps its card's ways.
+ * A peer may ask to have more READs outstanding than we can answer. Servers often accept with the
+ * event's own parameters, which librdmacm would then refuse. So the event reports a depth that we
+ * can meet. Today's cards need no such care, since their two limits are equal. Under --profile the
+ * event is left as that card would report it.
  */
 static uint8_t depth_to_offer(uint8_t asked)
 {
@@ -118,7 +119,7 @@ void rdma_cm_describe_route(const struct cm_id *id, struct rdma_ucm_query_route_
     record->traffic_class = id->path.traffic_class;
     record->sl = id->path.service_level;
     record->mtu = mtu_code(connection ? connection->attributes.mtu : id->device->port.mtu);
-    record->packet_life_time = MAX(cm_id_ack_timeout(id), 1) - 1; /* one way */
+    record->packet_life_time = MAX(cm_id_ack_timeout(id), 1) - 1; /* half of the round trip */
     record->mtu_selector = record->packet_life_time_selector = SELECTOR_EXACTLY;
 }
 

@@ -285,8 +285,9 @@ static int migrate_id(struct call *call)
 }
 
 /*
- * The *wide* commands have room for AF_IB addresses. librdmacm tries one of those when it starts,
- * and does without the commands if that fails. But until it knows, its other threads use them.
+ * The *wide* commands have room for AF_IB addresses. librdmacm tries such an address when it
+ * starts, in ucma_set_af_ib_support(), and avoids these commands if that fails. But its other
+ * threads use them until it knows.
  */
 static struct sockaddr_in6 narrow(const struct __kernel_sockaddr_storage *wide)
 {
@@ -335,7 +336,7 @@ static int resolve_service(struct call *call)
     return call->id->device && call->id->state == CM_ID_BOUND ? -EOPNOTSUPP : -EINVAL;
 }
 
-/* rdma_resolve_addrinfo() asks the resolver itself, and reports the result in this way. */
+/* rdma_resolve_addrinfo() asks the resolver itself, and reports the result with this command. */
 static int write_event(struct call *call)
 {
     const struct write_event *in = &call->in.event;

@@ -1,11 +1,14 @@
 /*
- * A receive queue, a QP's own or a shared one. Those of an SRQ finish in any order, so slots are
- * chained, not a ring. A slot is posted, then claimed, and free once its completion is polled.
+ * A receive queue: a QP's own, or an SRQ. An SRQ's receives complete in any order, so the slots
+ * form chains and not a ring. A slot is posted, then claimed, and is free again once its completion
+ * is polled.
  */
 #pragma once
 
 #include "hca/work.h"
 #include "verbs/buffer.h"
+
+#include <assert.h>
 
 struct receive_slot {
     uint64_t id;
@@ -50,6 +53,7 @@ static inline const struct hca_receive *receive_queue_claim(struct receive_queue
 
 static inline void receive_queue_release(struct receive_queue *queue, uint32_t index)
 {
+    assert(index < queue->depth);
     receive_slot_at(queue, index)->next = queue->first_free;
     queue->first_free = index;
     queue->free_count++;
@@ -60,11 +64,14 @@ static inline void receive_queue_clear(struct receive_queue *queue)
     queue->posted_count = queue->free_count = queue->touched = 0;
 }
 
-/* Returns 0 or -ENOMEM. Like buffer_allocate(), it is called without the host's lock. */
+/* Returns 0 or -ENOMEM. Like buffer_allocate(), it is called without the adapter's lock. */
 int receive_queue_init(struct receive_queue *queue, struct ibv_pd *pd, uint32_t depth,
                        uint32_t max_sges);
 
-/* Moves into the memory of a new, empty queue, and leaves it the old. -EINVAL if that is small. */
+/*
+ * Resizes a queue: it takes over the memory of `spare`, a new and empty queue, and leaves that the
+ * old memory. Returns -EINVAL if `spare` is too small.
+ */
 int receive_queue_move(struct receive_queue *queue, struct receive_queue *spare);
 
 /* Leaves `*wr` at the first request that was not posted. Returns 0, -EINVAL or -ENOMEM. */

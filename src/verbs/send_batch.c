@@ -1,12 +1,13 @@
 /*
  * The ibv_wr_* calls. A batch is built in the free slots of the send queue, under the QP's own
- * lock, and the engine sees none of it until ibv_wr_complete. The first fault spoils all of it.
+ * lock, and the engine sees none of it until ibv_wr_complete. One bad request fails the whole
+ * batch.
  */
 #include "verbs/send_slot.h"
 
 #include <endian.h>
 
-/* The request that a setter applies to, or NULL if the batch is spoilt. */
+/* The request that a setter applies to, or NULL if the batch has failed. */
 static struct send_slot *latest(struct qp *qp)
 {
     struct send_batch *batch = &qp->batch;
@@ -24,7 +25,7 @@ static void check_latest_is_whole(struct qp *qp)
         qp->batch.error = qp_refuse(qp, EINVAL, "a datagram lacks ibv_wr_set_ud_addr");
 }
 
-/* Returns the new request, or NULL if the batch is spoilt. */
+/* Returns the new request, or NULL if the batch has failed. */
 static struct send_slot *add(struct ibv_qp_ex *ex, enum ibv_wr_opcode opcode, uint32_t immediate)
 {
     struct qp *qp = qp_of(&ex->qp_base);

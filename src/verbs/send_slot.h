@@ -157,7 +157,7 @@ static inline int slot_set_bind(const struct qp *qp, struct send_slot *slot, enu
     return 0;
 }
 
-/* Tells the engine of the requests that were posted from `first` on. Needs the host's lock. */
+/* Tells the engine of the requests that were posted from `first` on. Needs the adapter's lock. */
 static ALWAYS_INLINE void send_ring_doorbell(struct qp *qp, uint32_t first)
 {
     qp->sends.gauges->sends_posted = qp->sends.posted;

@@ -29,5 +29,5 @@ static inline int srq_check(struct ibv_srq *srq)
     return handle_check(srq_of(srq)->handle, srq, "SRQ");
 }
 
-/* Takes the oldest receive, or returns NULL; may raise the limit event. Needs the host's lock. */
+/* Takes the oldest receive, or NULL. May raise the limit event. Needs the adapter's lock. */
 const struct hca_receive *srq_claim(struct srq *srq);

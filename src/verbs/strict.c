@@ -22,7 +22,7 @@ struct record {
     bool is_inherited, is_reported;
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken after the host's */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken after the adapter's */
 static void *records;
 static atomic_uint findings;
 
@@ -137,7 +137,10 @@ void strict_gone(const void *object)
     free(record);
 }
 
-/* What a walk of the records found at a node, the one time that it counts; else NULL. */
+/*
+ * twalk() passes an inner node three times. Returns the record at one of those, unless it is
+ * inherited; else NULL.
+ */
 static struct record *visited(const void *node, VISIT visit)
 {
     struct record *record = *(struct record *const *)node;

@@ -22,12 +22,15 @@ void site_take(struct site *site);
 /* Prints a finding, and counts it for the exit status. */
 void strict_report(const struct site *site, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* These two do nothing without --strict. `kind` is a noun that lasts; returns `object`. */
+/* These two do nothing without --strict. `kind` must be a constant string. Returns `object`. */
 void *strict_made(const char *kind, void *object);
 void strict_gone(const void *object);
 
-/* For an access to registered memory that failed: reports the regions that have holes. */
-void strict_report_unmapped(uint32_t key /* of one that is known to be; or 0 */);
+/*
+ * After an access to registered memory has failed, reports the regions that are partly unmapped.
+ * `key` is 0, or names a region that is known to be so.
+ */
+void strict_report_unmapped(uint32_t key);
 
 /* strict_queues.c: late sends, arming, and failed completions. */
 
@@ -37,7 +40,7 @@ struct qp;
 const struct adapter_face *strict_face(const struct adapter_face *plain);
 void strict_install_ops(struct verbs_context *verbs);
 
-/* When a QP's queues are emptied. Needs the host's lock. */
+/* When a QP's queues are emptied. Needs the adapter's lock. */
 void strict_forget_qp(struct qp *qp);
 
 /* With --strict, spoils the fields of a failed completion that the specification leaves open. */

@@ -1,6 +1,7 @@
 /*
- * A card may read a send buffer at any time before the completion. Here the engine sees a request
- * only once the program polls or arms, or a while has passed; and a checksum shows a change.
+ * A card may read a send buffer at any time before the completion. So under --strict the engine
+ * sees a request only once the program polls or arms, or some time has passed. A checksum shows
+ * whether the program changed the buffer meanwhile.
  */
 #include "base/clock.h"
 #include "verbs/qp.h"
@@ -23,18 +24,18 @@ struct late_sends {
     } notes[];
 };
 
-/* Any thread that opens a device or the host sets these, always to the same. */
+/* Any thread that opens a device or the adapter may set these, always to the same values. */
 static const struct adapter_face *_Atomic plain;
 static int (*_Atomic plain_poll_cq)(struct ibv_cq *cq, int wanted, struct ibv_wc *wcs);
 static int (*_Atomic plain_arm)(struct ibv_cq *cq, int solicited_only);
 
-/* A forked child has a new host, and starts this afresh. */
+/* The QPs whose sends are held back. A forked child has a new shard, and starts this afresh. */
 static struct holder {
     struct shard *shard;
     struct shard_service service;
     struct list waiting;
     uint64_t due;
-    unsigned polls; /* the host's count at the latest post */
+    unsigned polls; /* the shard's count at the latest post */
 } holder;
 
 static struct late_sends *late_of(struct hca_qp *engine)

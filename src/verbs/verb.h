@@ -1,4 +1,4 @@
-/* What every verb on a queue does: enter the host, count objects, and report a refusal. */
+/* What every verb on a queue does: enter the shard, count objects, and report a refusal. */
 #pragma once
 
 #include "base/log.h"
@@ -33,7 +33,7 @@ static inline int verb_result(int error)
     return unlikely(error) ? fail_with(-error) : 0;
 }
 
-/* This process's host, not locked. NULL with errno on failure. */
+/* Like verbs_shard_open(), but returns without the lock. */
 static inline struct shard *verb_shard(void)
 {
     struct shard *shard = verbs_shard_open();

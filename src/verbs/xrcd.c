@@ -1,6 +1,7 @@
 /*
- * XRC domains. A domain's number is a hash of its file and device. Each process that has it open
- * claims one cell of a row that the number picks, so a domain exists while its row has a claim.
+ * XRC domains. A domain's number is a hash of its file and device, and picks a row of claims in the
+ * fabric. Each process that has the domain open claims one cell of that row. So the domain exists
+ * while any cell is claimed.
  */
 #include "base/portable.h"
 #include "verbs/context.h"
@@ -17,7 +18,7 @@ struct opened_xrcd {
     struct list node;
 };
 
-/* Under the host's lock. A child also finds its parent's here, which it leaves alone. */
+/* Under the adapter's lock. A child also finds its parent's here, which it leaves alone. */
 static struct list opened = {&opened, &opened};
 
 static uint64_t first_cell(uint32_t number)
@@ -57,7 +58,7 @@ static void release_if_unused(struct shard *shard, uint32_t number)
         member_release(&shard->member, CLAIM_XRC_DOMAIN, cell);
 }
 
-/* Claims before it looks, so that two processes can never both pass O_EXCL. */
+/* Claims a cell before it looks for others, so that two processes can never both pass O_EXCL. */
 static int join(struct shard *shard, uint32_t number, int flags)
 {
     uint64_t cell = own_cell(shard, number);

@@ -26,10 +26,10 @@ struct cm_notice {
     struct list node, id_node;
     enum cm_notice_type type;
     int status;
-    struct cm_id *id;       /* of a request, the listener */
+    struct cm_id *id;       /* for a connection request, the listener */
     struct cm_id *newcomer; /* of a request */
     struct cm_group *group; /* of a join */
-    uint64_t argument;      /* of one that the program or librdmacm wrote */
+    uint64_t argument;      /* of a notice that the program or librdmacm wrote */
     struct wire_cm message; /* what caused it; its kind is 0 if no message did */
 };
 

@@ -2,7 +2,7 @@
  * The ids of Linux's RDMA connection manager, which are to connections what sockets are: they bind
  * to IP addresses and ports, listen, connect, and join multicast groups.
  *
- * Callers hold the host's lock. Functions return 0 or the negative errno that Linux would.
+ * Callers hold the adapter's lock. Functions return 0 or the negative errno that Linux would.
  */
 #pragma once
 
@@ -10,10 +10,10 @@
 #include "adapter/cm/channel.h"
 #include "mad/cm.h"
 
-/* A connection has at most an answer, an end, and the end of the wait after that. */
+/* A connection raises at most three notices: the answer, the disconnection, and TIMEWAIT_EXIT. */
 #define CM_CONNECTION_NOTICES 3
 
-/* Of every datagram QP that an id manages. */
+/* The Q_Key of every datagram QP that an id manages. */
 #define CM_QKEY 0x01234567
 
 /* Part of the service id on the wire. */
@@ -50,7 +50,7 @@ struct cm_id {
     const struct device *device; /* NULL until an address decides it */
     struct wire_path path;
     struct cm_connection *connection;
-    struct cm_holding *holding; /* of its port */
+    struct cm_holding *holding; /* its claim on its port */
     struct list port_node;
     struct list groups;
     struct list notices;       /* its own among the channel's */
@@ -74,7 +74,7 @@ struct cm_group {
     struct list node;
 };
 
-/* cm_id.c: an id's life, and its notices. */
+/* id.c: an id's life, and its notices. */
 
 int cm_id_create(struct cm_channel *channel, enum cm_space space, enum hca_qp_type type,
                  struct cm_id **id);
@@ -85,7 +85,7 @@ struct cm_id *cm_id_find(uint32_t handle);
 void cm_id_migrate(struct cm_id *id, struct cm_channel *channel);
 int cm_id_set_option(struct cm_id *id, enum cm_option option, int value);
 
-/* Sets aside the memory for more notices. It comes before the step that leads to them. */
+/* Allocates notices ahead of the step that causes them, so that queueing them cannot fail. */
 int cm_id_reserve_notices(struct cm_id *id, unsigned count);
 
 /* Queues a notice that was reserved, and returns it. */
@@ -104,7 +104,7 @@ struct cm_group *cm_group_find(uint32_t handle);
 /* In a child: every id lets go of what is the parent's. */
 void cm_ids_after_fork(void);
 
-/* cm_connect.c: from an address to a connection. */
+/* connect.c: from an address to a connection. */
 
 int cm_id_bind(struct cm_id *id, const struct cm_address *address);
 int cm_id_listen(struct cm_id *id, uint32_t backlog);

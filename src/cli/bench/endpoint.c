@@ -157,7 +157,7 @@ static void pin_to_allowed_cpu(int rank)
     require(sched_setaffinity(0, sizeof(cpus), &cpus) == 0, "sched_setaffinity");
 }
 
-/* A side that spins would never notice. */
+/* Ends the leader when the follower dies. It spins, and so would never notice by itself. */
 static void end_with_follower(int signal_number)
 {
     static const char message[] = "softhca bench: the other process has ended\n";

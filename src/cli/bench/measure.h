@@ -14,9 +14,9 @@ struct operation {
     const char *name;
     bool is_limit;     /* the machine's own mechanism, without the adapter */
     size_t fixed_size; /* 0 if any will do */
-    /* NULL if it always is. */
+    /* NULL if the operation is always available. */
     bool (*is_available)(struct endpoint *end);
-    /* Puts one message on its way. */
+    /* Sends one message. */
     void (*give)(struct endpoint *end, size_t size);
     /* Waits for the peer's message. NULL if the target takes no part. */
     void (*take)(struct endpoint *end, size_t size);
