@@ -1,6 +1,6 @@
 #include "adapter/bridge.h"
 
-#include "adapter/cm/service.h"
+#include "adapter/bridge_cm.h"
 #include "adapter/injection.h"
 #include "link/ether/queue.h"
 #include "wire/neighbour.h"
@@ -16,9 +16,10 @@ enum {
 
 struct bridge {
     struct link link;
-    struct link_upcalls upcalls; /* the shard's, but for `deliver` */
+    struct link_upcalls upcalls; /* the shard's, with `deliver` replaced */
     struct shard *shard;
-    struct ether_queue out;
+    struct bridge_cm cm;
+    struct ether_queue out; /* the card's frames, until the next flush finds room for them */
 
     /* The port's addresses as they stand in the roster, by GID index. */
     struct listing {
@@ -48,37 +49,39 @@ static struct station *station_for(struct bridge *bridge, const uint8_t *mac)
     return &bridge->stations[hash_bytes(mac, WIRE_MAC_SIZE) % STATIONS];
 }
 
-static void hand_to_card(struct bridge *bridge, const uint8_t *frame, size_t size)
+static void hand_to_card(struct shard *shard, const uint8_t *frame, size_t size)
 {
-    bridge->upcalls.deliver_frame(bridge->link.owner, frame, size);
+    shard->owner.upcalls->deliver_frame(&shard->owner, frame, size);
 }
 
 static void take_frame(struct bridge *bridge, int member, const uint8_t *frame, size_t size)
 {
-    if (size < WIRE_ETHERNET_SIZE)
+    if (size < WIRE_ETHERNET_SIZE || size > ETHER_MAX_FRAME_SIZE) {
+        bridge->shard->hca.counters->port_rcv_errors++;
         return;
+    }
 
     struct station *station = station_for(bridge, frame + WIRE_MAC_SIZE);
 
     memcpy(station->mac, frame + WIRE_MAC_SIZE, WIRE_MAC_SIZE);
     station->member = member + 1;
-    hand_to_card(bridge, frame, size);
+    hand_to_card(bridge->shard, frame, size);
 }
 
-static void take_packet(struct bridge *bridge, const struct wire_packet *packet,
+static void take_packet(struct shard *shard, const struct wire_packet *packet,
                         const struct wire_path *arrival)
 {
     struct wire_path path = wire_path_reverse(arrival);
     struct iovec payload = {(void *)packet->payload, packet->length};
     uint8_t frame[WIRE_MAX_ROCE_FRAME_SIZE];
 
-    /* A process knows no MACs but its own. */
+    /* A process does not resolve the MACs of its peers, so the bridge fills in the card's. */
     if (wire_gid_is_multicast(&path.remote))
         wire_group_mac(&path.remote, path.remote_mac);
     else
-        memcpy(path.remote_mac, bridge->shard->adapter->config.ports[0]->mac, WIRE_MAC_SIZE);
+        memcpy(path.remote_mac, shard->adapter->config.ports[0]->mac, WIRE_MAC_SIZE);
     hand_to_card(
-        bridge, frame,
+        shard, frame,
         wire_frame_encode(&path, SOURCE_PORT, packet, &payload, packet->length > 0, frame));
 }
 
@@ -88,20 +91,29 @@ static void deliver(void *from, const struct wire_packet *packet,
     const struct link_peer *peer = from;
     struct bridge *bridge = container_of(peer->link->owner->upcalls, struct bridge, upcalls);
     struct shard *shard = bridge->shard;
+    bool is_frame =
+        packet && packet->dest_qpn == FRAME_QPN && shm_is_card(&shard->shm, peer->member);
 
     if (!packet || packet->reference || packet->burst_mtu ||
-        (packet->dest_qpn != FRAME_QPN && packet->length > WIRE_MAX_MTU)) {
+        (!is_frame && packet->length > WIRE_MAX_MTU)) {
         shard->hca.counters->port_rcv_errors++;
-    } else if (!envelope->path) {
-        shard->hca.counters->no_receiver++;
-    } else if (peer->member != shard->member.number &&
-               (!shard->injection ||
-                injection_admits(shard->injection, peer, envelope->path, packet))) {
-        if (packet->dest_qpn == FRAME_QPN)
-            take_frame(bridge, peer->member, packet->payload, packet->length);
-        else
-            take_packet(bridge, packet, envelope->path);
+        return;
     }
+    if (!envelope->path) {
+        shard->hca.counters->no_receiver++;
+        return;
+    }
+    /* What a card sends to a group comes back to it, but its port has looped that back already. */
+    if (peer->member == shard->member.number ||
+        (shard->injection && !injection_admits(shard->injection, peer, envelope->path, packet)))
+        return;
+    if (is_frame) {
+        take_frame(bridge, peer->member, packet->payload, packet->length);
+        return;
+    }
+    if (packet->dest_qpn == WIRE_GSI_QPN)
+        bridge_cm_to_guest(&bridge->cm, packet);
+    take_packet(shard, packet, envelope->path);
 }
 
 /* These return false if the frame must wait for room. */
@@ -137,24 +149,11 @@ static bool send_to_cards(struct bridge *bridge, const uint8_t *frame, size_t si
     return send_packet(bridge, &path, &packet);
 }
 
-/* A request for a port that nobody has goes to any process, which then rejects it. */
-static int find_agent(struct shard *shard, const struct wire_packet *packet)
+static bool discard(struct bridge *bridge, const char *why)
 {
-    struct wire_cm message;
-
-    if (wire_cm_decode(&message, packet->payload, packet->length) < 0)
-        return -EBADMSG;
-
-    int member = cm_receiver_of(shard, &message);
-    unsigned index;
-
-    if (member >= 0 || !wire_cm_is_request(&message))
-        return member;
-    for (member = -1; (member = fabric_next_member(shard->member.fabric, member, NULL)) >= 0;)
-        if (!shm_is_card(&shard->shm, member) &&
-            fabric_find_tables(shard->member.fabric, member, &index) >= 0 && !index)
-            break;
-    return member;
+    log_packet("fabric: dropping a RoCE frame, since %s", why);
+    bridge->link.owner->counters->port_xmit_discards++;
+    return true;
 }
 
 static bool send_roce(struct bridge *bridge, const struct wire_frame *frame, const uint8_t *bytes,
@@ -162,17 +161,20 @@ static bool send_roce(struct bridge *bridge, const struct wire_frame *frame, con
 {
     struct wire_packet packet;
 
-    if (wire_frame_decode(frame, bytes, &packet) || packet.dest_qpn == FRAME_QPN) {
-        bridge->link.owner->counters->port_xmit_discards++;
-        return true;
-    }
-    if (packet.dest_qpn == WIRE_GSI_QPN) {
-        int member = find_agent(bridge->shard, &packet);
+    if (wire_frame_decode(frame, bytes, &packet))
+        return discard(bridge, "it is malformed or its ICRC is wrong");
+    if (packet.dest_qpn == FRAME_QPN)
+        return discard(bridge, "there is no QP 2");
+    /* A process would take it for a packet of another process. */
+    if (device_with_gid(&path->local))
+        return discard(bridge, "its source is an address of the host");
+    if (packet.dest_qpn == WIRE_GSI_QPN && !wire_gid_is_multicast(&path->remote)) {
+        int member = bridge_cm_from_guest(&bridge->cm, &packet, path);
 
-        if (member < 0) {
-            bridge->link.owner->counters->port_xmit_discards++;
+        if (member == -EBADMSG)
+            return discard(bridge, "only the connection manager is on the host's QP1");
+        if (member < 0)
             return true;
-        }
         path->member = member + 1;
     }
     return send_packet(bridge, path, &packet);
@@ -186,12 +188,12 @@ static bool answer_for_host(struct bridge *bridge, const struct wire_frame *fram
 
     if (frame->has_vlan || !wire_neighbour_question(frame, bytes, size, &address))
         return false;
-    device_follow_interface();
+    device_follow_interface(); /* a card has no watch on the host's addresses */
 
     const struct device *device = device_with_gid(&address);
 
     if (device)
-        hand_to_card(bridge, answer, wire_neighbour_answer(frame, bytes, device->port.mac, answer));
+        hand_to_card(bridge->shard, answer, wire_neighbour_answer(frame, bytes, device->port.mac, answer));
     return device;
 }
 
@@ -211,6 +213,7 @@ static bool forward(struct bridge *bridge, const uint8_t *bytes, size_t size)
     return send_to_cards(bridge, bytes, size);
 }
 
+/* Keeps the port's GIDs in the roster, where processes look for them. */
 static void follow_port(struct bridge *bridge)
 {
     const struct port *port = bridge->shard->adapter->config.ports[0];
@@ -228,7 +231,7 @@ static void follow_port(struct bridge *bridge)
     }
 }
 
-/* An answer goes to the card at once, and that may queue a frame. So each is copied out first. */
+/* An answer reaches the card at once, which may add to the queue and move it. Hence the copy. */
 static void flush(struct link *link)
 {
     struct bridge *bridge = bridge_of(link);
@@ -264,6 +267,7 @@ static bool has_carrier(struct link *link)
 
 static void close_link(struct link *link)
 {
+    bridge_cm_destroy(&bridge_of(link)->cm);
     free(bridge_of(link));
 }
 
@@ -286,6 +290,7 @@ int bridge_open(struct shard *shard, struct link **link)
         return token < 0 ? token : -ENOMEM;
     bridge->link = (struct link){.ops = &ops, .owner = &shard->owner};
     bridge->shard = shard;
+    bridge_cm_init(&bridge->cm, shard, take_packet);
     bridge->upcalls = *shard->owner.upcalls;
     bridge->upcalls.deliver = deliver;
     shard->owner.upcalls = &bridge->upcalls;

@@ -3,7 +3,7 @@
  * so the bridge turns one into the other:
  *
  *   - RoCE for an address of the host, or for a group, goes on as a packet. Its QP number leads to
- *     the process; for QP1, the connection manager's port or id does.
+ *     the process; for QP1, the connection manager's port or id does (bridge_cm.h).
  *   - A packet for the card becomes a frame. Processes find the card by its GIDs, in the roster.
  *   - ARP and neighbour discovery are answered for the host's addresses.
  *   - Any other frame is for other cards, and goes as through a switch that learns MACs.

@@ -4,6 +4,7 @@ adapter = static_library(
     'adapter.c',
     'arrival.c',
     'bridge.c',
+    'bridge_cm.c',
     'calls.c',
     'cm/address.c',
     'cm/channel.c',

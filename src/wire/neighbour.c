@@ -43,7 +43,7 @@ bool wire_neighbour_question(const struct wire_frame *frame, const uint8_t *byte
         frame->payload_size < ND_OPTION || nd[0] != ND_SOLICITATION)
         return false;
     memcpy(address, nd + ND_TARGET, sizeof(*address));
-    return true;
+    return !wire_gid_is_ipv4(address); /* as a GID, that would stand for the IPv4 address */
 }
 
 static size_t answer_arp(const uint8_t *question, const uint8_t mac[WIRE_MAC_SIZE], uint8_t *arp)

@@ -6,8 +6,8 @@
 #define WIRE_NEIGHBOUR_ANSWER_SIZE 86
 
 /*
- * Whether a frame asks who has an address, and for which. A host's probe for an address that it
- * means to take itself counts too.
+ * Whether a frame asks who has an address, and for which. That includes a probe for an address that
+ * the asker is about to take.
  */
 bool wire_neighbour_question(const struct wire_frame *frame, const uint8_t *bytes, size_t size,
                              struct wire_gid *address);

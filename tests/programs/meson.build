@@ -5,6 +5,7 @@ test_programs = {
   'mistakes': [ibverbs],
   'puppet': [ibverbs],
   'call_verbs': [ibverbs],
+  'card_peer': [ibverbs],
   'close_everything': [ibverbs],
   'crash_rounds': [ibverbs],
   'device_cases': [ibverbs],

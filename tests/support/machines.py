@@ -52,6 +52,15 @@ class Machine(Fabric):
         return int(ipv4[1]) + int(ipv6[1])
 
 
+@contextlib.contextmanager
+def lone_machine(build):
+    """A machine with addresses of the test's own, whose programs run without --net."""
+    with contextlib.closing(Network(mtu=1500)) as network, \
+            contextlib.closing(Machine(build, network.add_host())) as machine:
+        del machine.environment["SOFTHCA_NET"]
+        yield machine
+
+
 class Cluster(Network):
     """Starts with two machines, `a` and `b`."""
 

@@ -24,7 +24,7 @@ OPCODES = dict(
     HW2SW_CQ=0x17, RST2INIT=0x19, INIT2RTR=0x1a, RTR2RTS=0x1b, TO_ERR=0x1e, TO_RST=0x21,
     QUERY_QP=0x22, WRITE_MCG=0x26, MGID_HASH=0x27, NOP=0x31, SW2HW_SRQ=0x35, SET_VLAN_FLTR=0x47,
     SET_MCAST_FLTR=0x48, RUN_FW=0xff6, UNMAP_ICM=0xff9, MAP_ICM=0xffa, MAP_ICM_AUX=0xffc,
-    SET_ICM_SIZE=0xffd, MAP_FA=0xfff)
+    SET_ICM_SIZE=0xffd, MAP_FA=0xfff, CONF_SPECIAL_QP=0x23)
 
 
 def layout(*fields):
@@ -46,6 +46,10 @@ def inline(data):
 
 def remote(address, key=KEY):
     return struct.pack(">QI4x", address, key)
+
+
+def datagram(gid, mac, qpn, qkey):
+    return struct.pack(">B10xB4x16sII2x6s", 1, 64, gid, qpn, qkey, mac)
 
 
 def mtt_of(address):
@@ -131,18 +135,18 @@ class Driver(Machine):
     def command(self, *arguments, **keywords):
         assert self.attempt(*arguments, **keywords) == 0
 
-    def lend(self, name, log_pages):
+    def give_pages(self, name, log_pages):
         address = self.allocate(PAGE << log_pages, PAGE << log_pages)
         self.command(name, 1, given=struct.pack(">QQ", 0, address | log_pages))
         return address
 
-    def start(self, msix=True, roce_version=2):
+    def start(self, msix=True, roce_version=2, mac=MAC, gid=GID):
         self.write(CONFIG, 0x9e, struct.pack("<H", msix << 15))
-        self.lend("MAP_FA", 6)
+        self.give_pages("MAP_FA", 6)
         self.command("RUN_FW")
         self.command("SET_ICM_SIZE", given=1 << 20)
-        self.lend("MAP_ICM_AUX", 0)
-        self.icm = self.lend("MAP_ICM", 7)
+        self.give_pages("MAP_ICM_AUX", 0)
+        self.icm = self.give_pages("MAP_ICM", 7)
         self.put(self.icm + ICM_MTTS, b"".join(struct.pack(">Q", address | 1)
                                                for address in range(0, MEMORY, PAGE)))
         self.command("INIT_HCA", given=layout(
@@ -151,8 +155,8 @@ class Driver(Machine):
             (0x100, "Q", ICM_MTTS)))
         self.command("SW2HW_MPT", KEY >> 8, given=layout((0, "IIIIQQ", 0x7f00, 0, KEY >> 8, PD, 0,
                                                           2 ** 64 - 1)))
-        self.command("SET_PORT", 0x201, 1, layout((0, "H6s", 0x8000, MAC)))
-        self.command("SET_PORT", 0xd01, 1, layout((0, "16s", GID), (27, "B", roce_version)))
+        self.command("SET_PORT", 0x201, 1, layout((0, "H6s", 0x8000, mac)))
+        self.command("SET_PORT", 0xd01, 1, layout((0, "16s", gid), (27, "B", roce_version)))
         self.command("INIT_PORT", 1)
         self.roce_version = roce_version
         self.eq = Eq(self, EQ, 6)
@@ -161,6 +165,11 @@ class Driver(Machine):
 
     def doorbell(self, offset, *words, uar=UAR):
         self.write(BAR2, uar * PAGE + offset, struct.pack(f">{len(words)}I", *words))
+
+    def attach(self, group, qp):
+        self.command("MGID_HASH", given=group)
+        self.command("WRITE_MCG", self.result,
+                     given=layout((4, "I", 1), (16, "16sI", group, qp.number)))
 
     def steer(self, mac, qp):
         gid = bytes([0, 0, 0, 0, 0, 1, 0, 0 if mac[0] & 1 else 2, 0, 0]) + mac

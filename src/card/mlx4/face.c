@@ -216,6 +216,8 @@ void qp_fail_receive(struct qp *qp, enum hca_status status)
 
 static const char *explain_send(struct qp *qp, const struct wqe *wqe, enum hca_status status)
 {
+    if (qp->engine.hca.shared->diagnosis.cause == HCA_CAUSE_INJECTED)
+        return explain(qp);
     if (status == HCA_RETRIES_EXCEEDED)
         return "the peer does not answer";
     if (status == HCA_RNR_RETRIES_EXCEEDED)
