@@ -18,8 +18,8 @@ from scapy.layers.l2 import ARP, Dot1Q, Ether
 from machines import gid_of, lone_machine
 from network import Unavailable
 from pci_driver import (
-    KEY, MLX, RC, READ, SEND, SIGNALED, SOLICITED, UC, UD, WRITE, Driver, Qp, datagram, pointer,
-    remote)
+    KEY, MLX, RC, READ, SEND, SIGNALED, SOLICITED, UC, UD, WRITE, Driver, Qp, datagram, layout,
+    pointer, remote)
 from processes import wait_until
 
 HOST, HOST_MAC, EVERYBODY = "192.0.2.1", "02:00:00:00:00:01", "ff:ff:ff:ff:ff:ff"
@@ -204,6 +204,13 @@ def test_rc_both_ways(machine, card, options):
     assert qp.cq.syndrome() == 0 and program.contents(8) == struct.pack("=Q", 50)
     assert card.process.stderr == program.process.stderr == ""
     assert machine.counters("card")["retransmissions"] == 0
+
+
+def test_the_ports_mtu_limits_only_frames_that_are_not_roce(machine, card):
+    card.command("SET_PORT", 0x001, 1, layout((3, "B", 1), (6, "H", 600)))
+    Connection(machine, card).check_writes(1)
+    card.send_frame(card.raw_qp(), Ether(src=card.mac, dst=EVERYBODY, type=0x88b5) / bytes(600))
+    card.process.wait_for_output("loses a frame")
 
 
 def test_ud_both_ways(machine, card):

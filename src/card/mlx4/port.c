@@ -22,6 +22,17 @@ bool port_is_congested(const struct card *card, const uint8_t *destination)
             !(destination && port_has_mac(&card->port, destination)));
 }
 
+/*
+ * A process of a fabric offers a path MTU of 4096 whatever the guest's MTU is, and Linux takes it
+ * without a check. So on a fabric the port's MTU does not apply to RoCE.
+ */
+static bool is_too_long(const struct card *card, size_t size, bool is_roce)
+{
+    if (is_roce && card->shard->adapter->config.joins_fabric && size <= WIRE_MAX_ROCE_FRAME_SIZE)
+        return false;
+    return size + WIRE_FCS_SIZE > card->port.mtu;
+}
+
 static bool loop_back(struct qp *qp, const uint8_t *frame, size_t size)
 {
     uint8_t *place = ether_queue_add(&qp->card->port.loopback, SENDER_SIZE + size);
@@ -52,7 +63,7 @@ void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce)
 
     if (!card->port.open) {
         log_call("QP %#x sends a frame, but the port is closed", qp->number);
-    } else if (size + WIRE_FCS_SIZE > card->port.mtu) {
+    } else if (is_too_long(card, size, is_roce)) {
         log_error("QP %#x loses a frame: with its FCS it has %zu bytes, and the port's MTU is %u",
                   qp->number, size + WIRE_FCS_SIZE, card->port.mtu);
     } else if (is_roce && port_has_mac(&card->port, frame)) {
@@ -74,7 +85,8 @@ static void deliver(struct card *card, const uint8_t *bytes, size_t size, uint32
 {
     struct wire_frame frame;
 
-    if (wire_frame_parse(&frame, bytes, size) < 0 || size + WIRE_FCS_SIZE > card->port.mtu) {
+    if (wire_frame_parse(&frame, bytes, size) < 0 ||
+        is_too_long(card, size, wire_frame_roce_version(&frame, bytes))) {
         log_packet("port: dropping a frame of %zu bytes, for its length", size);
         card->statistics.bad_lengths++;
         return;
