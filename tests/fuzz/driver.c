@@ -52,7 +52,7 @@ void driver_write_memory(uint32_t address, uint64_t value, unsigned size)
     play(STEP_MEMORY);
 }
 
-static void lend(enum opcode opcode, uint32_t address, unsigned log_pages)
+static void give_pages(enum opcode opcode, uint32_t address, unsigned log_pages)
 {
     uint8_t chunk[16] = {0};
 
@@ -66,11 +66,11 @@ void driver_boot(void)
 
     PLAY(STEP_REGISTER, VFIO_PCI_CONFIG_REGION_INDEX, 0, 0, PCI_COMMAND,
          PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER);
-    lend(CMD_MAP_FA, 0, 6);
+    give_pages(CMD_MAP_FA, 0, 6);
     driver_command(CMD_RUN_FW, 0, 0, 0, NULL, 0);
     driver_command(CMD_SET_ICM_SIZE, 0, 0, 16 * PAGE, NULL, 0);
-    lend(CMD_MAP_ICM_AUX, 0, 0);
-    lend(CMD_MAP_ICM, ICM, 4);
+    give_pages(CMD_MAP_ICM_AUX, 0, 0);
+    give_pages(CMD_MAP_ICM, ICM, 4);
     put(ICM + ICM_MTTS, 3);
     for (uint32_t address = 0; address <= ROM; address += PAGE)
         put(address | 1, MTT_SIZE);

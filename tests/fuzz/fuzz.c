@@ -15,6 +15,12 @@
 #include <stdlib.h>
 
 bool is_making_seeds;
+uint64_t fuzz_clock = SECOND;
+
+uint64_t __wrap_clock_now(void)
+{
+    return fuzz_clock;
+}
 
 static const char *seed_directory;
 static bool is_verbose, is_recording;

@@ -54,6 +54,9 @@ struct input seed_steps(void);
 
 extern bool is_making_seeds;
 
+/* What clock_now() gives the product. Only a target moves it. */
+extern uint64_t fuzz_clock;
+
 _Noreturn void fail(const char *file, int line, const char *condition);
 
 /* What must hold for any input, and what must hold in a seed. */

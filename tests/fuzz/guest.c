@@ -11,7 +11,6 @@
 struct guest guest;
 
 static struct {
-    uint64_t now;
     bool toggle;
     uint32_t sent[QPS], received[QPS];
 } run;
@@ -59,7 +58,7 @@ void guest_start(void)
         memset(own_memory.regions[1].bytes, 0, STUB_SIZE);
     guest.frames_out = 0;
 
-    /* Time starts anew. */
+    fuzz_clock = 0;
     guest.card->next_watch = 0;
     interrupts_release_line(&guest.card->function.interrupts);
 }
@@ -67,7 +66,7 @@ void guest_start(void)
 void guest_run_card(void)
 {
     /* A driver may ask for gigabytes, so the card need not come to rest. */
-    for (int round = 0; round < 8 && card_run(guest.card, run.now) == 0; round++)
+    for (int round = 0; round < 8 && card_run(guest.card, fuzz_clock) == 0; round++)
         continue;
 }
 
@@ -277,7 +276,7 @@ static void access_register(struct input *input)
 
 static void pass_time(struct input *input)
 {
-    run.now += 1ULL << take(input, 1) % 36;
+    fuzz_clock += 1ULL << take(input, 1) % 36;
 }
 
 void guest_step(enum guest_step kind, struct input *input)

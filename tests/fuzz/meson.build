@@ -1,5 +1,14 @@
 fuzz_shared = files('driver.c', 'fuzz.c', 'guest.c', 'mutator.c')
-fuzz_targets = ['cm', 'fault_rules', 'firmware', 'packets', 'rdma_cm', 'vfio_user', 'wqes']
+fuzz_targets = [
+  'bridge',
+  'cm',
+  'fault_rules',
+  'firmware',
+  'packets',
+  'rdma_cm',
+  'vfio_user',
+  'wqes',
+]
 
 # Without libFuzzer the targets are only compiled, so that the compiler and clang-tidy see them.
 if not get_option('fuzz')

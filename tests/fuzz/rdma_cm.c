@@ -74,12 +74,6 @@ static struct {
 static char fabric[PATH_MAX];
 static struct shard *shard;
 static struct cm_channel channels[CHANNELS];
-static uint64_t now = SECOND;
-
-uint64_t __wrap_clock_now(void)
-{
-    return now;
-}
 
 static uint32_t handle_of(const struct names *names, uint32_t name)
 {
@@ -101,7 +95,7 @@ static uint64_t settle(void)
     do
         shard_flush(shard);
     while (shard_receive(shard));
-    return shard_settle(shard, now);
+    return shard_settle(shard, fuzz_clock);
 }
 
 static void learn(uint32_t command, const uint8_t *response)
@@ -252,7 +246,7 @@ void target_prepare(void)
 void target_start(void)
 {
     memset(&run, 0, sizeof(run));
-    now = SECOND;
+    fuzz_clock = SECOND;
 }
 
 void target_step(unsigned kind, struct input *input)
@@ -262,7 +256,7 @@ void target_step(unsigned kind, struct input *input)
     else if (kind == STEP_DATAGRAM)
         forge_datagram(input);
     else
-        now += 1ULL << take(input, 1) % 40;
+        fuzz_clock += 1ULL << take(input, 1) % 40;
     settle();
 
     /* A channel is readable exactly while it has an event. */
@@ -281,7 +275,7 @@ void target_finish(void)
     }
     for (int round = 0; settle() != TIME_NEVER; round++) {
         REQUIRE(round < 100);
-        now += 1ULL << 45;
+        fuzz_clock += 1ULL << 45;
     }
     for (uint32_t handle = 0; handle < 2 * MAX_STEPS; handle++)
         REQUIRE(!cm_id_find(handle) && !cm_group_find(handle));
