@@ -193,7 +193,8 @@ static bool answer_for_host(struct bridge *bridge, const struct wire_frame *fram
     const struct device *device = device_with_gid(&address);
 
     if (device)
-        hand_to_card(bridge->shard, answer, wire_neighbour_answer(frame, bytes, device->port.mac, answer));
+        hand_to_card(bridge->shard, answer,
+                     wire_neighbour_answer(frame, bytes, device->port.mac, answer));
     return device;
 }
 

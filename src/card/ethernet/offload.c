@@ -6,25 +6,6 @@
 
 enum { IPV4_CHECKSUM = 10, TCP_CHECKSUM = 16, UDP_CHECKSUM = 6, TCP_SIZE = 20, PORTS_SIZE = 4 };
 
-enum {
-    IS_IPV4 = 1 << 6,
-    IS_FRAGMENT = 1 << 7,
-    IS_IPV6 = 1 << 8,
-    HAS_OPTIONS = 1 << 9,
-    IS_TCP = 1 << 10,
-    IS_UDP = 1 << 11,
-    IP_IS_RIGHT = 1 << 12,
-};
-
-enum {
-    HASH_UDP_IPV6 = 1 << 0,
-    HASH_UDP_IPV4 = 1 << 1,
-    HASH_TCP_IPV6 = 1 << 2,
-    HASH_IPV6 = 1 << 3,
-    HASH_TCP_IPV4 = 1 << 4,
-    HASH_IPV4 = 1 << 5,
-};
-
 static bool is_ip(const struct wire_frame *frame)
 {
     return frame->payload && frame->ethertype != WIRE_ETHERTYPE_ROCE;
@@ -35,8 +16,7 @@ static bool is_ipv4(const struct wire_frame *frame)
     return frame->payload && frame->ethertype == WIRE_ETHERTYPE_IPV4;
 }
 
-/* IPPROTO_TCP or IPPROTO_UDP if the frame holds such a packet whole; otherwise 0. */
-static unsigned transport_of(const struct wire_frame *frame)
+unsigned offload_transport(const struct wire_frame *frame)
 {
     if (!is_ip(frame) || frame->is_fragment)
         return 0;
@@ -67,7 +47,7 @@ uint16_t offload_transport_sum(const struct wire_frame *frame, const uint8_t *by
     size_t size = frame->payload_size;
     uint8_t parts[10];
 
-    if (!transport_of(frame))
+    if (!offload_transport(frame))
         return 0;
     store_be16(parts, sum_of(bytes + frame->addresses, 2 * frame->address_size));
     store_be16(parts + 2, frame->protocol);
@@ -79,7 +59,7 @@ uint16_t offload_transport_sum(const struct wire_frame *frame, const uint8_t *by
 
 void offload_fill_transport_checksum(const struct wire_frame *frame, uint8_t *bytes)
 {
-    unsigned transport = transport_of(frame);
+    unsigned transport = offload_transport(frame);
 
     if (!transport)
         return;
@@ -119,7 +99,7 @@ bool offload_fit_headers(const struct tcp_segment *segment, uint8_t *bytes)
         store_be16(ip + 4, size - frame.network - WIRE_GRH_SIZE);
     }
     wire_frame_parse(&frame, bytes, size);
-    if (transport_of(&frame) != IPPROTO_TCP || frame.payload + TCP_SIZE > segment->header_size)
+    if (offload_transport(&frame) != IPPROTO_TCP || frame.payload + TCP_SIZE > segment->header_size)
         return false;
 
     uint8_t *tcp = bytes + frame.payload;
@@ -129,38 +109,7 @@ bool offload_fit_headers(const struct tcp_segment *segment, uint8_t *bytes)
     return true;
 }
 
-uint16_t offload_ip_status(const struct wire_frame *frame, const uint8_t *bytes)
-{
-    size_t header_size = frame->payload - frame->network;
-    unsigned transport = transport_of(frame);
-    uint16_t status = transport == IPPROTO_TCP ? IS_TCP : transport == IPPROTO_UDP ? IS_UDP : 0;
-
-    if (!is_ipv4(frame))
-        return is_ip(frame) ? status | IS_IPV6 | IP_IS_RIGHT : 0;
-    return status | IS_IPV4 | (frame->is_fragment ? IS_FRAGMENT : 0) |
-           (header_size > WIRE_IPV4_SIZE ? HAS_OPTIONS : 0) |
-           (wire_ip_checksum(bytes + frame->network, header_size) ? 0 : IP_IS_RIGHT);
-}
-
-const char *rss_read(struct rss *rss, const uint8_t *context)
-{
-    enum { TOEPLITZ = 1 };
-    unsigned log_count = context[0] & 0xf;
-
-    *rss = (struct rss){
-        .count = 1U << log_count,
-        .base = load_be24(context + 1),
-        .fallback = load_be24(context + 5),
-        .kinds = context[11],
-        .udp_base = load_be24(context + 53),
-    };
-    memcpy(rss->key, context + 12, sizeof(rss->key));
-    if (log_count > LOG_MAX_RSS_QPS)
-        return "its RSS table is larger than QUERY_DEV_CAP allows";
-    return (context[10] & 3) == TOEPLITZ ? NULL : "its RSS hash function is not Toeplitz (1)";
-}
-
-/* Each set bit of the input adds the 32 bits of the key that start at its place. */
+/* For each input bit that is set, XORs in the 32 bits of the key that start at the same bit. */
 static uint32_t toeplitz(const uint8_t *key, const uint8_t *input, size_t size)
 {
     uint32_t hash = 0;
@@ -177,7 +126,7 @@ static uint32_t toeplitz(const uint8_t *key, const uint8_t *input, size_t size)
 uint32_t rss_choose(const struct rss *rss, const struct wire_frame *frame, const uint8_t *bytes,
                     uint32_t *hash)
 {
-    unsigned transport = transport_of(frame);
+    unsigned transport = offload_transport(frame);
     unsigned by_addresses = is_ipv4(frame) ? HASH_IPV4 : is_ip(frame) ? HASH_IPV6 : 0;
     unsigned by_ports = transport == IPPROTO_TCP ? (is_ipv4(frame) ? HASH_TCP_IPV4 : HASH_TCP_IPV6)
                         : transport == IPPROTO_UDP

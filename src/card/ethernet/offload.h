@@ -1,9 +1,18 @@
-/* What the card does for an Ethernet driver: checksums, segmentation, and receive-side scaling. */
+/*
+ * This folder does the work on Ethernet frames that a driver hands over to its card: checksums, TCP
+ * segmentation, and receive-side scaling (RSS). It knows nothing of any card's WQEs, CQEs or
+ * contexts, so that each model can use it.
+ *
+ * A frame may hold anything, since it comes from a guest or a link. These functions rely only on
+ * the offsets and sizes that wire_frame_parse() has checked, and touch nothing outside the frame.
+ * They have no state and need no lock, but the bytes must be a copy that the guest cannot change.
+ */
 #pragma once
 
 #include "wire/frame.h"
 
-enum { LOG_MAX_RSS_QPS = 7 };
+/* Returns IPPROTO_TCP or IPPROTO_UDP if the frame holds a whole such packet, and otherwise 0. */
+unsigned offload_transport(const struct wire_frame *frame);
 
 /* Fill in the IPv4 header's checksum, and that of TCP or UDP, where the frame has one. */
 void offload_fill_ip_checksum(const struct wire_frame *frame, uint8_t *bytes);
@@ -17,15 +26,24 @@ struct tcp_segment {
     bool is_last;
 };
 
-/* Fits a copy of the large send's headers to the segment. Returns false if they are not TCP's. */
+/* Adjusts a copy of a large send's headers for one segment. Returns false if it is not TCP. */
 bool offload_fit_headers(const struct tcp_segment *segment, uint8_t *bytes);
 
-/* What a CQE says of a frame's IP headers. */
-uint16_t offload_ip_status(const struct wire_frame *frame, const uint8_t *bytes);
-
-/* The sum of a TCP or UDP packet and its pseudo-header: 0xffff if it is right, 0 if it is neither.
+/*
+ * Returns the ones' complement sum of a TCP or UDP packet and its pseudo-header. That is 0xffff if
+ * the checksum is right, and 0 if the frame has no such packet.
  */
 uint16_t offload_transport_sum(const struct wire_frame *frame, const uint8_t *bytes);
+
+/* The kinds of traffic to hash. The values are those of a ConnectX-3's QP context. */
+enum {
+    HASH_UDP_IPV6 = 1 << 0,
+    HASH_UDP_IPV4 = 1 << 1,
+    HASH_TCP_IPV6 = 1 << 2,
+    HASH_IPV6 = 1 << 3,
+    HASH_TCP_IPV4 = 1 << 4,
+    HASH_IPV4 = 1 << 5,
+};
 
 struct rss {
     uint32_t base, count; /* the QPs to spread over */
@@ -35,9 +53,6 @@ struct rss {
     uint8_t key[40];
 };
 
-/* Reads the RSS part of a QP's context. Returns what is wrong with it, or NULL. */
-const char *rss_read(struct rss *rss, const uint8_t *context);
-
-/* The QP for a frame. Sets `hash`, to 0 if there is none. */
+/* Returns the QP for a frame, and sets `hash`. That is 0 for a frame that is not hashed. */
 uint32_t rss_choose(const struct rss *rss, const struct wire_frame *frame, const uint8_t *bytes,
                     uint32_t *hash);

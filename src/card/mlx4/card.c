@@ -206,12 +206,12 @@ uint64_t card_run(struct card *card, uint64_t now)
     return MIN(MIN(next_watch, next_timer), line);
 }
 
-bool card_fault(struct card *card, const char *format, ...)
+bool card_diagnose(struct card *card, const char *format, ...)
 {
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(card->fault, sizeof(card->fault), format, arguments);
+    vsnprintf(card->diagnosis, sizeof(card->diagnosis), format, arguments);
     va_end(arguments);
     return false;
 }

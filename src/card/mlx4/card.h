@@ -1,12 +1,19 @@
 /*
- * A ConnectX-3 with one Ethernet port: a face of the adapter whose queues are in a guest's memory.
+ * This folder is a ConnectX-3 with one Ethernet port. It is a face of the adapter whose queues are
+ * in a guest's memory: it turns the driver's commands and WQEs into calls of the engine, and the
+ * engine's completions and events into CQEs and EQEs. Its formats follow Linux 6.1's mlx4 drivers.
  *
  * The server (card/pci/server.h) passes it the guest's accesses (pci.h), and its link passes it
- * frames (port.h). After each it gets a turn, card_run(). All of that happens on one thread, so
- * there is no lock.
+ * frames (port.h). After each of those, card_run() does the work that has become due.
  *
- * The guest is not trusted. Whatever is read from it is copied first and checked second, and
- * objects name each other by number, so that a driver may free anything at any time.
+ * Invariants:
+ *   - The guest is not trusted. What is read from its memory is copied first and checked second.
+ *   - Objects name each other by number, so a driver may free any of them at any time.
+ *   - A command is complete when its register write returns, and one that is refused changes
+ *     nothing.
+ *   - The ownership bit of a CQE or EQE is written after the rest of the entry.
+ *
+ * All of this happens on one thread, so there is no lock.
  */
 #pragma once
 
@@ -29,7 +36,7 @@
 enum { MEMORY_GUEST = 1 };
 
 struct card {
-    /* What a reset of the chip leaves alone. */
+    /* These survive a reset of the chip. */
     struct pci_function function;
     struct pci pci;
     struct shard *shard;
@@ -43,21 +50,21 @@ struct card {
     struct firmware firmware;
     struct icm icm;
 
-    /* From INIT_HCA to CLOSE_HCA. */
+    /* These exist from INIT_HCA to CLOSE_HCA. */
     struct context_table qps, cqs, srqs, eqs;
     struct mpts mpts;
     struct events events;
     struct steering steering;
     struct card_port port;
     struct statistics statistics;
-    struct list failed_qps; /* watched for receives to flush, since those ring no doorbell */
+    struct list failed_qps; /* polled for receives to flush, which have no doorbell */
     struct list paused_qps; /* waiting to send a frame */
     uint64_t next_watch;
 
-    char fault[200]; /* see card_fault() */
+    char diagnosis[200]; /* see card_diagnose() */
 };
 
-/* Returns 0 or a negative errno. The settings must outlive the card. It needs a link next. */
+/* Returns 0 or a negative errno. The settings must outlive the card. Call card_plug() next. */
 int card_create(const uint8_t mac[WIRE_MAC_SIZE], const struct settings *settings,
                 bool joins_fabric, struct card **card);
 void card_plug(struct card *card, struct link *link);
@@ -72,5 +79,8 @@ void card_close(struct card *card);
 /* Does a bounded amount of work. Returns when to call again: 0, a time, or TIME_NEVER. */
 uint64_t card_run(struct card *card, uint64_t now);
 
-/* Notes why something failed, for the caller that knows what it was for. Returns false. */
-bool card_fault(struct card *card, const char *format, ...) PRINTF_LIKE(2, 3);
+/*
+ * Records why something failed. A caller further up, which knows the command or WQE that it was
+ * for, puts that in the log. Returns false.
+ */
+bool card_diagnose(struct card *card, const char *format, ...) PRINTF_LIKE(2, 3);

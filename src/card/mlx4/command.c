@@ -9,7 +9,7 @@
 
 enum { HCR_INPUT = 0x00, HCR_MODIFIER = 0x08, HCR_OUTPUT = 0x0c, HCR_TOKEN = 0x14, HCR_GO = 0x18 };
 
-/* The last word. */
+/* The fields of the register's last word. */
 enum {
     OPCODE_MASK = 0xfff,
     VARIANT_SHIFT = 12,
@@ -123,8 +123,8 @@ static const char *const status_names[] = {
     [STATUS_BAD_SIZE] = "bad size",
 };
 
-/* The commands that lead out of each phase. */
-static const char *const way_forward[] = {
+/* The commands that end each phase, to name when a command comes too early. */
+static const char *const next_commands[] = {
     [PHASE_RESET] = "RUN_FW",
     [PHASE_RUNNING] = "SET_ICM_SIZE",
     [PHASE_ICM_SIZED] = "MAP_ICM_AUX",
@@ -193,10 +193,10 @@ static enum status execute(struct card *card, const struct command_kind *kind,
 
     if (phase < kind->earliest)
         return command_refuse(command, STATUS_BAD_SYSTEM_STATE, "%s must come first",
-                              way_forward[phase]);
+                              next_commands[phase]);
     if (phase > kind->latest)
         return command_refuse(command, STATUS_BAD_SYSTEM_STATE, "it is too late after %s",
-                              way_forward[kind->latest]);
+                              next_commands[kind->latest]);
     if (kind->in_size)
         status = find_mailbox(card, command, command->parameter, kind->in_size, false, &in);
     if (!status && kind->out_size && !(kind->variants_without_out >> command->variant & 1))

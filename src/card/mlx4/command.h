@@ -1,4 +1,4 @@
-/* The host command register (HCR), and what a firmware command's handler gets and gives. */
+/* The command register (HCR), and the interface of the handlers of firmware commands. */
 #pragma once
 
 #include "base/util.h"
@@ -99,17 +99,20 @@ struct command {
     uint64_t parameter; /* the input parameter, where it is not a mailbox */
     uint64_t result;    /* the output parameter, likewise */
     uint8_t in[MAILBOX_SIZE], out[MAILBOX_SIZE]; /* copies; `out` starts as zeroes */
-    char words[400];                             /* what it did, or why it did not */
+    char words[400];                             /* the log's line about it */
 };
 
-/* Carries out a command, and returns what one of the next two does. A refusal changes nothing. */
+/*
+ * Carries out a command, and returns the result of command_accept() or command_refuse(). It must
+ * change nothing if it refuses.
+ */
 typedef enum status command_handler(struct card *card, struct command *command);
 
 enum status command_accept(struct command *command, const char *format, ...) PRINTF_LIKE(2, 3);
 enum status command_refuse(struct command *command, enum status status, const char *format, ...)
     PRINTF_LIKE(3, 4);
 
-/* Says more about a command that was accepted. */
+/* Adds to the log's line about a command that was accepted. */
 void command_add(struct command *command, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Writes a word of the register. With the go bit, the command is complete on return. */

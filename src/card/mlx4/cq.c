@@ -43,7 +43,7 @@ static enum status take_buffer(struct card *card, struct command *command, struc
     *ring = guest_ring_from_context(command->in + CONTEXT_PAGES, log_size, RING_ENTRY_SIZE);
     if (!guest_ring_take_over(card, ring, produced))
         return command_refuse(command, STATUS_BAD_PARAMETER, "the buffer of CQ %#x: %s",
-                              command->modifier, card->fault);
+                              command->modifier, card->diagnosis);
     return STATUS_OK;
 }
 
@@ -118,7 +118,10 @@ enum status cq_destroy(struct card *card, struct command *command)
     return status;
 }
 
-/* The last entry in the old buffer marks the move. The driver copies what came before it. */
+/*
+ * The card puts a special entry in the old buffer, and goes on in the new one. The driver copies
+ * the entries before that one to the new buffer.
+ */
 static enum status resize(struct card *card, struct command *command, struct cq *cq)
 {
     static const uint8_t marker[RING_ENTRY_SIZE] = {[CQE_OPCODE] = CQE_RESIZED};
@@ -134,7 +137,7 @@ static enum status resize(struct card *card, struct command *command, struct cq 
                               cq->number, waiting);
     if (!guest_ring_publish(card, &cq->ring, cq->produced, marker))
         return command_refuse(command, STATUS_BAD_RESOURCE_STATE, "the old buffer of CQ %#x: %s",
-                              cq->number, card->fault);
+                              cq->number, card->diagnosis);
     cq->produced++;
     cq->ring = ring;
     cq->context[CONTEXT_LOG_SIZE] = command->in[CONTEXT_LOG_SIZE];
@@ -220,7 +223,7 @@ bool cq_add(struct card *card, uint32_t number, const uint8_t entry[RING_ENTRY_S
         return false;
     }
     if (!guest_ring_publish(card, &cq->ring, cq->produced, entry)) {
-        log_error("CQ %#x cannot be written and stops: %s", number, card->fault);
+        log_error("CQ %#x cannot be written and stops: %s", number, card->diagnosis);
         cq->status = STATUS_WRITE_FAILED;
         eq_report_cq_error(card, number, CQ_ACCESS_VIOLATION);
         return false;

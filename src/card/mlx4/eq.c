@@ -65,7 +65,7 @@ enum status eq_create(struct card *card, struct command *command)
                               eq.state);
     if (!guest_ring_take_over(card, &eq.ring, 0))
         return command_refuse(command, STATUS_BAD_PARAMETER, "the buffer of EQ %#x: %s", eq.number,
-                              card->fault);
+                              card->diagnosis);
     memcpy(eq.context, context, EQ_CONTEXT_SIZE);
     status = context_add(command, &card->eqs, &eq, sizeof(eq));
     if (status)
@@ -170,7 +170,7 @@ void eq_clear_line(struct card *card)
     interrupts_hold_line(&card->function.interrupts);
 }
 
-/* `subject` is the number that follows the event's name. Returns false if the EQ overflows now. */
+/* `subject` is the object's number, for the log. Returns false if this event overflows the EQ. */
 static bool write_event(struct card *card, uint32_t number, const uint8_t *entry, uint32_t subject)
 {
     struct eq *eq = context_find(&card->eqs, number);
@@ -190,7 +190,7 @@ static bool write_event(struct card *card, uint32_t number, const uint8_t *entry
     }
     if (!guest_ring_publish(card, &eq->ring, eq->produced, entry)) {
         eq->broken = true;
-        log_error("EQ %#x cannot be written and stops: %s", number, card->fault);
+        log_error("EQ %#x cannot be written and stops: %s", number, card->diagnosis);
         return true;
     }
     log_call("event 0x%02x: %s %#x, in entry %u of EQ %#x", entry[EQE_TYPE], name, subject,

@@ -3,9 +3,11 @@
 #include "card/mlx4/cq.h"
 #include "hca/accept.h"
 
+#include <netinet/in.h>
+
 enum { MACS_SIZE = 2 * WIRE_MAC_SIZE };
 
-/* Collects the data segments from `offset` on. `size` comes in as the room for them. */
+/* Copies the data segments from `offset` on. `size` gives the room, and returns what was used. */
 static enum hca_status gather(struct qp *qp, struct wqe *wqe, uint32_t offset, uint8_t *bytes,
                               size_t *size)
 {
@@ -16,7 +18,7 @@ static enum hca_status gather(struct qp *qp, struct wqe *wqe, uint32_t offset, u
         uint32_t length = segment.sge.length;
 
         if (length > room - *size) {
-            card_fault(qp->card, "it has more than %zu bytes of data", room);
+            card_diagnose(qp->card, "it has more than %zu bytes of data", room);
             return HCA_LOCAL_LENGTH_ERROR;
         }
         if (segment.inline_data)
@@ -29,7 +31,10 @@ static enum hca_status gather(struct qp *qp, struct wqe *wqe, uint32_t offset, u
     return wqe->defect ? HCA_LOCAL_OPERATION_ERROR : HCA_SUCCESS;
 }
 
-/* Does to a frame what the control segment asks, and sends it. A VLAN tag must fit before it. */
+/*
+ * Adds the checksums and VLAN tag that the control segment asks for, and sends the frame. The
+ * buffer must have room for a tag before `bytes`.
+ */
 static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_t *bytes,
                                     size_t size)
 {
@@ -38,7 +43,7 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
     struct wire_frame frame;
 
     if (wire_frame_parse(&frame, bytes, size) < 0) {
-        card_fault(qp->card, "its %zu bytes hold no Ethernet header", size);
+        card_diagnose(qp->card, "its %zu bytes hold no Ethernet header", size);
         return HCA_LOCAL_LENGTH_ERROR;
     }
     if (flags & WQE_IP_CHECKSUM)
@@ -46,8 +51,8 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
     if (flags & WQE_TRANSPORT_CHECKSUM)
         offload_fill_transport_checksum(&frame, bytes);
     if (is_roce && wire_frame_seal(&frame, bytes) < 0) {
-        card_fault(qp->card,
-                   "flag bit 1 is clear, which asks for an ICRC, but the frame is not RoCE");
+        card_diagnose(qp->card,
+                      "flag bit 1 is clear, which asks for an ICRC, but the frame is not RoCE");
         return HCA_LOCAL_OPERATION_ERROR;
     }
     if (wqe->bytes[CONTROL_INSERT_VLAN] & CONTROL_INSERT_CUSTOMER_VLAN) {
@@ -62,8 +67,7 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
     return HCA_SUCCESS;
 }
 
-/* After the control segment come the size of a TCP segment, that of the headers, and the headers.
- */
+/* After its control segment, the WQE has the MSS, the size of the headers, and the headers. */
 static enum hca_status send_large(struct qp *qp, struct wqe *wqe, uint8_t *frame)
 {
     enum { SIZES = CONTROL_SEGMENT_SIZE, HEADERS = SIZES + 4 };
@@ -73,7 +77,7 @@ static enum hca_status send_large(struct qp *qp, struct wqe *wqe, uint8_t *frame
 
     if (HEADERS + segment.header_size > wqe->size || !step ||
         segment.header_size + step > MAX_PORT_MTU) {
-        card_fault(qp->card, "its headers run past its size, or its MSS is 0 or too large");
+        card_diagnose(qp->card, "its headers run past its size, or its MSS is 0 or too large");
         return HCA_LOCAL_OPERATION_ERROR;
     }
 
@@ -86,7 +90,7 @@ static enum hca_status send_large(struct qp *qp, struct wqe *wqe, uint8_t *frame
         memcpy(frame, wqe->bytes + HEADERS, segment.header_size);
         memcpy(frame + segment.header_size, payload + segment.offset, segment.size);
         if (!offload_fit_headers(&segment, frame)) {
-            card_fault(qp->card, "its headers are not those of Ethernet, IP and TCP");
+            card_diagnose(qp->card, "its headers are not those of Ethernet, IP and TCP");
             return HCA_LOCAL_OPERATION_ERROR;
         }
         status = finish_frame(qp, wqe, frame, segment.header_size + segment.size);
@@ -122,8 +126,34 @@ static enum hca_status scatter(struct qp *qp, uint8_t *bytes, size_t size)
     }
     if (done == size)
         return HCA_SUCCESS;
-    card_fault(qp->card, "it has room for %zu of a frame's %zu bytes", done, size);
+    card_diagnose(qp->card, "it has room for %zu of a frame's %zu bytes", done, size);
     return HCA_LOCAL_LENGTH_ERROR;
+}
+
+enum {
+    IS_IPV4 = 1 << 6,
+    IS_FRAGMENT = 1 << 7,
+    IS_IPV6 = 1 << 8,
+    HAS_OPTIONS = 1 << 9,
+    IS_TCP = 1 << 10,
+    IS_UDP = 1 << 11,
+    IP_IS_RIGHT = 1 << 12,
+};
+
+/* What a CQE says of a frame's IP headers. */
+static uint16_t ip_status(const struct wire_frame *frame, const uint8_t *bytes)
+{
+    size_t header_size = frame->payload - frame->network;
+    unsigned transport = offload_transport(frame);
+    uint16_t status = transport == IPPROTO_TCP ? IS_TCP : transport == IPPROTO_UDP ? IS_UDP : 0;
+
+    if (!frame->payload || frame->ethertype == WIRE_ETHERTYPE_ROCE)
+        return 0;
+    if (frame->ethertype == WIRE_ETHERTYPE_IPV6)
+        return status | IS_IPV6 | IP_IS_RIGHT;
+    return status | IS_IPV4 | (frame->is_fragment ? IS_FRAGMENT : 0) |
+           (header_size > WIRE_IPV4_SIZE ? HAS_OPTIONS : 0) |
+           (wire_ip_checksum(bytes + frame->network, header_size) ? 0 : IP_IS_RIGHT);
 }
 
 static void place_frame(struct qp *qp, const struct wire_frame *frame, const uint8_t *bytes,
@@ -148,7 +178,7 @@ static void place_frame(struct qp *qp, const struct wire_frame *frame, const uin
     store_be32(entry + CQE_QPN, frame->has_vlan ? CQE_HAS_VLAN : 0);
     store_be32(entry + CQE_IMMEDIATE, hash);
     store_be16(entry + CQE_VLAN_TAG, frame->vlan_tag);
-    store_be16(entry + CQE_IP_STATUS, offload_ip_status(frame, bytes));
+    store_be16(entry + CQE_IP_STATUS, ip_status(frame, bytes));
     store_be32(entry + CQE_LENGTH, size);
     store_be16(entry + CQE_CHECKSUM, offload_transport_sum(frame, bytes));
     qp_complete_receive(qp, entry, false);

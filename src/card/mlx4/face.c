@@ -1,4 +1,4 @@
-/* What the engine asks of the card: requests and receives in, completions and events out. */
+/* The engine's calls to the card: they fetch WQEs, and write completions and events. */
 #include "card/mlx4/cq.h"
 #include "card/mlx4/ethernet.h"
 
@@ -40,7 +40,7 @@ void qp_doorbell(struct card *card, uint32_t uar, uint32_t number)
     }
 }
 
-/* For a queue that cannot be read: there is no WQE to complete. */
+/* Fails a QP with an event. If its queue cannot be read, there is no WQE to complete in error. */
 static void break_down(struct qp *qp)
 {
     hca_qp_fail_soon(&qp->engine.hca, HCA_CAUSE_UNMAPPED);
@@ -61,7 +61,7 @@ static bool take_send(struct qp *qp)
 {
     struct card *card = qp->card;
 
-    /* A frame cannot wait once its WQE is being carried out, so it waits here. */
+    /* Once an MLX QP's WQE is taken its frame must be sent, so wait for room before taking it. */
     if (qp->service == SERVICE_MLX && qp->sends.credit &&
         hca_qp_state(&qp->engine.hca) == HCA_RTS && port_is_congested(card, NULL)) {
         if (!list_is_linked(&qp->paused_node))
@@ -101,7 +101,7 @@ static enum hca_status execute(struct hca_qp *engine, uint32_t index)
 
     if (wqe_opcode(wqe) == WQE_FAST_REGISTER) {
         if (!qp->may_register) {
-            card_fault(qp->card, "the QP's context does not enable fast registration");
+            card_diagnose(qp->card, "the QP's context does not enable fast registration");
             status = HCA_LOCAL_OPERATION_ERROR;
         } else if (!mpt_register_fast(qp->card, qp->engine.hca.shared->pd,
                                       wqe->bytes + CONTROL_SEGMENT_SIZE)) {
@@ -159,12 +159,13 @@ static const struct hca_receive *receive_at(struct hca_qp *engine, uint32_t srq_
     return &qp_of(engine)->receive.request;
 }
 
-/* The engine knows only that memory was out of reach, where the card knows why. */
+/* When guest memory is out of reach, the card's diagnosis is more exact than the engine's. */
 static const char *explain(struct qp *qp)
 {
     if (qp->engine.hca.shared->diagnosis.cause != HCA_CAUSE_UNMAPPED)
-        hca_explain(&qp->engine.hca.shared->diagnosis, qp->card->fault, sizeof(qp->card->fault));
-    return qp->card->fault;
+        hca_explain(&qp->engine.hca.shared->diagnosis, qp->card->diagnosis,
+                    sizeof(qp->card->diagnosis));
+    return qp->card->diagnosis;
 }
 
 static void add_entry(struct qp *qp, uint16_t index, uint8_t entry[RING_ENTRY_SIZE], bool solicited)
@@ -210,7 +211,7 @@ void qp_complete_receive(struct qp *qp, uint8_t entry[RING_ENTRY_SIZE], bool sol
 
 void qp_fail_receive(struct qp *qp, enum hca_status status)
 {
-    add_error(qp, false, qp->receive.request.index, status, qp->card->fault);
+    add_error(qp, false, qp->receive.request.index, status, qp->card->diagnosis);
     break_down(qp);
 }
 

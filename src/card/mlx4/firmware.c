@@ -7,7 +7,7 @@
 enum { AREA_PAGES = 64, COMMAND_INTERFACE = 3, LOG_MAX_COMMANDS = 4, ERROR_BUFFER_WORDS = 16 };
 enum { VERSION_MAJOR = 2, VERSION_MINOR = 42, VERSION_SUBMINOR = 5000 };
 
-/* In the profile. A context table's base has the logarithm of its size in its low byte. */
+/* Offsets in the profile. The low byte of a table's base holds the logarithm of its size. */
 enum {
     PROFILE_QPS = 0x30,
     PROFILE_SRQS = 0x48,

@@ -16,6 +16,7 @@ enum {
     LOG_MAX_GROUPS = 16,
     LOG_MAX_PDS = 15,
     LOG_RESERVED_QPS = 6,
+    LOG_MAX_RSS_QPS = 7,
     LOG_RESERVED_OTHERS = 2, /* CQs, SRQs, EQs and MTTs */
     LOG_RESERVED_MPTS = 8,
     LOG_MAX_WQES = 14,
@@ -30,7 +31,7 @@ enum phase { PHASE_RESET, PHASE_RUNNING, PHASE_ICM_SIZED, PHASE_ICM_READY, PHASE
 
 struct firmware {
     enum phase phase;
-    uint64_t area_pages; /* lent by MAP_FA */
+    uint64_t area_pages; /* given by MAP_FA */
     uint8_t profile[PROFILE_SIZE];
     char description[64]; /* of the node; it need not end in a zero */
 };

@@ -10,7 +10,7 @@ enum {
     MTT_PRESENT = 1,
 };
 
-/* Pages may lie past the size that SET_ICM_SIZE gave: Linux's EQ table does. */
+/* Linux maps its EQ table past the size that it gave to SET_ICM_SIZE, so that is no limit. */
 #define ICM_LIMIT (1ULL << LOG_MAX_ICM_SIZE)
 
 /* One entry of a mapping command's mailbox. */
@@ -189,7 +189,7 @@ uint8_t *icm_at(struct card *card, uint64_t address, uint32_t size)
     if (entry && address % PAGE + size <= PAGE)
         bytes = dma_at(&card->function.dma, entry - 1 + address % PAGE, size, true);
     if (!bytes)
-        card_fault(card, "ICM address %#" PRIx64 " is not mapped", address);
+        card_diagnose(card, "ICM address %#" PRIx64 " is not mapped", address);
     return bytes;
 }
 
@@ -201,9 +201,9 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
     const uint8_t *place = icm_at(card, card->icm.mtts + mtt, MTT_SIZE);
 
     if (!place) {
-        card_fault(card,
-                   "MTT entry %#" PRIx64 " is at ICM address %#" PRIx64 ", which is not mapped",
-                   mtt / MTT_SIZE, card->icm.mtts + mtt);
+        card_diagnose(card,
+                      "MTT entry %#" PRIx64 " is at ICM address %#" PRIx64 ", which is not mapped",
+                      mtt / MTT_SIZE, card->icm.mtts + mtt);
         return NULL;
     }
 
@@ -214,9 +214,9 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
     if (entry & MTT_PRESENT)
         bytes = dma_span(&card->function.dma, (entry & -(uint64_t)PAGE) + offset, length, writing);
     if (!bytes)
-        card_fault(card, "MTT entry %#" PRIx64 " holds %#" PRIx64 ", which %s", mtt / MTT_SIZE,
-                   entry,
-                   entry & MTT_PRESENT ? "is not in the guest's memory" : "lacks the present bit");
+        card_diagnose(
+            card, "MTT entry %#" PRIx64 " holds %#" PRIx64 ", which %s", mtt / MTT_SIZE, entry,
+            entry & MTT_PRESENT ? "is not in the guest's memory" : "lacks the present bit");
     return bytes;
 }
 
@@ -240,7 +240,7 @@ uint8_t *guest_ring_entry(struct card *card, const struct guest_ring *ring, uint
 
     if (length == ring->stride)
         return entry;
-    card_fault(card, "the guest's memory ends within an entry");
+    card_diagnose(card, "the guest's memory ends within an entry");
     return NULL;
 }
 
@@ -312,7 +312,7 @@ enum status context_check_free(struct card *card, struct command *command,
                               table->noun, number);
     if (!icm_at(card, table->base + (uint64_t)number * table->context_size, table->context_size))
         return command_refuse(command, STATUS_ICM_ERROR, "the context of %s %#x has no page: %s",
-                              table->noun, number, card->fault);
+                              table->noun, number, card->diagnosis);
     return STATUS_OK;
 }
 

@@ -1,7 +1,8 @@
 /*
- * Interconnect context memory: an address space of the card's, which the driver backs with pages.
- * It holds the context tables, and the memory translation table (MTT) that lists the pages of every
- * queue and region. Contexts are checked to have their page, but kept outside the guest's reach.
+ * Interconnect context memory (ICM) is an address space of the card's, which the driver backs with
+ * pages of guest memory. It holds the context tables, and the memory translation table (MTT) that
+ * lists the pages of every queue and region. The card checks that a context's page is mapped, but
+ * keeps the context in its own memory, where the guest cannot corrupt it.
  */
 #pragma once
 
@@ -19,11 +20,11 @@ struct icm {
 
 command_handler icm_set_size, icm_map_auxiliary, icm_unmap_auxiliary, icm_map, icm_unmap;
 
-/* For MAP_FA and MAP_ICM_AUX: checks the pages that a command lends, and counts them. */
+/* For MAP_FA and MAP_ICM_AUX: checks the pages that a command gives, and counts them. */
 enum status icm_accept_pages(struct card *card, struct command *command, uint64_t *pages);
 void icm_clear(struct icm *icm);
 
-/* `size` bytes of ICM within one page, or NULL after card_fault(). */
+/* `size` bytes of ICM within one page, or NULL after card_diagnose(). */
 uint8_t *icm_at(struct card *card, uint64_t address, uint32_t size);
 
 /* Memory that consecutive MTT entries describe. */
@@ -32,7 +33,7 @@ struct pages {
     uint8_t log_size;
 };
 
-/* Like dma_span(), for a byte of such memory. Returns NULL after card_fault(). */
+/* Like dma_span(), for a byte of such memory. Returns NULL after card_diagnose(). */
 uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t position,
                     uint32_t *length, bool writing);
 
@@ -44,24 +45,24 @@ struct guest_ring {
     uint32_t stride;
 };
 
-/* `field` is the eight bytes with which every context names its pages: their size, and the MTT. */
+/* `field` is the eight bytes of a context that give its page size and its first MTT entry. */
 struct guest_ring guest_ring_from_context(const uint8_t *field, unsigned log_entries,
                                           uint32_t stride);
 
-/* The entry for a count that runs on from lap to lap, or NULL after card_fault(). */
+/* Returns entry `count` modulo the ring's size, or NULL after card_diagnose(). */
 uint8_t *guest_ring_entry(struct card *card, const struct guest_ring *ring, uint32_t count,
                           bool writing);
 
 /*
  * CQs and EQs have 32-byte entries whose last byte holds the ownership bit. An entry is new when
- * that bit is the parity of the lap.
+ * that bit equals (count / size) & 1.
  */
 enum { RING_ENTRY_SIZE = 32, RING_OWNER_BIT = 0x80 };
 
-/* Marks a lap of entries from `count` on as not yet written. Returns false after card_fault(). */
+/* Marks all entries, from `count` on, as not yet written. Returns false after card_diagnose(). */
 bool guest_ring_take_over(struct card *card, const struct guest_ring *ring, uint32_t count);
 
-/* Writes an entry whole, and then its ownership bit. Returns false after card_fault(). */
+/* Writes an entry whole, and then its ownership bit. Returns false after card_diagnose(). */
 bool guest_ring_publish(struct card *card, const struct guest_ring *ring, uint32_t count,
                         const uint8_t entry[RING_ENTRY_SIZE]);
 
@@ -75,7 +76,7 @@ struct context_table {
     void **objects;
 };
 
-/* The first three fields must be set. */
+/* The table's first three fields must be set before this call. */
 enum status context_table_open(struct command *command, struct context_table *table, uint64_t base,
                                unsigned log_count, unsigned log_limit);
 void context_table_close(struct context_table *table, void (*release)(void *object));
@@ -94,5 +95,5 @@ enum status context_add(struct command *command, struct context_table *table, co
                         size_t size);
 void context_remove(struct context_table *table, uint32_t number);
 
-/* Refuses a command for whose number context_find() has nothing. */
+/* Refuses a command whose number names no object, and says why. */
 enum status context_refuse_absent(struct command *command, const struct context_table *table);

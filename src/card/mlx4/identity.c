@@ -70,7 +70,7 @@ static const struct capability {
     {0x64, 1, 4 << 4}, /* reserved PDs */
     {0x65, 1, LOG_MAX_PDS},
     {0x68, 4, COUNTER_SETS},
-    /* The sizes of entries in ICM. Nothing is kept in the tables whose sizes are bare numbers. */
+    /* The sizes of entries in ICM. A plain number is for a table that this card does not use. */
     {0x80, 2, 32},
     {0x82, 2, QP_MAILBOX_SIZE},
     {0x84, 2, 64},

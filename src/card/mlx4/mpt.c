@@ -25,7 +25,7 @@ enum {
     PD_FLAG_REMOTE = 1 << 28, /* a fast registration may grant remote access */
 };
 
-/* The top of an entry's first byte. */
+/* The state is in the high four bits of an entry's first byte. */
 enum { STATE_MASK = 0xf0, STATE_VALID = 0x00, STATE_FREE = 0x30, STATE_SOFTWARE = 0xf0 };
 
 enum { MAX_LOG_PAGE_SIZE = 43 };
@@ -34,10 +34,10 @@ _Static_assert(1 << LOG_MAX_MPTS <= TABLES_MAX_KEYS, "every MPT has a key");
 
 struct mpt {
     struct pages pages;
-    uint32_t mtt_count; /* the room for a fast registration */
+    uint32_t mtt_count; /* the most pages that a fast registration may have */
     bool physical;
     bool may_be_remote;
-    bool released; /* HW2SW_MPT left it in ICM, where the driver may revive it */
+    bool released; /* by HW2SW_MPT; see mpt_synchronise() */
 };
 
 enum status mpts_open(struct card *card, struct command *command, uint64_t base, unsigned log_count)
@@ -92,7 +92,7 @@ static uint8_t *entry_in_icm(struct card *card, uint32_t index)
 static bool check_page_size(struct card *card, uint32_t log_size)
 {
     return (log_size >= LOG_PAGE_SIZE && log_size <= MAX_LOG_PAGE_SIZE) ||
-           card_fault(card, "pages cannot have 2^%u bytes", log_size);
+           card_diagnose(card, "pages cannot have 2^%u bytes", log_size);
 }
 
 static void place_region(struct hca_key *key, const struct mpt *mpt, uint64_t start,
@@ -111,7 +111,7 @@ static enum hca_key_kind kind_of(const uint8_t *entry)
     return load_be32(entry + MPT_QP_FLAGS) & QP_FLAG_TYPE_2 ? HCA_KEY_WINDOW_2 : HCA_KEY_WINDOW_1;
 }
 
-/* Fills a free key from an entry. Returns false after card_fault(). */
+/* Fills a free key from an entry. Returns false after card_diagnose(). */
 static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
 {
     uint32_t flags = load_be32(entry + MPT_FLAGS), pd = load_be32(entry + MPT_PD);
@@ -121,8 +121,8 @@ static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
     struct mpt *mpt = &card->mpts.entries[index];
 
     if (hca_key_slot(&card->shard->hca.keys, key_of(entry)) != index)
-        return card_fault(card, "its key field, %#x, does not end in its index",
-                          load_be32(entry + MPT_KEY));
+        return card_diagnose(card, "its key field, %#x, does not end in its index",
+                             load_be32(entry + MPT_KEY));
     if (has_memory && !(flags & FLAG_PHYSICAL) && !check_page_size(card, log_page_size))
         return false;
     *mpt = (struct mpt){
@@ -170,7 +170,7 @@ enum status mpt_create(struct card *card, struct command *command)
                               index);
     if (!entry || !load_entry(card, index, command->in))
         return command_refuse(command, entry ? STATUS_BAD_PARAMETER : STATUS_ICM_ERROR,
-                              "MPT %#x: %s", index, card->fault);
+                              "MPT %#x: %s", index, card->diagnosis);
     memcpy(entry, command->in, MPT_SIZE);
     entry[0] = key->valid ? STATE_VALID : STATE_FREE;
     card->shard->adapter->tables->keys_used =
@@ -200,7 +200,7 @@ enum status mpt_query(struct card *card, struct command *command)
     const uint8_t *entry = entry_in_icm(card, index);
 
     if (!entry)
-        return command_refuse(command, STATUS_ICM_ERROR, "MPT %#x: %s", index, card->fault);
+        return command_refuse(command, STATUS_ICM_ERROR, "MPT %#x: %s", index, card->diagnosis);
     memcpy(command->out, entry, MPT_SIZE);
     command->out[0] = key->valid ? STATE_VALID : STATE_FREE;
     store_be32(command->out + MPT_KEY, key->key >> 8 | key->key << 24);
@@ -260,7 +260,7 @@ void *mpt_locate(const struct hca_memory *kind, const struct hca_key *key, uint6
     uint8_t *bytes = dma_span(&card->function.dma, position, length, writing);
 
     if (!bytes)
-        card_fault(card, "bus address %#" PRIx64 " is not in the guest's memory", position);
+        card_diagnose(card, "bus address %#" PRIx64 " is not in the guest's memory", position);
     return bytes;
 }
 
@@ -278,8 +278,8 @@ bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t
 
     if (hca_key_copy(&card->shard->hca.keys, use, buffer, &why))
         return true;
-    if (why.cause != HCA_CAUSE_UNMAPPED) /* or else mpt_locate() has said why */
-        hca_explain(&why, card->fault, sizeof(card->fault));
+    if (why.cause != HCA_CAUSE_UNMAPPED) /* otherwise mpt_locate() has given the diagnosis */
+        hca_explain(&why, card->diagnosis, sizeof(card->diagnosis));
     return false;
 }
 
@@ -290,8 +290,8 @@ static bool copy_page_list(struct card *card, const struct mpt *mpt, uint64_t li
         uint8_t *to = icm_at(card, card->icm.mtts + mpt->pages.mtt + offset, MTT_SIZE);
 
         if (!from)
-            return card_fault(card, "the page list at %#" PRIx64 " is not in the guest's memory",
-                              list);
+            return card_diagnose(card, "the page list at %#" PRIx64 " is not in the guest's memory",
+                                 list);
         if (!to)
             return false;
         memmove(to, from, MTT_SIZE);
@@ -310,12 +310,13 @@ bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment)
 
     if (key->kind != HCA_KEY_FAST_REGION || key->key >> 8 != new_key >> 8 || key->pd != pd ||
         mpt->physical)
-        return card_fault(card, "key %#x names no region for fast registration in PD %u", new_key,
-                          pd);
+        return card_diagnose(card, "key %#x names no region for fast registration in PD %u",
+                             new_key, pd);
     if (key->valid || key->windows)
-        return card_fault(card, "key %#x is still valid: invalidate it first", key->key);
+        return card_diagnose(card, "key %#x is still valid: invalidate it first", key->key);
     if (access & HCA_REMOTE_ACCESS && !mpt->may_be_remote)
-        return card_fault(card, "the MPT entry of key %#x does not allow remote access", new_key);
+        return card_diagnose(card, "the MPT entry of key %#x does not allow remote access",
+                             new_key);
     if (!check_page_size(card, log_page_size))
         return false;
 
@@ -323,8 +324,8 @@ bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment)
     uint64_t pages = length / page_size + (offset + length % page_size + page_size - 1) / page_size;
 
     if (pages > mpt->mtt_count)
-        return card_fault(card, "key %#x has room for %u pages, not %" PRIu64, new_key,
-                          mpt->mtt_count, pages);
+        return card_diagnose(card, "key %#x has room for %u pages, not %" PRIu64, new_key,
+                             mpt->mtt_count, pages);
     if (!copy_page_list(card, mpt, load_be64(segment + 8), pages))
         return false;
     mpt->pages.log_size = log_page_size;

@@ -8,7 +8,7 @@
 
 struct mpts {
     uint64_t base;       /* in ICM */
-    struct mpt *entries; /* beside the engine's keys */
+    struct mpt *entries; /* indexed like the engine's keys */
 };
 
 enum status mpts_open(struct card *card, struct command *command, uint64_t base,
@@ -17,16 +17,16 @@ void mpts_close(struct card *card);
 
 command_handler mpt_create, mpt_query, mpt_destroy, mpt_synchronise;
 
-/* See hca_memory.locate. Returns NULL after card_fault(). */
+/* See hca_memory.locate. Returns NULL after card_diagnose(). */
 void *mpt_locate(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
                  uint32_t *length, bool writing);
 
-/* Copies the first `length` bytes of an SGE in or out. Returns false after card_fault(). */
+/* Copies the first `length` bytes of an SGE in or out. Returns false after card_diagnose(). */
 bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t *buffer,
               uint32_t length, bool to_guest);
 
 /* The access that the first word of a bind or fast-registration segment grants. */
 unsigned mpt_segment_access(uint32_t word);
 
-/* Carries out a WQE's fast-registration segment. Returns false after card_fault(). */
+/* Carries out a WQE's fast-registration segment. Returns false after card_diagnose(). */
 bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment);

@@ -8,7 +8,7 @@
 
 enum {
     REGISTERS_SIZE = 1 << 20,
-    MSIX_TABLE = 0x7c000, /* in BAR 0; the virtual machine emulates both */
+    MSIX_TABLE = 0x7c000, /* in BAR 0; QEMU emulates the table and the pending bits */
     MSIX_PENDING_BITS = 0x7d000,
     CAPABILITY_POWER = 0x40,
     CAPABILITY_EXPRESS = 0x60,
@@ -174,7 +174,7 @@ static void ring_doorbell(struct card *card, uint32_t uar, uint32_t offset, uint
         log_error("UAR %u has no doorbell at %#x", uar, offset);
 }
 
-/* The BARs hold big-endian words, and take no smaller access. */
+/* The BARs hold big-endian 32-bit words, and an access must cover whole words. */
 static bool is_whole_words(uint32_t region, uint32_t offset, uint32_t size)
 {
     if (offset % 4 == 0 && size % 4 == 0)

@@ -6,7 +6,7 @@
 #define PCI_VENDOR 0x15b3
 #define PCI_DEVICE 0x1003
 
-/* BAR 0. The driver knows the first four, and learns the others from QUERY_FW. */
+/* Registers in BAR 0. A driver knows where the first four are, and QUERY_FW tells it the others. */
 enum {
     REGISTER_COMMAND = 0x80680,
     REGISTER_OWNER = 0x8069c,
@@ -17,7 +17,7 @@ enum {
     INTERRUPT_PIN_BIT = 16,
 };
 
-/* BAR 2 is user access regions (UARs), a page of doorbells each. The first ones serve the EQs. */
+/* BAR 2 holds user access regions (UARs), each a page of doorbells. The first ones are for EQs. */
 enum {
     UAR_SIZE = 4096,
     LOG_UAR_AREA_SIZE = 23,

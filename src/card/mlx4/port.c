@@ -110,7 +110,7 @@ bool port_deliver_loopback(struct card *card)
     bool was_congested = ether_queue_is_congested(queue);
     uint8_t copy[SENDER_SIZE + MAX_PORT_MTU], *record;
 
-    /* A frame may be answered at once, which adds to the queue and may move it. */
+    /* Delivering a frame may add an answer to the queue and move it, so each is copied out. */
     for (ssize_t left = ether_queue_size(queue), size;
          left > 0 && (size = ether_queue_peek(queue, &record)) > 0; left -= size) {
         memcpy(copy, record, size);

@@ -29,7 +29,7 @@ struct card_port {
 
     bool filters_vlans, filters_multicast;
     uint8_t vlan_filter[VLAN_FILTER_SIZE];
-    uint32_t multicast_count; /* past the size of the list, everything passes */
+    uint32_t multicast_count; /* if this exceeds the list's size, all multicast passes */
     uint64_t multicast_macs[MAX_MULTICAST_MACS];
 
     struct ether_queue loopback; /* each frame comes after the number of the QP that sent it */
@@ -57,12 +57,12 @@ bool port_has_carrier(const struct card *card);
 /* Raises the event if the link has come up or gone down. */
 void port_follow_carrier(struct card *card);
 
-/* Whether a sender that can wait should. `destination` is a MAC, or NULL if it is not known. */
+/* Whether a sender should wait for room. `destination` is a MAC, or NULL if that is not known. */
 bool port_is_congested(const struct card *card, const uint8_t *destination);
 
 struct qp;
 
-/* Sends a frame, whose buffer must have room for padding. RoCE for this port comes back. */
+/* Sends a frame, whose buffer must have room for padding. RoCE for this port is looped back. */
 void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce);
 
 /* Takes a frame from the link. */

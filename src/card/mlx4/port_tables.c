@@ -92,7 +92,7 @@ static enum status set_macs(struct card *card, struct command *command)
         if (port->macs[i] & MAC_VALID)
             command_add(command, " [%u] %012llx", i, port->macs[i] & MAC_MASK);
     }
-    /* The first valid entry stands for the port where a sender knows no MAC. */
+    /* The bridge addresses a process's packets to the first valid MAC. */
     for (unsigned i = PORT_TABLE_SIZE; i-- > 0;)
         if (port->macs[i] & MAC_VALID)
             store_mac(card->roce_port.mac, port->macs[i]);
@@ -183,7 +183,7 @@ enum status port_set_multicast_filter(struct card *card, struct command *command
                           command->parameter & MAC_MASK);
 }
 
-/* The filter is a bitmap whose last word holds the first ids. */
+/* The filter is a bitmap of VLAN ids. Its last word holds ids 0 to 31. */
 enum status port_set_vlan_filter(struct card *card, struct command *command)
 {
     if (port_check_number(command))

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-/* The context. */
+/* Offsets in a QP's context. */
 enum {
     CONTEXT_STATE = 0,
     CONTEXT_SERVICE = 1,
@@ -25,7 +25,7 @@ enum {
     PATH_REMOTE_GID = 40,
     PATH_SCHEDULE = 56,
     PATH_VLAN_INDEX = 57,
-    CONTEXT_RSS = 60, /* in an RSS QP, over what follows */
+    CONTEXT_RSS = 60, /* in an RSS QP, in place of the fields that follow */
     PATH_REMOTE_MAC = 62,
     PATH_END = 68,
     CONTEXT_REQUESTER = 113, /* its depth, and the retry count */
@@ -56,8 +56,8 @@ enum { ROCE_MODE_V2 = 2, SECOND_PORT = 0x40, STATE_DRAINING = 7 };
 #define OPTION(bit)         (1U << (bit))
 
 /*
- * The parts of the context that a transition can change. It takes those that the state table
- * requires, and those that the table allows and the mailbox's mask asks for.
+ * The parts of the context that a transition can change. A transition takes the parts that the
+ * state table requires. It takes an optional part only if the mailbox's mask asks for it.
  */
 static const struct field {
     uint32_t attribute, option;
@@ -88,7 +88,7 @@ static const struct field {
 #define OPTION_COUNTER OPTION(20)
 
 static const struct transition {
-    enum hca_qp_state from, to; /* HCA_STATES is any */
+    enum hca_qp_state from, to; /* HCA_STATES stands for any state */
 } transitions[] = {
     [CMD_RST2INIT_QP] = {HCA_RESET, HCA_INIT}, [CMD_INIT2INIT_QP] = {HCA_INIT, HCA_INIT},
     [CMD_INIT2RTR_QP] = {HCA_INIT, HCA_RTR},   [CMD_RTR2RTS_QP] = {HCA_RTR, HCA_RTS},
@@ -121,7 +121,7 @@ void qp_free(void *object)
     free(qp);
 }
 
-/* Returns what is wrong with it, or NULL. */
+/* Returns a defect, or NULL. */
 static const char *decode_path(const struct card *card, const uint8_t *context,
                                struct wire_path *path)
 {
@@ -150,7 +150,7 @@ static const char *decode_path(const struct card *card, const uint8_t *context,
     return defect;
 }
 
-/* Returns what is wrong with those in `mask`, or NULL. */
+/* Returns a defect of the attributes in `mask`, or NULL. */
 static const char *decode_attributes(const struct card *card, const uint8_t *context, uint32_t mask,
                                      struct hca_qp_attributes *attributes)
 {
@@ -235,7 +235,7 @@ static enum status make_transition(struct card *card, struct command *command, s
     hca_qp_transition(qp->engine.hca.type, hca_qp_state(&qp->engine.hca), to, &required, &optional);
     memcpy(context, qp->context, sizeof(context));
 
-    /* A datagram QP has a path too, for its source MAC, but the engine does not want it. */
+    /* A UD QP's context has a path only to name its source MAC, so the engine does not get it. */
     uint32_t mask =
         merge(context, command->in, required | (to == HCA_RTR ? HCA_ATTR_PATH : 0), optional) &
         (required | optional);
@@ -262,8 +262,7 @@ static struct guest_ring guest_ring_of_shape(const uint8_t *context, uint8_t sha
                                    SEGMENT_SIZE << (shape & 7));
 }
 
-/* Both queues lie in one buffer, the one with the greater stride first. Returns a defect or NULL.
- */
+/* Both queues share a buffer, and the larger stride comes first. Returns a defect or NULL. */
 static const char *lay_out_queues(struct qp *qp)
 {
     struct guest_ring *sends = &qp->sends.ring, *receives = &qp->receives;
@@ -280,6 +279,25 @@ static const char *lay_out_queues(struct qp *qp)
     if (sends->stride < MIN_SEND_STRIDE || receives->stride > MAX_RECEIVE_WQE_SIZE)
         return "its send stride is under 64 bytes, or its receive stride over 512";
     return NULL;
+}
+
+/* Reads the RSS part of a context. Returns a defect or NULL. */
+static const char *read_rss(struct rss *rss, const uint8_t *context)
+{
+    enum { TOEPLITZ = 1 };
+    unsigned log_count = context[0] & 0xf;
+
+    *rss = (struct rss){
+        .count = 1U << log_count,
+        .base = load_be24(context + 1),
+        .fallback = load_be24(context + 5),
+        .kinds = context[11],
+        .udp_base = load_be24(context + 53),
+    };
+    memcpy(rss->key, context + 12, sizeof(rss->key));
+    if (log_count > LOG_MAX_RSS_QPS)
+        return "its RSS table is larger than QUERY_DEV_CAP allows";
+    return (context[10] & 3) == TOEPLITZ ? NULL : "its RSS hash function is not Toeplitz (1)";
 }
 
 /* Reads the parts of the context that never change. Returns a defect or NULL. */
@@ -302,7 +320,7 @@ static const char *read_context(struct qp *qp)
         return "its service type is not RC (0), UC (1), UD (3) or MLX (7)";
     if (qp->spreads && qp->service != SERVICE_MLX)
         return "RSS needs service type MLX";
-    return qp->spreads ? rss_read(&qp->rss, context + CONTEXT_RSS) : lay_out_queues(qp);
+    return qp->spreads ? read_rss(&qp->rss, context + CONTEXT_RSS) : lay_out_queues(qp);
 }
 
 static void describe_queues(struct command *command, const struct qp *qp)
@@ -429,7 +447,7 @@ enum status qp_destroy(struct card *card, struct command *command)
     return command_accept(command, "QP %#x is in RESET", number);
 }
 
-/* The block holds QP0 of each of two ports, then their QP1. */
+/* The special QPs have consecutive numbers: QP0 of ports 1 and 2, and then QP1 of each. */
 enum status qp_place_special(struct card *card, struct command *command)
 {
     enum { BLOCK_SIZE = 8, FIRST_QP1 = 2 };

@@ -1,4 +1,4 @@
-/* Queue pairs: the commands that change them (qp.c), and their work for the engine (face.c). */
+/* Queue pairs. qp.c has the commands that change them, and face.c connects them to the engine. */
 #pragma once
 
 #include "card/ethernet/offload.h"
@@ -13,7 +13,7 @@ enum {
 };
 
 struct qp {
-    struct hca_qp_shared spare; /* its state, if the adapter's tables are full */
+    struct hca_qp_shared spare; /* holds its state if the adapter's tables are full */
     struct shard_qp engine;
     struct card *card;
     uint32_t number;
@@ -26,11 +26,11 @@ struct qp {
     uint16_t entropy;
     uint8_t mac_index, counter;
     bool has_srq, may_register, keeps_vlan;
-    bool spreads; /* it has no queues, and passes frames on by `rss` */
+    bool spreads; /* an RSS QP: it has no queues, and passes frames to other QPs */
     struct rss rss;
 
     struct send_queue sends;
-    struct request request; /* the one last asked for */
+    struct request request; /* the one that the engine last asked for */
     uint32_t request_index;
     bool has_request;
 
@@ -45,7 +45,9 @@ extern const struct hca_face qp_face;
 
 command_handler qp_create, qp_modify, qp_query, qp_destroy, qp_place_special;
 
-/* The bits of a number above the size of the table are the driver's, and must match too. */
+/*
+ * The low bits of a QP's number index the table. The driver picks the rest, which must match too.
+ */
 struct qp *qp_find(const struct card *card, uint32_t number);
 void qp_free(void *object);
 
@@ -60,11 +62,10 @@ bool qp_take_receive(struct qp *qp);
 /* Call when a QP may have entered ERR: it must then flush receives as they are posted. */
 void qp_watch(struct qp *qp);
 
-/* Completes the receive last taken, with an entry that lacks the QP's number and the WQE's index.
- */
+/* Completes the receive last taken. It adds the QP's number and the WQE's index to `entry`. */
 void qp_complete_receive(struct qp *qp, uint8_t entry[RING_ENTRY_SIZE], bool solicited);
 
-/* Fails it instead, for the reason given to card_fault(). */
+/* Fails the receive last taken, with the diagnosis that card_diagnose() was given. */
 void qp_fail_receive(struct qp *qp, enum hca_status status);
 
 static inline struct qp *qp_of(struct hca_qp *engine)

@@ -6,7 +6,10 @@
 
 enum { INLINE_HEADER_SIZE = 4, INLINE_BOUNDARY = 64, TOP_BIT = 0x80 };
 
-/* Drivers write this at the start of each 64 bytes that a finished WQE took, but the first. */
+/*
+ * When a WQE has finished, drivers write this at the start of each of its 64-byte blocks except the
+ * first, so that the block does not look like a new WQE.
+ */
 #define STAMP UINT32_MAX
 
 bool send_queue_init(struct send_queue *queue)
@@ -58,8 +61,8 @@ int send_queue_take(struct card *card, struct send_queue *queue, uint32_t oldest
         oldest == queue->taken ? 0 : queue->counter - queue->counters[oldest % ring->size];
 
     if (used + strides > ring->size) {
-        card_fault(card, "send WQE %u overruns the queue, where %u of %u places are in use",
-                   queue->counter, used, ring->size);
+        card_diagnose(card, "send WQE %u overruns the queue, where %u of %u places are in use",
+                      queue->counter, used, ring->size);
         return -1;
     }
     for (uint32_t i = 0; i < strides; i++) {

@@ -38,7 +38,7 @@ enum { CONTROL_OPCODE_MASK = 0x1f, CONTROL_SIZE_MASK = 0x3f, CONTROL_FENCE = 0x4
 enum { CONTROL_INSERT_CUSTOMER_VLAN = 0x40 };
 
 enum control_flag {
-    WQE_SOLICITED = 1 << 1, /* in a frame: it has no ICRC to fill in */
+    WQE_SOLICITED = 1 << 1, /* on an MLX QP: the frame is not RoCE, and needs no ICRC */
     WQE_SIGNALED = 3 << 2,
     WQE_IP_CHECKSUM = 1 << 4,
     WQE_TRANSPORT_CHECKSUM = 1 << 5,
@@ -46,7 +46,7 @@ enum control_flag {
 
 #define MIN_SEND_STRIDE 64
 
-/* One WQE, in one piece. */
+/* A copy of a WQE. It is contiguous even if the WQE wraps around the end of its queue. */
 struct wqe {
     uint32_t counter; /* where it starts, in strides */
     uint32_t size;
@@ -69,7 +69,7 @@ void send_queue_destroy(struct send_queue *queue);
 
 /*
  * Takes the next WQE if the card owns it. WQEs from `oldest` on are still in use. Returns 1, 0 if
- * there is none, or -1 after card_fault().
+ * there is none, or -1 after card_diagnose().
  */
 int send_queue_take(struct card *card, struct send_queue *queue, uint32_t oldest);
 
@@ -87,5 +87,8 @@ struct segment {
     struct hca_sge sge; /* the length is set in both cases */
 };
 
-/* Reads the data segment at `offset` and steps over it. Returns false at the end, or a defect. */
+/*
+ * Reads the data segment at `offset`, and advances that. Returns false at the end of the WQE, or
+ * after setting its defect.
+ */
 bool wqe_next_segment(struct wqe *wqe, uint32_t *offset, struct segment *segment);

@@ -128,7 +128,7 @@ bool srq_claim(struct card *card, uint32_t number, struct receive *receive)
     const uint8_t *wqe = guest_ring_entry(card, &srq->ring, srq->next, false);
 
     if (!wqe) {
-        log_error("SRQ %#x cannot be read and stops: %s", number, card->fault);
+        log_error("SRQ %#x cannot be read and stops: %s", number, card->diagnosis);
         srq->broken = true;
         eq_report(card, EVENT_SRQ_FATAL, number);
         return false;

@@ -1,4 +1,6 @@
-/* Shared receive queues, whose WQEs form a list; and the receive WQE, which QPs' own queues share.
+/*
+ * Shared receive queues, whose WQEs form a linked list. The format of a receive WQE is here too,
+ * and a QP's own receive queue uses the same one.
  */
 #pragma once
 
@@ -15,7 +17,7 @@ struct receive {
 /* Reads the data segments in `size` bytes, at most MAX_RECEIVE_WQE_SIZE. */
 void receive_read(struct receive *receive, const uint8_t *segments, uint32_t size);
 
-/* How many WQEs a doorbell record counts beyond those taken. */
+/* Returns how many WQEs the driver has posted beyond `taken`, by its doorbell record. */
 uint16_t receive_count(struct card *card, uint64_t record, uint16_t taken);
 
 command_handler srq_create, srq_query, srq_arm, srq_destroy;

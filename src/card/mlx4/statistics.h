@@ -5,7 +5,7 @@
 #include "card/mlx4/command.h"
 #include "hca/work.h"
 
-/* A QP names one set of counters. The last is for those that nobody reads. */
+/* Each QP's context names a set of counters. Drivers name the last set when they want none. */
 #define COUNTER_SETS     128
 #define DIAGNOSTICS_SIZE 512
 

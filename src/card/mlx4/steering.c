@@ -9,7 +9,7 @@ enum { NEXT_SHIFT = 6, PROTOCOL_SHIFT = 6, MEMBER_BLOCKS_LOOPBACK = 0x40 };
 enum { PROTOCOL_GID, PROTOCOL_ETHERNET };
 enum { MIN_LOG_ENTRY_SIZE = 6, MAX_LOG_ENTRY_SIZE = 12 };
 
-/* The GID that stands for a MAC. */
+/* An Ethernet group has a made-up GID. These are the offsets and flags in it. */
 enum { GID_PORT = 5, GID_STEERING = 7, GID_MAC = 10, STEER_UNICAST = 1 << 1 };
 
 enum status steering_open(struct steering *steering, struct command *command, unsigned log_count,

@@ -1,6 +1,6 @@
 /*
- * Which QPs get a frame. The driver keeps a hash table of groups in the card, with READ_MCG and
- * WRITE_MCG. A group is a multicast GID, or for Ethernet a MAC, unicast ones too.
+ * Which QPs get a frame. The driver maintains a hash table of groups in the card, with READ_MCG and
+ * WRITE_MCG. For RoCE a group is a multicast GID. For Ethernet it is a MAC, which may be unicast.
  */
 #pragma once
 
@@ -30,7 +30,7 @@ void steering_close(struct steering *steering);
 
 command_handler steering_hash, steering_read, steering_write;
 
-/* What these return is good until the next command. */
+/* The result is valid until the next command. */
 struct members steering_find_gid(const struct steering *steering, const struct wire_gid *gid);
 struct members steering_find_mac(const struct steering *steering, const uint8_t mac[WIRE_MAC_SIZE]);
 struct group_member steering_member(struct members members, uint32_t index);

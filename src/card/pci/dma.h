@@ -1,4 +1,4 @@
-/* The guest's memory, by bus address. It is the only memory that a guest's numbers can reach. */
+/* The guest's memory, by bus address. An address from the guest can lead to no other memory. */
 #pragma once
 
 #include "base/bytes.h"
@@ -12,7 +12,7 @@ struct dma_region {
     bool writable;
 };
 
-/* All zeroes is no memory. */
+/* A zeroed one has no regions. */
 struct dma {
     unsigned count;
     struct dma_region regions[DMA_MAX_REGIONS];
@@ -26,15 +26,15 @@ int dma_map(struct dma *dma, uint64_t address, uint64_t size, int fd, uint64_t o
 void dma_unmap(struct dma *dma, uint64_t address, uint64_t size);
 
 /*
- * Where the byte at an address is, or NULL. Lowers `length` to what is contiguous there. Pointers
- * into the guest are good only until the next dma_unmap(), so nothing keeps them.
+ * Returns a pointer to the byte at an address, or NULL, and lowers `length` to the number of bytes
+ * that are contiguous there. Do not keep the pointer, since dma_unmap() makes it invalid.
  */
 uint8_t *dma_span(const struct dma *dma, uint64_t address, uint32_t *length, bool writing);
 
-/* The same for something that must be contiguous. */
+/* Like dma_span(), but returns NULL unless all `size` bytes are contiguous. */
 uint8_t *dma_at(const struct dma *dma, uint64_t address, uint32_t size, bool writing);
 
-/* Reads a big-endian word that the guest may be writing, before what it announces is read. */
+/* Reads a big-endian word by which the guest announces data. Later reads will see that data. */
 static inline uint32_t dma_acquire_be32(const uint8_t *aligned)
 {
     return be32toh(__atomic_load_n((const uint32_t *)aligned, __ATOMIC_ACQUIRE));

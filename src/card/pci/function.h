@@ -1,4 +1,19 @@
-/* A PCI function, as the server sees it. Each model of card embeds one. */
+/*
+ * This folder attaches a card to a virtual machine, and knows nothing of what the card does. A
+ * model of card embeds a `struct pci_function` and fills in its operations. The server (server.h)
+ * then passes it the guest's accesses, which arrive over vfio-user (vfio_user.h). The card reaches
+ * the guest through its memory (dma.h) and its interrupts (interrupts.h).
+ *
+ * Invariants:
+ *   - An access has been checked to lie within its region before the card sees it.
+ *   - A bus address leads only to memory that the virtual machine has mapped for the card.
+ *   - The server calls `run` before each wait, so an access need not finish the work that it
+ *     starts.
+ *   - When the virtual machine disconnects, the card is reset and loses its memory and interrupts.
+ *
+ * One thread does all of this, so there is no lock. The guest runs at the same time, however, and
+ * may change its memory at any moment.
+ */
 #pragma once
 
 #include "card/pci/dma.h"
@@ -8,7 +23,7 @@ struct pci_function {
     const struct pci_function_ops *ops;
     struct dma dma;
     struct interrupts interrupts;
-    int link_fd; /* readable when the function's link has news */
+    int link_fd; /* when this is readable, the server calls `serve_link` */
 };
 
 struct pci_function_ops {
@@ -24,7 +39,7 @@ struct pci_function_ops {
     /* Resets the whole function, as a reboot does. */
     void (*reset)(struct pci_function *function);
 
-    /* Takes the link's news. */
+    /* Handles what has happened on the descriptors of the card's link. */
     void (*serve_link)(struct pci_function *function);
 
     /* Does a bounded amount of work. Returns when to call again: 0, a time, or TIME_NEVER. */

@@ -48,7 +48,7 @@ void interrupts_take_unmask(struct interrupts *interrupts)
     if (eventfd_read(interrupts->unmask_fd, &count) == 0)
         interrupts->line_masked = false;
     else if (errno != EAGAIN)
-        replace_fd(&interrupts->unmask_fd, -1); /* it is no eventfd, and would wake us for ever */
+        replace_fd(&interrupts->unmask_fd, -1); /* it is not an eventfd, and stays readable */
 }
 
 void interrupts_raise_vector(struct interrupts *interrupts, unsigned vector)
@@ -86,7 +86,7 @@ uint64_t interrupts_drive_line(struct interrupts *interrupts, bool asserted, uin
     if (now < interrupts->line_quiet_until)
         return interrupts->line_quiet_until;
     interrupts->line_masked = true;
-    interrupts->line_quiet_until = now + LINE_HOLD_TIME; /* the handler is on its way */
+    interrupts->line_quiet_until = now + LINE_HOLD_TIME; /* gives the handler time to run */
     log_call("interrupt: INTx");
     eventfd_write(interrupts->line_fd, 1);
     return TIME_NEVER;

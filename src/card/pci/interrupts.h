@@ -1,4 +1,4 @@
-/* The card's interrupts, as a virtual machine takes them: an eventfd for each. */
+/* The card's interrupts. The virtual machine gives an eventfd for each, which the card signals. */
 #pragma once
 
 #include "base/util.h"
@@ -10,23 +10,24 @@ struct interrupts {
     uint64_t pending_vectors; /* raised while they had no descriptor */
 
     /*
-     * INTx is a level, and an eventfd gives edges. VFIO masks the line at each signal; the virtual
-     * machine lowers and unmasks it at the guest's next access, and is signalled again if need be.
+     * INTx is level-triggered, but an eventfd can only signal an edge. So, as in VFIO, each signal
+     * masks the line. The virtual machine unmasks it at the guest's next access to the card, and
+     * gets another signal if the line is still asserted.
      */
     int line_fd;
-    int unmask_fd; /* KVM signals it, in place of a message, when the guest has handled the line */
+    int unmask_fd; /* with KVM, the line is unmasked through this eventfd */
     bool line_masked;
-    uint64_t line_quiet_until; /* see interrupts_hold_line(); TIME_NEVER until the time is known */
+    uint64_t line_quiet_until; /* TIME_NEVER if a hold starts at the next look at the time */
 };
 
 void interrupts_init(struct interrupts *interrupts);
 
-/* These take over a descriptor, and close the one before. -1 is none. */
+/* These take ownership of `fd`, and close the previous one. -1 disconnects the interrupt. */
 void interrupts_connect_vector(struct interrupts *interrupts, unsigned vector, int fd);
 void interrupts_connect_line(struct interrupts *interrupts, int fd);
 void interrupts_connect_unmask(struct interrupts *interrupts, int fd);
 
-/* For when `unmask_fd` is readable. */
+/* Call when `unmask_fd` is readable. */
 void interrupts_take_unmask(struct interrupts *interrupts);
 
 void interrupts_raise_vector(struct interrupts *interrupts, unsigned vector);

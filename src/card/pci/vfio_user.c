@@ -65,7 +65,7 @@ static int map_memory(struct vfio_user *client, uint8_t *body)
     if (client->fd_count)
         return dma_map(&client->function->dma, address, size, client->fds[0], offset, writable);
 
-    /* ROMs and frame buffers come without a file too, and no driver needs those. */
+    /* QEMU also maps ROMs and frame buffers without a file, so complain only about RAM. */
     if (address == 0)
         log_error("the guest's memory is not shared, so the card cannot reach it: "
                   "give QEMU a memory-backend-memfd with share=on");
@@ -158,7 +158,7 @@ static void disable_interrupts(struct vfio_user *client, uint32_t kind)
         interrupts_connect_unmask(&client->function->interrupts, -1);
 }
 
-/* Signalling one in place of an eventfd could block the card, or raise SIGPIPE. */
+/* A pipe or socket is refused as an eventfd: writing to it could block, or raise SIGPIPE. */
 static bool brings_a_stream(const struct vfio_user *client)
 {
     struct stat status;
@@ -290,7 +290,7 @@ static int answer(struct vfio_user *client)
     return send(client->socket, header, size, MSG_NOSIGNAL) == size ? 0 : -EPIPE;
 }
 
-/* Never reads past `size` bytes of the message, so that descriptors stay with their own. */
+/* Stops at byte `size` of the message. Reading on could take the next message's descriptors. */
 static int receive_up_to(struct vfio_user *client, size_t size)
 {
     if (client->received >= size)

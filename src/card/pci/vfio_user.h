@@ -18,7 +18,7 @@ struct vfio_user {
     uint8_t message[2 * VFIO_USER_MAX_DATA];
 };
 
-/* Serves a batch of messages without waiting for any. Returns 0, or a negative errno at the end. */
+/* Serves the messages that have arrived. Returns 0, or a negative errno if the client is gone. */
 int vfio_user_serve(struct vfio_user *client);
 
 /* Closes the socket, and leaves the card as if the machine had lost power. */

@@ -23,8 +23,8 @@ enum { TAP_BATCH = 64 };
 struct ether {
     struct link link;
     struct watch watch;  /* its descriptor is -1 once the link is broken for good */
-    bool is_waiting;     /* that listens for the cable's other end */
-    bool waits_for_room; /* and is watched for writing */
+    bool is_waiting;     /* the descriptor is a listener, and the other end has yet to come */
+    bool waits_for_room; /* the descriptor is watched for writing too */
     const char *path;
     struct ether_queue in, out;
 };
@@ -62,7 +62,7 @@ int ether_meet(const char *path, bool *listening)
 
     if (directory < 0)
         return -errno;
-    flock(directory, LOCK_EX); /* or two that arrive together could both listen */
+    flock(directory, LOCK_EX); /* otherwise two that arrive together could both listen */
 
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     int error = fd < 0 ? -errno : connect_or_listen(fd, &address, listening);
@@ -92,7 +92,7 @@ static void unplug(struct ether *ether)
     ether->out.start = ether->out.end;
 }
 
-/* Takes a descriptor, or passes a negative errno through. */
+/* Starts to watch `fd`. If that is a negative errno, returns it. */
 static int plug(struct ether *ether, int fd)
 {
     ether->watch.fd = MAX(fd, -1);
@@ -137,7 +137,7 @@ static int send_on_cable(struct link *link, const uint8_t *frame, size_t size)
     return 0;
 }
 
-/* A broken cable is dealt with when it is read. */
+/* A failed write is ignored here, because the next read finds that the cable is broken. */
 static void flush_cable(struct link *link)
 {
     struct ether *ether = ether_of(link);
@@ -220,7 +220,7 @@ static int open_tap(const char *name)
 
     if (fd < 0)
         return -errno;
-    /* An earlier user may have left offloads on, and we want finished frames. */
+    /* An earlier user may have left offloads on, which would give frames without checksums. */
     if (ioctl(fd, TUNSETIFF, &request) == 0 && ioctl(fd, TUNSETOFFLOAD, 0) == 0)
         return fd;
 

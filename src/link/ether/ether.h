@@ -9,19 +9,21 @@
 
 #include "link/link.h"
 
-/* These return 0 or a negative errno. The path or name must outlive the link. The tap must exist.
+/*
+ * These return 0 or a negative errno. The path or name must outlive the link, and the tap device
+ * must exist already.
  */
 int ether_open_cable(struct link_owner *owner, const char *path, struct link **link);
 int ether_open_tap(struct link_owner *owner, const char *name, struct link **link);
 
-/* A cable on a connected socket, which it takes. When that breaks, the link is down for good. */
+/* Makes a cable of a connected socket, and owns that. If it breaks, the link stays down. */
 int ether_open_socket(struct link_owner *owner, int socket, struct link **link);
 
 /* A link to nothing: it has a carrier, and frames vanish. */
 int ether_open_nothing(struct link_owner *owner, struct link **link);
 
 /*
- * A stream socket for `path`: connected to the process that listens there or, if none does,
- * listening there itself. Returns the descriptor or a negative errno.
+ * Connects a stream socket to the process that listens at `path`. If there is none, listens there
+ * instead. Returns the descriptor or a negative errno.
  */
 int ether_meet(const char *path, bool *listening);

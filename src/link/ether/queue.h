@@ -1,4 +1,4 @@
-/* A queue of Ethernet frames, kept as they travel on a cable: each after its length, big-endian. */
+/* A queue of Ethernet frames in a cable's format: each follows its big-endian 32-bit length. */
 #pragma once
 
 #include "base/util.h"
@@ -16,7 +16,7 @@ static inline size_t ether_queue_size(const struct ether_queue *queue)
     return queue->end - queue->start;
 }
 
-/* Whether senders that can wait should. There is still room for those that cannot. */
+/* Whether senders should wait. The rest of the queue is for frames that cannot be held back. */
 static inline bool ether_queue_is_congested(const struct ether_queue *queue)
 {
     return ether_queue_size(queue) >= sizeof(queue->bytes) / 4;
@@ -34,6 +34,6 @@ int ether_queue_peek(struct ether_queue *queue, uint8_t **frame);
 /* Forgets the first frame, which must be whole. */
 void ether_queue_pop(struct ether_queue *queue);
 
-/* Move as much as a stream socket will. They return 0, or a negative errno if it is broken. */
+/* These move as much as a stream socket allows. They return 0, or a negative errno if it broke. */
 int ether_queue_read(struct ether_queue *queue, int socket);
 int ether_queue_write(struct ether_queue *queue, int socket);
