@@ -1,13 +1,14 @@
 """Emulated Debian guests whose network card is `softhca pci`."""
 import functools
 import json
+import os
 import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from processes import Process
+from processes import GROUP, USER, Process
 
 HERE = Path(__file__).resolve().parent
 TIMEOUT = 300  # seconds; emulation on a busy machine is slow
@@ -80,26 +81,37 @@ class Guest:
         self.fabric, self.address, self.cpus = fabric, address, cpus
         self.directory = fabric.directory / name
         self.directory.mkdir()
+        os.chown(self.directory, USER, GROUP)
         self.console = self.directory / "console"
         self.socket = fabric.directory / f"{name}.socket"
         self.jobs = 0
         self.card = fabric.spawn(*card_launcher, "softhca", "pci", "--socket", self.socket,
-                                 *card_options, as_user=not card_launcher)
+                                 *card_options, **({"as_user": False} if card_launcher else {}))
         make_initrd(self.directory / "initrd")
         self.card.wait_for(self.socket.exists)
         self.power_on()
 
+    def parts(self):
+        """Where QEMU finds itself and the kernel."""
+        return cache()
+
+    def start_qemu(self, command):
+        qemu = Process(command, stdin=subprocess.PIPE)
+        self.fabric.processes.append(qemu)
+        return qemu
+
     def power_on(self):
+        parts = self.parts()
         card = {"driver": "vfio-user-pci", "socket": {"type": "unix", "path": str(self.socket)}}
         shares = {"host": "/,readonly=on,multidevs=remap", "jobs": self.directory,
-                  "kernel": f"{cache()}/kernel,readonly=on",
+                  "kernel": f"{parts}/kernel,readonly=on",
                   "programs": f"{self.fabric.build.directory},readonly=on"}
         command = [
-            cache() / "qemu/run", "-accel", "tcg", "-cpu", "max", "-smp", self.cpus,
+            parts / "qemu/run", "-accel", "tcg", "-cpu", "max", "-smp", self.cpus,
             "-nodefaults", "-display", "none", "-M", "q35,memory-backend=memory",
             "-object", "memory-backend-memfd,id=memory,size=768M,share=on",
             "-device", json.dumps(card), "-serial", f"file:{self.console}",
-            "-kernel", cache() / "kernel/vmlinux", "-initrd", self.directory / "initrd",
+            "-kernel", parts / "kernel/vmlinux", "-initrd", self.directory / "initrd",
             # The checks that are turned off here fail whenever the host is busy.
             "-append", "console=ttyS0 loglevel=5 mitigations=off cryptomgr.notests "
                        "no_timer_check tsc=reliable nosoftlockup rcupdate.rcu_cpu_stall_suppress=1",
@@ -107,8 +119,7 @@ class Guest:
             "-device", "virtserialport,nr=1,chardev=agent"]
         for tag, path in shares.items():
             command += ["-virtfs", f"local,mount_tag={tag},security_model=none,path={path}"]
-        self.qemu = Process(command, stdin=subprocess.PIPE)
-        self.fabric.processes.append(self.qemu)
+        self.qemu = self.start_qemu(command)
         self.boots = 1
 
     def __repr__(self):
@@ -161,6 +172,24 @@ class Guest:
             for i in 0 1 2 3; do echo $(<gids/$i) $(<gid_attrs/types/$i); done""").splitlines()
         return next(i for i, entry in enumerate(entries)
                     if entry.endswith(f"v{version}") and entry.startswith("0000") == ipv4)
+
+
+class FabricGuest(Guest):
+    """Its card is on a machine's fabric, and QEMU too is run by that machine's ordinary user."""
+
+    def __init__(self, machine, name, address):
+        super().__init__(machine, name, address, card_options=["--fabric", machine.path])
+
+    def parts(self):
+        """That user may be unable to reach the cache, so it is mounted in the machine."""
+        place = self.directory / "parts"
+        if not place.exists():
+            place.mkdir()
+            self.fabric.host.configure(f"mount --bind -o ro '{cache()}' '{place}'")
+        return place
+
+    def start_qemu(self, command):
+        return self.fabric.spawn(*command, stdin=subprocess.PIPE, env={"LD_PRELOAD": ""})
 
 
 def cabled_pair(fabric):
