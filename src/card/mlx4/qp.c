@@ -331,8 +331,8 @@ static void describe_queues(struct command *command, const struct qp *qp)
     }
     command_add(command, ", %s, PD %u, UAR %u, %u sends of %u bytes to CQ %#x, ",
                 qp->service == SERVICE_MLX ? "MLX" : hca_qp_type_name(qp->engine.hca.type),
-                qp->engine.hca.shared->pd, qp->uar, qp->sends.ring.size, qp->sends.ring.stride,
-                qp->send_cq);
+                load_be24(qp->context + CONTEXT_PD), qp->uar, qp->sends.ring.size,
+                qp->sends.ring.stride, qp->send_cq);
     if (qp->has_srq)
         command_add(command, "SRQ %#x to CQ %#x", qp->srq, qp->receive_cq);
     else
