@@ -412,6 +412,16 @@ def test_a_partition_cuts_both_directions(machine, card, side):
     Connection(machine, card).check_writes(1)
 
 
+def test_a_partition_by_process_cuts_frames_between_cards(machine, make_card):
+    a, b = make_card(), make_card()
+    sender, receiver = a.raw_qp(), b.raw_qp()
+    receiver.post_receive()
+    machine.softhca("fault", f"partition={a.process.pid}")
+    a.send_frame(sender, Ether(src=a.mac, dst=b.mac, type=0x88b5))
+    wait_until(lambda: machine.counters("card")["injected_faults"], "the frame to be cut off", 20)
+    assert not receiver.cq.peek()
+
+
 def test_rules_that_need_a_process_leave_the_card_alone(machine, make_card):
     a, b = make_card(), make_card()
     qp = connect_cards(a, b)

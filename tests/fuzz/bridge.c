@@ -332,6 +332,10 @@ static void neighbours(void)
     play_frame(arp, sizeof(arp));
     play_frame(nd, sizeof(nd));
     EXPECT(run.arrivals[OTHER_CARD] == 2 && run.arrivals[GUEST] == 2);
+    play_frame(arp, sizeof(arp) - 1);
+    nd[19]--;
+    play_frame(nd, sizeof(nd) - 1);
+    EXPECT(run.arrivals[GUEST] == 2);
 }
 
 static void play_packet(unsigned sender, unsigned flags, unsigned from, unsigned to, uint32_t qpn)
