@@ -7,3 +7,4 @@ executable(
   link_with: base,
 )
 executable('udp_peer', 'udp_peer.c', include_directories: src)
+executable('rounds', 'rounds.c', dependencies: ibverbs)

@@ -4,15 +4,6 @@
 #include "adapter/xrc/xrc.h"
 #include "link/udp/link.h"
 
-static void deliver(struct shard_qp *qp, const struct wire_packet *packet,
-                    const struct wire_path *path, struct hca_route *route)
-{
-    if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
-        xrc_receive(qp, packet, path);
-    else
-        hca_receive(&qp->hca, packet, path, route);
-}
-
 /* The kernel may steer a datagram from the network to any shard. */
 static void deliver_management(struct shard *shard, const struct wire_packet *packet,
                                const struct wire_path *path)
@@ -47,10 +38,12 @@ static void deliver_by_path(struct shard *shard, const struct wire_packet *packe
 
     struct shard_qp *qp = shard_qp_find(shard, packet->dest_qpn);
 
-    if (qp && device && qp->hca.shared->attributes.port == arrival.port)
-        deliver(qp, packet, &arrival, NULL);
-    else
+    if (!qp || !device || qp->hca.shared->attributes.port != arrival.port)
         shard->hca.counters[arrival.port].no_receiver++;
+    else if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
+        xrc_receive(qp, packet, &arrival);
+    else
+        hca_receive(&qp->hca, packet, &arrival, NULL);
 }
 
 static OUT_OF_LINE bool is_another_gid_of(const struct shard_qp *qp, uint16_t target)
@@ -64,13 +57,15 @@ static OUT_OF_LINE bool is_another_gid_of(const struct shard_qp *qp, uint16_t ta
     return false;
 }
 
-/* For a packet from another connection than the one that the QP sends on. */
-static OUT_OF_LINE bool may_come_from(const struct shard_qp *qp, const struct link_peer *peer)
+static bool may_come_from(const struct shard_qp *qp, const struct link_peer *peer)
 {
-    if (!route_member(qp))
-        return !qp->flow.peer || device_with_gid(&qp->hca.shared->attributes.path.remote);
+    const struct link_peer *ours = qp->flow.peer;
+
+    if (likely(!ours || ours->member == peer->member))
+        return true;
     /* An XRC request is answered by the process that has its SRQ, which may be any. */
-    return qp->flow.peer->member == peer->member || qp->hca.type == HCA_XRC_SEND;
+    return ours->member >= 0 ? qp->hca.type == HCA_XRC_SEND
+                             : device_with_gid(&qp->hca.shared->attributes.path.remote) != NULL;
 }
 
 static ALWAYS_INLINE void deliver_in_flow(struct route *route, const struct wire_packet *packet,
@@ -80,10 +75,12 @@ static ALWAYS_INLINE void deliver_in_flow(struct route *route, const struct wire
 
     if (unlikely(!qp || (target != qp->local_hash && !is_another_gid_of(qp, target))))
         route->shard->hca.counters->no_receiver++;
-    else if (unlikely(qp->hca.route != &route->engine && !may_come_from(qp, route->peer)))
+    else if (unlikely(!may_come_from(qp, route->peer)))
         qp->hca.counters->wrong_source++;
+    else if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
+        xrc_receive(qp, packet, NULL);
     else
-        deliver(qp, packet, NULL, &route->engine);
+        hca_receive(&qp->hca, packet, NULL, &route->engine);
 }
 
 /*

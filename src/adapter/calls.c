@@ -63,8 +63,8 @@ OUT_OF_LINE void shard_post(struct shard *shard, struct shard_qp *qp)
 
 void shard_expect_post(struct shard_qp *qp)
 {
-    if (likely(route_member(qp)))
-        ring_expect_send(&route_member(qp)->out);
+    if (likely(qp->flow.ring))
+        ring_expect_send(qp->flow.ring);
 }
 
 void shard_post_one(struct shard *shard, struct shard_qp *qp, uint32_t index,
@@ -117,7 +117,7 @@ static OUT_OF_LINE void look_around(struct shard *shard)
     progress->should_yield = progress->shares_cpu || now - progress->fruitless_since > YIELD_TIME;
 }
 
-void shard_poll(struct shard *shard, unsigned missing)
+ALWAYS_INLINE void shard_poll(struct shard *shard, unsigned missing)
 {
     /* A poll that has its completions may be followed by a reply, which would carry the ACK. */
     bool is_due = ++shard->progress.polls_since_clock >= (missing ? 1 : 2) * POLLS_PER_CLOCK;

@@ -8,7 +8,7 @@
 
 static struct number_use *use_at(const struct shard *shard, uint32_t place)
 {
-    return &shard->adapter->private->numbers[place];
+    return &shard->numbers[place];
 }
 
 void numbers_release(struct shard *shard, int place)
@@ -42,7 +42,7 @@ static int hold_block(struct shard *shard, uint32_t block)
         return error;
     adapter->private->blocks[tables->blocks_used] = block;
     tables->block_members[tables->blocks_used] = shard->member.number;
-    tables->block_places[block] = ++tables->blocks_used;
+    tables->block_places[block] = shard->block_places[block] = ++tables->blocks_used;
     shard->home_block = shard->home_block ?: block;
     if (shard->network)
         shard->network->ops->steer(shard->network, LINK_BLOCK, block, true);
@@ -111,24 +111,19 @@ static uint32_t number_at(const struct shard *shard, uint32_t place)
            place % FABRIC_BLOCK_SIZE;
 }
 
-static bool holds_place(const struct shard *shard, uint32_t place)
-{
-    return shard->adapter->tables->block_members[place / FABRIC_BLOCK_SIZE] == shard->member.number;
-}
-
 bool numbers_are_ours(const struct shard *shard, uint32_t number)
 {
-    int place = place_of_number(shard->adapter->tables, number);
-
-    return place >= 0 && holds_place(shard, place);
+    return shard->block_places[block_of_number(number)];
 }
 
-static const struct number_use *find_use(struct shard *shard, uint32_t number)
+static const struct number_use *find_use(const struct shard *shard, uint32_t number)
 {
     static const struct number_use none;
-    int place = place_of_number(shard->adapter->tables, number);
+    uint32_t place = shard->block_places[block_of_number(number)];
 
-    return place < 0 || number > WIRE_24_BITS ? &none : use_at(shard, place);
+    if (unlikely(!place || number > WIRE_24_BITS))
+        return &none;
+    return use_at(shard, (place - 1) * FABRIC_BLOCK_SIZE + number % FABRIC_BLOCK_SIZE);
 }
 
 int shard_qp_create(struct shard *shard, struct shard_qp *qp, struct hca_qp_config config)
@@ -186,9 +181,7 @@ int numbers_adopt_qp(struct shard *shard, struct shard_qp *qp, struct hca_qp_sha
 
 struct shard_qp *shard_qp_find(struct shard *shard, uint32_t qpn)
 {
-    struct shard_qp *qp = find_use(shard, qpn)->qp;
-
-    return qp && qp->hca.hca == &shard->hca ? qp : NULL;
+    return find_use(shard, qpn)->qp;
 }
 
 struct shard_qp *shard_qp_next(struct shard *shard, uint32_t *cursor)
@@ -196,7 +189,7 @@ struct shard_qp *shard_qp_next(struct shard *shard, uint32_t *cursor)
     while (*cursor < shard->adapter->tables->blocks_used * FABRIC_BLOCK_SIZE) {
         uint32_t place = (*cursor)++;
 
-        if (use_at(shard, place)->qp && holds_place(shard, place))
+        if (use_at(shard, place)->qp && numbers_are_ours(shard, number_at(shard, place)))
             return use_at(shard, place)->qp;
     }
     return NULL;
@@ -220,5 +213,5 @@ void shard_srq_remove(struct shard *shard, uint32_t number)
 
 void *shard_srq_find(struct shard *shard, uint32_t number)
 {
-    return numbers_are_ours(shard, number) ? find_use(shard, number)->srq : NULL;
+    return find_use(shard, number)->srq;
 }

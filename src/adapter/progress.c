@@ -34,7 +34,8 @@ uint64_t progress_advance(struct shard *shard, uint64_t now)
         if (service_at(node)->advance &&
             (next = service_at(node)->advance(service_at(node), now)) < deadline)
             deadline = next;
-    if (shard_has_management(shard) && (next = gsi_advance(&shard->adapter->gsi, now)) < deadline)
+    if (shard->adapter->gsi.waiting && shard_has_management(shard) &&
+        (next = gsi_advance(&shard->adapter->gsi, now)) < deadline)
         deadline = next;
     progress_flush_network(shard);
     shard->owner.deadline_changed = false;

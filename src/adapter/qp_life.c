@@ -39,7 +39,7 @@ void qp_salvage_acks(struct shard_qp *qp)
 
 static struct past_life *past_life_of(const struct shard_qp *qp)
 {
-    return &shard_of_qp(qp)->adapter->private->numbers[qp->place].past;
+    return &shard_of_qp(qp)->numbers[qp->place].past;
 }
 
 /* Once this is false, all its answers are where shard_take_in() finds them. */

@@ -225,6 +225,7 @@ void route_forget(struct shard_qp *qp)
     if (peer->link->ops->disconnect)
         peer->link->ops->disconnect(&qp->flow);
     qp->flow.peer = NULL;
+    qp->flow.ring = NULL;
     qp->flow.send = find_peer_and_send;
 }
 
@@ -292,7 +293,7 @@ const char *shard_explain_failure(struct shard *shard, struct shard_qp *qp, enum
     struct failure_scene scene = {
         .status = status,
         .ours = qp->hca.shared,
-        .theirs = peer && !is_card ? shm_peer_qp(peer, attributes_of(qp)->peer_qpn) : NULL,
+        .theirs = peer ? shm_peer_qp(peer, attributes_of(qp)->peer_qpn) : NULL,
         .process = qp->ended_peer
                        ?: peer ? peer->base.process
                                : 0,
@@ -347,10 +348,7 @@ static struct shm_peer *member_of(struct hca_route *route)
 
 static struct hca_qp_shared *peer_qp(struct hca_route *route, uint32_t qpn)
 {
-    struct shm_peer *peer = route->max_burst ? member_of(route) : NULL;
-
-    return peer && shm_peer_tables(peer) && !shm_peer_tables(peer)->is_card ? shm_peer_qp(peer, qpn)
-                                                                            : NULL;
+    return route->max_burst ? shm_peer_qp(member_of(route), qpn) : NULL;
 }
 
 static int copy_directly(struct hca_route *route, const struct hca_copy *request)

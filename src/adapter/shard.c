@@ -51,6 +51,7 @@ static void prepare(struct shard *shard, struct adapter *adapter, uint64_t seed)
 
     shard->adapter = adapter;
     shard->lock = config->lock;
+    shard->numbers = adapter->private->numbers;
     shard->posted = config->face->posted;
     shard->engine_face = config->face->hca;
     shard->random.state = seed;

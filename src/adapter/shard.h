@@ -68,6 +68,7 @@ struct shard {
     struct adapter *adapter;
     struct favoured_lock *lock;
     struct shard_status *status;         /* in the tables */
+    struct number_use *numbers;          /* the adapter's */
     void (*posted)(struct shard_qp *qp); /* the face's */
     struct hca_face engine_face;         /* the face's, but faults may replace a function */
     struct link_owner owner;
@@ -91,6 +92,7 @@ struct shard {
     struct list groups[GROUP_BUCKETS];
     uint32_t group_count;
     struct shm_link shm;
+    uint8_t block_places[FABRIC_BLOCKS]; /* as in the tables, but only for its own blocks */
 };
 
 static inline struct shard *shard_of_qp(const struct shard_qp *qp)

@@ -25,9 +25,11 @@ struct hca_offer {
     const struct wire_gid *source; /* NULL if the link vouches for it */
 };
 
-static inline uint8_t hca_transport(enum hca_qp_type type)
+static inline uint8_t hca_transport(uint8_t type)
 {
-    static const uint8_t transports[HCA_QP_TYPES] = {WIRE_RC, WIRE_UC, WIRE_UD, WIRE_XRC, WIRE_XRC};
+    /* Whatever byte a peer has published is an index. */
+    static const uint8_t transports[UINT8_MAX + 1] = {WIRE_RC, WIRE_UC, WIRE_UD, WIRE_XRC,
+                                                      WIRE_XRC};
 
     return transports[type];
 }
@@ -48,7 +50,7 @@ static ALWAYS_INLINE enum hca_acceptance hca_accept(const struct hca_qp_shared *
     enum hca_qp_state state = atomic_load_explicit(&qp->state, memory_order_acquire);
     uint8_t type = qp->type;
 
-    if (type >= HCA_QP_TYPES || offer.transport != hca_transport(type) ||
+    if (offer.transport != hca_transport(type) ||
         type == (offer.is_response ? HCA_XRC_RECEIVE : HCA_XRC_SEND))
         return HCA_WRONG_TRANSPORT;
     if (!(offer.is_response ? hca_state_sends(state) : hca_state_receives(state)))
@@ -64,8 +66,8 @@ static ALWAYS_INLINE enum hca_acceptance hca_accept(const struct hca_qp_shared *
 /* What the requests or the responses of a connected QP show. */
 static inline struct hca_offer hca_offer_from(const struct hca_qp_shared *sender, bool is_response)
 {
-    return (struct hca_offer){hca_transport(sender->type % HCA_QP_TYPES), is_response,
-                              sender->attributes.pkey, &sender->attributes.path.local};
+    return (struct hca_offer){hca_transport(sender->type), is_response, sender->attributes.pkey,
+                              &sender->attributes.path.local};
 }
 
 /* Whether a QP lets its peer WRITE, READ or operate atomically. If not, says why. */

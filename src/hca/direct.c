@@ -14,9 +14,10 @@ static int copy(struct hca_qp *qp, struct hca_route *route, const struct hca_key
                 const struct span *span, struct hca_copy *request)
 {
     struct hca_diagnosis ignored;
-    const struct hca_key *key = hca_key_check(route->peer_keys, use, &ignored);
+    const struct hca_key *key =
+        hca_key_check_hinted(route->peer_keys, use, &qp->peer_key_slot, &ignored);
 
-    if (!key || hca_key_memory(route->peer_keys, key)->locate)
+    if (!key || (key->memory && hca_key_memory(route->peer_keys, key)->locate))
         return -EACCES;
     request->to_peer = use->right == HCA_REMOTE_WRITE;
     request->pieces = span->pieces;

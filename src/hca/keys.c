@@ -95,22 +95,22 @@ OUT_OF_LINE const struct hca_key *hca_key_check(const struct hca_key_table *tabl
     return permits(entry, use, why) ? entry : NULL;
 }
 
-ALWAYS_INLINE const struct hca_key *hca_key_check_local(const struct hca_key_table *table,
-                                                        const struct hca_key_use *use,
-                                                        uint32_t *slot_hint)
+/* A key's slot depends only on its top 24 bits. */
+ALWAYS_INLINE const struct hca_key *hca_key_check_hinted(const struct hca_key_table *table,
+                                                         const struct hca_key_use *use,
+                                                         uint32_t *slot, struct hca_diagnosis *why)
 {
-    struct hca_diagnosis unwanted;
-
-    if (unlikely(*slot_hint >= table->count ||
-                 local_key(&table->entries[*slot_hint]) != use->key)) {
-        if (!table->count)
+    if (unlikely(*slot >= table->count || (table->entries[*slot].key ^ use->key) >> 8)) {
+        if (!table->count) {
+            refuse_key(NULL, use, why);
             return NULL;
-        *slot_hint = hca_key_slot(table, use->key);
+        }
+        *slot = hca_key_slot(table, use->key);
     }
 
-    const struct hca_key *entry = &table->entries[*slot_hint];
+    const struct hca_key *entry = &table->entries[*slot];
 
-    return likely(permits(entry, use, &unwanted)) ? entry : NULL;
+    return likely(permits(entry, use, why)) ? entry : NULL;
 }
 
 void hca_key_withdraw(struct hca *hca, struct hca_key *entry)

@@ -67,9 +67,11 @@ struct hca_key_use {
 const struct hca_key *hca_key_check(const struct hca_key_table *table,
                                     const struct hca_key_use *use, struct hca_diagnosis *why);
 
-/* The same for a local key, with no reason. It looks at `*slot_hint` first, and updates that. */
-const struct hca_key *hca_key_check_local(const struct hca_key_table *table,
-                                          const struct hca_key_use *use, uint32_t *slot_hint);
+/* The same, but faster for a key that was used last: it looks at `*slot` first, and updates that.
+ */
+const struct hca_key *hca_key_check_hinted(const struct hca_key_table *table,
+                                           const struct hca_key_use *use, uint32_t *slot,
+                                           struct hca_diagnosis *why);
 
 /*
  * Copies between a buffer and the bytes that a use names: into them if it has a right to write.

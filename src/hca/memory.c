@@ -20,10 +20,11 @@ static bool is_writing(const struct hca_key_use *use)
 }
 
 /* The one function from a key to bytes. */
-static bool append_from(const struct hca_key_table *table, struct span *span,
-                        const struct hca_key_use *use, struct hca_diagnosis *why)
+static ALWAYS_INLINE bool append_from(const struct hca_key_table *table, struct span *span,
+                                      const struct hca_key_use *use, uint32_t *slot_hint,
+                                      struct hca_diagnosis *why)
 {
-    const struct hca_key *key = hca_key_check(table, use, why);
+    const struct hca_key *key = hca_key_check_hinted(table, use, slot_hint, why);
 
     if (!key)
         return false;
@@ -48,7 +49,8 @@ static bool append_from(const struct hca_key_table *table, struct span *span,
 
 static bool append(struct hca_qp *qp, struct span *span, const struct hca_key_use *use)
 {
-    return append_from(qp->keys, span, use, qp_diagnosis(qp));
+    return append_from(qp->keys, span, use, use->right ? &qp->receive_key_slot : &qp->send_key_slot,
+                       qp_diagnosis(qp));
 }
 
 static void clear(struct span *span)
@@ -142,6 +144,7 @@ bool hca_key_copy(const struct hca_key_table *table, struct hca_key_use use, voi
                   struct hca_diagnosis *why)
 {
     uint64_t left = use.length;
+    uint32_t slot_hint = 0;
     struct span span;
 
     if (left && !hca_key_check(table, &use, why))
@@ -149,7 +152,7 @@ bool hca_key_copy(const struct hca_key_table *table, struct hca_key_use use, voi
     for (; left && buffer; left -= use.length, use.address += use.length) {
         use.length = MIN(left, COPY_STEP);
         clear(&span);
-        buffer = append_from(table, &span, &use, why)
+        buffer = append_from(table, &span, &use, &slot_hint, why)
                      ? copy_all(&span, buffer, is_writing(&use), why)
                      : NULL;
     }

@@ -10,7 +10,8 @@ static ALWAYS_INLINE void *plain_bytes(struct hca_qp *qp, uint32_t *slot_hint,
                                        uint32_t right)
 {
     struct hca_key_use use = {sge->key, pd, 0, right, sge->address, length};
-    const struct hca_key *key = hca_key_check_local(qp->keys, &use, slot_hint);
+    struct hca_diagnosis unwanted;
+    const struct hca_key *key = hca_key_check_hinted(qp->keys, &use, slot_hint, &unwanted);
 
     if (unlikely(!key || key->memory || length > sge->length))
         return NULL;

@@ -119,7 +119,7 @@ struct hca_qp {
     uint32_t first_window, windows_end; /* the slots of all type 2 windows that it bound lie here */
     bool is_first_for_window;           /* during this turn */
     uint32_t packets_in_window;         /* packets */
-    uint32_t send_key_slot, receive_key_slot; /* of the keys last used; only hints */
+    uint32_t send_key_slot, receive_key_slot, peer_key_slot; /* of the keys last used; only hints */
     struct hca_runner runner;
     struct list ack_node, timer_node, congestion_node;
     struct timer timer;

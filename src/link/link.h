@@ -69,7 +69,8 @@ typedef int link_send(struct link_flow *flow, const struct wire_path *path,
 /* The owner sets `target`, and zeroes the rest. */
 struct link_flow {
     link_send *send;
-    struct link_peer *peer; /* NULL unless it is connected */
+    struct link_peer *peer;     /* NULL unless it is connected */
+    struct ring_producer *ring; /* if it sends into one */
     uint16_t target;
     bool has_sent;      /* a request; the owner clears this for each new life of the QP */
     bool has_lost_peer; /* so the next peer may never say what it can do */
@@ -83,7 +84,7 @@ enum link_interest { LINK_BLOCK, LINK_SERVICE };
 struct link_ops {
     /*
      * Sets a flow's `peer` and `send`. Returns 0, -EHOSTUNREACH, or -EAGAIN if the peer lives but
-     * cannot be met just now. The owner clears `peer` after disconnecting.
+     * cannot be met just now. The owner clears `peer` and `ring` after disconnecting.
      */
     int (*connect)(struct link *link, struct link_flow *flow, const struct wire_path *path,
                    uint32_t qpn);

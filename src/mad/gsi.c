@@ -190,16 +190,16 @@ bool gsi_send(struct gsi *gsi, const struct wire_path *path, const uint8_t *byte
 
     if (!tray && send_now(gsi, path, bytes, size))
         return true;
-    if (!tray && (tray = malloc(sizeof(*tray)))) {
+
+    struct letter *letter = gsi->waiting < MAX_WAITING ? malloc(sizeof(*letter) + size) : NULL;
+
+    if (letter && !tray && (tray = malloc(sizeof(*tray)))) {
         tray->member = path->member;
         list_init(&tray->letters);
         list_append(&gsi->trays, &tray->node);
     }
-
-    struct letter *letter =
-        tray && gsi->waiting < MAX_WAITING ? malloc(sizeof(*letter) + size) : NULL;
-
-    if (!letter) {
+    if (!letter || !tray) {
+        free(letter);
         gsi->hca->counters[path->port].port_xmit_discards++;
         return false;
     }

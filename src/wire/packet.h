@@ -200,5 +200,6 @@ static inline uint32_t wire_packet_count(uint32_t length, uint32_t mtu)
 /* Partitions match if they are the same one, and one side at least is a full member. */
 static inline bool wire_pkeys_match(uint16_t a, uint16_t b)
 {
-    return (a & 0x7fff) && (a & 0x7fff) == (b & 0x7fff) && ((a | b) & 0x8000);
+    return likely((a & b) == WIRE_DEFAULT_PKEY) ||
+           ((a & 0x7fff) && (a & 0x7fff) == (b & 0x7fff) && ((a | b) & 0x8000));
 }

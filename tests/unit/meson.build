@@ -12,6 +12,10 @@ unit_tests = {
   'timers': [base],
   'udp': [link],
 }
+# It starts threads and a fabric, which an emulator of another CPU cannot be relied on for.
+if get_option('products')
+  unit_tests += {'shards': [adapter]}
+endif
 
 cmocka = dependency('cmocka', required: get_option('test_libraries'), disabler: true)
 test_data = '-DTEST_DATA="@0@"'.format(meson.project_source_root() / 'tests/data')

@@ -19,7 +19,7 @@ static int start_empty(void **state)
     (void)state;
     memset(&ring, 0, sizeof(ring));
     producer = (struct ring_producer){.ring = &ring};
-    consumer = (struct ring_consumer){.ring = &ring};
+    consumer = ring_consumer_of(&ring);
     seen.next_psn = seen.malformed = 0;
     for (size_t i = 0; i < sizeof(pattern); i++)
         pattern[i] = i * 7 + i / 251;

@@ -5,7 +5,7 @@
 static struct ring ring;
 static struct spill spill;
 static struct ring_producer producer = {.ring = &ring};
-static struct ring_consumer consumer = {.ring = &ring};
+static struct ring_consumer consumer = {.ring = &ring, .next = ring.slots};
 static uint8_t payload[RING_MAX_BURST];
 static uint32_t next_psn;
 

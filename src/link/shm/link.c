@@ -19,6 +19,7 @@ static int connect_flow(struct link *link, struct link_flow *flow, const struct 
     if (error)
         return error;
     flow->peer = &peer->base;
+    flow->ring = &peer->out;
     flow->send = path->member ? peer_send_with_path : peer_send_in_flow;
     return 0;
 }

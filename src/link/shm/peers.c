@@ -60,7 +60,7 @@ bool peer_may_be_calling(const struct shm_peer *peer)
 struct hca_qp_shared *shm_peer_qp(const struct shm_peer *peer, uint32_t qpn)
 {
     struct tables *tables = shm_peer_tables(peer);
-    int place = tables ? place_of_number(tables, qpn) : -1;
+    int place = tables && !tables->is_card ? place_of_number(tables, qpn) : -1;
 
     return place >= 0 && tables->qps[place].qpn == qpn ? &tables->qps[place] : NULL;
 }
@@ -116,7 +116,7 @@ static int share_pair(struct shm_peer *peer, int member, int pair_fd, int side)
         !(peer->pair = segment_map(pair_fd, sizeof(struct pair))))
         return -ENOMEM;
     peer->out.ring = &peer->pair->rings[side];
-    peer->in.ring = &peer->pair->rings[!side];
+    peer->in = ring_consumer_of(&peer->pair->rings[!side]);
     peer->our_gate = &peer->pair->gates[side];
     peer->its_gate = &peer->pair->gates[!side];
     peer->our_spill = &peer->pair->spills[side];
@@ -174,6 +174,7 @@ static void read_greetings(struct watch *watch)
 /* Takes the socket, also on failure. */
 static struct shm_peer *new_peer(struct shm_link *link, int socket, pid_t process)
 {
+    static struct shard_status unknown_status; /* never written; it holds no lease */
     struct shm_peer *peer = calloc(1, sizeof(*peer));
 
     if (!peer) {
@@ -183,6 +184,7 @@ static struct shm_peer *new_peer(struct shm_link *link, int socket, pid_t proces
     /* Bursts must wait until its hello shows that it can take them. */
     peer->base = (struct link_peer){
         .link = &link->link, .member = -1, .process = process, .max_burst = LINK_SINGLE_PACKETS};
+    peer->status = &unknown_status;
     peer->doorbell = -1;
     peer->socket = (struct watch){socket, read_greetings};
     list_append(&link->strangers, &peer->node);

@@ -383,9 +383,9 @@ unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_deli
         struct ring_slot slot;
 
         /* A private copy, so that what was checked is what is used. */
-        memcpy(&slot, &ring->slots[consumer->consumed % RING_SLOTS], sizeof(slot));
+        memcpy(&slot, consumer->next, sizeof(slot));
         bytes += deliver_slot(ring, &slot, deliver, context);
-        consumer->consumed++;
+        consumer->next = &ring->slots[++consumer->consumed % RING_SLOTS];
         if (slot.flags & TAIL_IS_OUTSIDE)
             atomic_store_explicit(&ring->consumed, consumer->consumed, memory_order_release);
     }

@@ -24,8 +24,14 @@ struct ring_producer {
 
 struct ring_consumer {
     struct ring *ring;
+    const struct ring_slot *next; /* so that an empty poll is two loads and a comparison */
     uint32_t consumed;
 };
+
+static inline struct ring_consumer ring_consumer_of(struct ring *ring)
+{
+    return (struct ring_consumer){.ring = ring, .next = ring->slots};
+}
 
 /* Whether a packet with this much payload fits. If not, the consumer learns that we wait. */
 bool ring_has_room(struct ring_producer *producer, uint32_t length, bool is_urgent);
@@ -52,8 +58,6 @@ unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_deli
 
 static inline bool ring_has_packet(const struct ring_consumer *consumer)
 {
-    const struct ring_slot *slot = &consumer->ring->slots[consumer->consumed % RING_SLOTS];
-
-    return atomic_load_explicit(&slot->sequence, memory_order_acquire) ==
+    return atomic_load_explicit(&consumer->next->sequence, memory_order_acquire) ==
            (uint16_t)(consumer->consumed + 1);
 }

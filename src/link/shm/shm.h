@@ -90,7 +90,7 @@ extern const struct wire_gid shm_all_cards;
 
 static inline struct shm_peer *shm_peer_of(const struct link_peer *peer)
 {
-    return peer ? container_of(peer, struct shm_peer, base) : NULL;
+    return container_of(peer, struct shm_peer, base);
 }
 
 static inline struct shm_link *shm_link_of(const struct shm_peer *peer)
@@ -134,7 +134,7 @@ void shm_accept_callers(struct shm_link *link);
 
 bool shm_peer_has_died(const struct shm_peer *peer);
 
-/* The published state of one of its QPs, or NULL. */
+/* The published state of one of its QPs, or NULL. A card's QP numbers lead to none. */
 struct hca_qp_shared *shm_peer_qp(const struct shm_peer *peer, uint32_t qpn);
 
 /* Maps its tables through /proc if it can, since a stopped process says no hello. */

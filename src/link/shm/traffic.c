@@ -10,7 +10,7 @@
 
 static bool holds_lease(const struct shm_peer *peer)
 {
-    return peer->status && atomic_load_explicit(&peer->status->is_leased, memory_order_relaxed);
+    return atomic_load_explicit(&peer->status->is_leased, memory_order_relaxed);
 }
 
 /* After its ring has changed. A peer that polls needs nothing more, unless an ACK is held back. */
@@ -101,8 +101,8 @@ int peer_send_in_flow(struct link_flow *flow, const struct wire_path *path,
     (void)path;
     if (!ring_send_small(&peer->out, packet, flow->target, pieces, count))
         return send_large(flow, packet, pieces, count);
-    note_sent(peer, packet);
     mark_request(flow, packet);
+    note_sent(peer, packet);
     return 0;
 }
 
@@ -153,13 +153,11 @@ bool shm_holds_back_ack(const struct shm_link *link, int member)
     return false;
 }
 
-static unsigned receive_from(struct shm_peer *peer, unsigned budget, link_deliver *deliver)
+static OUT_OF_LINE void receive_from(struct shm_peer *peer, unsigned budget, link_deliver *deliver)
 {
     peer->owes_answer = false;
-    unsigned count = ring_receive(&peer->in, budget, deliver, &peer->base);
-
+    ring_receive(&peer->in, budget, deliver, &peer->base);
     touch(peer); /* it may be waiting for the room that this made */
-    return count;
 }
 
 void shm_receive_spill(struct shm_peer *peer)
@@ -176,14 +174,18 @@ void peer_receive_all(struct shm_peer *peer)
     shm_receive_spill(peer);
 }
 
+/* A delivery may add a peer, but never removes the one that it came from. */
 ALWAYS_INLINE bool shm_receive(struct shm_link *link, unsigned budget, link_deliver *deliver)
 {
-    unsigned count = 0;
+    bool has_received = false;
 
-    list_for_each (node, &link->peers)
-        if (ring_has_packet(&shm_peer_at(node)->in))
-            count += receive_from(shm_peer_at(node), budget, deliver);
-    return count;
+    for (struct list *node = link->peers.next; node != &link->peers; node = node->next) {
+        if (ring_has_packet(&shm_peer_at(node)->in)) {
+            receive_from(shm_peer_at(node), budget, deliver);
+            has_received = true;
+        }
+    }
+    return has_received;
 }
 
 static bool take_flag(atomic_bool *flag)
@@ -201,7 +203,7 @@ void shm_flush(struct link *base)
 
         peer->has_news = false;
         ring_flush(&peer->out);
-        if (!peer->status || holds_lease(peer))
+        if (!peer->base.tables || holds_lease(peer))
             continue;
         atomic_store_explicit(&link->has_served_sleeper, true, memory_order_relaxed);
 
@@ -236,7 +238,7 @@ bool shm_nudge(struct shm_link *link, int cpu)
     list_for_each (node, &link->peers) {
         struct shm_peer *peer = shm_peer_at(node);
 
-        if (!peer->status || peer->base.member == link->self.member->number)
+        if (!peer->base.tables || peer->base.member == link->self.member->number)
             continue;
         if (peer->may_be_waited)
             nudge(peer);
