@@ -14,7 +14,7 @@
 #   make test-portable  Debian 13, old and new rdma-core, glibc 2.28 and musl; ARGS name systems
 #   make test-fuzz      a short pass of each fuzz target, and the inputs that once failed
 #   make fuzz           each fuzz target for FUZZ_SECONDS (600); ARGS name targets
-#   make lint           -Werror, clang-format, clang-tidy, flake8 and mypy
+#   make lint           -Werror, the table of layers, clang-format, clang-tidy, flake8 and mypy
 #   make bench          perftest beside its peers; ARGS go to bench/harness.py
 #   make bench-net      perftest under --net beside plain UDP; ARGS go to bench/net.py
 #   make bench-guest    softhca beside Soft-RoCE, inside one emulated guest

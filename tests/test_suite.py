@@ -42,3 +42,26 @@ def test_a_package_that_comes_after_the_first_build_is_found(tmp_path):
     assert not configure("enabled")
     (packages / "cmocka.pc").write_text("Name: cmocka\nDescription: late\nVersion: 1\n")
     assert configure("auto") and "test_ring" in (build / "build.ninja").read_text()
+
+
+@pytest.mark.parametrize("file, header, is_allowed", [
+    ("hca/qp.c", "base/log.h", True),  # through wire
+    ("fabric/fabric.c", "hca/published.h", True),
+    ("fabric/fabric.c", "hca/qp.h", False),
+    ("hca/qp.c", "link/link.h", False),
+    ("hca/qp.c", "../link/link.h", False),
+    ("link/udp/link.c", "link/shm/ring.h", False),
+    ("verbs/qp.c", "preload/preload.h", False),
+    ("card/pci/dma.c", "card/mlx4/card.h", False),
+    ("unlisted/new.c", "base/log.h", False),
+])
+def test_lint_holds_includes_to_the_table_of_layers(tmp_path, file, header, is_allowed):
+    for folder in "src", "docs":
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "src" / file).parent.mkdir(exist_ok=True)
+    with open(tmp_path / "src" / file, "a") as source:
+        source.write(f'#include "{header}"\n')
+    run = subprocess.run([sys.executable, ROOT / "scripts/check_includes.py", tmp_path],
+                         capture_output=True, text=True)
+    assert (run.returncode == 0) == is_allowed, run.stdout
+    assert (file in run.stdout) != is_allowed and not run.stderr

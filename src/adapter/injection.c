@@ -6,6 +6,7 @@
 #include "hca/sequence.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 /* As faults_cut_off() wants it. A member in another pid namespace is no process that we know. */
 static pid_t process_of(const struct link_peer *peer)
@@ -59,7 +60,14 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
 
     if (qp->is_proxy)
         return emit(&injection->injector, &outbound);
-    if (faults_cut_off(injection, path, process_of(destination_of(qp, path, packet)))) {
+
+    /* A card's QPs have no flows, so only the address tells that a packet stays in the card. */
+    const struct adapter_config *config = &shard->adapter->config;
+    bool stays_here =
+        config->is_card && port_find_gid(config->ports[0], &path->remote, path->roce_version) >= 0;
+
+    if (faults_cut_off(injection, path,
+                       stays_here ? getpid() : process_of(destination_of(qp, path, packet)))) {
         outbound.counters->injected_faults++;
         return 0;
     }

@@ -1,9 +1,9 @@
 /* softhca top: what each process of a fabric does in a second. */
-#include "adapter/shard.h"
 #include "base/clock.h"
 #include "base/numbers.h"
 #include "cli/cli.h"
 #include "cli/inspect.h"
+#include "fabric/fabric.h"
 
 #include <stdio.h>
 #include <time.h>

@@ -412,6 +412,14 @@ def test_a_partition_cuts_both_directions(machine, card, side):
     Connection(machine, card).check_writes(1)
 
 
+def test_a_partition_spares_traffic_within_the_card(machine, card):
+    qp = connect_cards(card, card)
+    machine.softhca("fault", f"partition={card.process.pid}")
+    qp.post(WRITE, remote(card.buffer) + pointer(0, 8))
+    assert qp.cq.syndrome() == 0
+    assert machine.counters("card")["injected_faults"] == 0
+
+
 def test_a_partition_by_process_cuts_frames_between_cards(machine, make_card):
     a, b = make_card(), make_card()
     sender, receiver = a.raw_qp(), b.raw_qp()

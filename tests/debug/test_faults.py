@@ -143,6 +143,12 @@ def test_the_nth_request_fails(fabric, status, words):
     assert "a fault rule said so" in puppet.process.stderr
 
 
+@pytest.mark.parametrize("rule, words", [("error=retry_exc_err", GAVE_UP), ("qp-fatal", FLUSHED)])
+def test_rules_for_requests_strike_small_sends(fabric, rule, words):
+    puppet = Puppet(fabric, "--fault", f"{rule},nth=4")
+    assert puppet.do("small " * 4) == [OK, OK, OK, words]
+
+
 def test_each_verb_can_fail(fabric):
     refusal = fabric.softhca("fault", "fail=", check=False).stderr
     verbs = re.findall(r"ibv_\w+", refusal)

@@ -132,6 +132,8 @@ static const char *obey(const char *word)
 {
     if (strcmp(word, "send") == 0)
         return move(IBV_WR_SEND);
+    if (strcmp(word, "small") == 0) /* a SEND of one packet, which the engine predicts */
+        return ask(RECEIVE, 0) ? run(IBV_WR_SEND, 8) : "refused";
     if (strcmp(word, "write") == 0)
         return move(IBV_WR_RDMA_WRITE);
     if (strcmp(word, "read") == 0)

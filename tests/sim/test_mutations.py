@@ -31,9 +31,9 @@ BUGS = {
     "a key grants one byte too many": (
         "keys.c", "use->length, entry->length))", "use->length - !!use->length, entry->length))"),
     "a reference is fetched after its request was flushed": (
-        "direct.c", "!state_sends(atomic_load(&sender->state))", "false"),
+        "direct.c", "!hca_state_sends(atomic_load(&sender->state))", "false"),
     "a predicted SEND is posted past SQD": (
-        "predicted.c", "hca_qp_state(qp) == HCA_RTS", "state_sends(hca_qp_state(qp))"),
+        "predicted.c", "hca_qp_state(qp) == HCA_RTS", "hca_state_sends(hca_qp_state(qp))"),
     "a predicted ACK leaves the retry timer running": (
         "predicted.c", "completer_after_progress(qp);", ""),
 }
