@@ -19,6 +19,7 @@
 #   make bench-net      perftest under --net beside plain UDP; ARGS go to bench/net.py
 #   make bench-guest    softhca beside Soft-RoCE, inside one emulated guest
 #   make bench-growth   how costs grow with the number of QPs, regions and processes
+#   make bench-count    the instructions that a small request takes, by callgrind
 #   make bench-plot     redraw docs/performance.svg
 
 BUILD ?= build
@@ -37,7 +38,7 @@ NEED = @scripts/install-packages
 TEST_LIBRARIES = auto
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
-    bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz test-threads test-cross \
+    bench-count bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz test-threads test-cross \
     test-portable
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
@@ -140,6 +141,10 @@ bench-guest:
 
 bench-growth: all
 	$(BUILD)/softhca run $(BUILD)/bench/growth
+
+bench-count: all
+	$(NEED) callgrind
+	@bench/instructions $(BUILD) $(ARGS)
 
 # Not a pipe: Python's start would take a CPU from the first measurements.
 bench-plot: all
