@@ -5,7 +5,7 @@
 #include <errno.h>
 #include <sched.h>
 
-/* A poller that finds nothing for this long looks after its peers; and then lets others run. */
+/* After the first time without work a poller nudges its peers; after the second it yields. */
 #define NUDGE_TIME (8 * MICROSECOND)
 #define YIELD_TIME (200 * MICROSECOND)
 
@@ -16,7 +16,7 @@ void shard_enter(struct shard *shard)
     favoured_lock_acquire(shard->lock);
 }
 
-/* Nobody is sure to poll, so nothing may be left waiting for that. */
+/* Without a lease nobody may poll again, so finish the work or give it to the thread. */
 static void hand_over_to_thread(struct shard *shard)
 {
     struct progress *progress = &shard->progress;
@@ -97,7 +97,10 @@ static OUT_OF_LINE void look_around(struct shard *shard)
     uint64_t now = clock_now();
 
     progress->polls_since_clock = 0;
-    /* A packet from the network that the poller takes first wakes no thread to grant the lease. */
+    /*
+     * The thread grants the lease. If the poller takes every packet from the network first, nothing
+     * else wakes the thread to do so.
+     */
     if ((progress_advance(shard, now) < progress->wakes_at ||
          (shard->network && lease_is_earned(shard, 1))) &&
         !lease_is_held(shard))

@@ -1,4 +1,4 @@
-/* Taking on fault rules, and those that strike elsewhere than in the injector. */
+/* Adopts fault rules, and applies those that do not act on packets in the injector. */
 #include "adapter/faults.h"
 
 #include "adapter/cm/address.h"
@@ -83,7 +83,7 @@ static void examine(struct injection *injection, struct hca_qp *qp, const struct
     }
 }
 
-/* Stands in for the face's, to see each request once before it starts. */
+/* Replaces the face's send_at(), to see each request once before it starts. */
 static const struct hca_send *send_at(struct hca_qp *qp, uint32_t index)
 {
     struct shard *shard = container_of(qp->hca, struct shard, hca);
@@ -141,7 +141,7 @@ static bool is_across(const struct shard *shard, const struct fault_rule *rule,
 
         if (is_inside != is_at(rule, &path->remote))
             return true;
-        /* Where the address has no "rest" to be parted from, its processes play the hosts. */
+        /* If nothing can be reached outside the address, each of its processes counts as a host. */
         if (!is_inside || shard->adapter->config.port_count > 1 ||
             (shard->network && !process_devices(NULL)->is_loopback))
             return false;

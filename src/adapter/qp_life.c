@@ -1,7 +1,7 @@
 /*
- * A QP's changes of state, as a card would see them. There a packet arrives within microseconds;
- * here it may wait in a ring for as long as its receiver is busy or stopped. Three rules keep one
- * life of a QP from the next, and tests/models/lives.pml checks them:
+ * Makes a QP's changes of state look as they do on real hardware. There a packet arrives within
+ * microseconds; here it may wait in a ring for as long as its receiver is busy or stopped. Three
+ * rules keep one life of a QP from the next, and tests/models/lives.pml checks them:
  *
  *   - All that was sent before a change is taken in before it.
  *   - What a QP owes leaves before it ends, by the spill if the ring is full.
@@ -31,7 +31,7 @@ void qp_send_last_answers(struct shard_qp *qp)
 
 void qp_salvage_acks(struct shard_qp *qp)
 {
-    /* An ACK is first owed and then held back; asking in that order misses nothing. */
+    /* An ACK is first owed and then held back. Checking in that order cannot miss it. */
     hca_qp_salvage_acks(&qp->hca, false);
     if (shm_holds_back_ack(&shard_of_qp(qp)->shm, qp->flow.peer->member))
         hca_qp_salvage_acks(&qp->hca, true);
@@ -42,7 +42,7 @@ static struct past_life *past_life_of(const struct shard_qp *qp)
     return &shard_of_qp(qp)->numbers[qp->place].past;
 }
 
-/* Once this is false, all its answers are where shard_take_in() finds them. */
+/* Whether the peer may yet answer an earlier life. If not, shard_take_in() gets all its answers. */
 static bool may_be_answered(struct shard *shard, const struct past_life *life)
 {
     struct shm_peer *peer = shard->shm.peer_of_member[life->member];
@@ -111,7 +111,10 @@ void qps_release_held(struct shard *shard)
         release_if_quiet(container_of(node, struct shard_qp, held_node));
 }
 
-/* Answers from any other member than its peer are refused anyway. */
+/*
+ * Holds a new life's requests while its peer may yet answer the old one. Answers from any other
+ * member are refused anyway.
+ */
 static void begin_sending(struct shard_qp *qp)
 {
     const struct past_life *past = past_life_of(qp);
@@ -124,7 +127,10 @@ static void begin_sending(struct shard_qp *qp)
     release_if_quiet(qp);
 }
 
-/* A card's peer has sent its ACKs by the time that its program can know of the messages. */
+/*
+ * On real hardware the ACKs have left before the peer's program sees the messages. So those
+ * requests must complete, and not be flushed.
+ */
 static void prepare_for_error(struct shard_qp *qp)
 {
     if (route_member(qp) && qp->hca.type != HCA_XRC_RECEIVE) {
@@ -154,7 +160,7 @@ int shard_qp_modify(struct shard *shard, struct shard_qp *qp, enum hca_qp_state 
     else if (mask & HCA_ATTR_PATH)
         route_qp(qp);
     if (to == HCA_RTR)
-        thread_outrank_caller(); /* which may spin for the first WRITE next */
+        thread_outrank_caller(); /* the caller may next spin, waiting for a WRITE */
     if (from == HCA_RTR && to == HCA_RTS && !qp->is_proxy)
         begin_sending(qp);
     hca_send_acks(&shard->hca);

@@ -9,11 +9,13 @@
 
 #define STAND_BACK (100 * MICROSECOND)
 
-/* Nothing tells of the end of the program's last thread, once that is not the main one. */
+/* Once the main thread has left, only polling shows when the program's last thread ends. */
 #define LAST_THREAD_CHECK (20 * MILLISECOND)
 
 enum {
-    /* Each look costs the poller a context switch, so looks grow this much rarer if that is safe.
+    /*
+     * Each check of the lease costs the poller a context switch, so checks get up to this much
+     * rarer where that is safe.
      */
     MAX_LEASE_STRETCH = 8,
     LEASES_FOR_FAVOUR = 100, /* before the lock's favour is worth setting up */
@@ -73,7 +75,10 @@ static void show_life(struct shard_status *status)
     pthread_mutex_lock(&status->life);
 }
 
-/* A peer that polls notices when we stop. One that sleeps, or is on another host, does not. */
+/*
+ * A peer that polls notices when our program stops polling. One that sleeps, or is on another host,
+ * does not, and would wait for the longer lease to end.
+ */
 static bool may_stretch_lease(struct shard *shard)
 {
     return !atomic_exchange(&shard->shm.has_served_sleeper, false) && !shard->network;
@@ -136,7 +141,7 @@ int progress_start(struct shard *shard)
         return 0;
     }
     if (is_known_single_threaded())
-        favoured_lock_enable(shard->lock); /* now it is free; otherwise the thread does it */
+        favoured_lock_enable(shard->lock); /* cheap now; otherwise the thread does it */
     sem_init(&shard->progress.has_started, 0, 0);
 
     int error = thread_start(run_thread, shard);

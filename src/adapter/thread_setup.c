@@ -14,7 +14,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* The default would use up all that an ordinary user may lock. */
+/* A default stack would use up all the memory that an ordinary user may lock. */
 #define STACK_SIZE   (512U << 10)
 #define THREAD_SLICE (100 * MICROSECOND)
 
@@ -51,7 +51,7 @@ int thread_start(void *(*run)(void *), void *argument)
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_attr_setstacksize(&attributes, ALIGN_UP(stack_size, getpagesize()));
 
-    /* A fault of ours still reaches the program's handler. */
+    /* These stay unblocked, so that a crash in our thread reaches the program's handler. */
     sigfillset(&all);
     sigdelset(&all, SIGSEGV);
     sigdelset(&all, SIGBUS);
@@ -62,7 +62,7 @@ int thread_start(void *(*run)(void *), void *argument)
 
     pthread_sigmask(SIG_SETMASK, &saved, NULL);
     pthread_attr_destroy(&attributes);
-    return error == EAGAIN ? -ENOMEM : -error; /* callers of verbs take EAGAIN as "at once" */
+    return error == EAGAIN ? -ENOMEM : -error; /* programs would retry EAGAIN at once */
 }
 
 /* The thread that started us may be pinned, and then spin there with a real-time priority. */
@@ -92,7 +92,9 @@ static struct schedule schedule_of(pid_t thread)
     return schedule;
 }
 
-/* Its own priority is the next best, where the limit allows no higher. */
+/*
+ * Gives a thread a real-time priority one above `priority`, or equal if the limit allows no more.
+ */
 static void outrank(pid_t thread, int priority)
 {
     for (int wanted = priority + 1; thread && priority > 0 && wanted >= priority; wanted--)

@@ -121,7 +121,7 @@ void zero_copy_revoke(struct adapter *adapter, uint32_t key, bool a_copy_is_stop
     errno = saved_errno;
 }
 
-/* Their other pages stay on the file, since other threads may be storing to them. */
+/* Only the range leaves the file. Other threads may be storing to the regions' other pages. */
 void zero_copy_withdraw(struct adapter *adapter, uintptr_t start, uintptr_t end,
                         bool as_one_mapping)
 {

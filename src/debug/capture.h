@@ -6,7 +6,7 @@
 /* Opens a file for appending, and gives an empty one its header. Returns it, or logs why not. */
 int capture_open(const char *path);
 
-/* The same, but a capture that no process has open is emptied: it is from an earlier run. */
+/* The same, but a capture that no process has open is emptied: an earlier program left it. */
 int capture_open_afresh(const char *path);
 
 /* These keep errno. A write that fails is logged once. */

@@ -9,10 +9,10 @@ struct failure_scene {
     enum hca_status status;
     const struct hca_qp_shared *ours;
     const struct hca_qp_shared *theirs; /* NULL if it cannot be seen */
-    pid_t process;                      /* that has, or had, the other QP's number */
+    pid_t process;                      /* the one that has, or had, the other QP's number */
     bool has_ended;                     /* that process */
-    bool is_mute;                       /* it has never said hello */
-    bool is_card;                       /* the peer is one */
+    bool is_mute;                       /* that process has never sent its greeting */
+    bool is_card;                       /* the peer is a card */
     int their_device;                   /* of this host, by the dgid; or -1 */
     bool is_port_down, has_network, has_fault_rules;
 };

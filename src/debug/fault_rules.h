@@ -10,7 +10,7 @@
 #define FAULT_PROBLEM_SIZE 512
 
 enum fault_kind {
-    /* What befalls packets. */
+    /* Faults of packets. */
     FAULT_DROP,
     FAULT_DUPLICATE,
     FAULT_REORDER,

@@ -62,7 +62,10 @@ static struct fate decide(struct fault_rules *rules, const struct outbound *outb
     return fate;
 }
 
-/* Whether a link has room depends on timing, and the decisions must not. */
+/*
+ * Undoes the counting for a packet that the link refused. Refusals depend on timing, and which
+ * packets the rules strike must not.
+ */
 static void take_back(struct fault_rules *rules, const struct fate *fate)
 {
     for (unsigned i = 0; i < rules->count; i++) {

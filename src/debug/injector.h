@@ -3,8 +3,8 @@
  * the injector, capture (capture.h) and explanations (explain.h). It sits on the edge between the
  * engine and the links, and is off the data path unless it is asked for. It takes no lock.
  *
- * The injector is the stretch of wire where the packet rules strike, and where what gets through is
- * captured. A packet that it holds points to its QP, so injector_end_qp() must come before that is
+ * The injector applies the packet rules to each outgoing packet, and captures those that get
+ * through. A packet that it holds points to its QP, so injector_end_qp() must come before that is
  * freed.
  */
 #pragma once
@@ -15,7 +15,7 @@
 
 #include <sys/uio.h>
 
-/* A single packet on its way out. */
+/* A single packet that is being sent. */
 struct outbound {
     struct hca_qp *sender;
     uint16_t generation; /* of the sender, when it sent the packet */
@@ -45,7 +45,7 @@ int injector_send(struct injector *injector, const struct outbound *outbound, ui
 uint64_t injector_advance(struct injector *injector, uint64_t now);
 
 /*
- * Leaves no packet of a QP behind. Reliable requests have not completed, and are called back. The
- * rest has been reported as sent or done, and leaves now.
+ * Removes all the held packets of a QP. Reliable requests have not completed, so they are dropped.
+ * The others have been reported as sent or done, so they are sent now.
  */
 void injector_end_qp(struct injector *injector, const struct hca_qp *qp);

@@ -1,8 +1,8 @@
 /*
  * The one rule for whether a QP accepts a packet. It reads only the QP's published state, so the
  * same code judges an arriving packet, a direct copy in the requester's process, and a failure that
- * is being explained. The checks are those of the InfiniBand specification, volume 1, 9.6 (packet
- * transport header validation).
+ * is being explained. rxe's hdr_check() tests the same four things: the transport, the state, the
+ * P_Key and the source.
  */
 #pragma once
 
@@ -17,7 +17,7 @@ enum hca_acceptance {
     HCA_WRONG_SOURCE,
 };
 
-/* What a packet shows of itself. */
+/* The facts about a packet that decide whether it is accepted. */
 struct hca_offer {
     uint8_t transport;
     bool is_response;
@@ -27,7 +27,7 @@ struct hca_offer {
 
 static inline uint8_t hca_transport(uint8_t type)
 {
-    /* Whatever byte a peer has published is an index. */
+    /* The table has 256 entries, because a peer may publish any byte as its type. */
     static const uint8_t transports[UINT8_MAX + 1] = {WIRE_RC, WIRE_UC, WIRE_UD, WIRE_XRC,
                                                       WIRE_XRC};
 
@@ -63,14 +63,17 @@ static ALWAYS_INLINE enum hca_acceptance hca_accept(const struct hca_qp_shared *
     return HCA_ACCEPTED;
 }
 
-/* What the requests or the responses of a connected QP show. */
+/* The offer that a connected QP's requests, or its responses, would make. */
 static inline struct hca_offer hca_offer_from(const struct hca_qp_shared *sender, bool is_response)
 {
     return (struct hca_offer){hca_transport(sender->type), is_response, sender->attributes.pkey,
                               &sender->attributes.path.local};
 }
 
-/* Whether a QP lets its peer WRITE, READ or operate atomically. If not, says why. */
+/*
+ * Whether a QP lets its peer WRITE, READ or operate atomically. If not, says why. See rxe's
+ * check_qp_attr_access() for the rights, and check_resource() for the depth.
+ */
 static inline bool hca_permits(const struct hca_qp_shared *qp, uint32_t right,
                                struct hca_diagnosis *why)
 {

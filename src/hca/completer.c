@@ -10,6 +10,7 @@ static const struct hca_send *oldest_send(struct hca_qp *qp)
     return qp->face->send_at(qp, qp->requester.oldest);
 }
 
+/* A failed request completes even if it is unsignaled (10.7.3.1, in rxe's do_complete()). */
 void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
                                enum hca_status status)
 {
@@ -119,7 +120,10 @@ static void retry(struct hca_qp *qp)
     qp_start_timer(qp, HCA_TIMER_ACK);
 }
 
-/* Each later packet tells of the same loss again, so only the first report counts. */
+/*
+ * Every packet after a gap reports the same loss, so only the first report starts a retry.
+ * rxe_completer() does the same.
+ */
 static void recover_from_loss(struct hca_qp *qp, uint64_t *counter)
 {
     if (qp->requester.recovering || qp->requester.timer_kind == HCA_TIMER_RNR)
@@ -131,7 +135,7 @@ static void recover_from_loss(struct hca_qp *qp, uint64_t *counter)
         congestion_lost(qp);
     }
     if (qp->route->max_burst > WIRE_MAX_MTU && !qp->requester.plain_packets)
-        retransmit(qp); /* nothing is lost on such a way: the peer could not fetch a loan */
+        retransmit(qp); /* no loss: the peer failed to copy a payload sent by reference */
     else
         retry(qp);
 }
@@ -152,7 +156,7 @@ static void acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uin
     if (psn_distance(requester->oldest_psn, requester->unacked_psn) >= send_psn_count(qp, send))
         completer_finish_oldest(qp, send);
     if (overtakes)
-        go_back(qp); /* which is forward here: a retry had gone further back than it needed to */
+        go_back(qp); /* this skips ahead: the ACK covers packets that a retry has not resent */
 }
 
 void completer_after_progress(struct hca_qp *qp)
@@ -164,7 +168,7 @@ void completer_after_progress(struct hca_qp *qp)
     if (requester->unacked_psn != requester->fresh_psn)
         qp_start_timer(qp, HCA_TIMER_ACK);
     else if (qp->route->lossy)
-        qp_start_timer(qp, HCA_TIMER_OFF); /* so that pacing learns the time */
+        qp_start_timer(qp, HCA_TIMER_OFF); /* so that hca_advance() times the round trip */
     else
         requester->timer_kind = HCA_TIMER_OFF;
     if (qp->face->send_at(qp, requester->current))
@@ -199,6 +203,7 @@ static bool is_outstanding(const struct hca_requester *requester, uint32_t psn)
            psn_distance(requester->unacked_psn, requester->fresh_psn);
 }
 
+/* Acts on an RNR NAK. As in rxe_completer(), an rnr_retry of 7 never runs out. */
 static void wait_for_receiver(struct hca_qp *qp, uint8_t timer_code)
 {
     struct hca_requester *requester = &qp->requester;
@@ -216,7 +221,7 @@ static void wait_for_receiver(struct hca_qp *qp, uint8_t timer_code)
         completer_fail(qp, HCA_RNR_RETRIES_EXCEEDED);
         return;
     }
-    qp_gauges(qp)->retries = 0; /* the peer answers */
+    qp_gauges(qp)->retries = 0; /* the peer is alive */
     requester->recovering = false;
     requester->rnr_code = timer_code;
     congestion_leave(qp);
@@ -224,6 +229,7 @@ static void wait_for_receiver(struct hca_qp *qp, uint8_t timer_code)
     qp_start_timer(qp, HCA_TIMER_RNR);
 }
 
+/* Each known NAK code gives the same status as in rxe's check_ack(). */
 static void take_nak(struct hca_qp *qp, uint8_t syndrome)
 {
     if ((syndrome & WIRE_SYNDROME_KIND) == WIRE_SYNDROME_RNR)
@@ -298,7 +304,10 @@ OUT_OF_LINE void completer_receive(struct hca_qp *qp, const struct wire_packet *
         !is_outstanding(requester, psn_add(packet->psn, packet_psn_count(packet) - 1)))
         return;
 
-    /* Any answer acknowledges all that came before its PSN. */
+    /*
+     * An answer acknowledges every earlier PSN. If an earlier READ or atomic still lacks its
+     * response, that was lost. See check_psn() in rxe_comp.c.
+     */
     uint32_t acknowledged = psn_add(packet->psn, is_ack);
 
     completer_acknowledge(qp, acknowledged);
@@ -333,7 +342,10 @@ void hca_qp_salvage_acks(struct hca_qp *qp, bool is_held_back)
     if (!peer || !hca_qp_is_reliable(qp) || !hca_state_sends(hca_qp_state(qp)))
         return;
 
-    /* A peer that lives may be reset at any moment, and then its PSN says nothing of us. */
+    /*
+     * A live peer may be reset at any moment, and then its PSN belongs to another connection. So
+     * its generation is read again after the other fields.
+     */
     uint64_t sequence = sequence_load(peer);
     uint32_t expected = sequence_psn(sequence);
 
@@ -343,12 +355,15 @@ void hca_qp_salvage_acks(struct hca_qp *qp, bool is_held_back)
         completer_acknowledge(qp, expected);
 }
 
-/* A live peer that is slow, or stopped in a debugger, has lost nothing. */
+/* A timeout is no loss while a live peer is only slow, or stopped in a debugger. */
 static bool expiry_is_forgiven(struct hca_qp *qp)
 {
     bool (*is_in_transit)(struct hca_qp *) = qp->hca->link->is_in_transit;
 
-    /* A request passes from the ring to the peer and back; asking in that order misses nothing. */
+    /*
+     * A request is first in the ring, then owed an answer, and then that answer is in the other
+     * ring. Checking in the same order cannot miss a request that moves on meanwhile.
+     */
     return is_in_transit &&
            (is_in_transit(qp) || peer_owes_reply(find_peer(qp)) || is_in_transit(qp));
 }

@@ -65,7 +65,7 @@ void congestion_sent(struct hca_qp *qp, uint32_t packets)
         return;
     qp->packets_in_window += packets;
     congestion->in_flight += packets;
-    own->wary = MAX(own->wary, congestion->pacing.wary); /* one QP's loss is a warning to all */
+    own->wary = MAX(own->wary, congestion->pacing.wary); /* after any QP's loss, all probe */
 }
 
 void congestion_acknowledged(struct hca_qp *qp, uint32_t packets)

@@ -1,14 +1,14 @@
 /*
- * One congestion window for all the QPs that send to the same receiver. With windows of their own
- * alone, a few hundred would overrun its buffer even at their smallest, and some would run out of
- * retries. QPs queue for room in turn. Only packets that are sent for the first time need room, so
- * a QP whose timer runs is never kept from a retry.
+ * A shared congestion window, for all the QPs that send to the same receiver. If each had only its
+ * own window, a few hundred QPs would overrun the receiver's buffer even at the smallest size, and
+ * some would run out of retries. QPs queue for room in turn. Only packets that are sent for the
+ * first time need room, so the window never delays a retry.
  */
 #pragma once
 
 #include "hca/qp.h"
 
-/* These four need a way that has a share. The first two go around a QP's turn to send. */
+/* These four need a route with a shared congestion window. The first two bracket a QP's turn. */
 void congestion_begin_turn(struct hca_qp *qp);
 void congestion_end_turn(struct hca_qp *qp);
 
@@ -16,7 +16,7 @@ void congestion_end_turn(struct hca_qp *qp);
 bool congestion_admits(struct hca_qp *qp);
 void congestion_sent(struct hca_qp *qp, uint32_t packets);
 
-/* The rest do nothing on a way without one. */
+/* The rest do nothing on a route without one. */
 void congestion_acknowledged(struct hca_qp *qp, uint32_t packets);
 void congestion_lost(struct hca_qp *qp);
 

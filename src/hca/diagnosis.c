@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-/* A receiver that is this late is taken to have forgotten. */
+/* After RNR NAKs for this long, the log suggests that the receiver forgot to post. */
 #define RNR_PATIENCE    (2 * SECOND)
 #define LEAST_RNR_ROUND (100 * MICROSECOND)
 

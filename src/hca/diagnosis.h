@@ -36,14 +36,14 @@ enum hca_cause {
     HCA_CAUSE_DATAGRAM_TOO_LARGE, /* payload, room */
 };
 
-/* Words for a finding, such as "key 0x9c01 names no region". Returns `text`. */
+/* Puts a diagnosis into words, such as "key 0x9c01 names no region". Returns `text`. */
 const char *hca_explain(const struct hca_diagnosis *diagnosis, char *text, size_t size);
 
 const char *hca_status_name(enum hca_status status);
 const char *hca_operation_name(enum hca_operation operation);
 const char *hca_event_name(enum hca_event event);
 
-/* Records a finding. Returns false, so that a check can end with it. */
+/* Records a diagnosis. Returns false, so that a check can end with it. */
 static inline bool hca_diagnose(struct hca_diagnosis *diagnosis, enum hca_cause cause, uint64_t a,
                                 uint64_t b, uint64_t c)
 {

@@ -1,7 +1,7 @@
 /*
  * Copies between two processes on one host, in place of packets. The rules are the responder's own,
- * applied to the tables that the peer publishes. Whatever is in doubt is left to packets, which
- * give the proper error.
+ * applied to the tables that the peer publishes. A request that fails a check here is sent as
+ * packets instead, so that the responder reports the proper error.
  */
 #include "hca/engine.h"
 #include "hca/memory.h"

@@ -8,9 +8,9 @@
 
 /* How much one QP may send before the next gets its turn. */
 #define TURN_BYTES (256U << 10)
-/* The same for a direct copy or a loan, while no other QP has any traffic. */
+/* The limit for a direct copy or a payload sent by reference, while no other QP has traffic. */
 #define LONE_TURN_BYTES (1U << 20)
-/* What any packet costs of that, so that small ones end a turn too. */
+/* Each packet also counts as this many bytes, so that small packets end a turn too. */
 #define TURN_PACKET_COST 1024
 
 /* Keeps all that is outstanding, a whole READ included, within half the sequence space. */
@@ -20,7 +20,7 @@ enum turn { TURN_DONE, TURN_MORE, TURN_BLOCKED };
 
 /* hca.c */
 void qp_schedule(struct hca_qp *qp);
-void qp_block(struct hca_qp *qp); /* one that is on no list */
+void qp_block(struct hca_qp *qp); /* the QP must be on no list */
 void qp_start_timer(struct hca_qp *qp, enum hca_timer_kind kind);
 int qp_transmit(struct hca_qp *qp, const struct wire_path *path, const struct wire_packet *packet,
                 const struct iovec *pieces, unsigned piece_count);
@@ -55,7 +55,7 @@ void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate);
 enum turn replies_run(struct hca_qp *qp);
 void replies_finish(struct hca_qp *qp);
 
-/* finding.c tells of mistakes that bring no completion and no event. */
+/* diagnosis.c tells of mistakes that bring no completion and no event. */
 void explain_endless_rnr(const struct hca_qp *qp, uint8_t timer_code);
 void explain_dropped_message(struct hca_qp *qp);
 
@@ -104,7 +104,10 @@ static inline uint32_t packet_psn_count(const struct wire_packet *packet)
     return packet->burst_mtu ? wire_packet_count(packet->length, packet->burst_mtu) : 1;
 }
 
-/* Whether a payload has the size that the path MTU dictates: full, unless it is the last. */
+/*
+ * Whether a payload has the size that the path MTU dictates: full, unless it is the last. See
+ * rxe_resp_check_length().
+ */
 static inline bool packet_fits_mtu(const struct wire_packet *packet, uint32_t mtu)
 {
     if (packet->burst_mtu ? packet->burst_mtu != mtu : packet->length > mtu)

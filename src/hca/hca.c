@@ -102,7 +102,7 @@ void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
         hca_qp_doorbell(qp);
 }
 
-/* A QP that is refused again puts the line back among the blocked. */
+/* Stops when the link refuses a QP again, since that puts the waitlist back on `blocked`. */
 static void serve_waitlist(struct hca *hca, struct hca_waitlist *waitlist)
 {
     for (int turns = 0; !list_is_linked(&waitlist->runner.node) && !list_is_empty(&waitlist->qps);
@@ -159,7 +159,7 @@ static void start_timer(struct hca_qp *qp, uint64_t now)
     struct hca_requester *requester = &qp->requester;
     uint8_t timeout = qp_attributes(qp)->timeout;
 
-    /* No round trip is timed in the middle of going back. */
+    /* No round trip is timed during a retry, since the ACK could be for either sending. */
     if (qp->route->lossy)
         pacing_clock(&requester->pacing, now,
                      requester->next_psn == requester->fresh_psn

@@ -2,7 +2,7 @@
  * The adapter's engine: RC, UC, UD and XRC over packets.
  *
  * It makes no system call, reads no clock and takes no lock. Its owner serialises all calls, gives
- * it queues and memory (struct hca_face) and a way to send (struct hca_link), and then:
+ * it queues and memory (struct hca_face) and a link to send on (struct hca_link), and then:
  *
  *   - calls hca_qp_doorbell() after posting, and hca_receive() for each packet;
  *   - calls hca_run() until it returns false, and hca_send_acks() when ACKs should wait no longer;
@@ -10,6 +10,22 @@
  *   - calls hca_unblock() when a link that refused a packet may have room.
  *
  * Callbacks must not call back into the engine, except where one says so.
+ *
+ * Invariants:
+ *   - Sends complete in the order of posting, and each at most once.
+ *   - A reliable responder executes each SEND, WRITE and atomic once, in the order of its PSNs. A
+ *     duplicate is only answered again; a duplicate READ reads the memory again.
+ *   - Every packet passes hca_accept(), and every access to registered memory passes the key check
+ *     in keys.c. Direct copies and predicted packets use the same two rules.
+ *   - A packet that the link refuses takes no PSN, and is built again later.
+ *   - A QP does a bounded amount of work in one turn, so it cannot starve the others.
+ *
+ * The owner's lock is the adapter's (adapter/adapter.h). Other processes use the records in
+ * published.h without it, so a QP's state, its sequence word and a key's validity are atomic.
+ *
+ * The comments name Linux's software adapters, rxe and rdmavt (drivers/infiniband/sw, as of 6.12),
+ * as sources. A number such as C9-88 or 10.8.3.3 is a compliance statement or a section of the
+ * InfiniBand specification, volume 1, as the named Linux function cites it.
  */
 #pragma once
 
@@ -55,15 +71,14 @@ struct hca_face {
 
 /* What the route to a peer can do. The owner keeps it, and may change it between calls. */
 struct hca_route {
-    bool lossy; /* packets get lost: keep to a window, and ask for READs in parts */
-    uint32_t
-        max_burst; /* bytes in a run of packets, a multiple of the largest MTU; 0 for no runs */
-    struct hca_congestion *congestion; /* of a lossy way to one receiver; may be NULL */
+    bool lossy;         /* packets get lost: keep to a window, and ask for READs in parts */
+    uint32_t max_burst; /* bytes in a burst, a multiple of the largest MTU; 0 for no bursts */
+    struct hca_congestion *congestion; /* the shared congestion window; may be NULL */
 
     /* Set where hca_link.copy works: the peer's keys, and the count of its revocations. */
     const struct hca_key_table *peer_keys;
     const atomic_uint *peer_revocations;
-    bool peer_fetches; /* the peer can copy from us, so payloads may be lent */
+    bool peer_fetches; /* the peer can copy from us, so payloads may go by reference */
 };
 
 /* A copy between our memory and a peer's, which the engine has checked. */
@@ -80,7 +95,7 @@ struct hca_copy {
     const struct hca_key *shared_key; /* the peer's entry, if memcpy may be used */
 };
 
-/* What waits for a turn: a QP, or a line of them. */
+/* What waits for a turn: a QP, or a waitlist of QPs. */
 struct hca_runner {
     struct list node;
     bool is_waitlist;
@@ -102,9 +117,9 @@ void hca_waitlist_end(struct hca *hca, struct hca_waitlist *waitlist);
 
 struct hca_link {
     /*
-     * Sends a packet whose payload is in `pieces`, or lent. Returns 0, also if the packet is lost,
-     * or -EAGAIN to hold the QP back until hca_unblock(). It must not deliver the packet to this
-     * engine before it returns.
+     * Sends a packet whose payload is in `pieces`, or goes by reference. Returns 0, also if the
+     * packet is lost, or -EAGAIN to hold the QP back until hca_unblock(). It must not deliver the
+     * packet to this engine before it returns.
      */
     int (*transmit)(struct hca_qp *qp, const struct wire_path *path,
                     const struct wire_packet *packet, const struct iovec *pieces,
@@ -138,7 +153,7 @@ struct hca {
     bool never_predicts;            /* see predicted.h */
 
     struct list runnable;        /* QPs with something to send */
-    struct list blocked;         /* QPs that a link held back, and their lines */
+    struct list blocked;         /* QPs that a link held back, and their waitlists */
     struct list owing_acks;      /* QPs with nothing to send but an ACK */
     struct list starting_timers; /* QPs whose timers start at the next hca_advance() */
     struct timers timers;
@@ -151,14 +166,14 @@ void hca_init(struct hca *hca);
 void hca_destroy(struct hca *hca);
 
 /*
- * Takes in a packet for a QP, which the owner found by number or multicast group. `path` is the
- * one it arrived on; for a connected QP it may be NULL, if the link vouches for the source. `way`
- * is needed only to fetch a loan.
+ * Takes in a packet for a QP, which the owner found by number or multicast group. `path` is the one
+ * it arrived on; for a connected QP it may be NULL, if the link vouches for the source. `route` is
+ * needed only to copy a payload that comes by reference.
  */
 void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
                  struct hca_route *route);
 
-/* Whether hca_receive() would take the packet in. It counts one that it would not. */
+/* Whether hca_receive() would take the packet in. A refusal is counted. */
 bool hca_admits(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path);
 
 /* Gives each runnable QP one bounded turn. Returns whether any is still runnable. */
@@ -173,7 +188,9 @@ static inline void hca_send_acks(struct hca *hca)
         hca_send_owed_acks(hca);
 }
 
-/* Starts and fires timers. Returns when it is next needed, or TIME_NEVER. Run after it. */
+/*
+ * Starts and fires timers. Returns when it is next needed, or TIME_NEVER. Call hca_run() after it.
+ */
 uint64_t hca_advance(struct hca *hca, uint64_t now);
 
 static inline bool hca_has_work(const struct hca *hca)

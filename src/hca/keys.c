@@ -66,7 +66,7 @@ static ALWAYS_INLINE bool refuse_key(const struct hca_key *entry, const struct h
 static ALWAYS_INLINE bool permits(const struct hca_key *entry, const struct hca_key_use *use,
                                   struct hca_diagnosis *why)
 {
-    /* A window has no local key. */
+    /* A window has no local key. The checks match rxe's lookup_mr() and rxe_lookup_mw(). */
     if (!entry || !is_valid(entry) ||
         (use->right & HCA_REMOTE_ACCESS ? entry->key != use->key
                                         : local_key(entry) != use->key || is_window(entry)))
@@ -139,6 +139,10 @@ void hca_keys_forget_qp(struct hca_qp *qp)
     qp->windows_end = 0;
 }
 
+/*
+ * Only a fast region without windows, or a type 2 window, can be invalidated. See
+ * rxe_invalidate_mr(), and o10-37.2.26 in rxe_check_invalidate_mw().
+ */
 bool hca_key_invalidate(struct hca_qp *qp, uint32_t pd, uint32_t key)
 {
     struct hca_key *entry = entry_of(qp->keys, key);
@@ -156,6 +160,10 @@ bool hca_key_invalidate(struct hca_qp *qp, uint32_t pd, uint32_t key)
     return true;
 }
 
+/*
+ * The window must be in the QP's PD (C10-72). Type 1 cannot be zero-based (o10-36.2.2). Type 2 must
+ * be unbound (o10-37.2.30), and its new range not empty (o10-37.2.40). See rxe_check_bind_mw().
+ */
 static bool may_bind(struct hca_qp *qp, const struct hca_key *window, const struct hca_bind *bind)
 {
     if (!window || !is_window(window) || bind->new_key >> 8 != window->key >> 8)
@@ -168,6 +176,10 @@ static bool may_bind(struct hca_qp *qp, const struct hca_key *window, const stru
     return true;
 }
 
+/*
+ * The region must allow binding (C10-73), allow local writes if the window allows remote ones
+ * (C10-74), and contain the window (C10-75). See rxe_check_bind_mw().
+ */
 bool hca_key_bind(struct hca_qp *qp, const struct hca_bind *bind)
 {
     struct hca_key_table *table = qp->keys;

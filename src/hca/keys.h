@@ -55,7 +55,7 @@ static inline uint64_t hca_key_position(const struct hca_key *key, uint64_t addr
 uint32_t hca_key_for_slot(const struct hca_key_table *table, uint32_t slot, uint8_t tag);
 uint32_t hca_key_slot(const struct hca_key_table *table, uint32_t key);
 
-/* Who wants to touch what. No right at all means a local read. */
+/* An access through a key. A `right` of 0 means a local read. */
 struct hca_key_use {
     uint32_t key;
     uint32_t pd, qpn;
@@ -86,12 +86,12 @@ static inline void hca_key_publish(struct hca_key *entry)
     atomic_store_explicit(&entry->valid, true, memory_order_release);
 }
 
-/* Makes an entry invalid, and unbinds a window. On return nothing more lands through it. */
+/* Makes an entry invalid, and unbinds a window. After it returns, no copy can use the key. */
 void hca_key_withdraw(struct hca *hca, struct hca_key *entry);
 
 /* Unbinds the type 2 windows that a QP bound. */
 void hca_keys_forget_qp(struct hca_qp *qp);
 
-/* What work requests do to keys. On failure the QP's finding says why. */
+/* What work requests do to keys. On failure the QP's diagnosis says why. */
 bool hca_key_invalidate(struct hca_qp *qp, uint32_t pd, uint32_t key);
 bool hca_key_bind(struct hca_qp *qp, const struct hca_bind *bind);

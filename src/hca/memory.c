@@ -3,7 +3,7 @@
 #include "base/last_word.h"
 #include "hca/engine.h"
 
-/* Even in the smallest pages, so many bytes fit the pieces of one span. */
+/* This many bytes fit the pieces of one span, even with the smallest pages. */
 #define COPY_STEP (128U << 10)
 
 static bool append_piece(struct span *span, void *bytes, uint32_t length, struct hca_diagnosis *why)
@@ -19,7 +19,7 @@ static bool is_writing(const struct hca_key_use *use)
     return use->right & ~HCA_REMOTE_READ;
 }
 
-/* The one function from a key to bytes. */
+/* Checks a use, and appends its bytes to a span. */
 static ALWAYS_INLINE bool append_from(const struct hca_key_table *table, struct span *span,
                                       const struct hca_key_use *use, uint32_t *slot_hint,
                                       struct hca_diagnosis *why)

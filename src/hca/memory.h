@@ -1,4 +1,4 @@
-/* From keys and addresses to bytes. A failed call leaves the reason in the QP's finding. */
+/* From keys and addresses to bytes. A failed call leaves the reason in the QP's diagnosis. */
 #pragma once
 
 #include "hca/qp.h"
@@ -10,7 +10,7 @@ struct span {
     struct iovec pieces[HCA_MAX_PIECES];
 };
 
-/* Maps what a use names. An empty use succeeds whatever its key. */
+/* Maps what a use names. An empty use succeeds whatever its key (C9-88, in rxe's check_rkey()). */
 bool span_of_use(struct hca_qp *qp, struct span *span, const struct hca_key_use *use);
 
 /* Maps part of a gather or scatter list, which must be long enough. */
@@ -21,7 +21,7 @@ bool span_of_list(struct hca_qp *qp, struct span *span, const struct hca_receive
 bool span_of_send(struct hca_qp *qp, struct span *span, const struct hca_send *send,
                   uint32_t offset, uint32_t length, uint32_t right);
 
-/* Makes a span of at most one MTU safe for a link to read. */
+/* Makes a span of at most one MTU safe for a link to read: guarded memory is copied first. */
 bool span_steady(struct hca_qp *qp, struct span *span);
 
 /* Fills a span. If that ends a message, its last word is placed last: programs spin on it. */

@@ -1,8 +1,9 @@
 /*
  * How fast a reliable QP sends where packets get lost. The window grows with each ACK and halves
  * with each loss. After a loss the sender also probes: it sends again well before the QP's timeout,
- * because a lost NAK, or a lost last packet, is otherwise found only by that timeout. It waits a
- * few round trips for that, and twice as long after each probe, until it has timed another.
+ * because a lost NAK, or a lost last packet, is otherwise found only by that timeout. The first
+ * probe comes after a few round trips. The delay then doubles with each probe, until a new round
+ * trip is measured.
  */
 #pragma once
 
@@ -14,7 +15,7 @@
 void pacing_start(struct hca_pacing *pacing);
 void pacing_acknowledged(struct hca_pacing *pacing, uint32_t packets);
 
-/* A NAK or a gap showed a loss; or nothing came back at all. */
+/* The first is for a loss that a NAK or a gap showed, the second for a timer that ran out. */
 void pacing_lost(struct hca_pacing *pacing);
 void pacing_silent(struct hca_pacing *pacing);
 

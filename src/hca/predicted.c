@@ -24,7 +24,7 @@ static bool is_small_send(const struct hca_qp *qp, const struct hca_send *send)
            !(send->flags & ~(HCA_SIGNALED | HCA_SOLICITED | HCA_WITH_IMMEDIATE));
 }
 
-/* It is not going back, and has nothing to wait for. */
+/* Whether an RC QP in RTS is on a lossless route, and is neither retrying nor told to wait. */
 static bool is_streaming(const struct hca_qp *qp)
 {
     const struct hca_requester *requester = &qp->requester;

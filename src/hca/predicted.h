@@ -1,8 +1,8 @@
 /*
- * Header prediction: the commonest work, an RC SEND of one packet between healthy QPs, in a
- * straight line. Each function does exactly what the general code would, or declines and leaves the
- * work to it. So no failure is decided here, and the simulator requires the same traces with and
- * without.
+ * Header prediction: a fast path for the commonest work, an RC SEND of one packet between healthy
+ * QPs. Each function either does exactly what the general code would, or returns false and leaves
+ * the work to that code. So no failure is decided here. The simulator checks that its traces are
+ * the same with and without prediction.
  */
 #pragma once
 

@@ -50,7 +50,7 @@ struct hca_qp_gauges {
 
 /* The part of a QP that other processes may see. The engine's owner provides the memory. */
 struct hca_qp_shared {
-    /* The responder's place: see sequence.h. A peer's direct copy advances it too. */
+    /* The expected PSN and more: see sequence.h. A peer's direct copy advances it too. */
     _Alignas(CACHE_LINE) _Atomic uint64_t sequence;
     atomic_bool owes_reply; /* it has taken in a request whose answer has not left */
 
@@ -60,12 +60,12 @@ struct hca_qp_shared {
     bool peer_is_local; /* its answers reach a process on this host */
     uint32_t qpn;
     uint32_t pd;
-    atomic_bool is_abandoned; /* XRC: the process that has it keeps it only for others */
+    atomic_bool is_abandoned; /* XRC: only other processes still have it open */
     struct hca_qp_attributes attributes;
     uint8_t last_status;            /* of the latest completion that failed, flushes aside */
     struct hca_diagnosis diagnosis; /* the latest */
 
-    /* On a line of their own, which peers never read. */
+    /* On a cache line of their own, which peers never read. */
     _Alignas(CACHE_LINE) struct hca_qp_gauges gauges;
 };
 
@@ -102,10 +102,10 @@ struct hca_key {
     uint32_t windows;    /* a region: how many are bound to it */
     uint32_t local_flip; /* the bits of the low byte in which its lkey differs from `key` */
     uint64_t iova, length;
-    uint64_t base; /* what `iova` stands for */
+    uint64_t base; /* the position of `iova` in the key's memory */
 };
 
-/* Makes a key's top 24 bits say nothing about its slot. All zeroes: they are the slot. */
+/* Scrambles a slot number into a key's top 24 bits. With all zeroes, those bits are the slot. */
 struct hca_key_cipher {
     uint32_t rounds[4];
 };

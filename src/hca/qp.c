@@ -83,7 +83,7 @@ static void reset(struct hca_qp *qp)
 
     set_state(qp, HCA_RESET);
     revoke_direct_access(qp);
-    replies_run(qp); /* what it took in is acknowledged, as a card would have done by now */
+    replies_run(qp); /* a real adapter would have sent these answers by now */
     stop_work(qp);
     begin_generation(qp->shared);
     *attributes = (struct hca_qp_attributes){.mtu = attributes->mtu, .port = attributes->port};
@@ -108,6 +108,7 @@ void hca_qp_destroy(struct hca_qp *qp)
     qp->shared->qpn = 0;
 }
 
+/* A QP with an SRQ raises "last WQE reached" on entering ERR, as in rdmavt's qp.c. */
 void qp_enter_error(struct hca_qp *qp)
 {
     bool was_in_error = hca_qp_state(qp) == HCA_ERR;

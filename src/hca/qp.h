@@ -29,10 +29,10 @@ enum hca_attribute {
     HCA_ATTR_PEER_QPN = 1 << 16,
 };
 
-/* With the last two, no request is sent. */
+/* No request is sent during HCA_TIMER_RNR or HCA_TIMER_HELD. */
 enum hca_timer_kind { HCA_TIMER_OFF, HCA_TIMER_ACK, HCA_TIMER_RNR, HCA_TIMER_HELD };
 
-/* A congestion window, in packets, for lossy ways. */
+/* A congestion window, in packets, for lossy routes. */
 struct hca_pacing {
     uint16_t window, threshold;
     uint32_t credit;      /* packets acknowledged since the window grew */
@@ -44,7 +44,7 @@ struct hca_pacing {
     bool is_timing;
 };
 
-/* A window that several QPs share: see share.h. */
+/* A shared congestion window: see congestion.h. */
 struct hca_congestion {
     struct hca_pacing pacing;
     uint32_t in_flight;
@@ -68,7 +68,7 @@ struct hca_requester {
     uint8_t rnr_code;
     bool draining;
     bool recovering;    /* has gone back for a loss, and seen no progress since */
-    bool plain_packets; /* no direct copy or loan until the oldest request completes */
+    bool plain_packets; /* no direct copy or reference until the oldest request completes */
     uint64_t expires;   /* when the timer runs out; it may fire earlier, to probe */
     struct hca_pacing pacing;
 
@@ -91,7 +91,7 @@ struct hca_responder {
     uint16_t message; /* WIRE_IS_SEND or WIRE_IS_WRITE while one is under way */
     bool has_receive; /* claimed and not completed */
     bool ack_owed;
-    bool nak_given; /* one NAK for each gap */
+    bool nak_given; /* so that a gap gets only one NAK */
     uint8_t nak_owed;
     uint32_t receive_index, srq_number;
     uint32_t offset; /* bytes of the message so far */
@@ -139,7 +139,7 @@ struct hca_qp_config {
 /* Makes a QP in RESET. Returns 0 or -ENOMEM. */
 int hca_qp_init(struct hca *hca, struct hca_qp *qp, const struct hca_qp_config *config);
 
-/* Sends what it owes and forgets the rest, without completions. */
+/* Sends the answers that it owes, and drops all other work without completions. */
 void hca_qp_destroy(struct hca_qp *qp);
 
 /*
@@ -176,8 +176,10 @@ void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
 void hca_qp_fail_soon(struct hca_qp *qp, enum hca_cause cause);
 
 /*
- * Completes what the peer's published state shows that it took in, if it owes the ACK; or, with
- * `is_held_back`, if its link does. For a QP that cannot wait: the peer died, or a flush is next.
+ * Completes the requests that the peer's published state shows it has executed, without waiting for
+ * their ACK. It acts only if the peer still owes that ACK, or if the caller says with
+ * `is_held_back` that the peer's link holds it. This is for a QP that cannot wait, because the peer
+ * has died or a flush is next.
  */
 void hca_qp_salvage_acks(struct hca_qp *qp, bool is_held_back);
 
@@ -201,7 +203,10 @@ static inline bool hca_qp_is_reliable(const struct hca_qp *qp)
     return qp->type != HCA_UC && qp->type != HCA_UD;
 }
 
-/* Whether a type of QP can carry out a request. The engine fails one that it cannot. */
+/*
+ * Whether a type of QP can carry out a request. The engine fails one that it cannot. The man page
+ * ibv_post_send(3) has the table.
+ */
 static inline bool hca_qp_supports(enum hca_qp_type type, enum hca_operation operation,
                                    unsigned flags)
 {

@@ -42,7 +42,10 @@ void reply_with(struct hca_qp *qp, const struct hca_response *response)
     owe_response(qp, slot);
 }
 
-/* An atomic's saved result is sent again; a READ is executed again, from where it asks. */
+/*
+ * An atomic's saved result is sent again; a READ is executed again, from where it asks. A duplicate
+ * that matches no saved request is dropped. See rxe's duplicate_request().
+ */
 void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate)
 {
     struct hca_responder *responder = &qp->responder;
@@ -102,7 +105,10 @@ static int send_acknowledgement(struct hca_qp *qp, uint8_t syndrome, uint32_t ps
     return qp_transmit(qp, &qp_attributes(qp)->path, &packet, NULL, 0);
 }
 
-/* The region went away between a READ's arrival and its answer. */
+/*
+ * The region went away between a READ's arrival and its answer. That is an access error, as in
+ * rxe's read_reply().
+ */
 static int abandon_read(struct hca_qp *qp, unsigned slot, uint32_t psn)
 {
     struct hca_responder *responder = &qp->responder;

@@ -7,11 +7,14 @@
 
 /* From this size, one copy with a system call beats two copies through a ring. */
 #define BULK_BYTES (16U << 10)
-/* A loan takes one slot of a ring, but other QPs' packets wait for all its bytes. */
+/*
+ * Limits the payloads that are outstanding by reference. Each takes only one slot of a ring, but
+ * other QPs' packets wait behind it while the receiver copies all its bytes.
+ */
 #define REFERENCES_AHEAD 3
-/* An ACK is asked for so many times in a window, within these bounds on their distance. */
+/* An ACK is requested this often in each window, but within these bounds in packets. */
 enum { ACKS_PER_WINDOW = 4, LEAST_ACK_DISTANCE = 8, MOST_ACK_DISTANCE = 64 };
-/* A request whose Q_Key has this bit sends the QP's own instead. */
+/* A request whose Q_Key has this bit sends the QP's own instead. It is Linux's IB_QP_SET_QKEY. */
 #define QKEY_FROM_QP (1U << 31)
 
 enum step { STEP_TAKEN, STEP_WAIT, STEP_BLOCKED };
@@ -58,7 +61,7 @@ static void advance(struct hca_qp *qp, uint32_t psn_count, bool ends_request)
     }
 }
 
-/* For a request that is the only one under way, and needs no answer. */
+/* Completes a request that needs no answer. It must be the only one under way. */
 static enum step finish_at_once(struct hca_qp *qp, const struct hca_send *send, uint32_t psn_count)
 {
     advance(qp, psn_count, true);
@@ -67,6 +70,7 @@ static enum step finish_at_once(struct hca_qp *qp, const struct hca_send *send, 
     return STEP_TAKEN;
 }
 
+/* rxe_wqe_is_fenced() also makes an invalidation wait for all earlier requests (10.6.5.1). */
 static enum step run_locally(struct hca_qp *qp, const struct hca_send *send)
 {
     enum hca_status status = HCA_SUCCESS;
@@ -154,7 +158,7 @@ static uint8_t data_operation(const struct hca_send *send, bool is_first, bool i
            !!(send->flags & HCA_WITH_IMMEDIATE);
 }
 
-/* Finds a bulk stretch of one SGE for the peer to fetch. Returns its length, or 0. */
+/* Finds a long part of one SGE to send by reference. Returns its length, or 0. */
 static uint32_t find_reference(const struct hca_qp *qp, const struct hca_send *send,
                                uint32_t offset, struct wire_reference *reference)
 {
@@ -212,6 +216,7 @@ static enum step send_data(struct hca_qp *qp, const struct hca_send *send, uint3
 
     packet.opcode = qp_transport(qp) | data_operation(send, !offset, is_last);
     packet.burst_mtu = psn_count > 1 ? mtu : 0;
+    /* As in rxe's init_req_packet(), only a message that takes a receive can be solicited. */
     packet.solicited = is_last && (send->flags & HCA_SOLICITED) &&
                        (send->operation == HCA_SEND || (send->flags & HCA_WITH_IMMEDIATE));
     packet.ack_request =
@@ -256,7 +261,9 @@ static enum step send_read_or_atomic(struct hca_qp *qp, const struct hca_send *s
     packet.ack_request = true;
     span.count = 0;
     if (send->operation == HCA_READ) {
-        /* Parts start at fixed places, so that a retry stays within the request that it repeats. */
+        /*
+         * Parts start at fixed offsets, so that a retry never spans two of the original requests.
+         */
         uint32_t part = PACING_READ_PART * mtu;
 
         if (qp->route->lossy)
@@ -283,6 +290,10 @@ static enum step send_read_or_atomic(struct hca_qp *qp, const struct hca_send *s
     return step;
 }
 
+/*
+ * A datagram longer than the MTU fails here. rxe_requester() instead drops it and reports success,
+ * citing C10-93.1.1. docs/conformance.md lists both behaviours.
+ */
 static enum hca_status check_request(struct hca_qp *qp, const struct hca_send *send)
 {
     bool is_atomic = send_is_read_or_atomic(send) && send->operation != HCA_READ;
@@ -311,7 +322,9 @@ static bool may_copy_directly(const struct hca_qp *qp, const struct hca_send *se
             (send->operation == HCA_WRITE && !(send->flags & HCA_WITH_IMMEDIATE)));
 }
 
-/* A QP waits only after a packet that will be answered, or the room that it holds would stay held.
+/*
+ * Whether the QP must wait for the shared congestion window. It stops only after a packet that asks
+ * for an ACK, since only an ACK frees the room that its packets hold.
  */
 static bool waits_for_window(struct hca_qp *qp)
 {
@@ -328,6 +341,7 @@ static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint3
 
     if (unlikely(status || offset > send->length))
         return fail_in_turn(qp, status ? status : HCA_LOCAL_OPERATION_ERROR);
+    /* A fence waits for earlier READs and atomics (10.8.3.3, in rxe_wqe_is_fenced()). */
     if ((send->flags & HCA_FENCE) && !offset && requester->reads_in_flight)
         return STEP_WAIT;
 
@@ -349,7 +363,7 @@ static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint3
             }
             requester->plain_packets = requester->copied;
         } else if (!is_oldest(qp) && send->operation == HCA_READ && send->length >= BULK_BYTES) {
-            return STEP_WAIT; /* a copy may not overtake, and is worth the wait */
+            return STEP_WAIT; /* a direct copy is faster, but earlier requests must end first */
         }
     }
 
@@ -364,7 +378,7 @@ enum turn requester_run(struct hca_qp *qp)
 {
     struct hca_requester *requester = &qp->requester;
 
-    /* On a network, the end of each turn leaves a batch of packets short. */
+    /* On a network, longer turns send fewer partly filled batches. */
     uint32_t budget = qp->route->lossy ? bulk_step(qp) : TURN_BYTES;
 
     while (requester->timer_kind < HCA_TIMER_RNR && !qp->failing) {

@@ -10,13 +10,17 @@ enum verdict {
     FETCH_FAILED,
     INVALID_REQUEST,
     ACCESS_VIOLATION,
-    IMMEDIATE_REFUSED, /* the same, by a packet that takes a receive */
+    IMMEDIATE_REFUSED, /* an access violation by a packet that takes a receive */
     RECEIVE_TOO_SMALL,
     RECEIVE_UNUSABLE,
     INVALIDATION_FAILED,
 };
 
-/* How a fatal verdict shows: to the requester, and here in the claimed receive or as an event. */
+/*
+ * How each fatal verdict is reported: to the requester by a NAK, and here by the claimed receive's
+ * status or by an event. The NAK codes follow the error classes in rxe_receiver(), where a failed
+ * invalidation (class J) has none.
+ */
 static const struct {
     uint8_t nak, status, event;
 } fatal[] = {
@@ -25,7 +29,7 @@ static const struct {
     [IMMEDIATE_REFUSED] = {WIRE_NAK_ACCESS, .status = HCA_LOCAL_ACCESS_ERROR},
     [RECEIVE_TOO_SMALL] = {WIRE_NAK_INVALID_REQUEST, .status = HCA_LOCAL_LENGTH_ERROR},
     [RECEIVE_UNUSABLE] = {WIRE_NAK_OPERATION, .status = HCA_LOCAL_PROTECTION_ERROR},
-    [INVALIDATION_FAILED] = {.status = HCA_LOCAL_ACCESS_ERROR}, /* class J, which has no NAK */
+    [INVALIDATION_FAILED] = {.status = HCA_LOCAL_ACCESS_ERROR}, /* no NAK */
 };
 
 static enum verdict refuse(struct hca_qp *qp, enum verdict verdict, enum hca_cause cause,
@@ -157,7 +161,11 @@ static enum verdict execute_send(struct hca_qp *qp, const struct wire_packet *pa
     return EXECUTED;
 }
 
-/* Checks a whole one-sided request, so that a bad one touches nothing. */
+/*
+ * Checks a whole one-sided request first, so that a bad one touches nothing. An empty one needs no
+ * valid key (C9-88, in rxe's check_rkey()). A right that the QP lacks is an access error here;
+ * rxe's check_op_valid() makes it an invalid request.
+ */
 static enum verdict check_target(struct hca_qp *qp, const struct hca_key_use *use)
 {
     if (!hca_permits(qp->shared, use->right, qp_diagnosis(qp)))
@@ -171,7 +179,7 @@ static enum verdict check_target(struct hca_qp *qp, const struct hca_key_use *us
 
 /*
  * The packet with the immediate data takes a receive before it is checked, so the receive reports
- * its violation. A run fails with its first packet, which has no such data.
+ * its violation. A burst fails at its first packet, which has no immediate data.
  */
 static RARE enum verdict blame_write(struct hca_qp *qp, const struct wire_packet *packet,
                                      enum verdict verdict)
@@ -225,7 +233,10 @@ static enum verdict execute_write(struct hca_qp *qp, const struct wire_packet *p
     return EXECUTED;
 }
 
-/* No CPU can store to a word that the program has protected, so two copies are atomic. */
+/*
+ * For a word that the program has write-protected. No thread can store to it meanwhile, so a read
+ * and then a write are atomic together.
+ */
 static RARE enum verdict execute_atomic_by_copies(struct hca_qp *qp,
                                                   const struct wire_packet *packet,
                                                   const struct hca_memory *kind, uint64_t *word,
@@ -307,7 +318,9 @@ static enum verdict execute_read_or_atomic(struct hca_qp *qp, const struct wire_
         .address = use.address,
     };
 
-    /* As on ConnectX, this comes before the key. */
+    /*
+     * As on ConnectX, alignment is checked before the key. rxe_mr_do_atomic_op() checks it after.
+     */
     if (!is_read && use.address % sizeof(uint64_t))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNALIGNED, use.address, 0);
 
@@ -317,6 +330,7 @@ static enum verdict execute_read_or_atomic(struct hca_qp *qp, const struct wire_
         return verdict;
     if (__builtin_popcount(qp->responder.never_answered) >= depth)
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_READ_DEPTH, depth, 0);
+    /* An atomic write has exactly 8 bytes (oA19-28, in rxe's check_rkey()). */
     if (is_write &&
         (packet->reference || packet->length != use.length || packet->dma_length != use.length))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MESSAGE_SIZE, packet->length, use.length);
@@ -333,6 +347,7 @@ static enum verdict execute(struct hca_qp *qp, const struct wire_packet *packet,
     unsigned traits = wire_traits[packet->opcode], kind = traits & (WIRE_IS_SEND | WIRE_IS_WRITE);
     uint32_t mtu = qp_attributes(qp)->mtu, pd = qp->shared->pd;
 
+    /* A message's packets must come as first, middle and last, as in rxe's check_op_seq(). */
     if (qp->responder.message != (traits & WIRE_IS_FIRST ? 0 : kind) ||
         (qp->responder.has_receive && qp->responder.srq_number != packet->srq_number))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_OPCODE_ORDER, packet->opcode, 0);
@@ -355,7 +370,11 @@ static void ask_again(struct hca_qp *qp, uint8_t syndrome)
     reply_nak(qp, syndrome);
 }
 
-/* Returns whether a packet with an unexpected PSN is to be executed all the same. */
+/*
+ * Returns whether a packet with an unexpected PSN is to be executed all the same. As in check_psn()
+ * of rxe_resp.c, a gap gets one NAK, and UC starts again at the next first packet. A duplicate SEND
+ * or WRITE is acknowledged again (C9-105, in rxe's duplicate_request()).
+ */
 static bool take_out_of_order(struct hca_qp *qp, const struct wire_packet *packet,
                               uint32_t expected)
 {
@@ -367,7 +386,7 @@ static bool take_out_of_order(struct hca_qp *qp, const struct wire_packet *packe
         qp->responder.message = 0;
         return traits & WIRE_IS_FIRST;
     }
-    if (!qp->shared->established) /* later, it is only the wake of a loss or a NAK */
+    if (!qp->shared->established) /* later ones only follow from a loss or a NAK */
         hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_PSN, packet->psn, expected, 0);
     if (psn_is_before(packet->psn, expected)) {
         qp->counters->duplicate_request++;
@@ -382,6 +401,7 @@ static bool take_out_of_order(struct hca_qp *qp, const struct wire_packet *packe
     return false;
 }
 
+/* Without a receive, RC answers with an RNR NAK and UC drops the message, as in rxe_receiver(). */
 static void reject(struct hca_qp *qp, enum verdict verdict)
 {
     qp->counters->out_of_buffer += verdict == NOT_READY;
@@ -392,7 +412,7 @@ static void reject(struct hca_qp *qp, enum verdict verdict)
     else if (verdict == NOT_READY)
         ask_again(qp, WIRE_SYNDROME_RNR | qp_attributes(qp)->rnr_timer);
     else if (verdict == FETCH_FAILED)
-        ask_again(qp, WIRE_NAK_SEQUENCE); /* a retry carries its own payload */
+        ask_again(qp, WIRE_NAK_SEQUENCE); /* the retry will not go by reference */
     else
         fail(qp, verdict);
 }
@@ -427,7 +447,7 @@ OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *
     }
     responder->message = is_last ? 0 : kind;
     responder->nak_given = false;
-    /* A NAK that has not left is out of date, but an answer has been promised. */
+    /* An unsent NAK is now out of date. An ACK replaces it, since peers have seen `owes_reply`. */
     if (responder->nak_owed || (kind && hca_qp_is_reliable(qp) && (packet->ack_request || is_last)))
         reply_ack(qp);
     responder->nak_owed = 0;
@@ -436,6 +456,7 @@ OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *
         deliver(qp, packet, responder->offset, NULL);
 }
 
+/* The first 40 bytes of the receive get the network header: see ibv_post_recv(3). */
 static enum verdict execute_datagram(struct hca_qp *qp, const struct wire_packet *packet,
                                      const struct wire_path *path)
 {
@@ -460,6 +481,7 @@ static enum verdict execute_datagram(struct hca_qp *qp, const struct wire_packet
     return place(qp, packet, NULL, &span, RECEIVE_UNUSABLE);
 }
 
+/* A datagram with the wrong Q_Key is counted and dropped, as in rxe's check_keys(). */
 OUT_OF_LINE void responder_receive_datagram(struct hca_qp *qp, const struct wire_packet *packet,
                                             const struct wire_path *path)
 {

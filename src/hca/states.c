@@ -1,4 +1,7 @@
-/* The QP state table: which transitions exist, and which attributes each needs or allows. */
+/*
+ * The QP state table: which transitions exist, and which attributes each needs or allows. It
+ * follows Linux's qp_state_table, which ib_modify_qp_is_ok() reads, without alternate paths.
+ */
 #include "hca/qp.h"
 
 enum {

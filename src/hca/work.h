@@ -75,7 +75,7 @@ struct hca_send {
     uint8_t flags;
     uint8_t sge_count;
     uint32_t length;     /* of the whole message; UINT32_MAX if the sum overflows */
-    uint32_t immediate;  /* in host order; or the key to invalidate, here or at the peer */
+    uint32_t immediate;  /* in CPU byte order; or the key to invalidate, here or at the peer */
     uint32_t srq_number; /* XRC */
     const struct hca_sge *sges;
     const uint8_t *inline_data; /* if not NULL, the payload, and `sges` is unused */
@@ -120,7 +120,7 @@ static inline bool hca_is_receive(const struct hca_completion *completion)
 
 enum hca_arming { HCA_UNARMED, HCA_ARMED_SOLICITED, HCA_ARMED };
 
-/* Whether a completion fires a CQ that is armed so. Any error counts as solicited. */
+/* Whether a completion fires an armed CQ. Any error counts as solicited: ibv_req_notify_cq(3). */
 static inline bool hca_completion_fires(const struct hca_completion *completion,
                                         enum hca_arming arming)
 {

@@ -5,13 +5,16 @@
  * It makes no system call, reads no clock and takes no lock. Its owner serialises all calls, gives
  * it each message that arrives, and calls cm_advance() after any other call and again by the
  * deadline returned. Callbacks must not call back in.
+ *
+ * The messages are in wire/mad.h. The source for what each one does is Linux's
+ * drivers/infiniband/core/cm.c (as of 6.12), whose functions the comments name.
  */
 #pragma once
 
 #include "hca/qp.h"
 #include "wire/mad.h"
 
-/* Connections that their users have released, kept to answer duplicates. The oldest makes room. */
+/* Released connections are kept to answer duplicates. Beyond this many, the oldest is freed. */
 #define CM_MAX_RELEASED 65536
 #define CM_BUCKETS      4096
 
@@ -52,7 +55,7 @@ struct cm_data {
     size_t length;
 };
 
-/* What one end brings. A lookup has only the data, and its answer the QP number and Q_Key too. */
+/* What one end tells the other. A lookup has only data; its answer adds the QP number and Q_Key. */
 struct cm_offer {
     uint32_t qpn, qkey;
     uint8_t responder_depth, requester_depth;
@@ -113,7 +116,9 @@ struct cm_owner {
     /* For ids and first PSNs, which others should be unable to guess. */
     uint64_t (*random)(struct cm *cm);
 
-    /* Whether a live peer has yet to take in what was sent, which excuses it. May be NULL. */
+    /*
+     * Whether a live peer has yet to take in what was sent. Then no retry is counted. May be NULL.
+     */
     bool (*is_in_transit)(struct cm *cm, const struct cm_route *route);
 
     /* Before each try of a request: may set `route.peer`, or skip the try. May be NULL. */
@@ -159,7 +164,10 @@ int cm_accept(struct cm_connection *connection, const struct cm_offer *offer);
 int cm_confirm(struct cm_connection *connection);
 int cm_reject(struct cm_connection *connection, enum wire_cm_reason reason, struct cm_data data);
 
-/* Data came before the RTU, and stands for it. Returns 0, -EISCONN or -EINVAL. */
+/*
+ * Data came before the RTU, which establishes the connection too (Linux's cm_establish()). Returns
+ * 0, -EISCONN or -EINVAL.
+ */
 int cm_data_arrived(struct cm_connection *connection);
 
 /* Asks to disconnect, or agrees to. Does nothing in other states. */
@@ -168,6 +176,10 @@ void cm_disconnect(struct cm_connection *connection);
 /* Rejects or disconnects, as the state requires. The caller must forget the connection. */
 void cm_release(struct cm_connection *connection);
 
-/* What moves the connection's QP to INIT, RTR or RTS. Returns 0, or -EINVAL if it is not known. */
+/*
+ * The attributes that move the connection's QP to INIT, RTR or RTS. Returns 0, or -EINVAL if they
+ * are not known. See Linux's cm_init_qp_init_attr(), cm_init_qp_rtr_attr() and
+ * cm_init_qp_rts_attr().
+ */
 int cm_qp_attributes(const struct cm_connection *connection, enum hca_qp_state state,
                      struct hca_qp_attributes *attributes, uint32_t *mask);

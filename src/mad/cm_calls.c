@@ -35,6 +35,7 @@ static void put_offer(struct wire_cm *message, struct cm_connection *connection,
     message->uses_srq = offer->uses_srq;
 }
 
+/* Fills in a REQ. Linux's cm_format_req() also gives an XRC sender no responder resources. */
 static void put_request(struct wire_cm *message, struct cm_connection *connection,
                         const struct cm_request *request)
 {
@@ -117,6 +118,7 @@ int cm_accept(struct cm_connection *connection, const struct cm_offer *offer)
         return -EINVAL;
     put_offer(&message, connection, offer);
     message.ack_timeout = ACK_DELAY;
+    /* As in Linux's cm_format_rep(), an XRC receiver's number goes in the EE context field. */
     if (connection->type == HCA_XRC_RECEIVE) {
         message.xrc_qpn = message.qpn;
         message.qpn = message.requester_depth = 0;
@@ -160,7 +162,10 @@ int cm_reject(struct cm_connection *connection, enum wire_cm_reason reason, stru
         return -EINVAL;
     message.reason = reason;
     if (reason == WIRE_REJ_TIMEOUT) {
-        /* We may not know the peer's id. It then finds the connection by ours, and our GUID. */
+        /*
+         * We may not know the peer's id yet. It then finds the connection by our id and GUID: see
+         * Linux's cm_acquire_rejected_id().
+         */
         message.guid = connection->route.guid;
         message.info_length = sizeof(message.guid);
     }
@@ -193,6 +198,7 @@ void cm_disconnect(struct cm_connection *connection)
     }
 }
 
+/* Ends an exchange in any state. The reasons for rejecting are those of Linux's cm_destroy_id(). */
 static void part(struct cm_connection *connection)
 {
     enum cm_state state = connection->state;

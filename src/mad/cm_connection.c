@@ -56,7 +56,7 @@ struct cm_connection *cm_find(struct cm *cm, uint32_t id)
     return NULL;
 }
 
-/* The transaction tells a repeated request from a new one that drew an old id. */
+/* The transaction id distinguishes a repeated request from a new one that reuses an id. */
 struct cm_connection *cm_find_request(struct cm *cm, const struct cm_route *route,
                                       const struct wire_cm *message)
 {
@@ -84,7 +84,7 @@ struct cm_connection *cm_find_peer_qp(struct cm *cm, uint64_t guid, uint32_t qpn
 
 struct cm_connection *cm_connection_new(struct cm *cm, const struct cm_route *route)
 {
-    /* With half of the ids free, a draw soon finds one. */
+    /* At least half of the ids stay free, so that a random draw soon finds one. */
     struct cm_connection *connection =
         cm->count < cm->id_mask / 2 ? calloc(1, sizeof(*connection)) : NULL;
 
@@ -184,7 +184,7 @@ void cm_enter(struct cm_connection *connection, enum cm_state state)
     connection->grace = 0;
     if (state == CM_REQ_SENT || state == CM_REP_SENT || state == CM_DREQ_SENT ||
         state == CM_SIDR_SENT)
-        /* A peer that allows few retries is owed the whole timeout for each. */
+        /* If the peer allows fewer retries than we do, each must wait the whole timeout. */
         wait_for(connection, connection->max_retries == CM_MAX_RETRIES
                                  ? MIN(FIRST_WAIT, connection->max_wait)
                                  : connection->max_wait);
@@ -225,7 +225,7 @@ static void give_up(struct cm_connection *connection)
     bool was_disconnecting = connection->state == CM_DREQ_SENT;
 
     connection->has_given_up = true;
-    /* Only our answers may have been lost, and then the peer is still waiting. */
+    /* The peer may have had our messages and still be waiting, so it gets a REJ. */
     if (cm_reject(connection, WIRE_REJ_TIMEOUT, (struct cm_data){0}) < 0)
         cm_enter(connection, CM_TIMEWAIT);
     cm_report(connection, was_disconnecting ? CM_EVENT_DISCONNECTED : CM_EVENT_UNREACHABLE, NULL);
@@ -248,7 +248,10 @@ uint64_t cm_advance(struct cm *cm, uint64_t now)
 {
     struct list due;
 
-    /* Every excuse is asked for first, or one connection's retry would be the next one's. */
+    /*
+     * Ask is_in_transit() for every due connection before any retries. Otherwise one connection's
+     * retry would be in transit, and would excuse the timeout of the next.
+     */
     list_init(&due);
     for (struct timer *timer; (timer = timers_pop_due(&cm->timers, now));) {
         struct cm_connection *connection = container_of(timer, struct cm_connection, timer);

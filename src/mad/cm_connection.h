@@ -3,7 +3,7 @@
 
 #include "mad/cm.h"
 
-/* Linux's figures. Timeouts are exponents: see wire_timeout(). */
+/* The figures of Linux's cma.c. Timeouts are exponents: see wire_timeout(). */
 enum {
     CM_RESPONSE_TIMEOUT = 20, /* 4.3 s */
     CM_SERVICE_TIMEOUT = 24,  /* 69 s, which an MRA asks for */
@@ -16,7 +16,7 @@ void cm_connection_free(struct cm_connection *connection);
 
 struct cm_connection *cm_find(struct cm *cm, uint32_t id);
 
-/* The passive end that a request has made already, or that a REJ without our id gives up. */
+/* Finds the passive end by the sender's id: for a repeated request, or a REJ that lacks our id. */
 struct cm_connection *cm_find_request(struct cm *cm, const struct cm_route *route,
                                       const struct wire_cm *message);
 
@@ -25,7 +25,7 @@ struct cm_connection *cm_find_peer_qp(struct cm *cm, uint64_t guid, uint32_t qpn
 
 void cm_visit_peer(struct cm *cm, uint64_t peer, void (*visit)(struct cm_connection *connection));
 
-/* Lists a connection once the fields that an index goes by are known. */
+/* Adds a connection to an index. The fields that the index uses must be set. */
 void cm_index(struct cm_connection *connection, enum cm_index index);
 
 /* A message of the connection's first exchange, with its ids. */

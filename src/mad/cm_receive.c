@@ -3,10 +3,14 @@
 
 #include <errno.h>
 
-/* A peer may ask for any timeout, but not make us spin. */
+/* The shortest wait, so that a peer cannot make us spin by asking for a tiny timeout. */
 #define MIN_WAIT (10 * MILLISECOND)
 
-/* Answers a message that belongs to no connection of ours, or to one that is over. */
+/*
+ * Answers a message that belongs to no connection of ours, or to one that is over. A DREQ still
+ * gets its DREP, as in Linux's cm_dreq_handler(). A lookup of an unknown service is "unsupported",
+ * as in cm_sidr_req_handler().
+ */
 static void refuse(struct cm *cm, const struct cm_route *route, const struct wire_cm *message,
                    enum wire_cm_reason reason)
 {
@@ -30,7 +34,10 @@ static void refuse(struct cm *cm, const struct cm_route *route, const struct wir
     cm->owner->send(cm, route, &answer);
 }
 
-/* Tells a peer that repeats itself that our user has yet to decide. */
+/*
+ * Answers a repeated REQ or REP with an MRA, while our user has yet to decide. See Linux's
+ * cm_dup_req_handler() and cm_dup_rep_handler().
+ */
 static void ask_for_time(struct cm_connection *connection, enum wire_cm_subject subject)
 {
     struct wire_cm message = cm_message(connection, WIRE_CM_MRA);
@@ -40,7 +47,10 @@ static void ask_for_time(struct cm_connection *connection, enum wire_cm_subject 
     connection->cm->owner->send(connection->cm, &connection->route, &message);
 }
 
-/* A peer that offers a QP which we think connected has forgotten that connection. Ends it. */
+/*
+ * If a peer offers a QP that we still have a connection to, it has forgotten that connection. Ends
+ * it and returns true. Linux's cm_match_req() and cm_rep_handler() do the same.
+ */
 static bool end_stale_connection(struct cm *cm, uint64_t guid, uint32_t qpn)
 {
     struct cm_connection *stale = cm_find_peer_qp(cm, guid, qpn);
@@ -50,6 +60,7 @@ static bool end_stale_connection(struct cm *cm, uint64_t guid, uint32_t qpn)
     return stale;
 }
 
+/* The peer's requester depth is our responder depth and the reverse, as in cm_req_handler(). */
 static void take_offer(struct cm_connection *connection, const struct wire_cm *message,
                        uint32_t qpn)
 {
@@ -184,7 +195,10 @@ static void receive_rep(struct cm_connection *connection, const struct wire_cm *
         refuse(connection->cm, &connection->route, rep, WIRE_REJ_STALE);
 }
 
-/* Retries go on, in case the answer is lost when it does come, but for a time they are free. */
+/*
+ * An MRA asks for more time (Linux's cm_mra_handler()). We go on retrying, in case the answer gets
+ * lost, but do not count those retries until the time is over.
+ */
 static void receive_mra(struct cm_connection *connection, const struct wire_cm *mra)
 {
     if ((connection->state == CM_REQ_SENT && mra->subject == WIRE_CM_ABOUT_REQ) ||
@@ -205,6 +219,7 @@ static void receive_rej(struct cm_connection *connection, const struct wire_cm *
         cm_report(connection, CM_EVENT_REJECTED, rej);
 }
 
+/* As in Linux's cm_dreq_handler(), a DREQ that names another QP is ignored. */
 static void receive_dreq(struct cm_connection *connection, const struct wire_cm *dreq)
 {
     enum cm_state state = connection->state;
@@ -217,7 +232,7 @@ static void receive_dreq(struct cm_connection *connection, const struct wire_cm 
         return;
     connection->dreq_transaction = dreq->transaction;
     cm_enter(connection, CM_DREQ_RECEIVED);
-    if (state == CM_DREQ_SENT) /* the two crossed, so our user has agreed already */
+    if (state == CM_DREQ_SENT) /* both ends sent a DREQ, so our user has agreed already */
         cm_disconnect(connection);
     cm_report(connection, CM_EVENT_DISCONNECTED, dreq);
 }

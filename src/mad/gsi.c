@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-/* A link gives up on a ring that does not move, so this does not go on for long. */
+/* Retrying does not go on for long, since a link gives up on a ring that does not drain. */
 #define RETRY_INTERVAL (200 * MICROSECOND)
 #define MAX_WAITING    65536
 

@@ -1,6 +1,6 @@
 /*
- * Management datagrams (MADs), and the agents that answer them. See the InfiniBand specification,
- * volume 1, chapter 13.
+ * Management datagrams (MADs), and the agents that answer them. Linux's find_mad_agent() also picks
+ * an agent by class, and further by version and method.
  *
  * QP1, the general services interface, is a real UD QP of the engine, one for each port. So its
  * packets pass the same checks, links, faults and capture as any other's. This file is its face: it
@@ -39,7 +39,7 @@ struct gsi {
     struct port_counters
         counters; /* never read: a port counts its programs' traffic without QP1's */
 
-    const struct hca_send *offer; /* the request that the engine may take now */
+    const struct hca_send *offer; /* the send that is posted, or NULL */
     struct hca_receive receive;
     struct hca_sge sge;
     struct hca_key key;
@@ -48,8 +48,7 @@ struct gsi {
     uint8_t buffer[WIRE_GRH_SIZE + GSI_MAX_DATAGRAM];
 };
 
-/* Readies a zeroed interface, and gives it the memory for a port's QP. That returns 0 or -ENOMEM.
- */
+/* The first readies a zeroed struct gsi. The second sets up `qp`, and returns 0 or -ENOMEM. */
 void gsi_init(struct gsi *gsi, struct hca *hca);
 int gsi_open_port(struct gsi *gsi, unsigned port, struct hca_qp *qp);
 

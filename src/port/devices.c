@@ -20,10 +20,10 @@ enum { LINK_LOCAL_GIDS = 0, IPV4_GIDS = DEVICE_IPV4_GIDS, OTHER_GIDS = 4, SMALLE
 #define LARGEST_OVERHEAD (WIRE_GRH_SIZE + WIRE_UDP_SIZE + WIRE_MAX_HEADERS_SIZE + WIRE_ICRC_SIZE)
 #define HAS_CARRIER      0x10000 /* IFF_LOWER_UP, from a kernel header that clashes with libc's */
 
-/* All that a process of this host may have, so that one with fewer still knows their addresses. */
+/* Every possible device, so that a process that uses fewer still knows the others' addresses. */
 static struct device devices[MAX_DEVICES];
 
-/* Addresses that the first device has lost. Off the network, they go on leading to it. */
+/* Addresses that the first device used to have. Without --net, they still lead to it. */
 static struct wire_gid former_gids[DEVICE_GIDS];
 static unsigned former_count;
 
@@ -87,7 +87,7 @@ static void take_addresses(struct device *device, const struct ifaddrs *list)
     }
 }
 
-/* How much an address speaks for its interface. Programs expect an IPv4 address at GID 3. */
+/* Ranks an address, for choosing an interface. Programs expect an IPv4 address at GID 3. */
 static int merit_of(const struct ifaddrs *entry)
 {
     enum { NONE, IPV6_LINK_LOCAL, IPV6, IPV4_LINK_LOCAL, IPV4 };
@@ -106,7 +106,7 @@ static int merit_of(const struct ifaddrs *entry)
                : IPV4;
 }
 
-/* That of --net; else the first with the best kind of address; else lo. */
+/* Takes the interface of --net, or else the first with the best kind of address, or else lo. */
 static void choose_interface(const struct ifaddrs *list, char interface[IF_NAMESIZE])
 {
     const char *name = *process_settings()->net ? process_settings()->net : "lo";
@@ -186,7 +186,7 @@ static void follow_on_network(struct device *device, const struct ifaddrs *list)
     struct device fresh = {.port.gid_count = DEVICE_GIDS};
     unsigned flags = 0;
 
-    /* One of the same name that was made later is not the one that our sockets are tied to. */
+    /* Go by the index: a new interface of the same name is not the one that our sockets use. */
     if (!if_indextoname(device->interface_index, fresh.interface))
         list = NULL;
     for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
@@ -264,7 +264,7 @@ static void put_on_network(struct device *device, const struct ifaddrs *list)
         set_gids(device, LINK_LOCAL_GIDS, device->port.gids[IPV4_GIDS].gid);
 }
 
-/* Returns false, with errno, where it is worth trying again. */
+/* Returns false, with errno, after a failure that may pass. */
 static bool find_devices(void)
 {
     int saved_errno = errno;

@@ -56,7 +56,7 @@ bool ip_route_is_missing(const struct device *device, const struct wire_path *pa
         .header = {.nlmsg_len = offsetof(struct question, attributes),
                    .nlmsg_type = RTM_GETROUTE,
                    .nlmsg_flags = NLM_F_REQUEST},
-        /* Without the flag, IPv4 takes any address to be on the link that it is asked about. */
+        /* Without RTM_F_FIB_MATCH, IPv4 assumes that any address is on the given interface. */
         .route = {.rtm_family = is_ipv4 ? AF_INET : AF_INET6,
                   .rtm_dst_len = 8 * size,
                   .rtm_flags = RTM_F_FIB_MATCH},

@@ -7,7 +7,7 @@
 #define IP_ROUTE_HOP_LIMIT 64
 
 /*
- * Whether a path to another host is known to lead nowhere. Nothing is sent. A kernel that cannot be
- * asked gets the benefit of the doubt. Keeps errno.
+ * Whether a path to another host is known to lead nowhere. Nothing is sent. Returns false if the
+ * kernel cannot be asked. Keeps errno.
  */
 bool ip_route_is_missing(const struct device *device, const struct wire_path *path);

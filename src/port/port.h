@@ -2,10 +2,10 @@
  * A port: the addresses at which packets arrive, and whether they can. A process's devices and the
  * cards use the same type.
  *
- * A port alone turns a GID index into the local side of a path, and says whether an arriving packet
+ * Only a port turns a GID index into the local side of a path, and says whether an arriving packet
  * is addressed to it. Its owner fills the GID table: devices.c from a network interface, a card
  * from its driver's commands. When a function here reports a change of state, the owner passes that
- * to shard_port_changed(), which counts it and raises the event.
+ * to adapter_port_changed(), which counts it and raises the event.
  *
  * The adapter's lock covers changes. The state and the MTU may be read without it.
  */

@@ -32,7 +32,7 @@ struct wire_path {
     uint8_t service_level;
     uint8_t port;      /* which of the adapter's ports, from 0 */
     uint8_t gid_index; /* where `local` stands in that port's table */
-    /* The fabric's member at the other end, from 1, where the QP number does not tell; else 0. */
+    /* The member at the other end, from 1. It is 0 where the QP number identifies the member. */
     uint16_t member;
 };
 
@@ -62,7 +62,8 @@ uint16_t wire_ip_checksum(const uint8_t *bytes, size_t length);
 
 /*
  * The 40 bytes that start the receive of a datagram that arrived on `path`: a GRH or IPv6 header,
- * or 20 zeroes and an IPv4 header. `transport_size` counts from the BTH through the ICRC.
+ * or 20 zeroes and an IPv4 header, as in Linux's union rdma_network_hdr. `transport_size` counts
+ * from the BTH through the ICRC.
  */
 void wire_grh_encode(const struct wire_path *path, size_t transport_size,
                      uint8_t grh[WIRE_GRH_SIZE]);

@@ -72,7 +72,7 @@ uint32_t wire_crc(enum wire_crc_width width, uint32_t crc, const uint8_t *bytes,
 #endif
     if (done == size)
         return crc;
-    /* The sum is of the copy, in case the original is changing. */
+    /* The CRC is taken from the copy, in case the original is changing. */
     return libdeflate_crc32(
         crc, copy ? memcpy(copy + done, bytes + done, size - done) : bytes + done, size - done);
 }

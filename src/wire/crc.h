@@ -9,7 +9,9 @@ enum wire_crc_width { WIRE_CRC_LIBRARY, WIRE_CRC_256_BITS, WIRE_CRC_512_BITS };
 /* The widest that this processor has. It has the narrower ones too. */
 enum wire_crc_width wire_crc_best_width(void);
 
-/* Continues `crc`, which starts as 0, and fills `copy` unless that is NULL. Any width gives the
- * same. */
+/*
+ * Continues `crc`, which starts as 0, and copies the bytes to `copy` unless that is NULL. Every
+ * width gives the same result.
+ */
 uint32_t wire_crc(enum wire_crc_width width, uint32_t crc, const uint8_t *bytes, size_t size,
                   uint8_t *copy);

@@ -159,7 +159,7 @@ static uint8_t *encode_network(const struct wire_path *path, uint16_t source_por
     store_be16(bytes, source_port);
     store_be16(bytes + 2, WIRE_ROCE_UDP_PORT);
     store_be16(bytes + 4, WIRE_UDP_SIZE + transport_size);
-    store_be16(bytes + 6, 0); /* the ICRC does the checksum's work */
+    store_be16(bytes + 6, 0); /* no checksum, as in rxe: the ICRC covers the packet */
     return bytes + WIRE_UDP_SIZE;
 }
 

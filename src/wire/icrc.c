@@ -7,7 +7,7 @@
 #include <netinet/in.h>
 
 enum {
-    LRH_SIZE = 8, /* RoCE has no local route header, and covers ones in its place */
+    LRH_SIZE = 8, /* RoCE has no local route header; the ICRC covers ones in its place */
     MAX_PREFIX_SIZE = LRH_SIZE + WIRE_GRH_SIZE + WIRE_UDP_SIZE + WIRE_BTH_SIZE,
     IPV4_VERSION_AND_SIZE = 0x45,
     IPV4_ID_OFFSET = 4,
@@ -18,8 +18,9 @@ enum {
 #define POLYNOMIAL 0xedb88320U
 
 /*
- * `prefix` holds room for the LRH, and then the headers through the BTH. Sets to ones what may
- * change on the way, and sums it with the `extra` bytes that follow.
+ * `prefix` holds room for the LRH, and then the headers through the BTH. Sets the fields that may
+ * change in transit to ones, as rxe_icrc_hdr() does. Returns the CRC of the prefix and of the
+ * `extra` bytes that follow it.
  */
 static uint32_t mask_and_sum(uint8_t *prefix, bool is_ipv4, bool over_udp, size_t extra)
 {

@@ -24,10 +24,12 @@ struct wire_envelope {
 uint32_t wire_icrc_in_envelope(const struct wire_envelope *envelope, const uint8_t *transport,
                                size_t size);
 
-/* Up to this size, that is faster than the steps: the library sums a few bytes one by one. */
+/* Up to this size one call is faster than the steps below, since short pieces are slow to sum. */
 #define WIRE_ICRC_SHORT_PACKET 256
 
-/* The same in steps: up to the BTH's end, and then the rest, which may be copied on the way. */
+/*
+ * The same in steps: up to the BTH's end, and then the rest, which may be copied in the same pass.
+ */
 uint32_t wire_icrc_begin(const struct wire_envelope *envelope, const uint8_t *transport,
                          size_t size);
 uint32_t wire_icrc_add(uint32_t icrc, const uint8_t *bytes, size_t size, uint8_t *copy);

@@ -10,7 +10,7 @@ enum {
     ATTRIBUTE_AT = 16,
     GID_BITS = 128,
 
-    /* In a REQ, two parts of one value that lie apart. */
+    /* A REQ stores its transport type in two separate fields. */
     TRANSPORT_AT = 43 * 8 + 5,
     TRANSPORT_BITS = 2,
     EXTENSION_AT = 51 * 8 + 5,

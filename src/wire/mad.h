@@ -1,4 +1,8 @@
-/* The connection manager's management datagrams, and the IP header in their private data. */
+/*
+ * The connection manager's management datagrams, and the IP header in their private data. The
+ * layouts are those of the InfiniBand specification, volume 1, chapter 12, as Linux's
+ * ibta_vol1_c12.h gives them.
+ */
 #pragma once
 
 #include "wire/address.h"
@@ -8,7 +12,7 @@
 #define WIRE_CM_MAX_PRIVATE 224
 #define WIRE_CM_IP_SIZE     36
 
-/* The attribute ids. */
+/* The attribute ids, as in Linux's ib_cm.h. */
 enum wire_cm_kind {
     WIRE_CM_REQ = 0x10,
     WIRE_CM_MRA,
@@ -24,9 +28,10 @@ enum wire_cm_kind {
 /* What an MRA or a REJ answers. */
 enum wire_cm_subject { WIRE_CM_ABOUT_REQ, WIRE_CM_ABOUT_REP, WIRE_CM_ABOUT_OTHER };
 
-/* The two bits of the transport type, then the three of its extension. */
+/* The transport type's two bits, then its extension's three: see Linux's cm_req_set_qp_type(). */
 enum wire_cm_transport { WIRE_CM_RC = 0, WIRE_CM_UC = 1 << 3, WIRE_CM_XRC = 3 << 3 | 1 };
 
+/* Numbered as in Linux's enum ib_cm_rej_reason. */
 enum wire_cm_reason {
     WIRE_REJ_NO_RESOURCES = 3,
     WIRE_REJ_TIMEOUT = 4,
@@ -42,7 +47,7 @@ enum wire_cm_reason {
 
 enum wire_sidr_status { WIRE_SIDR_VALID, WIRE_SIDR_UNSUPPORTED, WIRE_SIDR_REJECTED };
 
-/* A message in host byte order, as its sender sees things. Fields that its kind lacks are 0. */
+/* A message in CPU byte order, as its sender sees things. Fields that its kind lacks are 0. */
 struct wire_cm {
     uint16_t kind;
     uint64_t transaction;
@@ -97,13 +102,13 @@ static inline bool wire_cm_is_request(const struct wire_cm *message)
     return message->kind == WIRE_CM_REQ || message->kind == WIRE_CM_SIDR_REQ;
 }
 
-/* The service id of a port in an IP port space. */
+/* The service id of a port in an IP port space, as in Linux's rdma_get_service_id(). */
 static inline uint64_t wire_cm_service(uint16_t space, uint16_t port)
 {
     return (uint64_t)space << 16 | port;
 }
 
-/* What the private data of a request for such a service starts with. */
+/* The start of the private data in a request for such a service: Linux's struct cma_hdr. */
 struct wire_cm_ip {
     struct wire_gid source, destination; /* of one family */
     uint16_t source_port;

@@ -76,7 +76,10 @@ static size_t answer_solicitation(const uint8_t *question, const uint8_t mac[WIR
     nd[ND_OPTION + 1] = 1; /* in units of eight bytes */
     memcpy(nd + ND_OPTION + 2, mac, WIRE_MAC_SIZE);
 
-    /* With the protocol in the hop limit's place, the header sums as the pseudo-header does. */
+    /*
+     * The checksum covers a pseudo-header. The real header has the same sum while only its length
+     * and addresses are set and its hop limit holds the protocol, so the rest is filled in after.
+     */
     store_be16(ip + LENGTH, ND_ANSWER_SIZE);
     ip[HOP_LIMIT] = IPPROTO_ICMPV6;
     store_be16(nd + ND_CHECKSUM, wire_ip_checksum(ip, WIRE_GRH_SIZE + ND_ANSWER_SIZE));

@@ -17,7 +17,7 @@ enum {
     INVALIDATE_SIZE = 4,
 };
 
-/* Bits of the BTH's first and third words. */
+/* Bits of the BTH's first and third words. The headers are laid out as in Linux's rxe_hdr.h. */
 #define BTH_SOLICITED   (1U << 23)
 #define BTH_MIGRATED    (1U << 22)
 #define BTH_PAD_SHIFT   20

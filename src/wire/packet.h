@@ -1,4 +1,18 @@
-/* InfiniBand transport packets: the base header, the extended headers, and sequence numbers. */
+/*
+ * This folder turns bytes on the wire into structures, and back. This header has InfiniBand's
+ * transport packets: the base header, the extended headers, and sequence numbers. The others have
+ * addresses (address.h), Ethernet frames (frame.h), the invariant CRC (icrc.h), the connection
+ * manager's messages (mad.h), and ARP and neighbour discovery (neighbour.h).
+ *
+ * Invariants:
+ *   - Numbers in structures are in the CPU's byte order. Only this folder's encoders and decoders
+ *     deal with the wire's.
+ *   - A decoder trusts nothing in its input, and reads nothing beyond the size that it is given.
+ *   - A decoder checks only the form. Whether a packet is acceptable is for the engine to say.
+ *   - A decoded packet's payload points into the caller's buffer, and is good only as long as that.
+ *
+ * The folder keeps no state, allocates nothing and makes no system call, so it needs no lock.
+ */
 #pragma once
 
 #include "base/util.h"
@@ -15,7 +29,7 @@
 #define WIRE_MULTICAST_QPN    0xffffffU
 #define WIRE_DEFAULT_PKEY     0xffff
 
-/* An opcode is a transport plus an operation. */
+/* An opcode is a transport plus an operation. The values are those of Linux's ib_pack.h. */
 enum wire_transport {
     WIRE_RC = 0x00,
     WIRE_UC = 0x20,
@@ -72,7 +86,10 @@ enum wire_trait {
     WIRE_IS_RESPONSE = 1 << 13,
 };
 
-/* The AETH syndrome: a kind in the top three bits, and a detail in the low five. */
+/*
+ * The AETH syndrome: a kind in the top three bits, and a detail in the low five. The values are
+ * those of Linux's rxe_hdr.h.
+ */
 enum wire_syndrome {
     WIRE_SYNDROME_ACK = 0x00,
     WIRE_SYNDROME_RNR = 0x20, /* plus a timer code */
@@ -87,7 +104,7 @@ enum wire_syndrome {
     WIRE_NAK_OPERATION = 0x63,
 };
 
-/* A payload that stays in the sender's registered memory, for the receiver to fetch. */
+/* A payload that goes by reference: the receiver copies it from the sender's registered memory. */
 struct wire_reference {
     uint64_t address;
     uint32_t key;
@@ -95,7 +112,7 @@ struct wire_reference {
     uint16_t generation; /* of that QP */
 };
 
-/* A packet in host byte order. Fields of headers that the opcode lacks are undefined. */
+/* A packet in CPU byte order. Fields of headers that the opcode lacks are undefined. */
 struct wire_packet {
     uint8_t opcode;
     bool solicited;
@@ -120,7 +137,7 @@ struct wire_packet {
     uint32_t length;        /* of the payload, without padding */
 
     /*
-     * Only on one host; zero otherwise. A *run* is consecutive packets of one message joined into
+     * Only on one host; zero otherwise. A *burst* is consecutive packets of one message joined into
      * one: it stands for as many PSNs as its payload fills packets of `burst_mtu` bytes.
      */
     uint16_t burst_mtu;
@@ -150,7 +167,8 @@ size_t wire_encode_whole(const struct wire_packet *packet, const struct iovec *p
 
 /*
  * Reads the headers at the start of `size` bytes, and returns their size or -EBADMSG. Each byte is
- * read once, so the sender may still be able to change them. The payload is the caller's to set.
+ * read once, so it is safe in memory that the sender can still write. The payload is the caller's
+ * to set.
  */
 int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t size);
 
@@ -160,10 +178,13 @@ int wire_decode(struct wire_packet *packet, const uint8_t *bytes, size_t size);
 /* One line for a person, such as "RC WRITE first QP 0x41 PSN 7 ...". Returns `text`. */
 const char *wire_describe(const struct wire_packet *packet, char *text, size_t size);
 
-/* The wait that an RNR NAK's timer code asks for, in nanoseconds. */
+/* The wait that an RNR NAK's timer code asks for, in nanoseconds. See rxe's rnrnak_usec table. */
 uint64_t wire_rnr_delay(uint8_t code);
 
-/* A timeout in the 5-bit form that QPs and the connection manager use, in nanoseconds. */
+/*
+ * A timeout in the 5-bit form that QPs and the connection manager use, in nanoseconds. It is 4.096
+ * us times 2 to the exponent, as in rxe_qp.c.
+ */
 static inline uint64_t wire_timeout(uint8_t exponent)
 {
     return 4096ULL << exponent;
@@ -185,7 +206,9 @@ static inline uint32_t psn_distance(uint32_t from, uint32_t to)
     return (to - from) & WIRE_24_BITS;
 }
 
-/* Whether `psn` lies in the half of the sequence space before `other`. */
+/*
+ * Whether `psn` lies in the half of the sequence space before `other`, as in rxe's psn_compare().
+ */
 static inline bool psn_is_before(uint32_t psn, uint32_t other)
 {
     return psn_distance(other, psn) > WIRE_24_BITS / 2;
@@ -197,7 +220,7 @@ static inline uint32_t wire_packet_count(uint32_t length, uint32_t mtu)
     return length <= mtu ? 1 : 1 + ((length - 1) >> __builtin_ctz(mtu));
 }
 
-/* Partitions match if they are the same one, and one side at least is a full member. */
+/* As in rxe's pkey_match(): the same partition, and at least one side a full member. */
 static inline bool wire_pkeys_match(uint16_t a, uint16_t b)
 {
     return likely((a & b) == WIRE_DEFAULT_PKEY) ||

@@ -114,8 +114,8 @@ const struct device *cm_device_of(const struct wire_gid *ip)
 
 /*
  * Libraries advertise an address to their peers if a bind to it yields a device. So loopback yields
- * none, as in Linux, unless it is all that the device has. With --net the same goes for the
- * addresses of other interfaces, where no other host could reach the device.
+ * none, as in Linux's rdma_bind_addr_dst(), unless it is all that the device has. With --net the
+ * same goes for the addresses of other interfaces, where no other host could reach the device.
  */
 int cm_device_to_bind(const struct cm_address *address, const struct device **device)
 {
@@ -123,6 +123,7 @@ int cm_device_to_bind(const struct cm_address *address, const struct device **de
     const struct device *owner = device_with_gid(ip), *first = cm_default_device();
     uint32_t scope = wire_gid_is_link_local(ip) ? address->scope : 0;
 
+    /* A link-local address needs a scope, as in Linux's cma_check_linklocal(). */
     if (wire_gid_is_link_local(ip) && !scope)
         return -EINVAL;
     if (owner && (port_find_gid(&owner->port, ip, WIRE_ROCE_V2) < 0 ||

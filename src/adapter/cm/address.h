@@ -1,4 +1,4 @@
-/* IP addresses as the connection manager uses them: which device has one, and the way to it. */
+/* IP addresses as the connection manager uses them: which device has one, and the path to it. */
 #pragma once
 
 #include "port/devices.h"
@@ -22,10 +22,13 @@ struct wire_gid cm_loopback_ip(const struct wire_gid *like);
 bool cm_ip_is_any(const struct wire_gid *ip);
 bool cm_ip_is_loopback(const struct wire_gid *ip);
 
-/* Devices after the first have addresses in 127/8, which are theirs as any other would be. */
+/*
+ * Whether this is the address of a device after the first. Those are in 127/8, but are not treated
+ * as loopback.
+ */
 bool cm_ip_names_later_device(const struct wire_gid *ip);
 
-/* For an id that is not bound to another's address. */
+/* The device for an id that is not bound to another device's address. */
 const struct device *cm_default_device(void);
 
 /* The RoCEv2 GID of a device that is the address, or else is most like it. */
@@ -38,9 +41,9 @@ const struct device *cm_device_of(const struct wire_gid *ip);
 int cm_device_to_bind(const struct cm_address *address, const struct device **device);
 
 /*
- * The path from a device to an address or a group. An address of this host that is no device's
- * GID is stood in for by one that is. A source equal to the destination leaves the choice open.
- * Returns 0 or -ENETUNREACH, and logs why.
+ * The path from a device to an address or a group. If an address of this host is no device's GID,
+ * the most similar GID is used. A source equal to the destination means any source. Returns 0 or
+ * -ENETUNREACH, and logs why.
  */
 int cm_find_path(const struct device *device, const struct wire_gid *source,
                  const struct wire_gid *destination, struct wire_path *path);

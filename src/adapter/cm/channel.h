@@ -4,7 +4,7 @@
 #include "base/event_queue.h"
 #include "wire/mad.h"
 
-/* Numbered as in Linux. */
+/* Numbered as the RDMA_CM_EVENT_ values of Linux and librdmacm. */
 enum cm_notice_type {
     CM_ADDRESS_RESOLVED = 0,
     CM_ADDRESS_ERROR = 1,

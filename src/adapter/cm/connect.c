@@ -9,13 +9,14 @@
 #include <errno.h>
 
 /*
- * Servers bind, announce their port, and only then listen. Between hosts they win that race. Here
- * the announcement often wakes the client on the server's own core, so we wait for them.
+ * Some servers bind, announce their port, and only then listen. Between hosts they are listening
+ * before the client's request arrives. Here the announcement often wakes the client on the server's
+ * own core, so a request for a port that was bound this recently is left to be retried.
  */
 #define TIME_TO_LISTEN (500 * MILLISECOND)
 
 enum {
-    DEFAULT_ACK_TIMEOUT = 17, /* 0.5 s, as in Linux */
+    DEFAULT_ACK_TIMEOUT = 17, /* 0.5 s: twice Linux's CMA_IBOE_PACKET_LIFETIME */
     MAX_BACKLOG = 1024,
     FLOW_LABEL_MASK = 0xfffff,
 };
@@ -42,6 +43,10 @@ int cm_id_bind(struct cm_id *id, const struct cm_address *address)
     return device ? cm_find_path(device, &address->ip, &address->ip, &id->path) : 0;
 }
 
+/*
+ * An unbound id is bound to the IPv4 wildcard, as in Linux's rdma_listen(). The backlog is limited
+ * as in ucma_listen().
+ */
 int cm_id_listen(struct cm_id *id, uint32_t backlog)
 {
     struct cm_address any = {.ip = wire_gid_from_ipv4(&(in_addr_t){0}), .family = AF_INET};
@@ -170,7 +175,7 @@ int cm_id_qp_attributes(struct cm_id *id, enum hca_qp_state state,
     if (!id->device)
         return -EINVAL;
 
-    /* Until there is a peer, the answer for any state is what INIT needs. */
+    /* Without a peer, every state gets INIT's attributes, as in Linux's rdma_init_qp_attr(). */
     if (!id->connection || id->type == HCA_UD) {
         *attributes = (struct hca_qp_attributes){.qkey = CM_QKEY, .pkey = WIRE_DEFAULT_PKEY};
         *mask =
@@ -223,6 +228,10 @@ int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *m
                                                                  : WIRE_REJ_INVALID_SERVICE;
     if (listener->type != connection->type && listener->type != HCA_QP_TYPES)
         return WIRE_REJ_INVALID_TRANSPORT;
+    /*
+     * With a full backlog the request gets no REJ, so that the peer retries. See Linux's
+     * ucma_connect_event_handler() and cm_destroy_id().
+     */
     if (listener->backlog == 0 || cm_id_create(NULL, listener->space, connection->type, &id) < 0)
         return -EAGAIN;
     if (cm_id_reserve_notices(id, CM_CONNECTION_NOTICES) < 0 ||
@@ -246,6 +255,7 @@ int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *m
     return 0;
 }
 
+/* The events and their statuses follow Linux's cma_ib_handler() and cma_sidr_rep_handler(). */
 void cm_id_take_event(struct cm_connection *connection, enum cm_event event,
                       const struct wire_cm *message)
 {
@@ -260,7 +270,7 @@ void cm_id_take_event(struct cm_connection *connection, enum cm_event event,
     bool has_timed_out = connection->has_given_up && event != CM_EVENT_TIMEWAIT_EXIT;
     int status = has_timed_out ? -ETIMEDOUT : message ? message->reason : 0;
 
-    /* As in Linux, a request has no events until it is accepted. */
+    /* As in Linux's ucma_event_handler(), a request has no events until it is accepted. */
     if (!id->user)
         return;
     if (event == CM_EVENT_LOOKUP_REPLY && status != WIRE_SIDR_VALID)

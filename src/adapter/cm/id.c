@@ -141,6 +141,10 @@ void cm_id_migrate(struct cm_id *id, struct cm_channel *channel)
     set_channel(id, channel);
 }
 
+/*
+ * Linux's rdma_set_reuseaddr(), rdma_set_afonly() and rdma_set_ack_timeout() say when each may be
+ * set.
+ */
 int cm_id_set_option(struct cm_id *id, enum cm_option option, int value)
 {
     switch (option) {
@@ -219,7 +223,10 @@ struct cm_notice *cm_id_take_notice(struct cm_channel *channel)
     return notice;
 }
 
-/* RoCE has no subnet administrator to ask: the group's GID is its IP address. */
+/*
+ * RoCE has no subnet administrator to ask: the group's GID is its IP address. See Linux's
+ * cma_iboe_set_mgid(), and rdma_join_multicast() for the checks.
+ */
 int cm_id_join(struct cm_id *id, const struct cm_address *address, struct cm_group **result)
 {
     struct wire_path path;

@@ -13,10 +13,10 @@
 /* A connection raises at most three notices: the answer, the disconnection, and TIMEWAIT_EXIT. */
 #define CM_CONNECTION_NOTICES 3
 
-/* The Q_Key of every datagram QP that an id manages. */
+/* The Q_Key of every datagram QP that an id manages: Linux's RDMA_UDP_QKEY. */
 #define CM_QKEY 0x01234567
 
-/* Part of the service id on the wire. */
+/* The port spaces, as Linux's RDMA_PS_ values. They are part of the service id on the wire. */
 enum cm_space {
     CM_SPACE_IPOIB = 0x2,
     CM_SPACE_TCP = 0x106,
@@ -54,7 +54,7 @@ struct cm_id {
     struct list port_node;
     struct list groups;
     struct list notices;       /* its own among the channel's */
-    struct list spare_notices; /* for what cannot be refused when memory is short */
+    struct list spare_notices; /* allocated ahead: see cm_id_reserve_notices() */
     uint64_t bound_at;
     uint32_t backlog; /* room for more requests */
 
@@ -101,7 +101,7 @@ int cm_id_join(struct cm_id *id, const struct cm_address *address, struct cm_gro
 void cm_group_leave(struct cm_group *group);
 struct cm_group *cm_group_find(uint32_t handle);
 
-/* In a child: every id lets go of what is the parent's. */
+/* In the child of a fork: every id forgets its port and connection, which stay the parent's. */
 void cm_ids_after_fork(void);
 
 /* connect.c: from an address to a connection. */

@@ -1,4 +1,4 @@
-/* Each port has a row in the fabric's roster, with an entry for each way in which it is held. */
+/* Each port has a row in the fabric's roster, with an entry for each process and set of terms. */
 #include "adapter/cm/ports.h"
 
 #include "adapter/cm/service.h"
@@ -10,7 +10,7 @@
 enum {
     FIRST_EPHEMERAL = 32768,
     EPHEMERAL_PORTS = 60999 - FIRST_EPHEMERAL + 1,
-    EPHEMERAL_PRIME = EPHEMERAL_PORTS / 8, /* so an odd stride below it visits every port */
+    EPHEMERAL_PRIME = EPHEMERAL_PORTS / 8, /* so an odd stride below it reaches every port */
     BUCKETS = 4096,
 };
 
@@ -23,7 +23,7 @@ enum {
     FLAG_BITS = 4,
 };
 
-/* This process's entry. Only ids that share the port can have one in common. */
+/* This process's entry in a port's row. Several ids use one only if they share the port. */
 struct cm_holding {
     struct list node, ids;
     uint32_t row, terms;
@@ -127,7 +127,10 @@ static struct cm_holding *find_holding(uint32_t row, uint32_t terms)
     return NULL;
 }
 
-/* Two who race may both step back. The later one then finds the way clear, so one of them wins. */
+/*
+ * Adds an entry, and then looks for a clash again. Two processes that race may both see a clash and
+ * withdraw. Both then try again, so one of them gets the port.
+ */
 static int enter_in_roster(uint32_t row, uint32_t terms)
 {
     for (;;) {
@@ -219,6 +222,7 @@ static int take_ephemeral(struct cm_id *id, uint32_t terms)
     return -EADDRNOTAVAIL;
 }
 
+/* Loopback counts as a wildcard, as in Linux's cma_any_addr(). */
 int cm_port_bind(struct cm_id *id)
 {
     const struct wire_gid *ip = &id->local.ip;

@@ -7,10 +7,13 @@
 /* Claims the id's local address, and picks its port if that is 0. Returns 0 or -errno. */
 int cm_port_bind(struct cm_id *id);
 
-/* Makes the id the port's only holder, as a listener must be. Returns 0 or -errno. */
+/*
+ * Makes the id the port's only holder, as a listener must be (Linux's rdma_listen()). Returns 0 or
+ * -errno.
+ */
 int cm_port_listen(struct cm_id *id);
 
-/* Says whether a wildcard leaves the other family to others. Returns 0 or -errno. */
+/* Sets whether a wildcard covers only its own address family. Returns 0 or -errno. */
 int cm_port_set_family_only(struct cm_id *id, bool is_family_only);
 
 /* Harmless on an id that has no port. */

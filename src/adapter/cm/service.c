@@ -61,7 +61,10 @@ static int ring_of(const struct cm_route *route)
     return route->peer < BY_NETWORK ? (int)route->peer : NETWORK;
 }
 
-/* Only a member that we are connected to is seen to die. */
+/*
+ * Names a member that is reached by the network. Its death is seen only if we also have a
+ * shared-memory connection to it; otherwise it counts as another host.
+ */
 static int watched_by_network(int member)
 {
     return shm_peer_of_member(&self.shard->shm, member) ? member + BY_NETWORK : NETWORK;
@@ -87,7 +90,7 @@ static void send_message(struct cm *cm, const struct cm_route *route, const stru
 
     (void)cm;
     log_message("sends", message);
-    /* What was delivered must be seen to complete before the peer hears of the end. */
+    /* ACKs go first, so that the peer's sends complete before it learns of the disconnection. */
     if (message->kind == WIRE_CM_DREQ || message->kind == WIRE_CM_DREP)
         hca_send_acks(&self.shard->hca);
     wire_cm_encode(message, mad);
@@ -95,7 +98,7 @@ static void send_message(struct cm *cm, const struct cm_route *route, const stru
         self.has_absent = self.is_absent[member] = true;
 }
 
-/* So that a breakpoint in one process does not time out the other. */
+/* An unread message is no timeout, so a breakpoint in one process does not fail the other. */
 static bool is_in_transit(struct cm *cm, const struct cm_route *route)
 {
     int member = ring_of(route);
@@ -288,7 +291,7 @@ static void member_left(struct shard_service *service, int member)
     shard_deadline_changed(self.shard);
 }
 
-/* Members learn of our end by themselves; other hosts must be told. */
+/* Members of the fabric notice our exit by themselves; other hosts must be told. */
 static void exiting(struct shard_service *service)
 {
     (void)service;

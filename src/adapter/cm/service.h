@@ -1,12 +1,29 @@
-/* The connection manager as a service of the host: it carries messages between QP1s. */
+/*
+ * This folder does for a process what Linux's rdma_cm does in the kernel (cma.c and ucma.c in
+ * drivers/infiniband/core; the comments name their functions, as of 6.12). It has ids (id.h), their
+ * event channels (channel.h), IP addresses (address.h) and ports (ports.h). The protocol is in
+ * mad/cm.h. This header joins that to the adapter: it is an agent on QP1, and a service of the
+ * first shard, and finds the member of the fabric that each message is for.
+ *
+ * Invariants:
+ *   - No two ids of a fabric hold a port on terms that clash, in whichever processes they are.
+ *   - The top bits of a communication id are a block of QP numbers, so an id leads to its member.
+ *   - A notice is allocated before the step that causes it, so no event is lost for lack of memory.
+ *   - When a member dies, every exchange with it ends as if it had released its ids.
+ *   - The child of a fork can only destroy the ids that it inherits, and sends nothing for them.
+ *
+ * The state is in static variables, and belongs to the process's one adapter. Callers hold that
+ * adapter's lock, and call cm_service_settle() before they release it.
+ */
 #pragma once
 
 #include "adapter/adapter.h"
 #include "adapter/cm/id.h"
 
 /*
- * Joins a host, if it has not yet. Every process must, since the network may give any of them a
- * message for another. A new host means a fork, and what was the parent's is let go.
+ * Attaches the service to a shard, unless it is attached there. Every process must, since the
+ * network may give any of them a message for another. A different shard means that the process has
+ * forked, so the parent's connections are forgotten.
  */
 void cm_service_attach(struct shard *shard);
 struct shard *cm_service_shard(void);

@@ -134,11 +134,14 @@ int xrc_find(struct shard *shard, const struct xrc_handle *handle, struct shard_
     *qp = &handle->entry->qp;
     if (handle->entry->is_ours)
         return 0;
-    /* It cannot have ended while we have it open, so it is on its way to a new owner. */
+    /* It cannot have ended while we have it open, so a new owner is taking it over. */
     return find_elsewhere(shard, number_of(handle->entry), qp) ? -EAGAIN : 0;
 }
 
-/* The owner marks a QP abandoned and then looks for claims; we claim and then look at the mark. */
+/*
+ * The owner marks a QP abandoned and then looks for claims. We claim and then look at the mark. So
+ * at least one of the two sees what the other did.
+ */
 static int check_opening(struct shard *shard, struct xrc_entry *entry, uint32_t domain)
 {
     struct shard_qp *qp = &entry->qp;
@@ -216,7 +219,7 @@ void xrc_close(struct shard *shard, struct xrc_handle *handle)
     if (find_elsewhere(shard, qpn, &proxy) || !atomic_load(&proxy->hca.shared->is_abandoned) ||
         is_claimed_by_another(shard, qpn))
         return;
-    /* It stops at once, however long its owner takes to free it. */
+    /* Reset it now, so that it takes no more packets while its owner has yet to free it. */
     shard_qp_modify(shard, proxy, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
     if (!shm_say_about_qp(shm_peer_of_number(&shard->shm, qpn), GREETING_XRC_CLOSED, qpn, 0))
         shm_say(shm_peer_of_number(&shard->shm, qpn), GREETING_XRC_CLOSED);
@@ -282,8 +285,7 @@ static void inherit_block(struct shm_peer *dead, uint32_t block)
     struct shard *shard = dead->base.route->shard;
 
     if (numbers_adopt_block(shard, block)) {
-        shm_peer_of_number(&shard->shm,
-                           block * FABRIC_BLOCK_SIZE); /* to learn of the heir's death in turn */
+        shm_peer_of_number(&shard->shm, block * FABRIC_BLOCK_SIZE); /* watch the new owner */
         return;
     }
     for (uint32_t qpn = block * FABRIC_BLOCK_SIZE; qpn < (block + 1) * FABRIC_BLOCK_SIZE; qpn++) {

@@ -8,14 +8,14 @@
 
 #include <stdlib.h>
 
-/* Each new proxy looks at so many old ones, so those of ended QPs cannot pile up. */
+/* Creating a proxy checks this many old ones, so that those of ended QPs cannot pile up. */
 #define SWEEP_STEP 2
 
 struct proxy {
     struct shard_qp qp;
     struct interval number;
     struct list node;            /* among all */
-    struct shm_peer *owner;      /* NULL between its death and the first word from its heir */
+    struct shm_peer *owner;      /* NULL from its death until we hear from the next owner */
     struct hca_qp_shared orphan; /* the QP's state during that time */
 };
 

@@ -1,8 +1,9 @@
 /*
  * XRC across processes. A receive QP's packets arrive at the process that made it, but only the
  * process that has the SRQ can execute them. So the owner relays each packet there, where a *proxy*
- * responder works on the owner's published QP state and answers the requester itself. When the SRQ
- * changes process, packets are held until the last executor has taken in and answered its own.
+ * responder works on the owner's published QP state and answers the requester itself. When a packet
+ * is for another process than the one before, it is held until that earlier *executor* has taken in
+ * and answered all its packets.
  */
 #include "adapter/xrc/xrc.h"
 #include "base/clock.h"
@@ -133,7 +134,7 @@ void xrc_receive(struct shard_qp *qp, const struct wire_packet *packet,
         xrc_reset_responder(qp);
         route_qp(qp);
     }
-    /* Its executor gets no path, and so could not check the source. */
+    /* Check the packet here, since the executor gets no path and cannot check the source. */
     if (!hca_admits(&qp->hca, packet, path))
         return;
 

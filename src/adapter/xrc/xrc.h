@@ -1,4 +1,20 @@
-/* XRC receive QPs across processes: what the files of this folder call in each other. */
+/*
+ * XRC receive QPs across processes. Any process of a domain may open such a QP, and the SRQ that a
+ * packet names may be in any of them. The QP's *owner* is the process that its number leads to. It
+ * relays each packet to the SRQ's process (relay.c), where a *proxy* responder executes it
+ * (proxy.c). handles.c tracks who has the QP open. Faces use the functions in adapter/adapter.h;
+ * this header has the rest.
+ *
+ * Invariants:
+ *   - Only one responder executes a QP's packets at a time, and in their order of arrival.
+ *     tests/models/xrc_relay.pml checks this.
+ *   - A QP lives as long as any process has a handle to it. If its owner dies, one of those
+ *     processes becomes the owner.
+ *   - After a reset, the proxies and held packets of the QP's earlier life are dropped.
+ *
+ * Callers hold their own adapter's lock. No lock spans processes: they agree through the QP's
+ * published state, the fabric's roster and the order of the rings.
+ */
 #pragma once
 
 #include "adapter/route.h"
@@ -20,14 +36,14 @@ struct shard_qp *xrc_proxy(struct shm_peer *owner, uint32_t qpn);
 void xrc_receive_relayed(struct shm_peer *owner, const struct wire_packet *packet);
 void xrc_detach_proxies(struct shm_peer *owner);
 
-/* Has a QP that is ours now go on where its proxy was. */
+/* Moves the proxy's responder state into a QP that we have taken over. */
 void xrc_succeed_proxy(struct shard_qp *qp);
 
 /* handles.c: who has a QP open, and where it lives. */
 bool xrc_is_open(struct shard *shard, uint32_t qpn);
 void xrc_take_event(struct shard *shard, uint32_t qpn, unsigned event);
 
-/* Ends a QP of ours, or with 0 each, if its last handle in another process has gone. */
+/* Ends an abandoned QP of ours if no other process has it open. A `qpn` of 0 checks them all. */
 void xrc_end_abandoned(struct shard *shard, uint32_t qpn);
 
 /* Takes over the QPs of a member that has died, if we have any of them open. */

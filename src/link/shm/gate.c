@@ -14,7 +14,7 @@
 
 enum {
     COPYING = 1 << 0,
-    CLOSED = 1 << 1, /* no copy may start, lest it be zeroed halfway through its set-up */
+    CLOSED = 1 << 1, /* no copy may start: the owner may be zeroing the iovec */
 };
 
 /* A running copy ends within microseconds; only after this many yields is /proc worth a look. */
@@ -46,7 +46,7 @@ static long copy_between(pid_t process, bool writing, const struct iovec *local,
     return copied;
 }
 
-/* Reading: the last word is local, so it is the local list that needs a piece for it. */
+/* In a read the last word lands here, so the local list gets a separate piece for it. */
 static long read_last_word_last(const struct gate_copy *copy, const struct iovec *remote)
 {
     struct iovec local[copy->local_count + 1], *last = &local[copy->local_count - 1];
@@ -103,7 +103,7 @@ int gate_copy(struct gate *gate, const struct gate_copy *copy)
     long copied = -EAGAIN;
 
     if (atomic_load(&gate->state) != idle)
-        return -EBUSY; /* the owner may be stopped in there: packets can wait for it */
+        return -EBUSY; /* the owner may be stopped with the gate closed, so use packets */
     if (!this_thread)
         this_thread = gettid();
     gate->thread = this_thread;
@@ -182,7 +182,7 @@ uint32_t gate_mapped_length(const struct gate *gate)
 
 void gate_cut(struct gate *gate)
 {
-    /* Last word first: without the body, it would be filled from the wrong bytes. */
+    /* Zero the last word's piece first. Left alone, it would be filled from the body's bytes. */
     __atomic_store_n(&gate->remote[1].iov_len, 0, __ATOMIC_SEQ_CST);
     __atomic_store_n(&gate->remote[0].iov_len, 0, __ATOMIC_SEQ_CST);
 }
@@ -195,7 +195,9 @@ bool gate_revoke(struct gate *gate, pid_t copier, uint32_t key, uint32_t qpn)
         return false;
     if ((atomic_fetch_or(&gate->state, CLOSED) & COPYING) &&
         (qpn ? gate->qpn == qpn : gate->key == key)) {
-        /* A running copy may finish. One that is stopped is cut, and may have continued just then.
+        /*
+         * A running copy may finish. A stopped one is cut, and then awaited again, since it may
+         * have resumed just before the cut.
          */
         await_running_copy(gate, copier);
         if (is_copying(gate)) {

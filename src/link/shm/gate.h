@@ -37,7 +37,10 @@ bool gate_revoke(struct gate *gate, pid_t copier, uint32_t key, uint32_t qpn);
 void gate_close(struct gate *gate, pid_t copier);
 void gate_open(struct gate *gate);
 
-/* At a closed gate: the length of a stopped memcpy, or 0; and calling off a stopped copy. */
+/*
+ * For a closed gate. The first gives the length of a stopped memcpy, or 0. *Cutting* cancels a
+ * stopped copy, by zeroing its iovec.
+ */
 uint32_t gate_mapped_length(const struct gate *gate);
 void gate_cut(struct gate *gate);
 bool gate_is_cut(const struct gate *gate);
@@ -45,7 +48,7 @@ bool gate_is_cut(const struct gate *gate);
 /* Whether the kernel lets us copy, and `process` is the one that has this cookie at `address`. */
 bool gate_probe(pid_t process, uint64_t address, uint64_t cookie);
 
-/* By a signal or a debugger. */
+/* Whether a signal or a debugger has stopped the process. */
 bool gate_process_is_stopped(pid_t process);
 
 /* Names our pid namespace; 0 if /proc does not show it, so that we could not revoke. */

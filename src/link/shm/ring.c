@@ -3,9 +3,9 @@
 #include <errno.h>
 
 /*
- * A slot's body is an optional ACK, then a packet's headers, then its *tail*: a path or a loan if
- * it has one, and the payload. A tail that does not fit is in the data area, and its place stands
- * here.
+ * A slot's body is an optional ACK, then a packet's headers, then its *tail*: a path or a reference
+ * if it has one, and the payload. A tail that does not fit is in the data area, and the slot holds
+ * its offset and size.
  */
 enum {
     HAS_ACK = 1 << 0,
@@ -44,7 +44,7 @@ static void see_consumer(struct ring_producer *producer)
     uint32_t consumed = atomic_load(&producer->ring->consumed);
 
     if (consumed - producer->consumed - 1 >= producer->produced - producer->consumed)
-        return; /* no news, or nonsense */
+        return; /* unchanged, or out of range */
     producer->consumed = consumed;
     producer->data_consumed = producer->data_produced_by[(consumed - 1) % RING_SLOTS];
 }
@@ -101,7 +101,7 @@ static uint32_t claim_data(struct ring_producer *producer, uint32_t size)
 {
     uint32_t position = next_data_position(producer, size);
 
-    /* Light traffic starts over whenever the ring is empty, and so leaves most pages untouched. */
+    /* An empty ring goes back to the start of the data area, so light traffic touches few pages. */
     if (position / RING_MAX_BURST != (position + size) / RING_MAX_BURST &&
         ring_has_passed(producer, producer->produced))
         position = producer->data_consumed = ALIGN_UP(position, RING_DATA_SIZE);
@@ -109,7 +109,9 @@ static uint32_t claim_data(struct ring_producer *producer, uint32_t size)
     return position % RING_DATA_SIZE;
 }
 
-/* The line is in the consumer's cache since the last lap, and a store would wait to get it. */
+/*
+ * The cache line is in the consumer's cache since the last lap, and a store would wait to get it.
+ */
 static void prefetch_for_writing(const void *line)
 {
 #ifdef __x86_64__
@@ -195,7 +197,7 @@ static void copy_small(uint8_t *to, const uint8_t *from, size_t length)
     for (size_t i = 0; i + word < length; i += word) {
         memcpy(to + i, from + i, word);
         atomic_signal_fence(
-            memory_order_seq_cst); /* or the compiler makes that call of this loop */
+            memory_order_seq_cst); /* or the compiler turns this loop into memcpy() */
     }
     memcpy(to + length - word, from + length - word, word);
 }

@@ -42,10 +42,13 @@ int ring_send(struct ring_producer *producer, const struct wire_packet *packet,
               unsigned piece_count);
 void ring_flush(struct ring_producer *producer);
 
-/* Takes the next slot's line from a consumer that spins on it, while the packet is being made. */
+/* Prefetches the next slot's cache line, which the consumer spins on, while a packet is built. */
 void ring_expect_send(struct ring_producer *producer);
 
-/* The same, faster, for a connected QP's packet that fits a slot. Otherwise it does nothing. */
+/*
+ * A faster ring_send() for a connected QP's packet that fits a slot. If it returns false, it has
+ * done nothing.
+ */
 bool ring_send_small(struct ring_producer *producer, const struct wire_packet *packet,
                      uint16_t target, const struct iovec *pieces, unsigned piece_count);
 

@@ -61,7 +61,7 @@ void spill_receive(struct spill *spill, const struct ring_consumer *ring, link_d
         struct wire_packet packet;
 
         memcpy(&record, spill->bytes + at, sizeof(record));
-        /* It is at most a ring's length ahead; anything else is behind. */
+        /* Stop at a record whose turn has not come. That is at most one ring's length ahead. */
         if (record.after - ring->consumed - 1 < RING_SLOTS)
             break;
         at += sizeof(record);

@@ -31,7 +31,7 @@ static void append(struct udp_filter *filter, const struct sock_filter *code, si
 
 void udp_filter_begin(struct udp_filter *filter)
 {
-    /* Jumps count the instructions to skip. Every way but a probe's leaves the key loaded. */
+    /* Jumps count the instructions to skip. Every branch but a probe's leaves the key loaded. */
     const struct sock_filter find_key[] = {
         LOAD(BPF_B, 0),
         IF_EQUAL(UDP_PROBE_OPCODE, 0, 2),

@@ -23,7 +23,7 @@ struct udp_filter {
     struct sock_filter code[2 * UDP_FILTER_MAX_KEYS + 32];
 };
 
-/* The key of a block is its number. This one has the port space and the port. */
+/* The key of a service has its port space and port. The key of a block is just its number. */
 static inline uint32_t udp_service_key(uint64_t service_id)
 {
     return 1U << 30 | (service_id & ((1U << 30) - 1));

@@ -71,7 +71,7 @@ static void add_control(struct msghdr *header, int level, int type, const void *
     header->msg_controllen += CMSG_SPACE(size);
 }
 
-/* Zero is left to the kernel: its default hop limit, and no class or label. */
+/* A field of 0 is omitted, so the kernel uses its default hop limit, and no class or label. */
 static void add_field(struct msghdr *header, int level, int type, uint32_t value)
 {
     if (value)
@@ -86,7 +86,8 @@ static uint16_t segment_size_of(const struct udp_train *train)
 
 /*
  * For more than one control message the kernel allocates memory, which is a twentieth of a small
- * message's latency. So a segment size that train after train has becomes the socket's option.
+ * message's latency. So when many trains in a row have the same segment size, it is set as a socket
+ * option instead.
  */
 void udp_lane_expect(const struct udp_train *train)
 {

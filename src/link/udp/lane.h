@@ -1,4 +1,4 @@
-/* A sending socket, and how a train of packets is put to it. */
+/* A sending socket, and the messages that give it a train of packets (see sender.h). */
 #pragma once
 
 #include "link/udp/sender.h"
@@ -17,7 +17,7 @@ struct udp_lane {
     unsigned streak; /* of trains with the latest segment size */
 };
 
-/* Its packets have one size, but that the last may be shorter. */
+/* A train's packets all have one size, except that the last may be shorter. */
 struct udp_train {
     struct wire_envelope envelope;
     uint32_t block, flow_label;

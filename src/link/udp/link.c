@@ -15,7 +15,7 @@
 #define BUSY_INTERFACE_WAIT (100 * MICROSECOND)
 /* After this long without a packet, polls stop costing a system call. */
 #define QUIET_TIME (20 * MILLISECOND)
-/* How long the thread watches the socket in spite of a lease, once a poller has let a peer down. */
+/* How long the thread watches the socket in spite of a lease: see choose_reader(). */
 #define DISTRUST_TIME (200 * MILLISECOND)
 
 /* How long the thread waits awake for the rest of a message. Waking it costs the sender more. */
@@ -24,7 +24,7 @@
 /* More than a socket can hold, so that only a flood ends catching up early. */
 #define MAX_WAITING_BATCHES 8192
 
-/* A poller cannot afford to ask about its sockets at each packet: see udp_socket_is_ours(). */
+/* How often a poller checks that its sockets are still ours: see udp_socket_is_ours(). */
 #define DOUBT_INTERVAL (200 * MICROSECOND)
 
 #define PEER_BUCKETS 1024
@@ -197,7 +197,11 @@ static bool receive(struct link *link, unsigned budget)
                  (udp_socket_is_ours(&udp->steering.socket) && udp_receiver_fill(udp->receiver) &&
                   udp_receiver_next(udp->receiver, &arrival));
 
-    /* What a poller leaves in the batch does not use up its receives; nobody else may leave any. */
+    /*
+     * A poller stops at its budget, so that unreliable messages do not use up the receives before
+     * the program posts more. Any other caller must empty the batch, since nothing would wake it
+     * for the rest.
+     */
     for (bool more = found; more; more = udp_receiver_next(udp->receiver, &arrival)) {
         take(udp, &arrival);
         if (arrival.verdict != UDP_GOOD)

@@ -189,6 +189,6 @@ bool udp_receiver_next(struct udp_receiver *receiver, struct udp_arrival *arriva
     arrival->path = &receiver->path;
     arrival->verdict = judge(&receiver->envelope, arrival);
     receiver->at += arrival->size;
-    receiver->envelope.ipv4_id++; /* the likeliest for the next of a train */
+    receiver->envelope.ipv4_id++; /* the likely id of the train's next packet */
     return true;
 }

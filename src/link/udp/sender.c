@@ -181,7 +181,7 @@ void udp_withdraw(struct udp_sender *sender, const struct wire_gid *address, uin
     sender->train_count = kept;
 }
 
-/* The last train, if it goes this way and takes more packets. */
+/* The last train, if it has this path and takes more packets. */
 static struct udp_train *open_train(struct udp_sender *sender, const struct wire_path *path,
                                     uint32_t block)
 {

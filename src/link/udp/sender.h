@@ -32,7 +32,7 @@ void udp_sender_destroy(struct udp_sender *sender);
 int udp_send(struct udp_sender *sender, const struct wire_path *path,
              const struct wire_packet *packet, const struct iovec *pieces, unsigned piece_count);
 
-/* Takes the reliable requests for a QP out of what a busy interface has left in the batch. */
+/* Removes a QP's reliable requests from the batch, where a busy interface may have left them. */
 void udp_withdraw(struct udp_sender *sender, const struct wire_gid *address, uint32_t qpn);
 
 /* Sends the batch. Returns false if the interface is busy, and some is left for the next call. */

@@ -31,8 +31,8 @@ int udp_socket_open(struct udp_socket *udp, unsigned interface);
 void udp_socket_close(struct udp_socket *udp);
 
 /*
- * Whether the program has not put a socket of its own at this number. Finding out takes a system
- * call, so a yes holds until the owner next calls udp_sockets_doubt().
+ * Whether the descriptor is still our socket: the program may have closed it and reused the number.
+ * Checking takes a system call, so a yes holds until the next udp_sockets_doubt().
  */
 bool udp_socket_is_ours(struct udp_socket *udp);
 void udp_sockets_doubt(void);

@@ -138,7 +138,8 @@ static int open_table(struct udp_steering *steering, const char *path)
 
     if (table == MAP_FAILED)
         return -errno;
-    madvise(table, sizeof(struct udp_table), MADV_DONTFORK); /* or a child would hide our end */
+    /* A child would delay the close event. */
+    madvise(table, sizeof(struct udp_table), MADV_DONTFORK);
     steering->table = table;
     atomic_compare_exchange_strong(&steering->table->secret, &unset, secret);
     return 0;
@@ -199,7 +200,7 @@ static int bind_port(struct udp_steering *steering)
 {
     int error = try_to_bind(steering);
 
-    /* The holder may be one of ours that is only just starting, or dying. */
+    /* The port may be held by a process of this fabric that is just starting, or dying. */
     for (int i = 1; i < BIND_ATTEMPTS && error == -EADDRINUSE; i++) {
         usleep(BIND_PAUSE_MICROSECONDS);
         error = try_to_bind(steering);
@@ -298,7 +299,7 @@ bool udp_steering_take_probe(struct udp_steering *steering, const uint8_t *bytes
     int32_t newer = survey - steering->survey;
     unsigned believed = steering->seat->socket_index;
 
-    /* A probe for an index past the last lands anywhere, so the lowest of a survey is the truth. */
+    /* A probe for an index past the last lands anywhere, so the lowest that we get is our index. */
     if (newer < 0 || (newer == 0 && index >= believed))
         return true;
     steering->survey = survey;

@@ -2,7 +2,7 @@
  * Port 4791, shared by the processes of a fabric.
  *
  * Each process has a socket in one SO_REUSEPORT group, and a *seat* in a shared table, where it
- * lists its keys (see udp_filter.h) and its socket's index in the group. Whoever changes the table
+ * lists its keys (see filter.h) and its socket's index in the group. Whoever changes the table
  * gives the kernel a new filter. No step waits for another process, which might be stopped.
  *
  * The kernel tells nobody an index, and when a socket closes it moves the last one into the gap. So
