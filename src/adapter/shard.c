@@ -192,6 +192,7 @@ void shard_prepare_exit(struct shard *shard)
 
     hca_send_acks(&shard->hca);
     hca_run(&shard->hca);
+    progress_flush_network(shard); /* ending a flow would withdraw its queued requests */
     for (uint32_t cursor = 0; (qp = shard_qp_next(shard, &cursor));)
         qp_send_last_answers(qp);
     list_for_each (node, &shard->services)

@@ -23,8 +23,8 @@ struct shard_qp {
     int awaited_member;      /* a peer that lives, but cannot be met just now; or -1 */
     pid_t ended_peer;        /* the process that its peer was in, once that has ended */
     uint32_t groups;         /* how many multicast groups it is attached to */
-    struct xrc_relay *relay; /* see xrc/relay.c */
     bool is_proxy;           /* for an XRC receive QP of another member */
+    struct xrc_relay *relay; /* see xrc/relay.c */
 };
 
 /* Something with timers that runs beside the engine: the connection manager, the injector. */

@@ -240,12 +240,13 @@ ASSERT_SIZE(port_counters, 272);
 ASSERT_SIZE(udp_seat, 1024);
 ASSERT_SIZE(udp_table, 32 + UDP_MAX_SEATS * 1024);
 ASSERT_SIZE(wire_path, 60);
-ASSERT_SIZE(hca_qp_shared, 4 * CACHE_LINE + CACHE_LINE);
+ASSERT_SIZE(hca_qp_shared, 4 * CACHE_LINE);
+_Static_assert(offsetof(struct hca_qp_shared, gauges) >= 3 * CACHE_LINE, "peers read that line");
 ASSERT_SIZE(hca_key, 64);
 ASSERT_SIZE(shard_status, 3 * LINE_PAIR);
 ASSERT_SIZE(queue_gauges, CACHE_LINE);
 ASSERT_SIZE(tables,
-            20096 + TABLES_MAX_NUMBERS * 320 + TABLES_MAX_KEYS * 64 + TABLES_MAX_QUEUES * 64);
+            20096 + TABLES_MAX_NUMBERS * 256 + TABLES_MAX_KEYS * 64 + TABLES_MAX_QUEUES * 64);
 ASSERT_SIZE(ring_slot, CACHE_LINE);
 ASSERT_SIZE(ring, 2 * LINE_PAIR + RING_SLOTS * CACHE_LINE + RING_DATA_SIZE);
 ASSERT_SIZE(spill, LINE_PAIR + SPILL_SIZE);

@@ -65,8 +65,8 @@ struct hca_qp_shared {
     uint8_t last_status;            /* of the latest completion that failed, flushes aside */
     struct hca_diagnosis diagnosis; /* the latest */
 
-    /* On a cache line of their own, which peers never read. */
-    _Alignas(CACHE_LINE) struct hca_qp_gauges gauges;
+    /* They change with every request, so they are past the cache lines that peers keep reading. */
+    struct hca_qp_gauges gauges;
 };
 
 enum hca_access {

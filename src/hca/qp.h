@@ -35,13 +35,13 @@ enum hca_timer_kind { HCA_TIMER_OFF, HCA_TIMER_ACK, HCA_TIMER_RNR, HCA_TIMER_HEL
 /* A congestion window, in packets, for lossy routes. */
 struct hca_pacing {
     uint16_t window, threshold;
-    uint32_t credit;      /* packets acknowledged since the window grew */
-    uint32_t wary;        /* packets to acknowledge before the last loss is forgotten */
+    uint32_t credit;     /* packets acknowledged since the window grew */
+    uint32_t wary;       /* packets to acknowledge before the last loss is forgotten */
+    uint32_t timed : 31; /* packets to acknowledge before the timed round trip ends */
+    uint32_t is_timing : 1;
     uint64_t probe_delay; /* until a silent loss is assumed */
     uint64_t round_trip;  /* smoothed; 0 until one has been timed */
     uint64_t timed_since;
-    uint32_t timed; /* packets to acknowledge before that round trip ends */
-    bool is_timing;
 };
 
 /* A shared congestion window: see congestion.h. */
@@ -69,22 +69,24 @@ struct hca_requester {
     bool draining;
     bool recovering;    /* has gone back for a loss, and seen no progress since */
     bool plain_packets; /* no direct copy or reference until the oldest request completes */
-    uint64_t expires;   /* when the timer runs out; it may fire earlier, to probe */
-    struct hca_pacing pacing;
 
     /* For an owner that injects faults. */
-    uint32_t examined;       /* one past the last request that it has seen */
     uint8_t injected_status; /* if not 0, the status of a malformed request */
+    uint32_t examined;       /* one past the last request that it has seen */
+
+    uint64_t expires; /* when the timer runs out; it may fire earlier, to probe */
+    struct hca_pacing pacing;
 };
 
 /* A READ or atomic that the responder accepted, kept to be answered again. */
 struct hca_response {
-    uint32_t first_psn, psn_count; /* of the original request */
-    uint32_t psn;                  /* where this answer starts */
+    uint32_t first_psn;      /* of the original request */
+    uint32_t psn_count : 30; /* packed, since every QP has room for many responses */
+    uint32_t is_atomic : 1;
+    uint32_t has_begun : 1;
     uint32_t key, pd;
-    uint32_t length, sent;
-    bool is_atomic;
-    uint64_t address; /* or an atomic's result */
+    uint32_t psn, length; /* of what has yet to be sent, as is a READ's address */
+    uint64_t address;     /* or an atomic's result */
 };
 
 struct hca_responder {

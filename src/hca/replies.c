@@ -66,15 +66,14 @@ void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate)
                 return;
             /* A stale duplicate must not skip what has yet to be sent for the first time. */
             if ((responder->unanswered & 1U << slot) &&
-                psn_is_before(psn_add(response->psn, response->sent / qp_attributes(qp)->mtu),
-                              duplicate->psn))
+                psn_is_before(response->psn, duplicate->psn))
                 return;
             response->psn = duplicate->psn;
             response->address = duplicate->address;
             response->key = duplicate->rkey;
             response->length = duplicate->dma_length;
         }
-        response->sent = 0;
+        response->has_begun = false;
         owe_response(qp, slot);
         return;
     }
@@ -138,14 +137,13 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
         {WIRE_READ_RESPONSE_FIRST, WIRE_READ_RESPONSE_ONLY},
     };
     struct hca_response *response = &qp->responder.responses[slot];
-    uint32_t mtu = qp_attributes(qp)->mtu, left = response->length - response->sent;
-    uint32_t psn = psn_add(response->psn, response->sent / mtu);
+    uint32_t mtu = qp_attributes(qp)->mtu, left = response->length, psn = response->psn;
     struct hca_key_use use = {
         .key = response->key,
         .pd = response->pd,
         .qpn = qp->shared->qpn,
         .right = HCA_REMOTE_READ,
-        .address = response->address + response->sent,
+        .address = response->address,
         .length = MIN(left, MAX(qp->route->max_burst, mtu)),
     };
     struct wire_packet packet;
@@ -162,7 +160,8 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
     bool is_last = use.length == left;
 
     begin_reply(qp, &packet,
-                response->is_atomic ? WIRE_ATOMIC_ACK : read_operations[!response->sent][is_last],
+                response->is_atomic ? WIRE_ATOMIC_ACK
+                                    : read_operations[!response->has_begun][is_last],
                 psn);
     packet.original = response->address;
     packet.length = use.length;
@@ -173,10 +172,14 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
     if (error)
         return error;
     turn_spend(budget, use.length);
-    response->sent += use.length;
     if (is_last) {
         qp->responder.unanswered &= ~(1U << slot);
         qp->responder.never_answered &= ~(1U << slot);
+    } else {
+        response->has_begun = true;
+        response->psn = psn_add(psn, use.length / mtu);
+        response->address += use.length;
+        response->length -= use.length;
     }
     return 0;
 }

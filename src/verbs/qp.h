@@ -18,7 +18,7 @@ struct qp {
         struct ibv_qp_ex ex;
     };
     /* Later releases of verbs.h add operations here. */
-    void *later_operations[8];
+    void *later_operations[4];
 
     struct shard *shard;
     enum hca_qp_type type;
