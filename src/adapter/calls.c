@@ -10,6 +10,7 @@
 #define YIELD_TIME (200 * MICROSECOND)
 
 #define POLLS_PER_CLOCK 16 /* how often a poller reads the clock */
+#define LONG_COPY       (32U << 10)
 
 void shard_enter(struct shard *shard)
 {
@@ -53,12 +54,34 @@ void shard_leave(struct shard *shard)
     favoured_lock_release(shard->lock);
 }
 
+/*
+ * A program that posts long copies does not poll for milliseconds, and leaves the lock no gap for
+ * the thread. So such a post does a poll's work too, and keeps the lease.
+ */
+static OUT_OF_LINE void poll_after_copy(struct shard *shard)
+{
+    if (!lease_is_held(shard))
+        return;
+    lease_credit_poll(shard);
+    progress_work(shard, THREAD_BUDGET);
+    hca_send_acks(&shard->hca);
+    if (++shard->progress.polls_since_clock >= POLLS_PER_CLOCK) {
+        shard->progress.polls_since_clock = 0;
+        progress_advance(shard, clock_now());
+    }
+}
+
 OUT_OF_LINE void shard_post(struct shard *shard, struct shard_qp *qp)
 {
+    const struct port_counters *counters = qp->hca.counters;
+    uint64_t copied = counters->direct_bytes;
+
     if (unlikely(shard->posted))
         shard->posted(qp);
     hca_send_acks(&shard->hca); /* first, so that an ACK shares its slot with a reply */
     hca_qp_doorbell(&qp->hca);
+    if (unlikely(counters->direct_bytes - copied >= LONG_COPY))
+        poll_after_copy(shard);
 }
 
 void shard_expect_post(struct shard_qp *qp)
@@ -70,7 +93,7 @@ void shard_expect_post(struct shard_qp *qp)
 void shard_post_one(struct shard *shard, struct shard_qp *qp, uint32_t index,
                     const struct hca_send *send)
 {
-    if (unlikely(shard->posted)) {
+    if (unlikely(shard->posted || send->length >= LONG_COPY)) {
         shard_post(shard, qp);
         return;
     }

@@ -70,6 +70,11 @@ void lease_restart_count(struct shard *shard)
                           memory_order_relaxed);
 }
 
+void lease_credit_poll(struct shard *shard)
+{
+    atomic_fetch_sub_explicit(&shard->progress.lease_heartbeat, 2, memory_order_relaxed);
+}
+
 void lease_set(struct shard *shard, bool is_leased)
 {
     if (shard->owner.is_leased != is_leased)

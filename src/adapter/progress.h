@@ -29,6 +29,7 @@ bool progress_work(struct shard *shard, unsigned budget);
 /* Whether the program has polled enough since the count began, for so many times LEASE_TIME. */
 bool lease_is_earned(const struct shard *shard, unsigned stretch);
 void lease_restart_count(struct shard *shard);
+void lease_credit_poll(struct shard *shard); /* for a call that did the same work */
 void lease_set(struct shard *shard, bool is_leased);
 
 /* Asks for doorbells. Returns whether a packet slipped in before, and so will ring none. */

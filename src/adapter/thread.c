@@ -124,7 +124,7 @@ static void *run_thread(void *argument)
         favoured_lock_acquire(shard->lock);
         watch_dispatch(watches, &batch);
         timeout = take_turn(shard, is_lease_check);
-        /* The lock is not fair: between busy passes, stand back if the program wants it. */
+        /* Between busy passes, stand back if the program wants the lock. */
         if (!timeout && favoured_lock_is_wanted(shard->lock))
             timeout = STAND_BACK;
         batch.removals = watches->removals;

@@ -11,6 +11,9 @@
 /* Ending a favour costs some microseconds. A streak this long has saved more than that. */
 enum { STREAK_FOR_FAVOUR = 8192 };
 
+/* A waiter may be overtaken for this long. Handing over at once would make every thread sleep. */
+#define PATIENCE (200 * MICROSECOND)
+
 void favoured_lock_enable(struct favoured_lock *lock)
 {
     lock->is_enabled =
@@ -45,11 +48,28 @@ static bool end_favour(struct favoured_lock *lock, uint64_t deadline)
     return true;
 }
 
+/*
+ * A thread that posts one long copy after another has the lock again before a waiter has woken. So
+ * a waiter that is out of patience shuts the turnstile, and newcomers stay behind it.
+ */
+static void wait_in_turn(struct favoured_lock *lock)
+{
+    if (unlikely(lock_is_held(&lock->turnstile))) {
+        lock_acquire(&lock->turnstile);
+        lock_release(&lock->turnstile);
+    }
+    if (likely(lock_try(&lock->plain)) || lock_wait_until(&lock->plain, clock_now() + PATIENCE))
+        return;
+    lock_acquire(&lock->turnstile);
+    lock_acquire(&lock->plain);
+    lock_release(&lock->turnstile);
+}
+
 void favoured_lock_acquire_plain(struct favoured_lock *lock)
 {
     const void *self = __builtin_thread_pointer();
 
-    lock_acquire(&lock->plain);
+    wait_in_turn(lock);
     atomic_store_explicit(&lock->holder, self, memory_order_relaxed);
     if (atomic_load_explicit(&lock->is_favouring, memory_order_relaxed))
         end_favour(lock, TIME_NEVER);

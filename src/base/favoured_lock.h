@@ -18,6 +18,7 @@ struct favoured_lock {
     atomic_bool favourite_is_inside;
     atomic_bool is_enabled;
     struct lock plain;
+    struct lock turnstile;        /* held by a thread that has waited too long for `plain` */
     _Atomic(const void *) holder; /* of the plain lock */
     const void *last_holder;
     unsigned streak;

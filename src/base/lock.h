@@ -23,6 +23,11 @@ static inline bool lock_is_wanted(const struct lock *lock)
     return atomic_load_explicit(&lock->waiters, memory_order_relaxed);
 }
 
+static inline bool lock_is_held(const struct lock *lock)
+{
+    return atomic_load_explicit(&lock->state, memory_order_relaxed);
+}
+
 static inline void cpu_relax(void)
 {
 #if defined(__x86_64__) || defined(__i386__)

@@ -12,9 +12,9 @@ unit_tests = {
   'timers': [base],
   'udp': [link],
 }
-# It starts threads and a fabric, which an emulator of another CPU cannot be relied on for.
+# These start threads or a fabric, which an emulator of another CPU cannot be relied on for.
 if get_option('products')
-  unit_tests += {'shards': [adapter]}
+  unit_tests += {'favoured_lock': [base], 'shards': [adapter]}
 endif
 
 cmocka = dependency('cmocka', required: get_option('test_libraries'), disabler: true)
