@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from options import parse_with_common_options
-from programs import MIB, Failure, Machine, Program, Unit, baseline, perftest, ucx
+from programs import (MIB, Failure, Machine, Program, Unit, allreduce, baseline, own, perftest,
+                      ucx)
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Row:
     name: str
     unit: Unit
     ours: Program
-    peer: Program
+    peer: Program | None  # without one, the goal is for the figure itself
     goal: float  # for ours / peer: at most for latency, at least otherwise
 
     def reaches_goal(self, ratio: float) -> bool:
@@ -45,6 +46,25 @@ ROWS = [
         ucx("tag_bw", MIB, 3000, "posix,self"), 1.0),
     Row("event-lat", Unit.LATENCY, perftest("ib_send_lat -e", 8, 10_000),
         baseline("eventfd", 10_000), 2.5),
+    *(Row(f"{operation}-rate", Unit.RATE, perftest(f"ib_{operation}_bw", 8, 200_000),
+          ucx("tag_bw", 8, 1_000_000), goal)
+      for operation, goal in (("write", 1.0), ("read", 0.5), ("atomic", 0.5))),
+    *(Row(f"{operation}-lat", Unit.LATENCY, perftest(f"ib_{operation}_lat", 8, 50_000),
+          ucx("tag_lat", 8, 200_000), goal)
+      for operation, goal in (("read", 2.5), ("atomic", 3.0))),
+    Row("write-polled", Unit.LATENCY, own("patterns write-ping-pong"),
+        ucx("tag_lat", 8, 200_000), 1.0),
+    Row("late-write", Unit.LATENCY, own("patterns late-write"), None, 200),
+    *(Row(name, Unit.LATENCY, own(f"patterns {pattern} 64"), own(f"patterns {pattern} 0"), 1.1)
+      for name, pattern in (("idle-poll", "empty-poll"), ("idle-send-lat", "send-latency"))),
+    *(Row(name, Unit.RATE, own(f"threads {mode} {count}"), own(f"threads {mode} 1"), goal)
+      for name, mode, count, goal in (
+          ("threads-own", "own", 2, 1.8), ("threads-td", "domains", 2, 1.8),
+          ("threads-given", "given", 2, 1.8), ("threads-1qp", "shared", 2, 0.6),
+          ("threads-8", "own", 8, 1.5))),
+    *(Row(f"allreduce-{label}", Unit.LATENCY, allreduce(size, count, "rc_verbs,ud_verbs,self"),
+          allreduce(size, count, "posix,cma,self"), 1.3)
+      for label, size, count in (("8", 8, 100_000), ("1m", MIB, 500))),
 ]
 
 # For a machine whose device is Soft-RoCE's rxe0: `make bench-guest` starts one.
@@ -61,8 +81,8 @@ LINE = "{:<13} {:<26} {:>8}  {:<28} {:>8}  {:<5} {:>6}  {}"
 
 def measure(row: Row, machine: Machine, rounds: int) -> dict[str, list[float]]:
     """Whoever went second goes first in the next round, so that drift favours neither."""
-    samples: dict[str, list[float]] = {"softhca": [], "peer": []}
-    turns = [("softhca", row.ours), ("peer", row.peer)]
+    turns = [("softhca", row.ours), *([("peer", row.peer)] if row.peer else [])]
+    samples: dict[str, list[float]] = {side: [] for side, _ in turns}
     for done in range(rounds):
         if sys.stderr.isatty():
             print(f"{row.name}: round {done + 1} of {rounds}\r", end="", file=sys.stderr)
@@ -73,11 +93,14 @@ def measure(row: Row, machine: Machine, rounds: int) -> dict[str, list[float]]:
 
 
 def describe(row: Row, samples: dict[str, list[float]]) -> str:
-    ours, peer = statistics.median(samples["softhca"]), statistics.median(samples["peer"])
+    ours = statistics.median(samples["softhca"])
+    peer = statistics.median(samples["peer"]) if row.peer else 1
     goal = "{} {:.2f}, {}".format("<=" if row.unit is Unit.LATENCY else ">=", row.goal,
                                   "reached" if row.reaches_goal(ours / peer) else "missed")
-    return LINE.format(row.name, row.ours.label, f"{ours:.2f}", row.peer.label, f"{peer:.2f}",
-                       row.unit.value, f"{ours / peer:.2f}", goal)
+    label, figure, ratio = ((row.peer.label, f"{peer:.3f}", f"{ours / peer:.2f}") if row.peer
+                            else ("", "", ""))
+    return LINE.format(row.name, row.ours.label, f"{ours:.3f}", label, figure, row.unit.value,
+                       ratio, goal)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -14,7 +14,7 @@ MIB = 1 << 20  # what both perftest and ucx_perftest mean by MB
 
 
 class Unit(Enum):
-    LATENCY = "us"  # the mean, one way
+    LATENCY = "us"  # the mean: one way, or a round trip for a READ or an atomic
     RATE = "M/s"
     BANDWIDTH = "GB/s"
 
@@ -28,6 +28,9 @@ class Machine:
     build: Path
     fabric: Path
     cpus: tuple[int, int]  # the server's and the client's
+
+    def launcher(self, options: str = "") -> list[str]:
+        return [str(self.build / "softhca"), "run", "--fabric", str(self.fabric), *options.split()]
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,14 @@ def output_of(process: "subprocess.Popen[str]") -> str:
     return output
 
 
+def last_figures(command: Sequence[str], output: str) -> list[float]:
+    for line in reversed(output.splitlines()):
+        with contextlib.suppress(ValueError):
+            if numbers := [float(word) for word in line.split()]:
+                return numbers
+    raise Failure(f"{shlex.join(command)} printed no figures:\n{output}")
+
+
 def listens(port: int) -> bool:
     tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
     rows = [line.split() for table in tables if table.exists()
@@ -79,20 +90,19 @@ def run_pair(machine: Machine, command: Sequence[str]) -> list[float]:
         with started([*client_command, "127.0.0.1"]) as client:
             output = output_of(client)
         output_of(server)
-    for line in reversed(output.splitlines()):
-        with contextlib.suppress(ValueError):
-            if numbers := [float(word) for word in line.split()]:
-                return numbers
-    raise Failure(f"{shlex.join(command)} printed no figures:\n{output}")
+    return last_figures(command, output)
+
+
+def run_on_both_cpus(machine: Machine, command: Sequence[str]) -> float:
+    with started(["taskset", "-c", ",".join(map(str, machine.cpus)), *command]) as process:
+        return last_figures(command, output_of(process))[0]
 
 
 def perftest(command: str, size: int, count: int, options: str | None = "") -> Program:
     """One of perftest's programs, under `softhca run OPTIONS`; or with None, on a real device."""
     def measure(machine: Machine, unit: Unit) -> float:
         no_peak = [] if unit is Unit.LATENCY else ["-N"]  # finding it takes quadratic time
-        launcher = [] if options is None else [
-            str(machine.build / "softhca"), "run", "--fabric", str(machine.fabric),
-            *options.split()]
+        launcher = [] if options is None else machine.launcher(options)
         row = run_pair(machine, [
             *launcher, *command.split(), "-F", "-s", str(size), "-n", str(count), *no_peak])
         if unit is Unit.LATENCY:
@@ -121,3 +131,28 @@ def baseline(mechanism: str, count: int) -> Program:
         return microseconds if unit is Unit.LATENCY else MIB / microseconds / 1e3
 
     return Program(mechanism if mechanism == "memcpy" else f"{mechanism} ping-pong", measure)
+
+
+def own(command: str) -> Program:
+    """A program of this folder that prints its one figure, under softhca."""
+    name, *arguments = command.split()
+
+    def measure(machine: Machine, unit: Unit) -> float:
+        return run_on_both_cpus(
+            machine, [*machine.launcher(), str(machine.build / "bench" / name), *arguments])
+
+    return Program(command, measure)
+
+
+def allreduce(size: int, count: int, transports: str) -> Program:
+    """Two ranks of Open MPI over UCX. Debian's takes UCX only when it is told to."""
+    def measure(machine: Machine, unit: Unit) -> float:
+        return run_on_both_cpus(machine, [
+            *(machine.launcher() if "verbs" in transports else []),
+            "mpirun", "--allow-run-as-root", "-n", "2", "--use-hwthread-cpus",
+            "--bind-to", "hwthread", "--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any",
+            "--mca", "pml_ucx_devices", "any", "--mca", "btl", "self",
+            "-x", f"UCX_TLS={transports}",
+            str(machine.build / "bench/allreduce"), str(size), str(count)])
+
+    return Program(f"allreduce ({transports.split(',')[0]})", measure)
