@@ -51,6 +51,7 @@ struct progress {
     uint64_t second_look_at; /* at the rings, after a lease; or 0 */
     unsigned polls_since_clock, fruitless_polls;
     uint64_t fruitless_since, nudged_at;
+    unsigned wakes_since_lingering, linger_pause;
     bool shares_cpu; /* with a peer that polls */
     bool should_yield;
 };

@@ -6,13 +6,20 @@
 #include "link/udp/link.h"
 
 #include <errno.h>
+#include <sched.h>
 
 #define STAND_BACK (100 * MICROSECOND)
 
 /* Once the main thread has left, only polling shows when the program's last thread ends. */
 #define LAST_THREAD_CHECK (20 * MILLISECOND)
 
+/* The thread lingers for the next packet for the first time, and for the second in all. */
+#define LINGER_GAP  (20 * MICROSECOND)
+#define LINGER_TIME MILLISECOND
+
 enum {
+    LINGER_POLLS_PER_CLOCK = 16,
+    MAX_LINGER_PAUSE = 255, /* wake-ups without lingering, while that does not pay */
     /*
      * Each check of the lease costs the poller a context switch, so checks get up to this much
      * rarer where that is safe.
@@ -20,6 +27,48 @@ enum {
     MAX_LEASE_STRETCH = 8,
     LEASES_FOR_FAVOUR = 100, /* before the lock's favour is worth setting up */
 };
+
+/* Polls while packets keep coming. Returns whether that paid, and nobody else wanted the CPU. */
+static bool poll_while_traffic_flows(struct shard *shard)
+{
+    uint64_t start = clock_now(), now = start, last_work = start;
+
+    /* A requester on the same CPU then yields it, and does not spin for our answer. */
+    atomic_store_explicit(&shard->status->cpu, sched_getcpu(), memory_order_relaxed);
+    while (now - last_work < LINGER_GAP && now - start < LINGER_TIME) {
+        uint64_t before = now;
+        bool has_worked = false;
+
+        for (int i = 0; i < LINGER_POLLS_PER_CLOCK; i++) {
+            if (favoured_lock_is_wanted(shard->lock) || hca_has_work(&shard->hca))
+                return false;
+            shm_flush(&shard->shm.link);
+            has_worked |= progress_work(shard, THREAD_BUDGET);
+            hca_send_acks(&shard->hca);
+        }
+        now = clock_now();
+        if (now - before > LINGER_TIME / 2)
+            return false;
+        if (has_worked)
+            last_work = now;
+    }
+    return last_work != start;
+}
+
+/*
+ * Waking takes many times as long as an atomic does, so the thread stays for the next request. That
+ * is in vain if the request needs this CPU first, and then the thread tries it less and less often.
+ */
+static void linger(struct shard *shard)
+{
+    struct progress *progress = &shard->progress;
+
+    if (progress->wakes_since_lingering++ < progress->linger_pause)
+        return;
+    progress->wakes_since_lingering = 0;
+    progress->linger_pause =
+        poll_while_traffic_flows(shard) ? 0 : MIN(2 * progress->linger_pause + 1, MAX_LINGER_PAUSE);
+}
 
 /* The thread's turn with the lock. Returns how long it may sleep. */
 static uint64_t take_turn(struct shard *shard, bool lease_expired)
@@ -43,6 +92,8 @@ static uint64_t take_turn(struct shard *shard, bool lease_expired)
         udp_link_lease_expired(shard->network);
     is_busy = progress_work(shard, THREAD_BUDGET);
     hca_send_acks(hca);
+    if (is_busy && !is_leased && !lease_is_held(shard) && !shard->network)
+        linger(shard);
     if (!is_leased && (lease_is_held(shard) || !(is_busy && hca_has_work(hca)))) {
         shm_flush(&shard->shm.link);
         is_busy = lease_end(shard);

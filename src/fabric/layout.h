@@ -115,7 +115,8 @@ struct shard_status {
     _Alignas(LINE_PAIR) pthread_mutex_t life;
 
     _Alignas(LINE_PAIR) atomic_bool needs_doorbell; /* nobody is polling */
-    atomic_bool is_leased; /* if so, it looks at its rings again a while after the lease ends */
+    atomic_bool is_leased;   /* if so, it looks at its rings again a while after the lease ends */
+    atomic_bool unpark_flag; /* a parked ring has a packet: see link/shm/parking.c */
 
     _Alignas(LINE_PAIR) atomic_uint heartbeat; /* counts polls twice: odd during one */
     atomic_int cpu;                            /* where it last polled in vain */
@@ -181,6 +182,8 @@ struct ring {
     _Alignas(LINE_PAIR) atomic_uint consumed;
     atomic_bool producer_waits;                    /* for room */
     _Alignas(LINE_PAIR) atomic_bool ack_is_coming; /* the producer holds one back */
+    atomic_bool knows_flag;                        /* the producer has found the unpark_flag */
+    atomic_bool is_parked;                         /* so the producer must set that flag */
     _Alignas(LINE_PAIR) struct ring_slot slots[RING_SLOTS];
     uint8_t data[RING_DATA_SIZE];
 };

@@ -8,6 +8,7 @@ link = static_library(
     'shm/gate.c',
     'shm/greetings.c',
     'shm/link.c',
+    'shm/parking.c',
     'shm/peers.c',
     'shm/ring.c',
     'shm/spill.c',

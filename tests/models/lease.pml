@@ -16,10 +16,10 @@
  *   src/adapter/progress.c   lease_end(), progress_work(), progress_kick()
  *   src/adapter/thread.c     run_thread(), take_turn()
  *   src/adapter/calls.c      shard_poll(), shard_post(), shard_expect_sleep(), shard_leave()
- *   src/link/shm/traffic.c   touch(), peers_flush()
+ *   src/link/shm/traffic.c   touch(), shm_flush()
  *   src/link/shm/ring.c      ring_has_room()
- * It leaves out retry timers, ACKs that are held back, traffic in both directions at once, and the
- * network.
+ * It leaves out retry timers, ACKs that are held back, traffic in both directions at once, parked
+ * rings, and the network.
  *
  * It makes two assumptions about time. No store stays in a buffer for 500 microseconds. And
  * lease_end() does not pause for that long between reading the clock and ending the lease;

@@ -1,5 +1,4 @@
-/* An adapter with several shards, each with its own thread, under a face that is as small as can
- * be. */
+/* An adapter with several shards, each with its own thread, under the smallest possible face. */
 #include "adapter/adapter.h"
 #include "base/clock.h"
 #include "memory/kinds.h"
@@ -236,6 +235,41 @@ static void a_send_crosses_from_shard_to_shard(void **state)
     }
 }
 
+static bool polls_any_ring(struct shard *shard)
+{
+    shard_enter(shard);
+    shard_poll(shard, 1);
+
+    bool polls_any = !list_is_empty(&shard->shm.polled);
+
+    shard_leave_poll(shard, false);
+    return polls_any;
+}
+
+/* The request and its ACK each find their ring parked, once with the lease and once without. */
+static void idle_rings_are_parked_until_a_packet_comes(void **state)
+{
+    struct end *sender = &ends[1], *receiver = &ends[2];
+    uint64_t give_up = clock_now() + 60 * SECOND;
+
+    (void)state;
+    connect_ends(sender, receiver);
+    for (uint32_t round = 1; round <= 4; round++) {
+        while (polls_any_ring(sender->shard) || polls_any_ring(receiver->shard))
+            assert_true(clock_now() < give_up);
+        if (round % 2)
+            nap(40 * MILLISECOND);
+        shard_enter(receiver->shard);
+        receiver->has_receive = true;
+        shard_leave(receiver->shard);
+        post(sender, (struct hca_send){.operation = HCA_SEND, .length = 8});
+        assert_int_equal(await(receiver, round), HCA_SUCCESS);
+        assert_int_equal(await(sender, round), HCA_SUCCESS);
+    }
+    destroy(sender);
+    destroy(receiver);
+}
+
 static void a_key_that_one_shard_destroys_is_gone_for_all(void **state)
 {
     struct end *writer = &ends[1], *target = &ends[2];
@@ -293,6 +327,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_shard_is_a_member_with_numbers_of_its_own),
         cmocka_unit_test(a_send_crosses_from_shard_to_shard),
+        cmocka_unit_test(idle_rings_are_parked_until_a_packet_comes),
         cmocka_unit_test(a_key_that_one_shard_destroys_is_gone_for_all),
         cmocka_unit_test(a_group_has_members_on_every_shard),
     };

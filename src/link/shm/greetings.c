@@ -132,6 +132,8 @@ static int take_hello(struct shm_peer *peer, const struct greeting *hello, int *
         return -ENOMEM;
     peer->shard = hello->shard;
     peer->status = &peer->base.tables->shards[hello->shard];
+    peer->out.unpark_flag = &peer->status->unpark_flag;
+    atomic_store(&peer->out.ring->knows_flag, true);
     peer->doorbell = fds[FD_DOORBELL];
     fds[FD_DOORBELL] = -1;
     if (shm_link_of(peer)->self.pages_fd >= 0)

@@ -25,6 +25,10 @@ int peer_send_datagram(struct shm_peer *peer, const struct wire_path *path,
 bool peer_is_worth_waiting_for(struct shm_peer *peer);
 void peer_receive_all(struct shm_peer *peer); /* that it has sent so far, the spill included */
 
+/* parking.c */
+void parking_review(struct shm_link *link, uint64_t now);
+OUT_OF_LINE void parking_unpark_busy(struct shm_link *link);
+
 /* audience.c */
 int audience_join(struct link *link, const struct wire_gid *gid);
 void audience_leave(struct link *link, const struct wire_gid *gid, int place);

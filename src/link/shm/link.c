@@ -116,9 +116,13 @@ void shm_init(struct shm_link *link, struct link_owner *owner)
         .close = peers_close,
     };
 
+    static atomic_bool never_set;
+
+    link->unpark_flag = &never_set;
     link->link = (struct link){.ops = &ops, .owner = owner};
     link->listener.fd = link->spare_descriptor = -1;
     list_init(&link->peers);
+    list_init(&link->polled);
     list_init(&link->strangers);
     list_init(&link->touched);
 }

@@ -71,6 +71,7 @@ static void free_peer(struct shm_peer *peer)
         upcalls_of(peer)->parted(&peer->base);
     list_remove(&peer->node);
     list_remove(&peer->touched_node);
+    list_remove(&peer->polled_node);
     watch_remove(watches_of(shm_link_of(peer)), &peer->socket);
     descriptor_close(peer->socket.fd);
     descriptor_close(peer->doorbell);
@@ -123,6 +124,7 @@ static int share_pair(struct shm_peer *peer, int member, int pair_fd, int side)
     peer->its_spill = &peer->pair->spills[!side];
     list_remove(&peer->node);
     list_append(&link->peers, &peer->node);
+    list_append(&link->polled, &peer->polled_node);
     peer_show_needs(peer);
     if (!link->peer_of_member[member])
         link->peer_of_member[member] = peer;
@@ -189,6 +191,7 @@ static struct shm_peer *new_peer(struct shm_link *link, int socket, pid_t proces
     peer->socket = (struct watch){socket, read_greetings};
     list_append(&link->strangers, &peer->node);
     list_init(&peer->touched_node);
+    list_init(&peer->polled_node);
     if (watch_add(watches_of(link), &peer->socket)) {
         free_peer(peer);
         return NULL;
@@ -350,6 +353,7 @@ uint64_t peers_advance(struct link *base, uint64_t now)
 {
     struct shm_link *link = shm_of(base);
 
+    parking_review(link, now);
     if (link->congested_until && link->congested_until <= now) {
         link->congested_until = 0;
         shm_accept_callers(link); /* two connections to one member would waste descriptors */
@@ -373,6 +377,7 @@ int shm_listen(struct shm_link *link, const struct shm_identity *self, uint64_t 
     int fd = member_listen(self->member);
 
     link->self = *self;
+    link->unpark_flag = &self->tables->shards[self->shard].unpark_flag;
     link->random.state = seed;
     if (fd < 0) {
         log_error("cannot listen in the fabric %s: %s", fabric_of(link)->path, strerror(-fd));

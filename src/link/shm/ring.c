@@ -146,6 +146,10 @@ static void publish(struct ring_producer *producer, struct ring_slot *slot, uint
     slot->size = size;
     producer->data_produced_by[producer->produced % RING_SLOTS] = producer->data_produced;
     atomic_store_explicit(&slot->sequence, ++producer->produced, memory_order_release);
+    atomic_signal_fence(memory_order_seq_cst);
+    if (unlikely(atomic_load_explicit(&producer->ring->is_parked, memory_order_relaxed)) &&
+        producer->unpark_flag)
+        atomic_store_explicit(producer->unpark_flag, true, memory_order_release);
     if (flags & HAS_ACK)
         atomic_store_explicit(&producer->ring->ack_is_coming, false, memory_order_release);
     prefetch_for_writing(&producer->ring->slots[(producer->produced + SLOTS_AHEAD) % RING_SLOTS]);

@@ -14,6 +14,7 @@
 
 struct ring_producer {
     struct ring *ring;
+    atomic_bool *unpark_flag;    /* the consumer's; NULL until that is known */
     uint32_t produced, consumed; /* slots; `consumed` as last seen */
     uint32_t data_produced, data_consumed;
     bool holds_ack;

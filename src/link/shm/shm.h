@@ -18,7 +18,7 @@
 /* Our end of a connection to a member. Two members that called at the same moment have two. */
 struct shm_peer {
     struct link_peer base;
-    struct list node, touched_node;
+    struct list node, touched_node, polled_node;
     struct ring_consumer in;
     struct shard_status *status; /* in its tables, once it has said hello */
     bool has_news;               /* we sent it something since the last flush */
@@ -26,6 +26,8 @@ struct shm_peer {
     bool owes_answer;            /* to the last packet that we sent */
     bool has_said_if_it_copies;
     unsigned heartbeat_seen;
+    bool is_marked; /* its ring is parked, or will be at the next review: see parking.c */
+    uint32_t consumed_at_review;
 
     struct watch socket;
     int doorbell;
@@ -65,6 +67,9 @@ struct shm_identity {
 struct shm_link {
     struct link link;
     struct list peers;
+    struct list polled;       /* peers whose rings are not parked */
+    atomic_bool *unpark_flag; /* ours */
+    uint64_t next_review;
     struct list touched;            /* peers that may need a flush or a doorbell */
     struct list strangers;          /* connected, and yet to say hello */
     atomic_bool has_served_sleeper; /* the owner clears this */

@@ -179,9 +179,13 @@ ALWAYS_INLINE bool shm_receive(struct shm_link *link, unsigned budget, link_deli
 {
     bool has_received = false;
 
-    for (struct list *node = link->peers.next; node != &link->peers; node = node->next) {
-        if (ring_has_packet(&shm_peer_at(node)->in)) {
-            receive_from(shm_peer_at(node), budget, deliver);
+    if (unlikely(atomic_load_explicit(link->unpark_flag, memory_order_relaxed)))
+        parking_unpark_busy(link);
+    for (struct list *node = link->polled.next; node != &link->polled; node = node->next) {
+        struct shm_peer *peer = container_of(node, struct shm_peer, polled_node);
+
+        if (ring_has_packet(&peer->in)) {
+            receive_from(peer, budget, deliver);
             has_received = true;
         }
     }
