@@ -145,6 +145,7 @@ int main(int argc, char **argv)
         return EXIT_FAILURE;
     }
     late = map_memory(sizeof(*late), MAP_SHARED);
+    prepare_operations();
     endpoint_pair(&end, ROOM);
     for (long peers = argc > 2 ? strtol(argv[2], NULL, 10) : 0; peers > 0; peers--)
         add_idle_peer(&end);
