@@ -52,7 +52,8 @@ struct progress {
     unsigned polls_since_clock, fruitless_polls;
     uint64_t fruitless_since, nudged_at;
     unsigned wakes_since_lingering, linger_pause;
-    bool shares_cpu; /* with a peer that polls */
+    bool has_woken_program; /* during this turn of the thread */
+    bool shares_cpu;        /* with a peer that polls */
     bool should_yield;
 };
 
@@ -173,6 +174,12 @@ unsigned shard_poll_count(struct shard *shard);
 
 /* A CQ was armed: the program may stop polling and sleep. */
 void shard_expect_sleep(struct shard *shard);
+
+/* An armed CQ has fired: the program will want the lock, and perhaps the thread's CPU. */
+static inline void shard_expect_waking(struct shard *shard)
+{
+    shard->progress.has_woken_program = true;
+}
 
 /*
  * progress.c, for a face that runs a shard without a thread. When `owner.watches.epoll` is readable

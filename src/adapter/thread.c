@@ -40,7 +40,8 @@ static bool poll_while_traffic_flows(struct shard *shard)
         bool has_worked = false;
 
         for (int i = 0; i < LINGER_POLLS_PER_CLOCK; i++) {
-            if (favoured_lock_is_wanted(shard->lock) || hca_has_work(&shard->hca))
+            if (favoured_lock_is_wanted(shard->lock) || shard->progress.has_woken_program ||
+                hca_has_work(&shard->hca))
                 return false;
             shm_flush(&shard->shm.link);
             has_worked |= progress_work(shard, THREAD_BUDGET);
@@ -90,6 +91,7 @@ static uint64_t take_turn(struct shard *shard, bool lease_expired)
         progress->second_look_at = 0;
     if (lease_expired && shard->network)
         udp_link_lease_expired(shard->network);
+    progress->has_woken_program = false;
     is_busy = progress_work(shard, THREAD_BUDGET);
     hca_send_acks(hca);
     if (is_busy && !is_leased && !lease_is_held(shard) && !shard->network)

@@ -71,6 +71,7 @@ void channel_notify(struct cq *cq)
 
     cq->arming = HCA_UNARMED;
     cq->gauges->is_armed = false;
+    shard_expect_waking(cq->shard);
     if (cq->events_waiting++ == 0)
         event_queue_post(&channel->queue, &cq->channel_node);
     else
