@@ -26,6 +26,7 @@ enum {
      */
     MAX_LEASE_STRETCH = 8,
     LEASES_FOR_FAVOUR = 100, /* before the lock's favour is worth setting up */
+    WAKINGS_PER_MOVE = 64,
 };
 
 /* Polls while packets keep coming. Returns whether that paid, and nobody else wanted the CPU. */
@@ -143,10 +144,12 @@ static void *run_thread(void *argument)
     struct progress *progress = &shard->progress;
     struct watch_set *watches = &shard->owner.watches;
     struct watch_batch batch = {0};
-    unsigned leased_for = 0, stretch = 1;
+    unsigned leased_for = 0, stretch = 1, wakings = 0;
 
     pthread_setname_np(pthread_self(), "softhca");
-    thread_ask_for_cpu();
+
+    int program_cpu = thread_ask_for_cpu();
+
     show_life(shard->status);
     sem_post(&progress->has_started);
 
@@ -181,7 +184,13 @@ static void *run_thread(void *argument)
         if (!timeout && favoured_lock_is_wanted(shard->lock))
             timeout = STAND_BACK;
         batch.removals = watches->removals;
+
+        bool has_woken_program = progress->has_woken_program;
+
         favoured_lock_release(shard->lock);
+        /* A pinned program that sleeps on events is woken soonest from its own CPU. */
+        if (has_woken_program && program_cpu >= 0 && ++wakings % WAKINGS_PER_MOVE == 0)
+            thread_move_to(program_cpu);
     }
     log_error("the program closed the adapter's descriptors, and the adapter has stopped");
     return NULL;

@@ -65,15 +65,24 @@ int thread_start(void *(*run)(void *), void *argument)
     return error == EAGAIN ? -ENOMEM : -error; /* programs would retry EAGAIN at once */
 }
 
-/* The thread that started us may be pinned, and then spin there with a real-time priority. */
-static void leave_single_cpu(void)
+static void allow_all_cpus(void)
 {
     cpu_set_t cpus;
 
-    if (sched_getaffinity(0, sizeof(cpus), &cpus) || CPU_COUNT(&cpus) > 1)
-        return;
     memset(&cpus, 0xff, sizeof(cpus)); /* the kernel narrows that to the process's cpuset */
     sched_setaffinity(0, sizeof(cpus), &cpus);
+}
+
+/* The thread that started us may be pinned, and then spin there with a real-time priority. */
+static int leave_single_cpu(void)
+{
+    cpu_set_t cpus;
+    int cpu = sched_getcpu();
+
+    if (sched_getaffinity(0, sizeof(cpus), &cpus) || CPU_COUNT(&cpus) > 1)
+        return -1;
+    allow_all_cpus();
+    return cpu;
 }
 
 struct schedule {
@@ -121,18 +130,33 @@ void thread_outrank_caller(void)
     errno = saved_errno;
 }
 
-void thread_ask_for_cpu(void)
+void thread_move_to(int cpu)
+{
+    cpu_set_t cpus;
+
+    if (sched_getcpu() == cpu || schedule_of(0).priority)
+        return;
+    CPU_ZERO(&cpus);
+    CPU_SET(cpu, &cpus);
+    if (!sched_setaffinity(0, sizeof(cpus), &cpus))
+        allow_all_cpus();
+}
+
+int thread_ask_for_cpu(void)
 {
     struct schedule schedule = schedule_of(0);
 
     our_threads[our_count] = gettid(); /* they start one at a time */
     our_count++;
-    leave_single_cpu();
+
+    int program_cpu = leave_single_cpu();
+
     outrank(gettid(), (int)schedule.priority);
     /* From Linux 6.12, a short slice lets it preempt a program that spins on its memory. */
     schedule.runtime = THREAD_SLICE;
     if (schedule.size && schedule.policy == SCHED_OTHER)
         syscall(SYS_sched_setattr, 0, &schedule, 0);
+    return program_cpu;
 }
 
 static void note_main_leaving(void *unused)

@@ -6,8 +6,14 @@
 /* Starts a detached thread that takes none of the program's signals. Returns 0 or -errno. */
 int thread_start(void *(*run)(void *), void *argument);
 
-/* On that thread: asks the scheduler to run it also while the program spins. */
-void thread_ask_for_cpu(void);
+/*
+ * On that thread: asks the scheduler to run it also while the program spins. Returns the CPU that
+ * its creator was pinned to, or -1.
+ */
+int thread_ask_for_cpu(void);
+
+/* Moves the calling thread without pinning it. A real-time thread stays: it might not get away. */
+void thread_move_to(int cpu);
 
 /* From any thread: keeps ours above a real-time priority of the program's, or the caller's. */
 void thread_outrank(int priority);
