@@ -24,7 +24,7 @@ enum { SIZE = 8, ROOM = 4096, PINGS = 100000, POLLS = 2000000, LATE_WRITES = 100
 static struct {
     atomic_uint stops, arrivals;
     _Atomic uint64_t arrived_at;
-} *late;
+} * late;
 
 /* A process that exchanges one message with us, and then sleeps until we end. */
 static void add_idle_peer(const struct endpoint *ours)

@@ -29,7 +29,11 @@ static int create_tables(struct adapter *adapter)
         uint64_t cookie;
         struct hca_key_cipher cipher;
     } secrets;
-    int error = getrandom(&secrets, sizeof(secrets), 0) < 0 ? -errno : map_tables(adapter);
+
+    if (getrandom(&secrets, sizeof(secrets), 0) < 0)
+        return -errno;
+
+    int error = map_tables(adapter);
 
     if (error)
         return error;

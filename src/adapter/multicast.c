@@ -135,14 +135,14 @@ int multicast_send(struct shard *shard, const struct wire_path *path,
                    const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
     struct link *network = route_is_by_network(shard, path) ? shard->network : NULL;
-    struct link *fabric =
-        network && shard->adapter->config.settings->link == LINK_UDP ? NULL : &shard->shm.link;
+    struct link *fabric = &shard->shm.link;
+    bool uses_fabric = !network || shard->adapter->config.settings->link != LINK_UDP;
 
     /* To all or to none, since the engine will offer the same packet again. */
-    if ((fabric && !fabric->ops->has_room(fabric, path, packet->length)) ||
+    if ((uses_fabric && !fabric->ops->has_room(fabric, path, packet->length)) ||
         (network && network->ops->send(network, path, packet, pieces, count)))
         return -EAGAIN;
-    if (fabric)
+    if (uses_fabric)
         fabric->ops->send(fabric, path, packet, pieces, count);
     shard->hca.counters[path->port].multicast_xmit_packets++;
     return 0;

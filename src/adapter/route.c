@@ -173,8 +173,9 @@ int route_management_datagram(struct link_flow *flow, const struct wire_path *pa
                               unsigned count)
 {
     struct shard *shard = shard_of_qp(qp_of_flow(flow));
-    struct link *link = path->member ? &shard->shm.link : path->port ? NULL : shard->network;
-    int error = link ? link->ops->send(link, path, packet, pieces, count) : -EHOSTUNREACH;
+    struct link *link = path->member ? &shard->shm.link : shard->network;
+    bool has_link = path->member || (!path->port && shard->network);
+    int error = has_link ? link->ops->send(link, path, packet, pieces, count) : -EHOSTUNREACH;
 
     shard->hca.counters[path->port].cm_sent_messages += !error;
     return error == -EAGAIN ? error : error == -ENOBUFS ? discard(shard, path) : 0;

@@ -69,8 +69,11 @@ static void ignore_event(struct hca_qp *qp, enum hca_event event)
 
 static int start_adapter(void **state)
 {
-    static const struct adapter_face face = {
-        .hca = {send_at, claim_receive, receive_at, complete, ignore_event}};
+    static const struct adapter_face face = {.hca = {.send_at = send_at,
+                                                     .claim_receive = claim_receive,
+                                                     .receive_at = receive_at,
+                                                     .complete = complete,
+                                                     .event = ignore_event}};
     struct adapter_config config = {
         .face = &face, .memory_kinds = memory_kinds, .lock = &lock, .joins_fabric = true};
 

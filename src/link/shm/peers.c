@@ -342,6 +342,7 @@ void shm_accept_callers(struct shm_link *link)
     link->calls_seen = calls;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     do {
+        /* NOLINTNEXTLINE(clang-analyzer-unix.Malloc): a freed peer has left the list */
         list_for_each (node, &link->strangers)
             read_greetings(&shm_peer_at(node)->socket);
     } while (!link->listener_rests_until && accept_one(link));
