@@ -42,7 +42,12 @@ endforeach
 mpi = dependency('ompi-c', required: get_option('test_libraries'), include_type: 'system')
 if mpi.found()
   executable('mpi_collectives', 'mpi_collectives.c', dependencies: mpi)
-  executable('mpi_reused_blocks', 'mpi_reused_blocks.c', dependencies: mpi, include_directories: src)
+  executable(
+    'mpi_reused_blocks',
+    'mpi_reused_blocks.c',
+    dependencies: [mpi, libdl],
+    include_directories: src,
+  )
 endif
 
 executable(

@@ -5,6 +5,7 @@
  */
 #include "base/util.h"
 
+#include <dlfcn.h>
 #include <malloc.h>
 #include <mpi.h>
 #include <stdio.h>
@@ -134,12 +135,26 @@ static bool go(const struct way *way)
     return has_come_back;
 }
 
+/*
+ * With relocation hooks, UCX 1.18 deadlocks if it first looks up mremap() while it installs them,
+ * with any adapter or none. This call fails, but has it do the lookup now.
+ */
+static void have_ucx_find_mremap(void)
+{
+    void *(*remap)(void *, size_t, size_t, int, void *) =
+        dlsym(RTLD_DEFAULT, "ucm_orig_mremap_dlsym");
+
+    if (remap)
+        remap(NULL, 0, 0, 0, NULL);
+}
+
 int main(int argc, char **argv)
 {
     unsigned reusing = 0;
 
     /* Or glibc would raise it to the size of the first mapped block that is freed. */
     mallopt(M_MMAP_THRESHOLD, MAPPED_BLOCK / 2);
+    have_ucx_find_mremap();
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     for (size_t i = 0; i < ARRAY_SIZE(ways); i++)
