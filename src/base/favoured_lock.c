@@ -58,7 +58,7 @@ static void wait_in_turn(struct favoured_lock *lock)
         lock_acquire(&lock->turnstile);
         lock_release(&lock->turnstile);
     }
-    if (likely(lock_try(&lock->plain)) || lock_wait_unless_overtaken(&lock->plain, PATIENCE))
+    if (likely(lock_try(&lock->plain)) || lock_wait_until(&lock->plain, clock_now() + PATIENCE))
         return;
     lock_acquire(&lock->turnstile);
     lock_acquire(&lock->plain);

@@ -1,7 +1,5 @@
 #include "base/lock.h"
 
-#include "base/clock.h"
-
 #include <errno.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -30,7 +28,7 @@ static bool futex(struct lock *lock, int operation, unsigned value, uint64_t dea
     return !is_late;
 }
 
-static bool wait_for_lock(struct lock *lock, uint64_t deadline, uint64_t patient_until)
+bool lock_wait_until(struct lock *lock, uint64_t deadline)
 {
     bool taken = false;
 
@@ -40,21 +38,10 @@ static bool wait_for_lock(struct lock *lock, uint64_t deadline, uint64_t patient
         taken = !atomic_load_explicit(&lock->state, memory_order_relaxed) && lock_try(lock);
     }
     while (!taken && !(taken = !atomic_exchange(&lock->state, 2)) &&
-           (patient_until == TIME_NEVER || clock_now() < patient_until) &&
            futex(lock, FUTEX_WAIT_BITSET_PRIVATE, 2, deadline))
         continue;
     atomic_fetch_sub(&lock->waiters, 1);
     return taken;
-}
-
-bool lock_wait_until(struct lock *lock, uint64_t deadline)
-{
-    return wait_for_lock(lock, deadline, TIME_NEVER);
-}
-
-bool lock_wait_unless_overtaken(struct lock *lock, uint64_t patience)
-{
-    return wait_for_lock(lock, TIME_NEVER, clock_now() + patience);
 }
 
 void lock_wake(struct lock *lock)

@@ -13,13 +13,6 @@ struct lock {
 
 /* Returns false at the deadline, which is on CLOCK_MONOTONIC or TIME_NEVER. */
 bool lock_wait_until(struct lock *lock, uint64_t deadline);
-
-/*
- * Returns false if it is woken after `patience`, and finds the lock taken again. It sets no timer,
- * which costs several microseconds in a virtual machine.
- */
-bool lock_wait_unless_overtaken(struct lock *lock, uint64_t patience);
-
 void lock_wake(struct lock *lock);
 
 /* Sleeps, and is no cancellation point. Unlike a yield, it lets a thread of lower priority run. */

@@ -23,10 +23,8 @@ static void a_thread_that_has_waited_long_is_not_overtaken(void **state)
 
         favoured_lock_acquire(&lock);
         assert_int_equal(pthread_create(&waiter, NULL, take_one_turn, NULL), 0);
-        while (!lock_is_held(&lock.turnstile)) {
+        while (!lock_is_held(&lock.turnstile))
             nap(100 * MICROSECOND);
-            lock_wake(&lock.plain); /* as if we had released the lock and won it back */
-        }
         favoured_lock_release(&lock);
 
         favoured_lock_acquire(&lock);
