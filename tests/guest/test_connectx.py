@@ -189,13 +189,22 @@ def test_perftest(pair, program):
         assert f"Max inline data : {inline[1]}[B]" in output
 
 
-def test_smc_r_does_not_fall_back_to_tcp(pair):
+@pytest.fixture
+def smc(booted):
+    """An SMC-R link outlives its sockets, and its keep-alive fails when a later test resets the
+    peer's card. Ending the link fails a SEND too, so name this fixture before `pair`."""
+    wait_all(guest.start("modprobe smc") for guest in booted)
+    yield
+    for guest in booted:
+        guest.run("until rmmod smc; do sleep 0.1; done")
+
+
+def test_smc_r_does_not_fall_back_to_tcp(smc, pair):
     a, b = pair
 
     def ip_bytes():
         return int(a.run("nstat -asz IpExtInOctets").split()[-2])
 
-    wait_all(guest.start("modprobe smc") for guest in pair)
     before = ip_bytes()
     transfer(a, b, "smc", 4 * MIB)
     assert 0 < ip_bytes() - before < 20000  # the handshake alone
