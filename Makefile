@@ -94,7 +94,7 @@ test-threads:
 	$(NEED) build
 	@scripts/configure build-threads -Db_sanitize=thread -Doptimization=1 -Db_lto=false \
 	    -Db_ndebug=false
-	ninja -C build-threads libsofthca.so tests/threads/races
+	ninja -C build-threads libsofthca.so tests/threads/races tests/threads/shard_cases
 	@tests/threads/run build-threads
 
 test-cross:

@@ -62,13 +62,24 @@ int adapter_add_shard(struct adapter *adapter, struct shard **shard)
     /* One that fails stays here, since the fabric keeps its member and its block. */
     adapter->shards[adapter->shard_count] = *shard;
 
+    /* The first shard's lock is the caller's. */
+    struct favoured_lock *lock =
+        adapter->shard_count ? &adapter->config.locks[adapter->shard_count] : NULL;
+
+    if (lock)
+        favoured_lock_acquire(lock);
+
     int error = shard_start(*shard, adapter, seed);
 
-    if (error)
+    if (error) {
         shard_stop(*shard);
-    else
-        adapter->shard_count++;
-    return error;
+        if (lock)
+            favoured_lock_release(lock);
+        return error;
+    }
+    (*shard)->is_wide = adapter->is_whole;
+    adapter->shard_count++;
+    return 0;
 }
 
 static void free_adapter(struct adapter *adapter)
@@ -150,8 +161,10 @@ void adapter_revoke(struct adapter *adapter, uint32_t key, uint32_t qpn)
     bool a_copy_is_stopped = false;
 
     atomic_fetch_add(&adapter->tables->revocations, 1);
+    lock_acquire(&adapter->peers_lock);
     for (struct shm_peer *peer = NULL; (peer = adapter_next_peer(adapter, peer));)
         a_copy_is_stopped |= gate_revoke(peer->its_gate, peer->base.process, key, qpn);
+    lock_release(&adapter->peers_lock);
     if (adapter->pages.fd >= 0)
         zero_copy_revoke(adapter, key, a_copy_is_stopped);
 }

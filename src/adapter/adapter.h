@@ -9,14 +9,15 @@
  * interface.
  *
  * Invariants:
- *   - A packet is delivered only while the lock is held, and never inside the call that sent it.
+ *   - A packet is delivered only under its QP's lock, and never inside the call that sent it.
  *   - Nothing of an earlier life of a QP reaches a later one (qp_life.c).
  *   - When a key has been withdrawn, no peer can copy through it any more (adapter_revoke()).
  *
- * One lock covers an adapter, its shards and its face's objects. Every function of this folder
- * needs it, except where one says otherwise. The program's threads take it in each verb (calls.c),
- * and the progress thread takes it when nobody polls (thread.c). A card has one thread, and so no
- * lock.
+ * Each shard has a lock, which covers it and the face's queues that are on it. The program's
+ * threads take it to post and poll (calls.c), and the progress thread when nobody polls (thread.c).
+ * Whatever the shards have in common may be read under any one lock, and is changed under all: so
+ * are keys, ports and numbers, and so objects are made and destroyed. locks.c has the order. A card
+ * has one thread, and so no lock.
  *
  * Only process.c knows that a process has one adapter. The connection manager's ids (cm/) and the
  * pins of registered memory (regions.c) belong to that one.
@@ -63,20 +64,22 @@ struct adapter_config {
     const struct hca_memory *memory_kinds;
     struct port *ports[MAX_DEVICES];
     unsigned port_count;
-    struct favoured_lock *lock; /* with NULL, no thread is started: see shard_serve() */
+    struct favoured_lock *locks; /* MAX_SHARDS; with NULL no thread is started: see shard_serve() */
     bool is_card;
     bool joins_fabric;
 };
 
 /* An earlier life of a QP number, whose last requests a member may yet answer. */
 struct past_life {
-    bool is_unanswered;
+    bool is_unanswered, may_hear_at_home;
     uint16_t member;
+    uint8_t shard; /* whose ring `last_sent` is about */
     uint32_t peer_qpn, last_sent;
 };
 
 /* What has a *place*, which is an index into tables.qps. */
 struct number_use {
+    struct shard *shard; /* where the QP is, or last was */
     struct shard_qp *qp;
     void *srq;
     struct past_life past;
@@ -86,7 +89,9 @@ struct number_use {
 /* What only this process needs to know of its tables' entries. Sparse, like the tables. */
 struct private_tables {
     struct number_use numbers[TABLES_MAX_NUMBERS];
+    uint8_t block_places[FABRIC_BLOCKS]; /* as in the tables */
     uint16_t blocks[TABLES_MAX_BLOCKS];
+    struct shard *block_holders[TABLES_MAX_BLOCKS];
     union {
         void *object;
         uint32_t next_free; /* from 1 */
@@ -102,7 +107,11 @@ struct adapter {
     uint64_t pid_namespace; /* 0 if peers may not copy directly */
 
     struct shard *shards[MAX_SHARDS];
-    unsigned shard_count;
+    atomic_uint shard_count;
+    bool is_full;           /* no more shards can be started */
+    bool is_whole;          /* one thread holds all locks */
+    bool is_united;         /* the shards have one lock between them, for good */
+    struct lock peers_lock; /* for walking another shard's peers; no lock is taken after it */
 
     struct free_queue free_keys;        /* through hca_key.handle */
     uint32_t first_free_queue;          /* from 1 */
@@ -128,6 +137,22 @@ static inline bool shard_has_management(const struct shard *shard)
     return shard == shard->adapter->shards[0] && !shard->adapter->config.is_card;
 }
 
+/* The first and the next of the shards that the holder of `shard` has. NULL after the last. */
+static inline struct shard *first_held(struct shard *shard)
+{
+    return shard->is_wide ? shard->adapter->shards[0] : shard;
+}
+
+static inline struct shard *next_held(const struct shard *held)
+{
+    unsigned next = held->index + 1;
+
+    return held->is_wide && next < held->adapter->shard_count ? held->adapter->shards[next] : NULL;
+}
+
+#define shards_held_for_each(held, any)                                                            \
+    for (struct shard * (held) = first_held(any); (held); (held) = next_held(held))
+
 /* adapter.c */
 
 /* Starts an adapter with one shard. Returns 0 or a negative errno, and logs why. */
@@ -136,17 +161,53 @@ int adapter_create(const struct adapter_config *config, struct adapter **adapter
 /* For one that has no thread and no QPs. */
 void adapter_destroy(struct adapter *adapter);
 
-/* Starts one more shard. Returns 0 or a negative errno. After a failure there can be no more. */
+/* Starts one more shard, which the caller then holds. Returns 0 or a negative errno. After a
+ * failure there can be no more. */
 int adapter_add_shard(struct adapter *adapter, struct shard **shard);
 
 /* Counts a change of a port's state, and tells the face. It may be news to every member alike. */
 void adapter_port_changed(struct adapter *adapter, const struct port *port, bool is_news_to_all);
 
-/* Walks the connections of all shards, from NULL. Returns NULL after the last. */
+/* Walks the connections of all shards, from NULL to NULL. Needs all locks, or `peers_lock`. */
 struct shm_peer *adapter_next_peer(struct adapter *adapter, const struct shm_peer *peer);
 
-/* Returns once no peer can copy through a key, or through a QP; the other is 0. */
+/* Returns once no peer can copy through a key, or through a QP; the other is 0. Any lock will do.
+ */
 void adapter_revoke(struct adapter *adapter, uint32_t key, uint32_t qpn);
+
+/* locks.c */
+
+/* For the holder of the first shard: takes the others. Pass the result to adapter_narrow(). */
+bool adapter_widen(struct adapter *adapter);
+void adapter_narrow(struct adapter *adapter, bool was_widened);
+
+/*
+ * For the holder of the first shard: from now on its lock covers all shards, and there will be no
+ * more. This is for a feature that lets one shard's traffic change what another's uses.
+ */
+void adapter_unite(struct adapter *adapter);
+
+/* placement.c */
+
+/* The shard for a new QP of this thread or thread domain. It may start one. Needs all locks. */
+struct shard *adapter_shard_for(struct adapter *adapter, const void *user);
+
+/* `wanted`, unless that has no QP number left and another has. */
+struct shard *adapter_shard_with_number(struct shard *wanted);
+
+/* The shard to which a thread may move its QPs from a contended one, or NULL. */
+struct shard *adapter_refuge_for(struct shard *contended, const void *user);
+
+/* moves.c */
+
+/*
+ * Moves QPs of one shard to a later one, all or none. Returns 0; -EAGAIN if traffic or a meeting is
+ * in the way just now; or another negative errno. Needs all locks.
+ */
+int shard_move_qps(struct shard *from, struct shard *to, struct shard_qp **qps, size_t count);
+
+/* Whether a QP is of a kind that can move, and has not done so before. */
+bool shard_qp_may_move(const struct shard_qp *qp);
 
 /* interface.c: keeps the first device in step with the host's interface. */
 int interface_watch(struct adapter *adapter);
@@ -163,7 +224,7 @@ void shard_key_destroy(struct shard *shard, struct hca_key *key); /* withdraws i
 struct hca_key *key_next_window(struct adapter *adapter, const struct hca_key *region,
                                 uint32_t *cursor);
 
-/* queues.c: CQs and SRQs, so that `softhca ps` and fault rules can find them. */
+/* queues.c: CQs and SRQs, for `softhca ps` and fault rules. These need the first shard alone. */
 
 /* The gauges' `number` is a new one, from 1. The face's limits must keep to TABLES_MAX_QUEUES. */
 struct queue_gauges *adapter_add_queue(struct adapter *adapter, enum queue_kind kind, unsigned port,
@@ -206,18 +267,19 @@ struct range zero_copy_pages_of(const struct hca_key *key);
 /* process.c */
 
 /*
- * Takes the lock, and returns the first shard of this process's adapter. Starts that if there is
+ * Enters the first shard of this process's adapter, and returns it. Starts the adapter if there is
  * none. On failure returns NULL with errno, unlocked.
  */
 struct shard *process_open_shard(const struct adapter_face *face);
 
 /*
- * Takes the lock for a call that the program may make anywhere: fork(), exit(), munmap(). Returns
- * false if this thread holds it already, or if its holder is stuck: that one then waits for a lock
- * of the caller's allocator. Either way the engine stands still until the intrusion ends.
+ * Takes all locks for a call that the program may make anywhere: fork(), exit(), munmap(). Returns
+ * a bit for each that it took. It skips one that this thread holds already, or whose holder is
+ * stuck: that one then waits for a lock of the caller's allocator. Either way the engines stand
+ * still until the intrusion ends.
  */
-bool adapter_intrude(void);
-void adapter_end_intrusion(bool has_lock);
+uint32_t adapter_intrude(void);
+void adapter_end_intrusion(uint32_t taken);
 
 /* Whether a card of this process's fabric has the address. Needs no lock. */
 bool process_sees_card(const struct wire_gid *gid);

@@ -4,16 +4,45 @@
 #include "adapter/xrc/xrc.h"
 #include "link/udp/link.h"
 
-/* The kernel may steer a datagram from the network to any shard. */
 static void deliver_management(struct shard *shard, const struct wire_packet *packet,
                                const struct wire_path *path)
 {
-    struct shard *first = shard->adapter->shards[0];
-
+    if (shard->index) {
+        shard->hca.counters[path->port].no_receiver++;
+        return;
+    }
     gsi_receive(&shard->adapter->gsi, packet, path);
-    shard_deadline_changed(first);
-    if (shard != first)
-        progress_kick(first);
+    shard_deadline_changed(shard);
+}
+
+/*
+ * For a packet whose QP is not on this shard. If it has moved on from here, enters its shard, and
+ * returns the QP. Otherwise returns NULL.
+ */
+static struct shard_qp *visit_moved(struct shard *home, uint32_t qpn)
+{
+    struct shard *shard = numbers_shard_of(home, qpn);
+
+    if (!shard || shard == home || !numbers_are_ours(home, qpn))
+        return NULL;
+    if (!home->is_wide)
+        shard_enter(shard);
+
+    struct shard_qp *qp = shard_qp_find(shard, qpn);
+
+    if (qp) {
+        qp->may_hear_at_home = true;
+        qp->hca.counters->detoured_packets++;
+    } else if (!home->is_wide) {
+        shard_leave(shard);
+    }
+    return qp;
+}
+
+static void end_visit(const struct shard *home, struct shard_qp *qp)
+{
+    if (qp && shard_of_qp(qp) != home && !home->is_wide)
+        shard_leave(shard_of_qp(qp));
 }
 
 static void deliver_by_path(struct shard *shard, const struct wire_packet *packet,
@@ -36,7 +65,8 @@ static void deliver_by_path(struct shard *shard, const struct wire_packet *packe
         return;
     }
 
-    struct shard_qp *qp = shard_qp_find(shard, packet->dest_qpn);
+    struct shard_qp *qp =
+        shard_qp_find(shard, packet->dest_qpn) ?: visit_moved(shard, packet->dest_qpn);
 
     if (!qp || !device || qp->hca.shared->attributes.port != arrival.port)
         shard->hca.counters[arrival.port].no_receiver++;
@@ -44,6 +74,7 @@ static void deliver_by_path(struct shard *shard, const struct wire_packet *packe
         xrc_receive(qp, packet, &arrival);
     else
         hca_receive(&qp->hca, packet, &arrival, NULL);
+    end_visit(shard, qp);
 }
 
 static OUT_OF_LINE bool is_another_gid_of(const struct shard_qp *qp, uint16_t target)
@@ -57,23 +88,33 @@ static OUT_OF_LINE bool is_another_gid_of(const struct shard_qp *qp, uint16_t ta
     return false;
 }
 
-static bool may_come_from(const struct shard_qp *qp, const struct link_peer *peer)
+static OUT_OF_LINE bool may_come_from_another(const struct shard_qp *qp, struct link_peer *peer)
+{
+    const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
+
+    if (qp->flow.peer->member < 0)
+        return device_with_gid(&attributes->path.remote);
+    /* An XRC request is answered by the process that has its SRQ, which may be any. */
+    if (qp->hca.type == HCA_XRC_SEND)
+        return true;
+    if (peer->member < 0)
+        return false;
+    /* The peer may have moved to another member of its process. */
+    shm_catch_hello(shm_peer_of(peer));
+    return shm_peer_move(shm_peer_of(peer), attributes->peer_qpn).count;
+}
+
+static bool may_come_from(const struct shard_qp *qp, struct link_peer *peer)
 {
     const struct link_peer *ours = qp->flow.peer;
 
-    if (likely(!ours || ours->member == peer->member))
-        return true;
-    /* An XRC request is answered by the process that has its SRQ, which may be any. */
-    return ours->member >= 0 ? qp->hca.type == HCA_XRC_SEND
-                             : device_with_gid(&qp->hca.shared->attributes.path.remote) != NULL;
+    return likely(!ours || ours->member == peer->member) || may_come_from_another(qp, peer);
 }
 
-static ALWAYS_INLINE void deliver_in_flow(struct route *route, const struct wire_packet *packet,
-                                          uint16_t target)
+static ALWAYS_INLINE void deliver_to(struct shard_qp *qp, struct route *route,
+                                     const struct wire_packet *packet, uint16_t target)
 {
-    struct shard_qp *qp = shard_qp_find(route->shard, packet->dest_qpn);
-
-    if (unlikely(!qp || (target != qp->local_hash && !is_another_gid_of(qp, target))))
+    if (unlikely(target != qp->local_hash && !is_another_gid_of(qp, target)))
         route->shard->hca.counters->no_receiver++;
     else if (unlikely(!may_come_from(qp, route->peer)))
         qp->hca.counters->wrong_source++;
@@ -81,6 +122,31 @@ static ALWAYS_INLINE void deliver_in_flow(struct route *route, const struct wire
         xrc_receive(qp, packet, NULL);
     else
         hca_receive(&qp->hca, packet, NULL, &route->engine);
+}
+
+static OUT_OF_LINE void deliver_to_moved(struct route *route, const struct wire_packet *packet,
+                                         uint16_t target)
+{
+    struct shard_qp *qp = visit_moved(route->shard, packet->dest_qpn);
+
+    if (qp)
+        deliver_to(qp, route, packet, target);
+    else
+        route->shard->hca.counters->no_receiver++;
+    end_visit(route->shard, qp);
+}
+
+static ALWAYS_INLINE void deliver_in_flow(struct route *route, const struct wire_packet *packet,
+                                          uint16_t target)
+{
+    struct shard_qp *qp = shard_qp_find(route->shard, packet->dest_qpn);
+
+    if (unlikely(!qp)) {
+        deliver_to_moved(route, packet, target);
+        return;
+    }
+    qp->may_hear_at_home = false;
+    deliver_to(qp, route, packet, target);
 }
 
 /*

@@ -1,4 +1,4 @@
-/* The engine's work on the program's own threads: entering and leaving, posting and polling. */
+/* The engine's work on the program's own threads: posting and polling. */
 #include "adapter/progress.h"
 #include "base/clock.h"
 
@@ -11,11 +11,6 @@
 
 #define POLLS_PER_CLOCK 16 /* how often a poller reads the clock */
 #define LONG_COPY       (32U << 10)
-
-void shard_enter(struct shard *shard)
-{
-    favoured_lock_acquire(shard->lock);
-}
 
 /* Without a lease nobody may poll again, so finish the work or give it to the thread. */
 static void hand_over_to_thread(struct shard *shard)
@@ -45,13 +40,6 @@ OUT_OF_LINE void shard_hand_over(struct shard *shard)
         progress_flush_network(shard);
     }
     shm_flush(&shard->shm.link);
-}
-
-void shard_leave(struct shard *shard)
-{
-    if (unlikely(!lease_is_held(shard) || shard->network || !list_is_empty(&shard->shm.touched)))
-        shard_hand_over(shard);
-    favoured_lock_release(shard->lock);
 }
 
 /*
@@ -143,7 +131,7 @@ static OUT_OF_LINE void look_around(struct shard *shard)
     progress->should_yield = progress->shares_cpu || now - progress->fruitless_since > YIELD_TIME;
 }
 
-ALWAYS_INLINE void shard_poll(struct shard *shard, unsigned missing)
+static ALWAYS_INLINE void poll_shard(struct shard *shard, unsigned missing)
 {
     /* A poll that has its completions may be followed by a reply, which would carry the ACK. */
     bool is_due = ++shard->progress.polls_since_clock >= (missing ? 1 : 2) * POLLS_PER_CLOCK;
@@ -160,11 +148,26 @@ ALWAYS_INLINE void shard_poll(struct shard *shard, unsigned missing)
     beat(shard->status);
 }
 
+/* A CQ may serve the QPs of any of them. */
+static OUT_OF_LINE void poll_united(struct adapter *adapter, unsigned missing)
+{
+    for (unsigned i = 0; i < adapter->shard_count; i++)
+        poll_shard(adapter->shards[i], missing);
+}
+
+ALWAYS_INLINE void shard_poll(struct shard *shard, unsigned missing)
+{
+    if (unlikely(shard->is_wide))
+        poll_united(shard->adapter, missing);
+    else
+        poll_shard(shard, missing);
+}
+
 bool shard_leave_poll(struct shard *shard, bool found_any)
 {
     struct progress *progress = &shard->progress;
     bool should_yield =
-        !found_any && (progress->should_yield || favoured_lock_is_wanted(shard->lock));
+        !found_any && (progress->should_yield || favoured_lock_is_wanted(shard_lock(shard)));
 
     progress->fruitless_polls = found_any ? 0 : MIN(progress->fruitless_polls + 1, INT_MAX);
     progress->should_yield = false;
@@ -174,7 +177,7 @@ bool shard_leave_poll(struct shard *shard, bool found_any)
     return should_yield;
 }
 
-void shard_expect_sleep(struct shard *shard)
+static void give_up_lease(struct shard *shard)
 {
     lease_restart_count(shard);
     if (!lease_is_held(shard))
@@ -182,4 +185,10 @@ void shard_expect_sleep(struct shard *shard)
     shard_deadline_changed(shard);
     if (lease_end(shard))
         progress_kick(shard);
+}
+
+void shard_expect_sleep(struct shard *shard)
+{
+    shards_held_for_each (held, shard)
+        give_up_lease(held);
 }

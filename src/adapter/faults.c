@@ -34,10 +34,11 @@ static void fail_qps(struct shard *shard, const struct fault_rule *rule, uint32_
 {
     struct shard_qp *qp;
 
-    for (uint32_t cursor = 0; (qp = shard_qp_next(shard, &cursor));)
-        if (!qp->is_proxy && is_for_device(rule, qp->hca.shared->attributes.port) &&
-            (!qpn || qpn == qp->hca.shared->qpn))
-            hca_qp_fail_soon(&qp->hca, HCA_CAUSE_INJECTED);
+    shards_held_for_each (held, shard)
+        for (uint32_t cursor = 0; (qp = shard_qp_next(held, &cursor));)
+            if (!qp->is_proxy && is_for_device(rule, qp->hca.shared->attributes.port) &&
+                (!qpn || qpn == qp->hca.shared->qpn))
+                hca_qp_fail_soon(&qp->hca, HCA_CAUSE_INJECTED);
 }
 
 /* `qpn` narrows an event to a QP, or to the queues that it uses. */
@@ -194,8 +195,10 @@ static void adopt(struct injection *injection, struct fault_rule rule, enum orig
         rule.side_device = side ? side->port.index + 1 : 0;
         rules->rules[rules->count++] = rule;
         faults_touch_calls |= rule.kind == FAULT_FAIL;
-        shard->engine_face.send_at = send_at;
-        shard->hca.never_predicts = true; /* a predicted request is not fetched by send_at() */
+        shards_held_for_each (held, shard) {
+            held->engine_face.send_at = send_at;
+            held->hca.never_predicts = true; /* a predicted request is not fetched by send_at() */
+        }
     }
 }
 
@@ -241,7 +244,9 @@ static void read_rule_file(struct shard *shard, enum origin origin)
 
 void faults_catch_up(struct shard *shard)
 {
-    read_rule_file(shard, FROM_COMMAND);
+    /* The command knocks at every shard. */
+    if (!shard->index)
+        read_rule_file(shard, FROM_COMMAND);
 }
 
 int faults_init(struct shard *shard)

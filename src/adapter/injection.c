@@ -75,7 +75,7 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
     int error = injector_send(&injection->injector, &outbound, clock_now());
 
     if (injection->injector.held_count)
-        shard_deadline_changed(shard);
+        shard_deadline_changed(injection->shard);
     return error;
 }
 
@@ -90,7 +90,7 @@ static bool is_recorded(const struct link_peer *peer, const struct wire_path *pa
 bool injection_admits(struct injection *injection, const struct link_peer *peer,
                       const struct wire_path *given, const struct wire_packet *packet)
 {
-    struct shard *shard = injection->shard;
+    struct shard *shard = numbers_shard_of(injection->shard, packet->dest_qpn) ?: injection->shard;
     const struct shard_qp *qp = given ? NULL : shard_qp_find(shard, packet->dest_qpn);
 
     if (!given && !qp)
@@ -151,9 +151,14 @@ struct injection *injection_start(struct shard *shard)
     };
     list_init(&injection->injector.held);
     injection->link.transmit = transmit;
-    shard->hca.link = &injection->link;
     shard_add_service(shard, &injection->service);
-    shm_need_single_packets(&shard->shm, 0);
+    if (shard->adapter->shard_count > 1)
+        adapter_unite(shard->adapter);
+    shards_held_for_each (held, shard) {
+        held->injection = injection;
+        held->hca.link = &injection->link;
+        shm_need_single_packets(&held->shm, 0);
+    }
     return injection;
 }
 
@@ -180,7 +185,7 @@ int injection_init(struct shard *shard)
 
 void injection_destroy(struct shard *shard)
 {
-    if (!shard->injection)
+    if (!shard->injection || shard->index)
         return;
     descriptor_close(shard->injection->capture);
     descriptor_close(shard->injection->rule_file);

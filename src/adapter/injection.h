@@ -1,5 +1,5 @@
 /*
- * What stands between a shard's engine and its links once faults, capture or strict mode are in
+ * What stands between the engines and their links once faults, capture or strict mode are in
  * use. It takes over the engine's link, so a shard without it pays nothing for sending. All that
  * passes it is a single packet that carries its own payload.
  */
@@ -26,7 +26,7 @@ struct injection {
 int injection_init(struct shard *shard);
 void injection_destroy(struct shard *shard);
 
-/* The shard's, started if need be. NULL if memory runs out. */
+/* The first shard's, started if need be. It serves all, and unites them. NULL without memory. */
 struct injection *injection_start(struct shard *shard);
 
 /* Whether a packet gets in. Without a path, it is in a flow. */

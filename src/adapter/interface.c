@@ -23,7 +23,7 @@ void interface_tell_network(struct shard *shard)
 void interface_follow(struct adapter *adapter)
 {
     const struct port *port = adapter->config.ports[0];
-    bool was_up = port->is_up;
+    bool was_widened = adapter_widen(adapter), was_up = port->is_up;
 
     if (device_follow_interface()) {
         for (unsigned i = 0; i < adapter->shard_count; i++)
@@ -32,6 +32,7 @@ void interface_follow(struct adapter *adapter)
     }
     if (port->is_up != was_up)
         adapter_port_changed(adapter, port, true);
+    adapter_narrow(adapter, was_widened);
 }
 
 /* What the notices say does not matter: we look at the interface again. */

@@ -8,12 +8,17 @@
 
 static struct number_use *use_at(const struct shard *shard, uint32_t place)
 {
-    return &shard->numbers[place];
+    return &shard->private->numbers[place];
+}
+
+struct shard *numbers_home(const struct shard *shard, int place)
+{
+    return shard->private->block_holders[place / FABRIC_BLOCK_SIZE];
 }
 
 void numbers_release(struct shard *shard, int place)
 {
-    struct free_queue *queue = &shard->free_places;
+    struct free_queue *queue = &numbers_home(shard, place)->free_places;
 
     use_at(shard, place)->qp = NULL;
     use_at(shard, place)->srq = NULL;
@@ -41,8 +46,9 @@ static int hold_block(struct shard *shard, uint32_t block)
     if (error)
         return error;
     adapter->private->blocks[tables->blocks_used] = block;
+    adapter->private->block_holders[tables->blocks_used] = shard;
     tables->block_members[tables->blocks_used] = shard->member.number;
-    tables->block_places[block] = shard->block_places[block] = ++tables->blocks_used;
+    tables->block_places[block] = adapter->private->block_places[block] = ++tables->blocks_used;
     shard->home_block = shard->home_block ?: block;
     if (shard->network)
         shard->network->ops->steer(shard->network, LINK_BLOCK, block, true);
@@ -82,27 +88,48 @@ int numbers_claim_block(struct shard *shard)
 /* Its other numbers stay unused, so that nothing meant for the dead member reaches a new QP. */
 int numbers_adopt_block(struct shard *shard, uint32_t block)
 {
+    bool was_widened = adapter_widen(shard->adapter);
     int first = hold_block(shard, block);
 
+    for (uint32_t i = 0; first >= 0 && i < FABRIC_BLOCK_SIZE; i++)
+        use_at(shard, first + i)->shard = shard;
+    adapter_narrow(shard->adapter, was_widened);
     return MIN(first, 0);
 }
 
-/* Returns a place, or -ENOMEM. */
-static int take_place(struct shard *shard)
+bool numbers_are_left(struct shard *shard)
+{
+    if (shard->free_places.count < RESTING_NUMBERS)
+        numbers_claim_block(shard);
+    return shard->free_places.count;
+}
+
+static int pop_place(struct shard *shard)
 {
     struct free_queue *queue = &shard->free_places;
-
-    if (queue->count < RESTING_NUMBERS)
-        numbers_claim_block(shard);
-    if (!queue->count)
-        return -ENOMEM;
-
     uint32_t place = queue->first;
 
     assert(!use_at(shard, place)->qp && !use_at(shard, place)->srq);
     queue->first = use_at(shard, place)->next_free;
     queue->count--;
     return (int)place;
+}
+
+/* Returns a place, or -ENOMEM. */
+static int take_place(struct shard *shard)
+{
+    for (uint32_t left = numbers_are_left(shard) ? shard->free_places.count : 0; left; left--) {
+        int place = pop_place(shard);
+
+        if (past_life_suits(shard, place)) {
+            use_at(shard, place)->shard = shard;
+            if (shard->adapter->tables->moves)
+                atomic_store(&shard->adapter->tables->qp_moves[place], (struct qp_move){0});
+            return place;
+        }
+        numbers_release(shard, place);
+    }
+    return -ENOMEM;
 }
 
 static uint32_t number_at(const struct shard *shard, uint32_t place)
@@ -113,13 +140,15 @@ static uint32_t number_at(const struct shard *shard, uint32_t place)
 
 bool numbers_are_ours(const struct shard *shard, uint32_t number)
 {
-    return shard->block_places[block_of_number(number)];
+    uint32_t place = shard->private->block_places[block_of_number(number)];
+
+    return place && shard->private->block_holders[place - 1] == shard;
 }
 
 static const struct number_use *find_use(const struct shard *shard, uint32_t number)
 {
     static const struct number_use none;
-    uint32_t place = shard->block_places[block_of_number(number)];
+    uint32_t place = shard->private->block_places[block_of_number(number)];
 
     if (unlikely(!place || number > WIRE_24_BITS))
         return &none;
@@ -150,6 +179,7 @@ int shard_qp_create(struct shard *shard, struct shard_qp *qp, struct hca_qp_conf
     }
     qp->place = place;
     use_at(shard, place)->qp = qp;
+    shard->qp_count++;
     return 0;
 }
 
@@ -176,12 +206,20 @@ int numbers_adopt_qp(struct shard *shard, struct shard_qp *qp, struct hca_qp_sha
     __atomic_store_n(&shared->qpn, old->qpn, __ATOMIC_RELEASE);
     qp->place = place;
     use_at(shard, place)->qp = qp;
+    shard->qp_count++;
     return 0;
 }
 
 struct shard_qp *shard_qp_find(struct shard *shard, uint32_t qpn)
 {
-    return find_use(shard, qpn)->qp;
+    const struct number_use *use = find_use(shard, qpn);
+
+    return likely(use->shard == shard) ? use->qp : NULL;
+}
+
+struct shard *numbers_shard_of(const struct shard *shard, uint32_t qpn)
+{
+    return find_use(shard, qpn)->shard;
 }
 
 struct shard_qp *shard_qp_next(struct shard *shard, uint32_t *cursor)
@@ -189,7 +227,7 @@ struct shard_qp *shard_qp_next(struct shard *shard, uint32_t *cursor)
     while (*cursor < shard->adapter->tables->blocks_used * FABRIC_BLOCK_SIZE) {
         uint32_t place = (*cursor)++;
 
-        if (use_at(shard, place)->qp && numbers_are_ours(shard, number_at(shard, place)))
+        if (use_at(shard, place)->shard == shard && use_at(shard, place)->qp)
             return use_at(shard, place)->qp;
     }
     return NULL;

@@ -13,27 +13,35 @@
 
 _Static_assert(MAX_DEVICES <= HCA_MAX_PORTS, "each device is a port of the engine");
 
-static struct favoured_lock lock;
+_Static_assert(MAX_SHARDS <= 32, "an intruder has a bit for each lock");
+
+static struct favoured_lock locks[MAX_SHARDS];
 static struct adapter *_Atomic running;
 static pid_t running_in;
 
-bool adapter_intrude(void)
+uint32_t adapter_intrude(void)
 {
-    return !favoured_lock_is_mine(&lock) &&
-           favoured_lock_try_until(&lock, clock_now() + INTRUDER_PATIENCE);
+    uint32_t taken = 0;
+
+    /* The count cannot grow once we have the first lock. */
+    for (unsigned i = 0; i < (running ? running->shard_count : 1); i++)
+        if (!favoured_lock_is_mine(&locks[i]) &&
+            favoured_lock_try_until(&locks[i], clock_now() + INTRUDER_PATIENCE))
+            taken |= 1U << i;
+    return taken;
 }
 
-void adapter_end_intrusion(bool has_lock)
+void adapter_end_intrusion(uint32_t taken)
 {
-    if (has_lock)
-        favoured_lock_release(&lock);
+    for (; taken; taken &= taken - 1)
+        favoured_lock_release(&locks[__builtin_ctz(taken)]);
 }
 
-static __thread bool is_locked_for_fork __attribute__((tls_model("initial-exec")));
+static __thread uint32_t locked_for_fork __attribute__((tls_model("initial-exec")));
 
 static void before_fork(void)
 {
-    is_locked_for_fork = adapter_intrude();
+    locked_for_fork = adapter_intrude();
     if (running && running->pages.fd >= 0)
         page_file_before_fork(&running->pages);
 }
@@ -42,7 +50,7 @@ static void after_fork_in_parent(void)
 {
     if (running)
         page_file_after_fork(&running->pages, false);
-    adapter_end_intrusion(is_locked_for_fork);
+    adapter_end_intrusion(locked_for_fork);
 }
 
 static void after_fork_in_child(void)
@@ -54,12 +62,17 @@ static void after_fork_in_child(void)
         page_file_after_fork(&running->pages, true);
     gate_forget_thread();
     thread_mark_main();
-    for (unsigned i = 0; running && i < running->shard_count; i++)
+    for (unsigned i = 0; running && i < running->shard_count; i++) {
         running->shards[i]->is_inherited = true;
-    if (running)
+        running->shards[i]->is_wide = false;
+        running->shards[i]->lock = locks;
+    }
+    if (running) {
+        running->is_united = true;
         list_append(&inherited, &running->node);
+    }
     running = NULL;
-    lock = (struct favoured_lock){.last_holder = NULL};
+    memset(locks, 0, sizeof(locks));
 }
 
 __attribute__((constructor)) static void watch_forks(void)
@@ -70,10 +83,10 @@ __attribute__((constructor)) static void watch_forks(void)
 
 static void wake_thread(void)
 {
-    favoured_lock_acquire(&lock);
+    favoured_lock_acquire(locks);
     if (running)
         doorbell_ring(running->shards[0]->owner.watches.doorbell);
-    favoured_lock_release(&lock);
+    favoured_lock_release(locks);
 }
 
 static int start(const struct adapter_face *face)
@@ -82,7 +95,7 @@ static int start(const struct adapter_face *face)
         .face = face,
         .settings = process_settings(),
         .memory_kinds = memory_kinds,
-        .lock = &lock,
+        .locks = locks,
         .joins_fabric = true,
     };
     struct device *devices = process_devices(&config.port_count);
@@ -113,12 +126,12 @@ struct shard *process_open_shard(const struct adapter_face *face)
 
     if (!process_devices(NULL))
         return NULL;
-    favoured_lock_acquire(&lock);
+    favoured_lock_acquire(locks);
 
     int error = running ? 0 : start(face);
 
     if (error)
-        favoured_lock_release(&lock);
+        favoured_lock_release(locks);
     errno = error ? -error : saved_errno;
     return error ? NULL : running->shards[0];
 }
@@ -137,10 +150,19 @@ bool process_sees_card(const struct wire_gid *gid)
 
 __attribute__((destructor)) static void say_goodbye(void)
 {
-    if (running_in != getpid() || !adapter_intrude())
+    if (running_in != getpid())
         return;
-    for (unsigned i = 0; i < running->shard_count; i++)
+
+    uint32_t taken = adapter_intrude();
+    bool has_all = taken == (1ULL << running->shard_count) - 1;
+
+    adapter_end_intrusion(has_all ? taken & ~1U : taken);
+    if (!has_all)
+        return;
+    adapter_widen(running);
+    /* The first is last, so that its disconnections follow the others' last answers. */
+    for (unsigned i = running->shard_count; i--;)
         shard_prepare_exit(running->shards[i]);
     fabric_note_use(&running->fabric);
-    adapter_end_intrusion(true);
+    shard_leave(running->shards[0]);
 }

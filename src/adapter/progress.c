@@ -34,8 +34,11 @@ uint64_t progress_advance(struct shard *shard, uint64_t now)
         if (service_at(node)->advance &&
             (next = service_at(node)->advance(service_at(node), now)) < deadline)
             deadline = next;
-    if (shard->adapter->gsi.waiting && shard_has_management(shard) &&
+    if (shard_has_management(shard) && shard->adapter->gsi.waiting &&
         (next = gsi_advance(&shard->adapter->gsi, now)) < deadline)
+        deadline = next;
+    if (unlikely(shard->following.next_try != TIME_NEVER) &&
+        (next = moves_follow(shard, now)) < deadline)
         deadline = next;
     progress_flush_network(shard);
     shard->owner.deadline_changed = false;

@@ -22,6 +22,9 @@ static void send_rest(struct link_flow *flow)
 void qp_send_last_answers(struct shard_qp *qp)
 {
     const struct hca_qp_attributes *attributes = &qp->hca.shared->attributes;
+
+    moves_end_pause(qp);
+
     bool is_done = hca_qp_send_answers(&qp->hca);
 
     if (qp->flow.peer)
@@ -33,18 +36,24 @@ void qp_salvage_acks(struct shard_qp *qp)
 {
     /* An ACK is first owed and then held back. Checking in that order cannot miss it. */
     hca_qp_salvage_acks(&qp->hca, false);
-    if (shm_holds_back_ack(&shard_of_qp(qp)->shm, qp->flow.peer->member))
+
+    int sender = shm_sender_of(route_member(qp), qp->hca.shared->attributes.peer_qpn);
+
+    /* During a move it may be held back on a connection that we have parted from. */
+    if (qp->may_hear_at_home || sender != qp->flow.peer->member ||
+        shm_holds_back_ack(&shard_of_qp(qp)->shm, sender))
         hca_qp_salvage_acks(&qp->hca, true);
 }
 
 static struct past_life *past_life_of(const struct shard_qp *qp)
 {
-    return &shard_of_qp(qp)->numbers[qp->place].past;
+    return &shard_of_qp(qp)->private->numbers[qp->place].past;
 }
 
 /* Whether the peer may yet answer an earlier life. If not, shard_take_in() gets all its answers. */
-static bool may_be_answered(struct shard *shard, const struct past_life *life)
+static bool may_be_answered(struct adapter *adapter, int place, const struct past_life *life)
 {
+    struct shard *shard = adapter->shards[life->shard], *home = numbers_home(shard, place);
     struct shm_peer *peer = shard->shm.peer_of_member[life->member];
 
     if (!peer)
@@ -53,9 +62,24 @@ static bool may_be_answered(struct shard *shard, const struct past_life *life)
         return true;
 
     const struct hca_qp_shared *responder = shm_peer_qp(peer, life->peer_qpn);
+    int sender = shm_sender_of(peer, life->peer_qpn);
 
     return (responder && atomic_load(&responder->owes_reply)) ||
-           shm_holds_back_ack(&shard->shm, life->member);
+           shm_holds_back_ack(&shard->shm, sender) ||
+           (life->may_hear_at_home && shm_has_mail_from(&home->shm, sender));
+}
+
+bool past_life_suits(struct shard *shard, int place)
+{
+    struct past_life *life = &shard->private->numbers[place].past;
+
+    if (!life->is_unanswered || life->shard == shard->index)
+        return true;
+    if (may_be_answered(shard->adapter, place, life))
+        return false;
+    shard_take_in(shard);
+    life->is_unanswered = false;
+    return true;
 }
 
 static void release_held_packets(struct shard_qp *qp)
@@ -80,10 +104,14 @@ static void end_life(struct shard_qp *qp)
     }
     list_remove(&qp->held_node);
     if (route_member(qp) && qp->flow.has_sent && hca_qp_is_reliable(&qp->hca)) {
-        struct past_life life = {true, qp->flow.peer->member, qp->hca.shared->attributes.peer_qpn,
-                                 qp->flow.last_sent};
+        struct past_life life = {.is_unanswered = true,
+                                 .may_hear_at_home = qp->may_hear_at_home,
+                                 .member = qp->flow.peer->member,
+                                 .shard = shard_of_qp(qp)->index,
+                                 .peer_qpn = qp->hca.shared->attributes.peer_qpn,
+                                 .last_sent = qp->flow.last_sent};
 
-        if (may_be_answered(shard_of_qp(qp), &life))
+        if (may_be_answered(shard_of_qp(qp)->adapter, qp->place, &life))
             *past_life_of(qp) = life;
     }
     qp->flow.has_sent = false;
@@ -94,11 +122,11 @@ static void release_if_quiet(struct shard_qp *qp)
 {
     struct shard *shard = shard_of_qp(qp);
 
-    if (may_be_answered(shard, past_life_of(qp))) {
+    if (may_be_answered(shard->adapter, qp->place, past_life_of(qp))) {
         link_retry_at(&shard->owner, clock_now() + HOLD_RECHECK_TIME);
         return;
     }
-    shard_take_in(shard);
+    shard_catch_up(shard);
     hca_send_acks(&shard->hca);
     past_life_of(qp)->is_unanswered = false;
     list_remove(&qp->held_node);
@@ -113,14 +141,15 @@ void qps_release_held(struct shard *shard)
 
 /*
  * Holds a new life's requests while its peer may yet answer the old one. Answers from any other
- * member are refused anyway.
+ * process are refused anyway.
  */
 static void begin_sending(struct shard_qp *qp)
 {
     const struct past_life *past = past_life_of(qp);
+    const struct shm_peer *former = shard_of_qp(qp)->shm.peer_of_member[past->member];
 
-    if (!past->is_unanswered || !route_member(qp) || qp->flow.peer->member != past->member ||
-        !hca_qp_is_reliable(&qp->hca))
+    if (!past->is_unanswered || !route_member(qp) || !former ||
+        former->base.process != qp->flow.peer->process || !hca_qp_is_reliable(&qp->hca))
         return;
     hca_qp_hold_requests(&qp->hca, true);
     list_append(&shard_of_qp(qp)->held_qps, &qp->held_node);
@@ -174,6 +203,8 @@ void shard_qp_destroy(struct shard *shard, struct shard_qp *qp)
     hca_qp_destroy(&qp->hca);
     release_held_packets(qp);
     route_forget(qp);
-    if (qp->place >= 0)
-        numbers_release(shard, qp->place);
+    if (qp->place < 0)
+        return;
+    numbers_release(shard, qp->place);
+    shard->qp_count--;
 }

@@ -47,6 +47,8 @@ void route_update(struct link_peer *peer)
 {
     struct route *route = peer->route;
 
+    if (peer->tables && peer->tables->moves)
+        moves_follow_soon(route->shard);
     route->engine.max_burst = peer->max_burst;
     route->engine.peer_fetches = peer->it_can_copy;
     route->engine.peer_keys = peer->we_can_copy ? &route->keys : NULL;
@@ -138,7 +140,7 @@ static int discard(struct shard *shard, const struct wire_path *path)
 
 static int unreachable(struct shard_qp *qp, const struct wire_path *path)
 {
-    static bool has_said;
+    static atomic_bool has_said;
     char text[WIRE_GID_TEXT_SIZE];
 
     if (!has_said && !device_with_gid(&path->remote) && !qp->ended_peer) {
@@ -230,6 +232,26 @@ void route_forget(struct shard_qp *qp)
     qp->flow.send = find_peer_and_send;
 }
 
+static void join_route(struct shard_qp *qp)
+{
+    list_append(&qp->flow.peer->route->qps, &qp->node);
+    hca_qp_set_route(&qp->hca, &qp->flow.peer->route->engine);
+    if (route_member(qp) &&
+        shm_sender_of(route_member(qp), attributes_of(qp)->peer_qpn) != qp->flow.peer->member)
+        moves_follow_soon(shard_of_qp(qp));
+}
+
+/* The QP never looks unconnected meanwhile, since that would make its peer's copies fail. */
+void route_switch(struct shard_qp *qp, struct shm_peer *peer)
+{
+    list_remove(&qp->node);
+    shm_connect(&qp->flow, peer);
+    qp->flow.last_sent = peer->out.produced;
+    qp->flow.excused_for = qp->flow.last_sent - 1;
+    join_route(qp);
+    hca_qp_wake(&qp->hca);
+}
+
 void route_qp(struct shard_qp *qp)
 {
     struct shard *shard = shard_of_qp(qp);
@@ -240,6 +262,7 @@ void route_qp(struct shard_qp *qp)
     assert(qp->hca.type != HCA_UD);
     route_forget(qp);
     qp->generation = sequence_generation(sequence_load(qp->hca.shared));
+    qp->may_hear_at_home = qp->place >= 0 && numbers_home(shard, qp->place) != shard;
     qp->local_hash = route_gid_hash(&path->local);
     qp->flow.target = route_gid_hash(&path->remote);
 
@@ -251,8 +274,7 @@ void route_qp(struct shard_qp *qp)
                                           : shm_block_owner(&shard->shm, block_of_number(peer_qpn));
     if (error)
         return;
-    list_append(&qp->flow.peer->route->qps, &qp->node);
-    hca_qp_set_route(&qp->hca, &qp->flow.peer->route->engine);
+    join_route(qp);
     /* With --link udp, what a peer on this host publishes still explains a failure. */
     if (link == shard->network && device_with_gid(&path->remote))
         shm_peer_of_number(&shard->shm, peer_qpn);
@@ -264,7 +286,8 @@ void shard_qp_await_peer(struct shard *shard, struct shard_qp *qp)
            clock_now() - shard->shm.congested_since < CONGESTION_PATIENCE) {
         shard_leave(shard);
         nap(CONGESTION_NAP);
-        shard_enter(shard);
+        shard_enter_all(shard);
+        shard = shard_of_qp(qp);
         shm_accept_callers(&shard->shm);
         if (qp->awaited_member >= 0 && !still_awaits_member(qp))
             route_qp(qp);
@@ -332,9 +355,12 @@ static struct hca_waitlist *waitlist_for(struct hca_qp *engine_qp)
 static bool is_in_transit(struct hca_qp *engine_qp)
 {
     struct shard_qp *qp = qp_of_engine(engine_qp);
+    uint32_t peer_qpn = attributes_of(qp)->peer_qpn;
 
-    if (qp->flow.peer && qp->flow.peer->link->ops->is_in_transit)
-        return qp->flow.peer->link->ops->is_in_transit(&qp->flow);
+    if (route_member(qp))
+        return qp->flow.peer->link->ops->is_in_transit(&qp->flow, peer_qpn) ||
+               (qp->may_hear_at_home &&
+                moves_hide_mail(qp, shm_sender_of(route_member(qp), peer_qpn)));
 
     /* With --link udp, packets wait in the socket of a process that we can look at. */
     const struct shm_peer *peer = shard_of_qp(qp)->adapter->pid_namespace ? find_member(qp) : NULL;

@@ -37,6 +37,9 @@ void route_prepare_qp(struct shard *shard, struct shard_qp *qp, enum hca_qp_type
 void route_qp(struct shard_qp *qp);
 void route_forget(struct shard_qp *qp);
 
+/* Gives a QP that is connected to a member another connection to that process. */
+void route_switch(struct shard_qp *qp, struct shm_peer *peer);
+
 /* The member that a QP is connected to, or NULL. */
 static inline struct shm_peer *route_member(const struct shard_qp *qp)
 {
@@ -65,8 +68,13 @@ void multicast_deliver(struct shard *shard, const struct wire_packet *packet,
 
 /* numbers.c */
 int numbers_claim_block(struct shard *shard);
+bool numbers_are_left(struct shard *shard); /* claims more if they run low */
 void numbers_release(struct shard *shard, int place);
+
+/* A number's *home* is the shard that holds its block. Its QP may have moved on from there. */
 bool numbers_are_ours(const struct shard *shard, uint32_t number);
+struct shard *numbers_home(const struct shard *shard, int place);
+struct shard *numbers_shard_of(const struct shard *shard, uint32_t qpn); /* or NULL */
 
 /* Take over a dead member's block, and then a QP in it. Each returns 0 or a negative errno. */
 int numbers_adopt_block(struct shard *shard, uint32_t block);
@@ -76,3 +84,21 @@ int numbers_adopt_qp(struct shard *shard, struct shard_qp *qp, struct hca_qp_sha
 void qp_send_last_answers(struct shard_qp *qp);
 void qp_salvage_acks(struct shard_qp *qp); /* one that is connected to a member */
 void qps_release_held(struct shard *shard);
+
+/*
+ * Whether a QP at this place may be on this shard. It may not while another shard has to watch for
+ * answers to an earlier life. Needs all locks.
+ */
+bool past_life_suits(struct shard *shard, int place);
+
+/* moves.c */
+
+/* Has the shard's flows follow the peers' QPs that have moved. The second returns its deadline. */
+void moves_follow_soon(struct shard *shard);
+uint64_t moves_follow(struct shard *shard, uint64_t now);
+
+/* Lets a QP send again by the ring that it has, if it was waiting to follow. */
+void moves_end_pause(struct shard_qp *qp);
+
+/* Whether a member's packets for a QP that has moved may wait at its home. */
+bool moves_hide_mail(const struct shard_qp *qp, int member);

@@ -30,6 +30,8 @@ static void notified(struct link_owner *owner, const struct greeting *greeting)
 
     if (!greeting)
         faults_catch_up(shard);
+    else if (greeting->kind == GREETING_MOVED)
+        moves_follow_soon(shard);
     else if (greeting->kind == GREETING_XRC_CLOSED)
         xrc_end_abandoned(shard, greeting->qpn);
     else
@@ -50,12 +52,14 @@ static void prepare(struct shard *shard, struct adapter *adapter, uint64_t seed)
     const struct adapter_config *config = &adapter->config;
 
     shard->adapter = adapter;
-    shard->lock = config->lock;
-    shard->numbers = adapter->private->numbers;
+    shard->index = adapter->shard_count;
+    shard->lock = config->locks ? &config->locks[shard->index] : NULL;
+    shard->private = adapter->private;
+    shard->following.next_try = TIME_NEVER;
     shard->posted = config->face->posted;
     shard->engine_face = config->face->hca;
     shard->random.state = seed;
-    shard->status = &adapter->tables->shards[adapter->shard_count];
+    shard->status = &adapter->tables->shards[shard->index];
     shard->status->needs_doorbell = true;
     shard->status->cpu = -1;
     shard->owner = (struct link_owner){.upcalls = &upcalls, .retry_at = TIME_NEVER};
@@ -79,8 +83,13 @@ static void prepare(struct shard *shard, struct adapter *adapter, uint64_t seed)
 static int join_fabric(struct shard *shard)
 {
     struct adapter *adapter = shard->adapter;
-    struct shm_identity self = {&shard->member,     adapter->tables,   adapter->shard_count,
-                                adapter->tables_fd, adapter->pages.fd, adapter->pid_namespace};
+    struct shm_identity self = {.member = &shard->member,
+                                .tables = adapter->tables,
+                                .shard = shard->index,
+                                .tables_fd = adapter->tables_fd,
+                                .pages_fd = adapter->pages.fd,
+                                .pid_namespace = adapter->pid_namespace,
+                                .peers_lock = &adapter->peers_lock};
     int error = fabric_join(&adapter->fabric, &shard->member, random_next(&shard->random));
 
     if (error)
@@ -152,7 +161,7 @@ int shard_start(struct shard *shard, struct adapter *adapter, uint64_t seed)
     shard->hca.counters = shard->owner.counters;
     if (error || (error = numbers_claim_block(shard)) ||
         (!adapter->config.is_card && (error = start_networking(shard))) ||
-        (error = injection_init(shard)))
+        (!shard->index && (error = injection_init(shard))))
         return error;
     return progress_start(shard);
 }
@@ -179,11 +188,17 @@ void shard_add_service(struct shard *shard, struct shard_service *service)
     shard_deadline_changed(shard);
 }
 
-void shard_take_in(struct shard *shard)
+void shard_catch_up(struct shard *shard)
 {
     list_for_each (node, &shard->links)
         if (link_at(node)->ops->catch_up)
             link_at(node)->ops->catch_up(link_at(node));
+}
+
+void shard_take_in(struct shard *shard)
+{
+    shards_held_for_each (held, shard)
+        shard_catch_up(held);
 }
 
 void shard_prepare_exit(struct shard *shard)

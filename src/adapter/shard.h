@@ -24,6 +24,7 @@ struct shard_qp {
     pid_t ended_peer;        /* the process that its peer was in, once that has ended */
     uint32_t groups;         /* how many multicast groups it is attached to */
     bool is_proxy;           /* for an XRC receive QP of another member */
+    bool may_hear_at_home;   /* it has moved, and its peer may not have followed: see moves.c */
     struct xrc_relay *relay; /* see xrc/relay.c */
 };
 
@@ -63,15 +64,26 @@ struct xrc_state {
     struct intervals proxy_numbers, entries;
 };
 
+/* When a shard next looks for peers' QPs that have moved: see moves.c. */
+struct following {
+    uint64_t next_try; /* or TIME_NEVER */
+    uint64_t delay;
+    uint64_t pause_ends; /* 0 between tries */
+    bool is_done;        /* this try will be the last */
+};
+
 #define GROUP_BUCKETS 256
 
 struct shard {
     struct hca hca;
     struct adapter *adapter;
-    struct favoured_lock *lock;
+    struct favoured_lock *_Atomic lock;
+    bool is_wide;                        /* whoever has its lock has all shards: see locks.c */
+    unsigned index;                      /* among the adapter's */
     struct shard_status *status;         /* in the tables */
-    struct number_use *numbers;          /* the adapter's */
+    struct private_tables *private;      /* the adapter's */
     void (*posted)(struct shard_qp *qp); /* the face's */
+    const void *poller, *polled;         /* the face's: who polled here last, and what */
     struct hca_face engine_face;         /* the face's, but faults may replace a function */
     struct link_owner owner;
     struct progress progress;
@@ -90,16 +102,23 @@ struct shard {
     struct random random; /* seeded by the kernel */
     uint32_t home_block;  /* the first block that it held */
     struct free_queue free_places;
+    uint32_t qp_count;
+    const void *user; /* the thread, or thread domain, whose QPs go here */
+    struct following following;
     struct list held_qps;
     struct list groups[GROUP_BUCKETS];
     uint32_t group_count;
     struct shm_link shm;
-    uint8_t block_places[FABRIC_BLOCKS]; /* as in the tables, but only for its own blocks */
 };
 
 static inline struct shard *shard_of_qp(const struct shard_qp *qp)
 {
     return container_of(qp->hca.hca, struct shard, hca);
+}
+
+static inline struct favoured_lock *shard_lock(const struct shard *shard)
+{
+    return atomic_load_explicit(&shard->lock, memory_order_relaxed);
 }
 
 static inline struct shard *shard_of_owner(const struct link_owner *owner)
@@ -133,10 +152,12 @@ void shard_add_link(struct shard *shard, struct link *link);
 void shard_add_service(struct shard *shard, struct shard_service *service);
 
 /*
- * Takes in all that has been sent to the shard so far. A face calls it before it changes or
- * destroys a QP or a key: on a card those packets would have arrived before the change.
+ * Takes in all that has been sent so far to the shards that the caller holds. A face calls it
+ * before it changes or destroys a QP or a key: on a card those packets would have arrived before
+ * that.
  */
 void shard_take_in(struct shard *shard);
+void shard_catch_up(struct shard *shard); /* the same for this shard alone */
 
 /* Sends what must not be lost when the process exits. */
 void shard_prepare_exit(struct shard *shard);
@@ -144,11 +165,21 @@ void shard_prepare_exit(struct shard *shard);
 /* Has the network's requests for a service steered to this shard, or no longer. Calls count. */
 void shard_offer_service(struct shard *shard, uint64_t service, bool is_offered);
 
-/* calls.c */
+/* locks.c. All of these keep errno. */
 
-/* Leaving sends what is queued, and wakes whoever must carry on. Both keep errno. */
+/* Takes the shard's lock. */
 void shard_enter(struct shard *shard);
+
+/* The same for an object that may move to another shard. Returns the one that it is on. */
+struct shard *shard_enter_at(struct shard *_Atomic const *place);
+
+/* Takes the locks of all the adapter's shards. */
+void shard_enter_all(struct shard *shard);
+
+/* Sends what is queued, wakes whoever must carry on, and releases what any of those has taken. */
 void shard_leave(struct shard *shard);
+
+/* calls.c */
 
 /* A hint, before posting sends. */
 void shard_expect_post(struct shard_qp *qp);
@@ -200,7 +231,7 @@ void shard_flush(struct shard *shard);
  */
 int shard_qp_create(struct shard *shard, struct shard_qp *qp, struct hca_qp_config config);
 
-/* Finds a QP whose number the adapter has picked. */
+/* Finds a QP of this shard whose number the adapter has picked. */
 struct shard_qp *shard_qp_find(struct shard *shard, uint32_t qpn);
 
 /* Walks the shard's QPs, from a cursor of 0. NULL after the last. */

@@ -41,7 +41,7 @@ static bool poll_while_traffic_flows(struct shard *shard)
         bool has_worked = false;
 
         for (int i = 0; i < LINGER_POLLS_PER_CLOCK; i++) {
-            if (favoured_lock_is_wanted(shard->lock) || shard->progress.has_woken_program ||
+            if (favoured_lock_is_wanted(shard_lock(shard)) || shard->progress.has_woken_program ||
                 hca_has_work(&shard->hca))
                 return false;
             shm_flush(&shard->shm.link);
@@ -170,24 +170,27 @@ static void *run_thread(void *argument)
         if (is_lease_check && lease_is_earned(shard, stretch)) {
             lease_restart_count(shard); /* without the lock, so as not to disturb the poller */
             leased_for += stretch;
-            if (leased_for >= LEASES_FOR_FAVOUR && !shard->lock->is_enabled)
-                favoured_lock_enable(shard->lock);
+            if (leased_for >= LEASES_FOR_FAVOUR && !favours_are_enabled())
+                favours_enable();
             stretch = may_stretch_lease(shard) ? MIN(stretch + 1, MAX_LEASE_STRETCH) : 1;
             timeout = stretch * LEASE_TIME;
             continue;
         }
         stretch = 1;
-        favoured_lock_acquire(shard->lock);
+        shard_enter(shard);
         watch_dispatch(watches, &batch);
         timeout = take_turn(shard, is_lease_check);
         /* Between busy passes, stand back if the program wants the lock. */
-        if (!timeout && favoured_lock_is_wanted(shard->lock))
+        if (!timeout && favoured_lock_is_wanted(shard_lock(shard)))
             timeout = STAND_BACK;
         batch.removals = watches->removals;
 
         bool has_woken_program = progress->has_woken_program;
 
-        favoured_lock_release(shard->lock);
+        shards_held_for_each (held, shard)
+            if (held != shard)
+                shard_hand_over(held);
+        favoured_lock_release(shard_lock(shard));
         /* A pinned program that sleeps on events is woken soonest from its own CPU. */
         if (has_woken_program && program_cpu >= 0 && ++wakings % WAKINGS_PER_MOVE == 0)
             thread_move_to(program_cpu);
@@ -203,7 +206,7 @@ int progress_start(struct shard *shard)
         return 0;
     }
     if (is_known_single_threaded())
-        favoured_lock_enable(shard->lock); /* cheap now; otherwise the thread does it */
+        favours_enable(); /* cheap now; otherwise the thread does it */
     sem_init(&shard->progress.has_started, 0, 0);
 
     int error = thread_start(run_thread, shard);

@@ -14,31 +14,42 @@ enum { STREAK_FOR_FAVOUR = 8192 };
 /* A waiter may be overtaken for this long. Handing over at once would make every thread sleep. */
 #define PATIENCE (200 * MICROSECOND)
 
-void favoured_lock_enable(struct favoured_lock *lock)
+static atomic_bool are_enabled;
+
+void favours_enable(void)
 {
-    lock->is_enabled =
-        syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
+    are_enabled = syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
 }
 
-/* With the plain lock held. Returns false if the favourite is still inside at the deadline. */
-static bool end_favour(struct favoured_lock *lock, uint64_t deadline)
+bool favours_are_enabled(void)
+{
+    return are_enabled;
+}
+
+static void run_barrier_everywhere(void)
 {
     int saved_errno = errno;
 
-    atomic_store(&lock->is_favouring, false);
     if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0)) {
         /*
          * A seccomp filter now forbids the barrier, so wait instead: no store stays in a CPU's
          * buffer for a millisecond.
          */
-        lock->is_enabled = false;
+        are_enabled = false;
         for (uint64_t until = clock_now() + MILLISECOND; clock_now() < until;)
             sched_yield();
     }
     errno = saved_errno;
-    for (unsigned tries = 0; atomic_load(&lock->favourite_is_inside); tries++) {
+}
+
+/* With the plain lock held. Returns false if the favourite is still inside at the deadline. */
+static bool end_favour(struct favoured_lock *lock, struct favour_seat *seat, uint64_t deadline)
+{
+    atomic_store(&lock->favoured, NULL);
+    run_barrier_everywhere();
+    for (unsigned tries = 0; atomic_load(&seat->is_inside); tries++) {
         if (clock_now() > deadline) {
-            atomic_store(&lock->is_favouring, true);
+            atomic_store(&lock->favoured, seat);
             return false;
         }
         /* Yielding alone would never let a favourite of lower priority run and leave. */
@@ -46,6 +57,30 @@ static bool end_favour(struct favoured_lock *lock, uint64_t deadline)
             nap(20 * MICROSECOND);
     }
     return true;
+}
+
+/* The second half of taking the lock plainly. */
+static bool get_past_favourite(struct favoured_lock *lock, uint64_t deadline)
+{
+    struct favour_seat *seat = atomic_load_explicit(&lock->favoured, memory_order_relaxed);
+
+    atomic_store_explicit(&lock->holder, __builtin_thread_pointer(), memory_order_relaxed);
+    if (seat && !seat_is_mine(seat) && !end_favour(lock, seat, deadline))
+        return false;
+    atomic_store_explicit(&lock->inside, NULL, memory_order_relaxed);
+    return true;
+}
+
+static void favour_caller(struct favoured_lock *lock)
+{
+    for (struct favour_seat *seat = lock->seats; seat < lock->seats + FAVOUR_SEATS; seat++) {
+        if (!seat->thread)
+            seat->thread = __builtin_thread_pointer();
+        if (seat_is_mine(seat)) {
+            lock->favoured = seat;
+            return;
+        }
+    }
 }
 
 /*
@@ -70,25 +105,27 @@ void favoured_lock_acquire_plain(struct favoured_lock *lock)
     const void *self = __builtin_thread_pointer();
 
     wait_in_turn(lock);
-    atomic_store_explicit(&lock->holder, self, memory_order_relaxed);
-    if (atomic_load_explicit(&lock->is_favouring, memory_order_relaxed))
-        end_favour(lock, TIME_NEVER);
-    lock->streak = lock->last_holder == self ? lock->streak + 1 : 0;
+    get_past_favourite(lock, TIME_NEVER);
+    lock->streak = lock->last_holder == self ? lock->streak + 1 : 1;
     lock->last_holder = self;
-    if (lock->streak >= STREAK_FOR_FAVOUR && lock->is_enabled &&
-        (!lock->favourite || is_favourite(lock))) {
-        lock->favourite = self;
-        lock->is_favouring = true;
-    }
+    if (lock->streak % STREAK_FOR_FAVOUR == 0 && are_enabled)
+        favour_caller(lock);
 }
 
 bool favoured_lock_try_until(struct favoured_lock *lock, uint64_t deadline)
 {
     if (!lock_try(&lock->plain) && !lock_wait_until(&lock->plain, deadline))
         return false;
-    atomic_store_explicit(&lock->holder, __builtin_thread_pointer(), memory_order_relaxed);
-    if (!lock->is_favouring || is_favourite(lock) || end_favour(lock, deadline))
+    if (get_past_favourite(lock, deadline))
         return true;
     favoured_lock_release_plain(lock);
     return false;
+}
+
+bool favoured_lock_is_mine(const struct favoured_lock *lock)
+{
+    for (const struct favour_seat *seat = lock->seats; seat < lock->seats + FAVOUR_SEATS; seat++)
+        if (seat_is_mine(seat) && seat->is_inside)
+            return true;
+    return lock->holder == __builtin_thread_pointer();
 }

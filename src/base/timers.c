@@ -28,17 +28,25 @@ static void settle(struct timers *timers, struct timer *timer, uint32_t position
     place(timers, timer, position);
 }
 
+int timers_reserve(struct timers *timers, uint32_t count)
+{
+    if (count <= timers->capacity - timers->known)
+        return 0;
+
+    uint32_t capacity = MAX(2 * timers->capacity, timers->known + MAX(count, 16));
+    struct timer **heap = realloc(timers->heap, (capacity + 1) * sizeof(*heap));
+
+    if (!heap)
+        return -ENOMEM;
+    timers->heap = heap;
+    timers->capacity = capacity;
+    return 0;
+}
+
 int timer_init(struct timers *timers, struct timer *timer)
 {
-    if (timers->known == timers->capacity) {
-        uint32_t capacity = timers->capacity ? 2 * timers->capacity : 16;
-        struct timer **heap = realloc(timers->heap, (capacity + 1) * sizeof(*heap));
-
-        if (!heap)
-            return -ENOMEM;
-        timers->heap = heap;
-        timers->capacity = capacity;
-    }
+    if (timers_reserve(timers, 1))
+        return -ENOMEM;
     timers->known++;
     *timer = (struct timer){0};
     return 0;

@@ -1,4 +1,4 @@
-/* Deadlines in a binary heap. It reads no clock, and allocates only in timer_init. */
+/* Deadlines in a binary heap. It reads no clock, and allocates only for new timers. */
 #pragma once
 
 #include "base/util.h"
@@ -13,6 +13,9 @@ struct timers {
     struct timer **heap;
     uint32_t running, known, capacity;
 };
+
+/* Makes sure that so many calls of timer_init() succeed. Returns 0 or -ENOMEM. */
+int timers_reserve(struct timers *timers, uint32_t count);
 
 /* Reserves room for a timer, so that starting it cannot fail. Returns 0 or -ENOMEM. */
 int timer_init(struct timers *timers, struct timer *timer);

@@ -60,32 +60,46 @@ static struct sample take_sample(const struct fabric *fabric, int member, pid_t 
     return sample;
 }
 
-static void print_rates(const struct sample *before, const struct sample *now)
+static void print_rates(const struct sample *growth)
 {
-    double seconds = (double)(now->time - before->time) / SECOND;
+    double seconds = (double)growth->time / SECOND;
     char name[32], state;
 
-    inspect_status(now->process, name, &state);
-    printf("%8d %-15s", now->process, name);
+    inspect_status(growth->process, name, &state);
+    printf("%8d %-15s", growth->process, name);
     for (size_t i = 0; i < ARRAY_SIZE(columns); i++)
         printf(" %10.*f", columns[i].unit > 1,
-               (double)(now->values[i] - before->values[i]) / columns[i].unit / seconds);
+               (double)growth->values[i] / columns[i].unit / seconds);
     putchar('\n');
 }
 
-/* A process shows from its second sample. */
+/*
+ * A process shows from its second sample. Its threads may use several members. What each has added
+ * is summed, since a member that has just joined has the counts of earlier ones with its number.
+ */
 static void sample_all(const struct fabric *fabric)
 {
-    static struct sample samples[FABRIC_MAX_MEMBERS];
+    static struct sample samples[FABRIC_MAX_MEMBERS], sums[FABRIC_MAX_MEMBERS];
+    struct sample *end = sums;
     pid_t process;
 
     for (int member = -1; (member = fabric_next_member(fabric, member, &process)) >= 0;) {
-        struct sample now = take_sample(fabric, member, process);
+        struct sample before = samples[member], *sum = sums;
+        const struct sample *now = &samples[member];
 
-        if (samples[member].time && samples[member].process == process)
-            print_rates(&samples[member], &now);
-        samples[member] = now;
+        samples[member] = take_sample(fabric, member, process);
+        if (!before.time || before.process != process)
+            continue;
+        /* Processes in other pid namespaces all have the number 0. */
+        while (sum < end && (!process || sum->process != process))
+            sum++;
+        if (sum == end)
+            *end++ = (struct sample){.process = process, .time = now->time - before.time};
+        for (size_t i = 0; i < ARRAY_SIZE(columns); i++)
+            sum->values[i] += now->values[i] - before.values[i];
     }
+    for (const struct sample *sum = sums; sum < end; sum++)
+        print_rates(sum);
 }
 
 static double read_interval(const char *value)

@@ -321,7 +321,8 @@ int fabric_open(struct fabric *fabric, const struct settings *settings)
 
 int fabric_next_member(const struct fabric *fabric, int after, pid_t *process)
 {
-    for (int member = after + 1; member < FABRIC_MAX_MEMBERS; member++) {
+    for (int member = after + 1; fabric_owner(fabric, CLAIM_MEMBER, member, LAST_CELL) >= 0;
+         member++) {
         struct flock lock = cells(F_WRLCK, CLAIM_MEMBER, member, member, 0);
 
         if (fcntl(fabric->claims, F_GETLK, &lock) || lock.l_type == F_UNLCK)

@@ -15,10 +15,10 @@
 #include <pthread.h>
 #include <sys/uio.h>
 
-#define FABRIC_LAYOUT 4
+#define FABRIC_LAYOUT 5
 
 #define FABRIC_MAX_MEMBERS 4096
-#define MAX_SHARDS         8 /* of one process; each is a member */
+#define MAX_SHARDS         32 /* of one process; each is a member */
 
 /* Two lines, because a CPU fetches them in pairs. */
 #define LINE_PAIR (2 * CACHE_LINE)
@@ -56,7 +56,7 @@ struct roster_entry {
 };
 
 /* The records file: this header, then each member's counters, one RECORD_SIZE apart. */
-#define FABRIC_RECORDS_FILE "records-4"
+#define FABRIC_RECORDS_FILE "records-5"
 #define RECORD_SIZE         65536
 
 struct records_header {
@@ -134,10 +134,17 @@ struct queue_gauges {
     uint32_t holes; /* among those: entries of destroyed QPs, which no poll will return */
 };
 
+/* A QP that has left the member that holds its number: see adapter/moves.c. Otherwise zeroes. */
+struct qp_move {
+    _Alignas(uint64_t) uint32_t count; /* of the process's moves, with this one */
+    uint32_t member;
+};
+
 struct tables {
     uint64_t cookie; /* random */
     struct hca_key_cipher cipher;
     atomic_uint revocations;
+    atomic_uint moves;
     bool is_card;
 
     /* How much of each array has ever been used. */
@@ -148,6 +155,7 @@ struct tables {
     uint8_t block_places[FABRIC_BLOCKS];       /* where a block's QPs are, from 1; or 0 */
     uint16_t block_members[TABLES_MAX_BLOCKS]; /* by that place: the shard that holds it */
     struct hca_qp_shared qps[TABLES_MAX_NUMBERS];
+    _Atomic struct qp_move qp_moves[TABLES_MAX_NUMBERS];
     struct hca_key keys[TABLES_MAX_KEYS];
     struct queue_gauges queues[TABLES_MAX_QUEUES];
 };
@@ -223,6 +231,7 @@ enum greeting_kind {
     GREETING_CAN_COPY,
     GREETING_CANNOT_COPY,
     GREETING_SPILLED,
+    GREETING_MOVED,      /* QPs of the sender's have gone to another member */
     GREETING_XRC_CLOSED, /* the last handle to a QP of the receiver's */
     GREETING_XRC_EVENT,
 };
@@ -239,7 +248,7 @@ struct greeting {
 
 ASSERT_SIZE(roster_entry, 16);
 ASSERT_SIZE(records_header, 16);
-ASSERT_SIZE(port_counters, 272);
+ASSERT_SIZE(port_counters, 288);
 ASSERT_SIZE(udp_seat, 1024);
 ASSERT_SIZE(udp_table, 32 + UDP_MAX_SEATS * 1024);
 ASSERT_SIZE(wire_path, 60);
@@ -249,7 +258,7 @@ ASSERT_SIZE(hca_key, 64);
 ASSERT_SIZE(shard_status, 3 * LINE_PAIR);
 ASSERT_SIZE(queue_gauges, CACHE_LINE);
 ASSERT_SIZE(tables,
-            20096 + TABLES_MAX_NUMBERS * 256 + TABLES_MAX_KEYS * 64 + TABLES_MAX_QUEUES * 64);
+            29312 + TABLES_MAX_NUMBERS * 264 + TABLES_MAX_KEYS * 64 + TABLES_MAX_QUEUES * 64);
 ASSERT_SIZE(ring_slot, CACHE_LINE);
 ASSERT_SIZE(ring, 2 * LINE_PAIR + RING_SLOTS * CACHE_LINE + RING_DATA_SIZE);
 ASSERT_SIZE(spill, LINE_PAIR + SPILL_SIZE);

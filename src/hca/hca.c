@@ -89,6 +89,12 @@ static OUT_OF_LINE void take_turn(struct hca_qp *qp)
         qp_block(qp);
 }
 
+void hca_qp_wake(struct hca_qp *qp)
+{
+    list_remove(&qp->runner.node);
+    qp_schedule(qp);
+}
+
 void hca_qp_doorbell(struct hca_qp *qp)
 {
     if (list_is_linked(&qp->runner.node))

@@ -100,6 +100,24 @@ void hca_qp_detach(struct hca_qp *qp)
     timer_destroy(&qp->hca->timers, &qp->timer);
 }
 
+int hca_make_room(struct hca *hca, uint32_t qp_count)
+{
+    return timers_reserve(&hca->timers, qp_count);
+}
+
+void hca_qp_move(struct hca_qp *qp, struct hca *hca)
+{
+    stop_work(qp);
+    timer_destroy(&qp->hca->timers, &qp->timer);
+    timer_init(&hca->timers, &qp->timer);
+    qp->hca = hca;
+    qp->face = hca->face;
+    qp->keys = &hca->keys;
+    qp->counters = &hca->counters[qp_attributes(qp)->port];
+    qp_start_timer(qp, qp->requester.timer_kind);
+    qp_schedule(qp);
+}
+
 void hca_qp_destroy(struct hca_qp *qp)
 {
     reset(qp);

@@ -151,6 +151,13 @@ void hca_qp_destroy(struct hca_qp *qp);
 int hca_qp_attach(struct hca *hca, struct hca_qp *qp, struct hca_qp_shared *shared);
 void hca_qp_detach(struct hca_qp *qp);
 
+/*
+ * Hands a QP on to another engine, whose key table must have the same entries. The first call
+ * reserves what that needs, and returns 0 or -ENOMEM. A running timer starts again.
+ */
+int hca_make_room(struct hca *hca, uint32_t qp_count);
+void hca_qp_move(struct hca_qp *qp, struct hca *hca);
+
 /* A row of the state table. Returns false if the transition is illegal. */
 bool hca_qp_transition(enum hca_qp_type type, enum hca_qp_state from, enum hca_qp_state to,
                        uint32_t *required, uint32_t *optional);
@@ -167,6 +174,9 @@ struct hca_qp_attributes hca_qp_query(const struct hca_qp *qp);
 
 /* Says how the peer is reached. NULL, as at first, means single packets that are not lost. */
 void hca_qp_set_route(struct hca_qp *qp, struct hca_route *route);
+
+/* Gives it a turn at the next hca_run(), even if it was waiting for room. */
+void hca_qp_wake(struct hca_qp *qp);
 
 /* Gives the QP a turn now. In ERR and SQE that flushes what was posted since, receives too. */
 void hca_qp_doorbell(struct hca_qp *qp);

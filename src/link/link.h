@@ -116,7 +116,7 @@ struct link_ops {
     void (*steer)(struct link *link, enum link_interest interest, uint64_t which, bool is_wanted);
 
     /* Whether a live peer has yet to take in what a flow sent, or we to take in its answer. */
-    bool (*is_in_transit)(struct link_flow *flow);
+    bool (*is_in_transit)(struct link_flow *flow, uint32_t qpn);
 
     /*
      * For a QP that is about to end. Calls back its requests that have not left. If it has answers
@@ -147,7 +147,7 @@ struct link_upcalls {
     /* A member has died. All that it sent has been delivered, and we have parted from it. */
     void (*member_left)(struct link_owner *owner, int member);
 
-    /* A message about XRC, or with NULL a knock from `softhca fault`. */
+    /* A message about XRC or a move, or with NULL a knock from `softhca fault`. */
     void (*notified)(struct link_owner *owner, const struct greeting *greeting);
 };
 

@@ -181,7 +181,7 @@ void changes_begin(struct change *changes, unsigned count)
     if (!is_any_needed)
         return;
 
-    bool stopped = registry.keeper->stop();
+    uint32_t stopped = registry.keeper->stop();
 
     registry_lock();
     for (unsigned i = 0; i < count; i++)
@@ -284,7 +284,7 @@ void changes_end(struct change *changes, unsigned count, bool has_succeeded)
             end(&changes[i], has_succeeded);
     registry_unlock();
 
-    bool stopped = registry.keeper->stop();
+    uint32_t stopped = registry.keeper->stop();
 
     registry_lock();
     review_pins();

@@ -14,8 +14,9 @@
  *   - Regions that overlap go on sharing their pages after a move.
  *   - If there is no memory to keep a page, the pin is *lost*, and every access through it fails.
  *
- * Pins are started, ended and asked under the keeper's lock. The registry's lock (registry.h) comes
- * after that one. Nothing calls malloc() under it, since an allocator may be the one that unmaps.
+ * Pins are started, ended and asked under the keeper's locks. The registry's lock (registry.h)
+ * comes after those. Nothing calls malloc() under it, since an allocator may be the one that
+ * unmaps.
  */
 #pragma once
 
@@ -56,8 +57,8 @@ enum pin_access {
 
 struct pin_keeper {
     /* Stop and resume all access, from any thread. Resuming gets what stopping returned. */
-    bool (*stop)(void);
-    void (*resume)(bool);
+    uint32_t (*stop)(void);
+    void (*resume)(uint32_t);
 
     /* On return, no access in the earlier mode is in progress, here or in another process. */
     void (*set_access)(uint32_t number, enum pin_access access);

@@ -6,7 +6,7 @@
 EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *context)
 {
     struct shard *shard = injected(create_comp_channel, context, 0) ? NULL : verb_shard();
-    struct channel *channel = shard ? malloc(sizeof(*channel)) : NULL;
+    struct channel *channel = shard ? calloc(1, sizeof(*channel)) : NULL;
 
     if (!channel)
         return NULL;
@@ -57,9 +57,9 @@ void channel_remove_cq(struct cq *cq)
     struct channel *channel = channel_of(cq->ibv.channel);
 
     if (!cq->shard->is_inherited) {
-        shard_enter(cq->shard);
+        lock_acquire(&channel->lock);
         event_queue_remove(&channel->queue, &cq->channel_node);
-        shard_leave(cq->shard);
+        lock_release(&channel->lock);
         await_acks(cq);
     }
     __atomic_fetch_sub(&channel->ibv.refcnt, 1, __ATOMIC_RELEASE);
@@ -72,10 +72,12 @@ void channel_notify(struct cq *cq)
     cq->arming = HCA_UNARMED;
     cq->gauges->is_armed = false;
     shard_expect_waking(cq->shard);
+    lock_acquire(&channel->lock);
     if (cq->events_waiting++ == 0)
         event_queue_post(&channel->queue, &cq->channel_node);
     else
         event_queue_repeat(&channel->queue);
+    lock_release(&channel->lock);
 }
 
 /* NULL if the event has gone with its CQ. A CQ that has more events goes to the back. */
@@ -108,9 +110,9 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq 
 
         if (error)
             return fail_minus_one(-error);
-        shard_enter(channel->shard);
+        lock_acquire(&channel->lock);
         cq = take_event(channel);
-        shard_leave(channel->shard);
+        lock_release(&channel->lock);
     }
     *ibv_cq = &cq->ibv;
     *cq_context = cq->ibv.cq_context;

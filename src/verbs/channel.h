@@ -5,7 +5,8 @@
 
 struct channel {
     struct ibv_comp_channel ibv;
-    struct shard *shard;
+    struct shard *shard;      /* the first, which tells of a fork */
+    struct lock lock;         /* its CQs may be on any shards */
     struct event_queue queue; /* of CQs, each of which counts its own events */
 };
 
@@ -15,11 +16,11 @@ static inline struct channel *channel_of(struct ibv_comp_channel *channel)
 }
 
 /*
- * Call these without the adapter's lock. Removing a CQ drops its queued events, and waits until the
+ * Call these without a shard's lock. Removing a CQ drops its queued events, and waits until the
  * program has acknowledged those that it took.
  */
 void channel_add_cq(struct cq *cq);
 void channel_remove_cq(struct cq *cq);
 
-/* With the lock: disarms a CQ, and queues its event. */
+/* With the CQ's lock: disarms a CQ, and queues its event. */
 void channel_notify(struct cq *cq);

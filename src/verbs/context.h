@@ -12,10 +12,11 @@
  *   - A domain, CQ or SRQ counts its users, and destroying one that has any fails with EBUSY.
  *   - A forked child cannot use its parent's queues: verb_enter() refuses with EIO.
  *
- * The adapter's lock covers the queues, and a verb takes it by entering its object's shard
- * (verb.h). The lock of an ibv_wr_* batch, or of an ibv_start_poll() batch, is taken before it. The
- * locks of async.c and strict.c are taken after it. It is never held while we wait for the program
- * to acknowledge an event, or call a parent domain's allocator.
+ * A queue is on a shard (grouping.h), whose lock covers it. A verb enters that shard, or all of
+ * them if it makes, changes or destroys a QP or a key (verb.h). The lock of an ibv_wr_* batch, or
+ * of an ibv_start_poll() batch, is taken before a shard's. The locks of channel.c, async.c and
+ * strict.c are taken after it. It is never held while we wait for the program to acknowledge an
+ * event, or call a parent domain's allocator.
  */
 #pragma once
 
@@ -31,7 +32,7 @@
 struct context {
     const struct device *device;
     struct async_queue async;
-    struct list keys;        /* its regions and windows, under the adapter's lock */
+    struct list keys;        /* its regions and windows, under all locks */
     struct shard *key_shard; /* where those are; NULL before the first */
     atomic_uint users;       /* its CQs and domains, which all other objects refer to */
     /* Later releases of verbs.h grow this at the front, and `verbs.sz` tells them how far. */
@@ -87,9 +88,7 @@ static inline struct xrcd *xrcd_of(struct ibv_xrcd *xrcd)
     return container_of(xrcd, struct xrcd, ibv);
 }
 
-/*
- * Takes the lock, and returns the shard. Starts the adapter if need be. NULL with errno on failure.
- */
+/* Enters the first shard, and returns it. Starts the adapter if need be. NULL with errno. */
 struct shard *verbs_shard_open(void);
 
 /* Resets the QPs that a closing context leaves behind, so that their peers get no more answers. */

@@ -16,11 +16,11 @@ static int check_size(int64_t entries)
     return 0;
 }
 
-static int check_request(const struct shard *shard, const struct ibv_cq_init_attr_ex *init)
+static int check_request(const struct ibv_cq_init_attr_ex *init)
 {
     if (init->comp_vector >= LIMIT_COMP_VECTORS)
         return refuse(EINVAL, "there is no completion vector %d", (int)init->comp_vector);
-    if (init->channel && channel_of(init->channel)->shard != shard)
+    if (init->channel && channel_of(init->channel)->shard->is_inherited)
         return refuse(EIO, "the completion channel was made before a fork");
     return check_size(init->cqe);
 }
@@ -38,7 +38,7 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     if (!shard)
         return NULL;
 
-    int error = injected(create_cq, context, 0) ?: check_request(shard, init) ?: quota_take(&cq_count, profile()->cqs, "CQs");
+    int error = injected(create_cq, context, 0) ?: check_request(init) ?: quota_take(&cq_count, profile()->cqs, "CQs");
 
     if (error)
         return fail_null(-error);
@@ -132,16 +132,16 @@ EXPORT int ibv_resize_cq(struct ibv_cq *ibv_cq, int cqe)
 
     if (error)
         return verb_result(error);
-    error = verb_enter(cq->shard) ?: verb_leave(cq->shard, move_entries(cq, &ring, cqe));
+    error = verb_enter(&cq->shard) ?: verb_leave(cq->shard, move_entries(cq, &ring, cqe));
     buffer_free(&ring);
     return verb_result(error);
 }
 
-int cq_check_usable(struct ibv_cq *cq, const struct shard *shard, struct ibv_context *context)
+int cq_check_usable(struct ibv_cq *cq, struct ibv_context *context)
 {
     if (!cq || cq_check(cq) || context_of(cq->context)->device != context_of(context)->device)
         return refuse(EINVAL, "a CQ is missing, or is on another device");
-    if (cq_of(cq)->shard != shard)
+    if (cq_of(cq)->shard->is_inherited)
         return refuse(EIO, "the CQ was made before a fork");
     return 0;
 }
@@ -173,11 +173,12 @@ void cq_fail(struct cq *cq, enum hca_cause cause)
         hca_qp_fail_soon(container_of(node, struct cq_user, node)->qp, cause);
 }
 
-static ALWAYS_INLINE int take_completions(struct cq *cq, int wanted, struct ibv_wc *wcs)
+static ALWAYS_INLINE int take_completions(struct cq *cq, struct shard *shard, int wanted,
+                                          struct ibv_wc *wcs)
 {
     int taken = 0;
 
-    cq_gather(cq, wanted);
+    cq_gather(cq, shard, wanted);
     while (taken < wanted && cq->count)
         wcs[taken++] = cq_take(cq)->wc;
     return taken;
@@ -185,27 +186,27 @@ static ALWAYS_INLINE int take_completions(struct cq *cq, int wanted, struct ibv_
 
 static OUT_OF_LINE int poll_after_yield(struct cq *cq, int wanted, struct ibv_wc *wcs)
 {
-    shard_enter(cq->shard);
-    return cq_leave_second_look(cq, take_completions(cq, wanted, wcs));
+    return cq_leave_second_look(cq, take_completions(cq, cq_enter(cq), wanted, wcs));
 }
 
 static int poll_cq(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
 {
     struct cq *cq = cq_of(ibv_cq);
-    int error = unlikely(wanted < 0) ? -EINVAL : injected(poll_cq, ibv_cq->context, 0) ?: verb_enter(cq->shard);
+    int error = unlikely(wanted < 0) ? -EINVAL : injected(poll_cq, ibv_cq->context, 0) ?: verb_check_fork(cq->shard);
 
     if (unlikely(error))
         return -fail_with(-error);
 
-    int taken = take_completions(cq, wanted, wcs);
+    struct shard *shard = cq_enter(cq);
+    int taken = take_completions(cq, shard, wanted, wcs);
 
-    return unlikely(shard_leave_poll(cq->shard, taken)) ? poll_after_yield(cq, wanted, wcs) : taken;
+    return unlikely(shard_leave_poll(shard, taken)) ? poll_after_yield(cq, wanted, wcs) : taken;
 }
 
 static int arm(struct ibv_cq *ibv_cq, int solicited_only)
 {
     struct cq *cq = cq_of(ibv_cq);
-    int error = injected(req_notify_cq, ibv_cq->context, 0) ?: verb_enter(cq->shard);
+    int error = injected(req_notify_cq, ibv_cq->context, 0) ?: verb_enter(&cq->shard);
 
     if (error)
         return verb_result(error);

@@ -1,4 +1,5 @@
-/* Completion queues. Except where it says otherwise, a function needs the adapter's lock. */
+/* Completion queues. Except where it says otherwise, a function needs the lock of the CQ's shard.
+ */
 #pragma once
 
 #include "base/clock.h"
@@ -26,12 +27,19 @@ struct cq_user {
     struct hca_qp *qp;
 };
 
+/* Who polls a CQ, as far as that has been seen on a contended shard: see grouping.c. */
+struct polling {
+    const void *thread;
+    uint32_t clashes;
+    uint64_t next_try, delay;
+};
+
 struct cq {
     union {
         struct ibv_cq ibv;
         struct ibv_cq_ex ex;
     };
-    struct shard *shard;
+    struct shard *_Atomic shard;
     struct buffer buffer; /* a ring of ibv.cqe entries */
     uint32_t oldest, count;
     struct cq_chains *chains;    /* mostly NULL: see cq_purge.c */
@@ -46,6 +54,10 @@ struct cq {
     struct ibv_pd *parent_domain;
     struct async_source events;
 
+    struct polling polling;
+    uint64_t found_by; /* see grouping.c */
+
+    /* These are under its channel's lock. */
     struct list channel_node; /* linked while it has events waiting */
     uint32_t events_waiting, events_taken;
 
@@ -127,10 +139,24 @@ static inline int cq_check(struct ibv_cq *cq)
     return handle_check(cq_of(cq)->handle, cq, "CQ");
 }
 
-/* Runs the engine for a poll that wants this many entries. */
-static inline void cq_gather(struct cq *cq, uint32_t wanted)
+/* grouping.c: for a poll on a shard that another thread polled last. Returns the CQ's shard now. */
+struct shard *cq_note_clash(struct cq *cq);
+
+/* Enters the CQ's shard for a poll, and returns it. */
+static ALWAYS_INLINE struct shard *cq_enter(struct cq *cq)
 {
-    shard_poll(cq->shard, wanted > cq->count ? wanted - cq->count : 0);
+    struct shard *shard = shard_enter_at(&cq->shard);
+
+    if (unlikely(shard->poller != __builtin_thread_pointer()))
+        shard = cq_note_clash(cq);
+    shard->polled = cq;
+    return shard;
+}
+
+/* Runs the engine for a poll that wants this many entries. */
+static ALWAYS_INLINE void cq_gather(struct cq *cq, struct shard *shard, uint32_t wanted)
+{
+    shard_poll(shard, wanted > cq->count ? wanted - cq->count : 0);
 }
 
 /* Leaves the shard after a poll's second look, without yielding again. Returns `taken`. */
@@ -147,5 +173,5 @@ static inline int cq_leave_second_look(struct cq *cq, int taken)
 struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *init);
 struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_init_attr_ex *init);
 
-/* Whether a QP or SRQ of this shard and device may use the CQ. Returns 0, -EINVAL or -EIO. */
-int cq_check_usable(struct ibv_cq *cq, const struct shard *shard, struct ibv_context *context);
+/* Whether a new QP or SRQ of this device may use the CQ. Returns 0, -EINVAL or -EIO. */
+int cq_check_usable(struct ibv_cq *cq, struct ibv_context *context);

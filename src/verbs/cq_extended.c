@@ -33,8 +33,7 @@ static bool take_current(struct cq *cq)
 static ALWAYS_INLINE bool begin_batch(struct cq *cq)
 {
     lock_acquire(&cq->batch_lock);
-    shard_enter(cq->shard);
-    cq_gather(cq, 1);
+    cq_gather(cq, cq_enter(cq), 1);
 
     bool found = take_current(cq);
 
@@ -70,10 +69,10 @@ static int next_poll(struct ibv_cq_ex *ex)
 {
     struct cq *cq = cq_of_ex(ex);
 
-    if (verb_enter(cq->shard))
+    if (verb_enter(&cq->shard))
         return EIO;
     if (!cq->count)
-        cq_gather(cq, 1);
+        cq_gather(cq, cq->shard, 1);
     return verb_leave(cq->shard, take_current(cq) ? 0 : ENOENT);
 }
 

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-/* A thread domain promises that one thread uses it. That changes nothing: one lock covers all. */
+/* A thread domain promises that one thread uses it. Its QPs get a shard to themselves. */
 struct thread_domain {
     struct ibv_td ibv;
     atomic_uint users;

@@ -26,13 +26,13 @@ int faults_on_open(const struct device *device)
 struct queue_gauges *queue_enrol(struct shard *shard, enum queue_kind kind,
                                  struct ibv_context *context, void *queue, uint32_t depth)
 {
-    shard_enter(shard);
+    shard_enter(shard->adapter->shards[0]);
 
     struct queue_gauges *gauges =
         adapter_add_queue(shard->adapter, kind, context_of(context)->device->port.index, queue);
 
     gauges->depth = depth;
-    shard_leave(shard);
+    shard_leave(shard->adapter->shards[0]);
     return gauges;
 }
 
@@ -40,9 +40,9 @@ void queue_withdraw(struct shard *shard, struct queue_gauges *gauges)
 {
     if (shard->is_inherited)
         return;
-    shard_enter(shard);
+    shard_enter(shard->adapter->shards[0]);
     adapter_remove_queue(shard->adapter, gauges);
-    shard_leave(shard);
+    shard_leave(shard->adapter->shards[0]);
 }
 
 static const struct ibv_qp *handle_of(const struct shard_qp *qp)
@@ -53,9 +53,18 @@ static const struct ibv_qp *handle_of(const struct shard_qp *qp)
                                                  : &none;
 }
 
+static const struct ibv_qp *find_handle(struct shard *shard, uint32_t qpn)
+{
+    struct shard_qp *qp = NULL;
+
+    shards_held_for_each (held, shard)
+        qp = qp ?: shard_qp_find(held, qpn);
+    return handle_of(qp);
+}
+
 static void break_cq(struct cq *cq, uint32_t qpn)
 {
-    const struct ibv_qp *chosen = handle_of(shard_qp_find(cq->shard, qpn));
+    const struct ibv_qp *chosen = find_handle(cq->shard, qpn);
 
     if (cq->has_overrun || (qpn && chosen->send_cq != &cq->ibv && chosen->recv_cq != &cq->ibv))
         return;
@@ -67,14 +76,15 @@ static void break_srq(struct srq *srq, uint32_t qpn)
 {
     struct shard_qp *qp;
 
-    if (qpn && handle_of(shard_qp_find(srq->shard, qpn))->srq != &srq->ibv)
+    if (qpn && find_handle(srq->shard, qpn)->srq != &srq->ibv)
         return;
     log_error("SRQ %u: fails, and its QPs with it: a fault rule said so", srq->gauges->number);
     async_post(srq->ibv.context, &(struct ibv_async_event){.element.srq = &srq->ibv,
                                                            .event_type = IBV_EVENT_SRQ_ERR});
-    for (uint32_t cursor = 0; (qp = shard_qp_next(srq->shard, &cursor));)
-        if (handle_of(qp)->srq == &srq->ibv)
-            hca_qp_fail_soon(&qp->hca, HCA_CAUSE_INJECTED);
+    shards_held_for_each (held, srq->shard)
+        for (uint32_t cursor = 0; (qp = shard_qp_next(held, &cursor));)
+            if (handle_of(qp)->srq == &srq->ibv)
+                hca_qp_fail_soon(&qp->hca, HCA_CAUSE_INJECTED);
 }
 
 void faults_break_down(struct shard *shard, unsigned kind, unsigned device, uint32_t qpn)
@@ -91,9 +101,9 @@ void faults_break_down(struct shard *shard, unsigned kind, unsigned device, uint
 
     for (uint32_t cursor = 0;
          (queue = adapter_next_queue(shard->adapter, wanted, device, &cursor));) {
-        if (wanted == QUEUE_CQ && ((struct cq *)queue)->shard == shard)
+        if (wanted == QUEUE_CQ)
             break_cq(queue, qpn);
-        if (wanted == QUEUE_SRQ && ((struct srq *)queue)->shard == shard)
+        else
             break_srq(queue, qpn);
     }
 }

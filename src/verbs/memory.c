@@ -91,7 +91,7 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
 
     if (pd_check(pd))
         return fail_null(EINVAL);
-    key->shard = verbs_shard_open();
+    key->shard = verb_open_all();
     if (!key->shard)
         return false;
     key->entry = quota->count < (quota == &regions ? profile()->mrs : LIMIT_MWS)
@@ -122,7 +122,7 @@ static void withdraw(struct held_key *key)
 static int drop_key(struct held_key *key, struct ibv_pd *pd, struct quota *quota)
 {
     if (!key->shard->is_inherited) {
-        shard_enter(key->shard);
+        shard_enter_all(key->shard);
         shard_take_in(key->shard);
         if (key->entry->windows)
             return verb_leave(key->shard, refuse(EBUSY, "a window is bound to the region"));
@@ -142,7 +142,7 @@ void memory_withdraw_all(struct context *context)
 
     if (!shard || shard->is_inherited)
         return;
-    shard_enter(shard);
+    shard_enter_all(shard);
     /* Windows first: they use their regions' pins. */
     list_for_each (node, &context->keys)
         if (!container_of(node, struct held_key, node)->pin)
@@ -297,7 +297,7 @@ static int register_again(struct region *region, struct ibv_pd *pd, const struct
     int error = prepare(extent, false);
     if (error)
         return error;
-    shard_enter(shard);
+    shard_enter_all(shard);
     shard_take_in(shard);
     if (region->key.entry->windows)
         return verb_leave(shard, refuse(EBUSY, "a window is bound to the region"));
@@ -408,6 +408,7 @@ static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
     uint32_t key = window->key.entry->key;
     window->ibv =
         (struct ibv_mw){.context = pd->context, .pd = pd, .rkey = key, .handle = key, .type = type};
+    adapter_unite(window->key.shard->adapter); /* work requests change its key */
     shard_leave(window->key.shard);
     log_call("ibv_alloc_mw: window %#x", key);
     return strict_made("window", &window->ibv);

@@ -13,6 +13,7 @@ verbs_sources = verbs_rdma_cm_sources + files(
   'domain.c',
   'face.c',
   'faults.c',
+    'grouping.c',
   'kernel_abi.c',
   'memory.c',
   'memory_buffer.c',

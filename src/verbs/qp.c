@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "verbs/face.h"
+#include "verbs/grouping.h"
 #include "verbs/limits.h"
 
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 #define XRC_PATIENCE (5 * SECOND)
 
 static atomic_uint qp_count;
-static struct list all_handles = {&all_handles, &all_handles}; /* under the adapter's lock */
+struct list all_qps = {&all_qps, &all_qps};
 
 static struct qp *new_handle(struct shard *shard, struct ibv_context *context,
                              const struct ibv_qp_init_attr_ex *init, enum hca_qp_type type)
@@ -94,6 +95,9 @@ static void show_queues(struct qp *qp)
 
 static int start_engine(struct qp *qp)
 {
+    if (qp->type != HCA_XRC_RECEIVE)
+        group_place_qp(qp);
+
     struct hca_qp_config config = {
         .type = qp->type,
         .pd = qp->xrcd ? qp->xrcd->number : pd_of(qp->ibv.pd)->number,
@@ -109,9 +113,10 @@ static int start_engine(struct qp *qp)
         show_queues(qp);
     qp->ibv.handle = qp->ibv.qp_num = number;
     qp->handle = handle_seen_in(&qp->ibv);
-    list_append(&all_handles, &qp->node);
+    list_append(&all_qps, &qp->node);
     use_cq(qp, &qp->send_cq_use, qp->ibv.send_cq);
     use_cq(qp, &qp->receive_cq_use, qp->ibv.recv_cq);
+    count_uses(&qp->ibv, qp->xrcd, 1);
     return 0;
 }
 
@@ -131,7 +136,7 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
     struct shard *shard = verb_shard();
     struct ibv_qp_init_attr_ex init;
     enum hca_qp_type type;
-    int error = shard ? qp_read_request(shard, context, given, &init, &type) : -errno;
+    int error = shard ? qp_read_request(context, given, &init, &type) : -errno;
 
     if (!shard || error || (error = injected(create_qp, context, 0)))
         return fail_null(-error);
@@ -140,7 +145,7 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
 
     if (!qp)
         return fail_null(ENOMEM);
-    error = allocate_queues(qp, &init) ?: verb_enter(shard) ?: verb_leave(shard, start_engine(qp));
+    error = allocate_queues(qp, &init) ?: verb_enter_all(shard) ?: verb_leave(shard, start_engine(qp));
     if (error) {
         free_handle(qp);
         return fail_null(-error);
@@ -148,7 +153,6 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
     qp->is_extended = init.send_cq && (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
     if (qp->is_extended)
         send_batch_install_ops(&qp->ex);
-    count_uses(&qp->ibv, qp->xrcd, 1);
     given->cap = qp_capacities(qp);
     log_call("ibv_create_qp: QP %#x: created as %s", qp->ibv.qp_num, hca_qp_type_name(type));
     return strict_made("QP", &qp->ibv);
@@ -185,7 +189,7 @@ static bool wait_for_other_process(struct shard *shard, uint64_t since)
         return false;
     shard_leave(shard);
     nap(MILLISECOND);
-    shard_enter(shard);
+    shard_enter_all(shard);
     return true;
 }
 
@@ -219,7 +223,7 @@ static int attach_handle(struct qp *qp)
         return error;
     if (!xrc_find(qp->shard, &qp->xrc, &found))
         qp->ibv.state = (enum ibv_qp_state)hca_qp_state(&found->hca);
-    list_append(&all_handles, &qp->node);
+    list_append(&all_qps, &qp->node);
     return 0;
 }
 
@@ -244,7 +248,7 @@ static struct ibv_qp *open_qp(struct ibv_context *context, struct ibv_qp_open_at
     qp->ibv.handle = qp->ibv.qp_num = attr->qp_num;
     qp->handle = handle_seen_in(&qp->ibv);
 
-    int error = verb_enter(shard) ?: verb_leave(shard, attach_handle(qp));
+    int error = verb_enter_all(shard) ?: verb_leave(shard, attach_handle(qp));
 
     if (error) {
         free_handle(qp);
@@ -302,7 +306,7 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
         return fail_with(ENOENT);
     if (injected(destroy_qp, ibv_qp->context, ibv_qp->qp_num))
         return errno;
-    shard_enter(qp->shard);
+    shard_enter_all(qp->shard);
 
     int error = verb_leave(qp->shard, stop_engine(qp));
 
@@ -324,21 +328,21 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv_qp)
 
 void qp_stop_all(struct context *context)
 {
-    struct shard *shard = qp_count ? verbs_shard_open() : NULL;
+    struct shard *shard = qp_count ? verb_open_all() : NULL;
 
     if (!shard)
         return;
     shard_take_in(shard);
-    list_for_each (node, &all_handles) {
+    list_for_each (node, &all_qps) {
         struct qp *qp = container_of(node, struct qp, node);
 
-        if (qp->shard != shard || qp->ibv.context != &context->verbs.context)
+        if (qp->shard->is_inherited || qp->ibv.context != &context->verbs.context)
             continue;
         if (qp->xrc.entry) {
             xrc_close(shard, &qp->xrc);
         } else if (qp->type != HCA_XRC_RECEIVE) {
             qp_empty(qp);
-            shard_qp_modify(shard, &qp->engine, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
+            shard_qp_modify(qp->shard, &qp->engine, HCA_RESET, &(struct hca_qp_attributes){0}, 0);
         }
     }
     shard_leave(shard);
@@ -356,7 +360,8 @@ static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
         return -EINVAL;
     if (qp->type != HCA_UD || !wire_gid_is_multicast(&group))
         return qp_refuse(qp, EINVAL, "multicast needs a UD QP and a multicast GID");
-    return verb_enter(qp->shard) ?: verb_leave(qp->shard, change(qp->shard, &qp->engine, &group));
+    return verb_enter_all(qp->shard)
+               ?: verb_leave(qp->shard, change(qp->shard, &qp->engine, &group));
 }
 
 EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)

@@ -5,7 +5,7 @@
 
 /* The requests between ibv_wr_start and ibv_wr_complete. */
 struct send_batch {
-    struct lock lock; /* taken before the adapter's */
+    struct lock lock; /* taken before the shard's */
     uint32_t first, count;
     int error;
     bool changes_keys;
@@ -20,11 +20,12 @@ struct qp {
     /* Later releases of verbs.h add operations here. */
     void *later_operations[4];
 
-    struct shard *shard;
+    struct shard *_Atomic shard;
     enum hca_qp_type type;
     bool is_extended;
     bool has_logged_error;
     bool has_explained_full;
+    bool is_found; /* see grouping.c */
     struct send_queue sends;
     struct receive_queue receives; /* its own, if it has one */
     struct send_batch batch;
@@ -52,6 +53,9 @@ static inline int qp_check(struct ibv_qp *qp)
     return handle_check(qp_of(qp)->handle, qp, "QP");
 }
 
+/* All of the process's, by their `node`. It needs the first shard's lock. */
+extern struct list all_qps;
+
 /* With the lock, which it may release for a while. NULL if an XRC QP's process does not answer. */
 struct shard_qp *qp_engine(struct qp *qp);
 
@@ -61,6 +65,5 @@ void qp_empty(struct qp *qp);
 struct ibv_qp_cap qp_capacities(const struct qp *qp);
 
 /* Checks a request for a QP, and copies it with zeroes for what its comp_mask leaves out. */
-int qp_read_request(const struct shard *shard, struct ibv_context *context,
-                    const struct ibv_qp_init_attr_ex *given, struct ibv_qp_init_attr_ex *init,
-                    enum hca_qp_type *type);
+int qp_read_request(struct ibv_context *context, const struct ibv_qp_init_attr_ex *given,
+                    struct ibv_qp_init_attr_ex *init, enum hca_qp_type *type);

@@ -202,7 +202,7 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int at
 
     if (qp_check(ibv_qp))
         return fail_with(EINVAL);
-    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(qp->shard) ?: verb_leave(qp->shard, modify(qp, attr, attr_mask)));
+    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter_all(qp->shard) ?: verb_leave(qp->shard, modify(qp, attr, attr_mask)));
 }
 
 static int query(struct qp *qp, struct ibv_qp_attr *attr)
@@ -245,7 +245,7 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int att
                         struct ibv_qp_init_attr *init_attr)
 {
     struct qp *qp = qp_of(ibv_qp);
-    int error = qp_check(ibv_qp) ? -EINVAL : verb_enter(qp->shard) ?: verb_leave(qp->shard, query(qp, attr));
+    int error = qp_check(ibv_qp) ? -EINVAL : verb_enter(&qp->shard) ?: verb_leave(qp->shard, query(qp, attr));
 
     (void)attr_mask; /* a query may return more than was asked for */
     if (error)

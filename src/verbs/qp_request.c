@@ -59,8 +59,7 @@ static int check_capacities(const struct ibv_qp_cap *cap)
     return 0;
 }
 
-static int read_receive_side(const struct shard *shard, struct ibv_context *context,
-                             const struct ibv_qp_init_attr_ex *given,
+static int read_receive_side(struct ibv_context *context, const struct ibv_qp_init_attr_ex *given,
                              struct ibv_qp_init_attr_ex *init)
 {
     init->recv_cq = given->recv_cq;
@@ -71,14 +70,14 @@ static int read_receive_side(const struct shard *shard, struct ibv_context *cont
     } else if (srq_check(init->srq) || srq_of(init->srq)->xrcd ||
                context_of(init->srq->context)->device != context_of(context)->device) {
         return refuse(EINVAL, "a QP's SRQ must be a basic one on the same device");
-    } else if (srq_of(init->srq)->shard != shard) {
+    } else if (srq_of(init->srq)->shard->is_inherited) {
         return refuse(EIO, "the SRQ was made before a fork");
     }
-    return cq_check_usable(init->recv_cq, shard, context);
+    return cq_check_usable(init->recv_cq, context);
 }
 
-static int read_send_side(const struct shard *shard, struct ibv_context *context,
-                          const struct ibv_qp_init_attr_ex *given, struct ibv_qp_init_attr_ex *init)
+static int read_send_side(struct ibv_context *context, const struct ibv_qp_init_attr_ex *given,
+                          struct ibv_qp_init_attr_ex *init)
 {
     if (!(given->comp_mask & IBV_QP_INIT_ATTR_PD) || !given->pd || pd_check(given->pd))
         return refuse(EINVAL, "a QP needs a PD");
@@ -88,12 +87,11 @@ static int read_send_side(const struct shard *shard, struct ibv_context *context
     init->cap.max_send_wr = given->cap.max_send_wr;
     init->cap.max_send_sge = given->cap.max_send_sge;
     init->cap.max_inline_data = given->cap.max_inline_data;
-    return cq_check_usable(init->send_cq, shard, context);
+    return cq_check_usable(init->send_cq, context);
 }
 
-int qp_read_request(const struct shard *shard, struct ibv_context *context,
-                    const struct ibv_qp_init_attr_ex *given, struct ibv_qp_init_attr_ex *init,
-                    enum hca_qp_type *type)
+int qp_read_request(struct ibv_context *context, const struct ibv_qp_init_attr_ex *given,
+                    struct ibv_qp_init_attr_ex *init, enum hca_qp_type *type)
 {
     uint32_t mask = given->comp_mask;
     int error = read_type(given->qp_type, type);
@@ -111,9 +109,9 @@ int qp_read_request(const struct shard *shard, struct ibv_context *context,
         init->xrcd = mask & IBV_QP_INIT_ATTR_XRCD ? given->xrcd : NULL;
         return init->xrcd ? 0 : refuse(EINVAL, "an XRC receive QP needs a domain");
     }
-    error = read_send_side(shard, context, given, init);
+    error = read_send_side(context, given, init);
     if (!error && *type != HCA_XRC_SEND)
-        error = read_receive_side(shard, context, given, init);
+        error = read_receive_side(context, given, init);
     if (!error && (mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
         error = check_operations(given->send_ops_flags, *type);
     return error ?: check_capacities(&init->cap);

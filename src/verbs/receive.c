@@ -104,7 +104,7 @@ static int post_to_qp(struct qp *qp, struct ibv_recv_wr **wr)
 int receive_post(struct ibv_qp *ibv_qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr)
 {
     struct qp *qp = qp_of(ibv_qp);
-    int error = injected(post_recv, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(qp->shard) ?: verb_leave(qp->shard, post_to_qp(qp, &wr));
+    int error = injected(post_recv, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter(&qp->shard) ?: verb_leave(qp->shard, post_to_qp(qp, &wr));
 
     if (unlikely(error) && bad_wr)
         *bad_wr = wr;

@@ -110,7 +110,9 @@ static ALWAYS_INLINE int post_list(struct qp *qp, struct ibv_send_wr **wr,
         return -EIO;
     if (qp->is_extended)
         lock_acquire(&qp->batch.lock);
-    shard_enter(qp->shard);
+
+    struct shard *shard = shard_enter_at(&qp->shard);
+
     shard_expect_post(&qp->engine);
 
     uint32_t first = qp->sends.posted;
@@ -120,8 +122,8 @@ static ALWAYS_INLINE int post_list(struct qp *qp, struct ibv_send_wr **wr,
         qp->sends.posted++;
         *wr = (*wr)->next;
     }
-    send_ring_doorbell(qp, first);
-    shard_leave(qp->shard);
+    send_ring_doorbell(qp, shard, first);
+    shard_leave(shard);
     if (qp->is_extended)
         lock_release(&qp->batch.lock);
     return error;

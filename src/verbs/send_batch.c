@@ -213,7 +213,7 @@ static int publish(struct qp *qp)
         shard_take_in(qp->shard);
     }
     qp->sends.posted += qp->batch.count;
-    send_ring_doorbell(qp, qp->batch.first);
+    send_ring_doorbell(qp, qp->shard, qp->batch.first);
     return 0;
 }
 
@@ -226,7 +226,7 @@ static int complete(struct ibv_qp_ex *ex)
     int error = qp->batch.error ?: injected(post_send, qp->ibv.context, qp->ibv.qp_num);
 
     if (!error && qp->batch.count) {
-        error = verb_enter(qp->shard);
+        error = verb_enter(&qp->shard);
         if (!error)
             error = verb_leave(qp->shard, publish(qp));
     }

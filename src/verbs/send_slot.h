@@ -157,12 +157,12 @@ static inline int slot_set_bind(const struct qp *qp, struct send_slot *slot, enu
     return 0;
 }
 
-/* Tells the engine of the requests that were posted from `first` on. Needs the adapter's lock. */
-static ALWAYS_INLINE void send_ring_doorbell(struct qp *qp, uint32_t first)
+/* Tells the engine of the requests that were posted from `first` on. Needs the QP's lock. */
+static ALWAYS_INLINE void send_ring_doorbell(struct qp *qp, struct shard *shard, uint32_t first)
 {
     qp->sends.gauges->sends_posted = qp->sends.posted;
     if (likely(qp->sends.posted == first + 1))
-        shard_post_one(qp->shard, &qp->engine, first, &send_slot_at(&qp->sends, first)->send);
+        shard_post_one(shard, &qp->engine, first, &send_slot_at(&qp->sends, first)->send);
     else if (qp->sends.posted != first)
-        shard_post(qp->shard, &qp->engine);
+        shard_post(shard, &qp->engine);
 }

@@ -1,5 +1,7 @@
 #include "verbs/srq.h"
 
+#include "verbs/grouping.h"
+
 #include <stdlib.h>
 
 enum {
@@ -22,7 +24,7 @@ static enum ibv_srq_type type_asked(const struct ibv_srq_init_attr_ex *init)
     return init->comp_mask & IBV_SRQ_INIT_ATTR_TYPE ? init->srq_type : IBV_SRQT_BASIC;
 }
 
-static int check_request(const struct shard *shard, const struct ibv_srq_init_attr_ex *init)
+static int check_request(const struct ibv_srq_init_attr_ex *init)
 {
     if (!profile()->srqs)
         return refuse(EOPNOTSUPP, "%s has no SRQs", profile()->name);
@@ -36,7 +38,7 @@ static int check_request(const struct shard *shard, const struct ibv_srq_init_at
         return refuse(EOPNOTSUPP, "an SRQ is basic or XRC; there is no tag matching");
     if ((XRC_NEEDS & ~init->comp_mask) || !init->xrcd)
         return refuse(EINVAL, "an XRC SRQ needs a domain and a CQ");
-    return cq_check_usable(init->cq, shard, init->pd->context);
+    return cq_check_usable(init->cq, init->pd->context);
 }
 
 static void free_srq(struct srq *srq)
@@ -51,21 +53,22 @@ static int join_domain(struct srq *srq, const struct ibv_srq_init_attr_ex *init)
 {
     srq->xrcd = xrcd_of(init->xrcd);
     srq->cq = cq_of(init->cq);
-    shard_enter(srq->shard);
+    shard_enter_all(srq->shard);
 
-    int error = verb_leave(srq->shard, shard_srq_add(srq->shard, srq, &srq->number));
+    int error = shard_srq_add(srq->shard, srq, &srq->number);
 
     if (!error) {
+        group_take_cq(srq->shard, srq->cq);
         srq->xrcd->users++;
         srq->cq->users++;
     }
-    return error;
+    return verb_leave(srq->shard, error);
 }
 
 static void leave_domain(struct srq *srq)
 {
     if (!srq->shard->is_inherited) {
-        shard_enter(srq->shard);
+        shard_enter_all(srq->shard);
         shard_srq_remove(srq->shard, srq->number);
         cq_purge_srq(srq->cq, &srq->receives);
         shard_leave(srq->shard);
@@ -92,7 +95,7 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
     if (!shard || injected(create_srq, context, 0))
         return NULL;
 
-    int error = check_request(shard, init) ?: check_size(init->attr.max_wr, init->attr.max_sge);
+    int error = check_request(init) ?: check_size(init->attr.max_wr, init->attr.max_sge);
 
     if (error || (error = quota_take(&srq_count, profile()->srqs, "SRQs")))
         return fail_null(-error);
@@ -184,7 +187,7 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
             check_size(attr->max_wr, 0)
                 ?: receive_queue_init(resized, ibv_srq->pd, attr->max_wr, srq->receives.max_sges);
     if (!error)
-        error = verb_enter(srq->shard) ?: verb_leave(srq->shard, modify(srq, resized, limit));
+        error = verb_enter(&srq->shard) ?: verb_leave(srq->shard, modify(srq, resized, limit));
     buffer_free(&spare.buffer);
     return verb_result(error);
 }
@@ -192,7 +195,7 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
 EXPORT int ibv_query_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr)
 {
     struct srq *srq = srq_of(ibv_srq);
-    int error = srq_check(ibv_srq) ? -EINVAL : verb_enter(srq->shard);
+    int error = srq_check(ibv_srq) ? -EINVAL : verb_enter(&srq->shard);
 
     if (error)
         return verb_result(error);
@@ -212,7 +215,7 @@ static int post(struct ibv_srq *ibv_srq, struct ibv_recv_wr *wr, struct ibv_recv
 {
     struct srq *srq = srq_of(ibv_srq);
     int error =
-        injected(post_srq_recv, ibv_srq->context, 0) ?: verb_enter(srq->shard) ?: verb_leave(srq->shard, receive_queue_post(&srq->receives, &wr));
+        injected(post_srq_recv, ibv_srq->context, 0) ?: verb_enter(&srq->shard) ?: verb_leave(srq->shard, receive_queue_post(&srq->receives, &wr));
 
     if (unlikely(error) && bad_wr)
         *bad_wr = wr;

@@ -5,13 +5,14 @@
 
 struct srq {
     struct ibv_srq ibv;
-    struct shard *shard;
+    struct shard *_Atomic shard;
     struct async_source events;
     struct receive_queue receives;
     uint32_t limit;    /* 0 when it is not armed */
     atomic_uint users; /* QPs */
     struct queue_gauges *gauges;
     struct handle handle;
+    uint64_t found_by; /* see grouping.c */
 
     /* Only an XRC SRQ has these. */
     struct xrcd *xrcd;
@@ -29,5 +30,5 @@ static inline int srq_check(struct ibv_srq *srq)
     return handle_check(srq_of(srq)->handle, srq, "SRQ");
 }
 
-/* Takes the oldest receive, or NULL. May raise the limit event. Needs the adapter's lock. */
+/* Takes the oldest receive, or NULL. May raise the limit event. Needs the SRQ's lock. */
 const struct hca_receive *srq_claim(struct srq *srq);

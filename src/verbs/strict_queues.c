@@ -243,7 +243,7 @@ static int arm(struct ibv_cq *cq, int solicited_only)
 {
     struct shard *shard = cq_of(cq)->shard;
 
-    for (int round = 0; round < ARMING_ROUNDS && !verb_enter(shard); round++) {
+    for (int round = 0; round < ARMING_ROUNDS && !verb_enter(&cq_of(cq)->shard); round++) {
         release_all(shard);
         shard_poll(shard, cq->cqe);
         shard_leave(shard);

@@ -11,20 +11,48 @@
 /* Gives the reason at --log calls, and yields the negative errno. */
 #define refuse(error, ...) (log_call("refused: " __VA_ARGS__), -(error))
 
-/* Takes the lock and returns 0; or returns -EIO in a forked child, for its parent's objects. */
-static inline int verb_enter(struct shard *shard)
+static inline int verb_check_fork(const struct shard *shard)
 {
     if (unlikely(shard->is_inherited))
         return refuse(EIO, "this object was made before a fork, and belongs to the parent");
-    shard_enter(shard);
     return 0;
 }
 
-/* Releases the lock, and passes `result` through. */
+/* Enters an object's shard and returns 0; or returns -EIO in a forked child, for its parent's. */
+static inline int verb_enter(struct shard *_Atomic const *shard)
+{
+    int error = verb_check_fork(*shard);
+
+    if (!error)
+        shard_enter_at(shard);
+    return error;
+}
+
+/* The same with all shards. */
+static inline int verb_enter_all(struct shard *shard)
+{
+    int error = verb_check_fork(shard);
+
+    if (!error)
+        shard_enter_all(shard);
+    return error;
+}
+
+/* Leaves, and passes `result` through. */
 static inline int verb_leave(struct shard *shard, int result)
 {
     shard_leave(shard);
     return result;
+}
+
+/* Like verbs_shard_open(), but enters all shards. */
+static inline struct shard *verb_open_all(void)
+{
+    struct shard *shard = verbs_shard_open();
+
+    if (shard)
+        adapter_widen(shard->adapter);
+    return shard;
 }
 
 /* For verbs that return a positive errno. */

@@ -21,6 +21,13 @@ def test_survivors_of_kills_and_stops_are_unharmed(make_fabric, mode):
     assert sum(file.lstat().st_blocks for file in fabric.path.iterdir()) * 512 < 2 << 20
 
 
+@pytest.mark.parametrize("mode", ["default", "ring"])
+def test_survivors_with_shards_are_unharmed(make_fabric, mode):
+    fabric = make_fabric(mode)
+    fabric.run("crash_rounds", ROUNDS, 3, timeout=200 + ROUNDS)
+    assert fabric.counters()["moved_qps"]
+
+
 def assert_refused(process, message):
     assert process.returncode == 1, process
     assert message in process.stderr

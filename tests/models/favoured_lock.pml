@@ -1,6 +1,6 @@
 /*
- * The favoured lock. One thread, the favourite, enters by raising a flag and then checking that it
- * is still favoured, with no fence between the two. Any other thread takes an ordinary lock, ends
+ * The favoured lock. One thread, the favourite, enters by raising its seat's flag and checking that
+ * it is still favoured, with no fence between the two. Any other thread takes an ordinary lock, ends
  * the favour, calls membarrier() to empty the favourite's store buffer, and waits for the flag to
  * fall.
  *
@@ -16,14 +16,20 @@
  */
 #define CPUS 3 /* one for each thread */
 
-#define FAVOURITE           0 /* a thread's number plus one, or 0 */
-#define IS_FAVOURING        1
-#define FAVOURITE_IS_INSIDE 2
-#define VARIABLES           3
+#define FAVOURED        0 /* a thread's number plus one, or 0 */
+#define IS_INSIDE(seat) (seat)
+#define VARIABLES       (1 + CPUS)
+
+#ifndef WITHOUT_OWN_SEATS
+#define SEAT_OF(favourite) (favourite)
+#else
+#define SEAT_OF(favourite) 1
+#endif
 
 #include "store_buffers.pml"
 
-#define IS_FAVOURITE (memory[FAVOURITE] == self + 1)
+#define IS_FAVOURITE (memory[FAVOURED] == self + 1)
+#define MY_FLAG      IS_INSIDE(SEAT_OF(self + 1))
 
 bool plain_is_held;
 byte threads_inside;
@@ -45,35 +51,35 @@ inline membarrier() {
 }
 
 inline end_favour(has_deadline) {
-    memory[IS_FAVOURING] = false;
+    former = memory[FAVOURED];
+    memory[FAVOURED] = 0;
     membarrier();
     if
-    :: !memory[FAVOURITE_IS_INSIDE]
+    :: !memory[IS_INSIDE(SEAT_OF(former))]
 #ifdef WITHOUT_WAIT
     :: true
 #endif
-    :: has_deadline && memory[FAVOURITE_IS_INSIDE] ->
+    :: has_deadline && memory[IS_INSIDE(SEAT_OF(former))] ->
 #ifndef WITHOUT_FAVOUR_RESTORED
-        memory[IS_FAVOURING] = true;
+        memory[FAVOURED] = former;
 #endif
         gave_up = true
+    fi;
+    former = 0
+}
+
+inline get_past_favourite(has_deadline) {
+    if
+    :: memory[FAVOURED] && !IS_FAVOURITE -> end_favour(has_deadline)
+    :: else
     fi
 }
 
 inline acquire_plain() {
     lock_plain();
+    get_past_favourite(false);
     if
-    :: memory[IS_FAVOURING] -> end_favour(false)
-    :: else
-    fi;
-    if
-#ifndef WITHOUT_ONE_FAVOURITE
-    :: !memory[FAVOURITE] || IS_FAVOURITE ->
-#else
-    :: true ->
-#endif
-        memory[FAVOURITE] = self + 1;
-        memory[IS_FAVOURING] = true
+    :: memory[FAVOURED] = self + 1
     :: true /* its streak is too short */
     fi
 }
@@ -82,17 +88,17 @@ inline acquire() {
     if
     :: IS_FAVOURITE ->
 #ifndef WITHOUT_COMPILER_BARRIER
-        store(self, FAVOURITE_IS_INSIDE, true);
-        is_favoured = memory[IS_FAVOURING];
+        store(self, MY_FLAG, true);
+        is_seated = IS_FAVOURITE;
 #else
-        is_favoured = memory[IS_FAVOURING];
-        store(self, FAVOURITE_IS_INSIDE, true);
+        is_seated = IS_FAVOURITE;
+        store(self, MY_FLAG, true);
 #endif
         if
-        :: is_favoured -> is_favoured = false
+        :: is_seated
         :: else ->
 #ifndef WITHOUT_BACKING_OUT
-            store(self, FAVOURITE_IS_INSIDE, false);
+            store(self, MY_FLAG, false);
 #endif
             acquire_plain()
         fi
@@ -103,10 +109,7 @@ inline acquire() {
 inline try_until() {
     if
     :: lock_plain();
-        if
-        :: memory[IS_FAVOURING] && !IS_FAVOURITE -> end_favour(true)
-        :: else
-        fi;
+        get_past_favourite(true);
         if
         :: gave_up -> unlock_plain()
         :: else
@@ -117,19 +120,21 @@ inline try_until() {
 
 inline release() {
     if
-#ifndef WITHOUT_FLAG_CHECK_AT_RELEASE
-    :: IS_FAVOURITE && LOAD(self, FAVOURITE_IS_INSIDE) ->
+#ifndef WITHOUT_LEAVING_AS_ENTERED
+    :: is_seated ->
 #else
     :: IS_FAVOURITE ->
 #endif
-        store(self, FAVOURITE_IS_INSIDE, false)
+        store(self, MY_FLAG, false)
     :: else -> unlock_plain()
-    fi
+    fi;
+    is_seated = false
 }
 
 active [CPUS] proctype thread() {
     byte self = _pid - CPUS;
-    bool is_favoured, gave_up;
+    byte former;
+    bool is_seated, gave_up;
 
     do
     :: true ->

@@ -1,10 +1,13 @@
 /*
- * crash_rounds ROUNDS: eight workers move checked data between each other, and keep deregistering
- * and destroying, while their parent kills, stops and continues them at random moments.
+ * crash_rounds ROUNDS [THREADS]: eight workers move checked data between each other, and keep
+ * deregistering and destroying, while their parent kills, stops and continues them at random
+ * moments. With several threads, a worker makes some QPs on a common shard, from where they may
+ * move.
  */
 #include "base/random.h"
 #include "loopback.h"
 
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -13,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { WORKERS = 8, PART_SIZE = 96 << 10, POISON = 0xff, PATIENCE_SECONDS = 60 };
+enum { WORKERS = 8, MOST_THREADS = 3, PART_SIZE = 96 << 10, POISON = 0xff, PATIENCE_SECONDS = 60 };
 enum part { SOURCE, READ_BACK, TARGET, RECEIVED, PARTS };
 enum { MEMORY_SIZE = PARTS * PART_SIZE };
 
@@ -26,7 +29,7 @@ struct offer {
 
 static struct board {
     _Atomic uint64_t last_id;
-    atomic_uint passes[WORKERS];
+    atomic_uint passes[WORKERS][MOST_THREADS];
     atomic_bool is_dying[WORKERS];
     struct offer offers[WORKERS][WORKERS];
 } * board;
@@ -43,7 +46,8 @@ struct link {
     bool is_busy, has_failed;
 };
 
-static struct random dice;
+static __thread struct random dice;
+static int thread_count = 1;
 static uint8_t noise[2 * PART_SIZE];
 
 static uint8_t *part_of(const struct link *link, enum part part)
@@ -59,15 +63,18 @@ static void post_receive(const struct link *link)
     REQUIRE(ibv_post_recv(link->qp, &receive, &bad) == 0);
 }
 
-static void open_link(struct link *link, struct ibv_pd *pd)
+static struct ibv_pd *pd, *common_pd;
+
+static void open_link(struct link *link)
 {
     link->cq = ibv_create_cq(pd->context, 8, NULL, NULL, 0);
     link->mr = ibv_reg_mr(pd, link->memory, MEMORY_SIZE, WRITABLE | IBV_ACCESS_REMOTE_READ);
     REQUIRE(link->cq && link->mr);
-    link->qp = ibv_create_qp(pd, &(struct ibv_qp_init_attr){.send_cq = link->cq,
-                                                            .recv_cq = link->cq,
-                                                            .cap = {3, 1, 1, 1, 0},
-                                                            .qp_type = IBV_QPT_RC});
+    link->qp = ibv_create_qp(random_below(&dice, 2) ? pd : common_pd,
+                             &(struct ibv_qp_init_attr){.send_cq = link->cq,
+                                                        .recv_cq = link->cq,
+                                                        .cap = {3, 1, 1, 1, 0},
+                                                        .qp_type = IBV_QPT_RC});
     REQUIRE(link->qp);
     link->is_busy = link->has_failed = false;
     link->ours->partner = 0;
@@ -157,12 +164,12 @@ static void check_completion(struct link *link, const struct ibv_wc *done)
     }
 }
 
-static void tend(struct link *link, struct ibv_pd *pd)
+static void tend(struct link *link)
 {
     struct ibv_wc done;
 
     if (!link->qp)
-        open_link(link, pd);
+        open_link(link);
     if (!link->ours->partner) {
         try_to_connect(link);
         return;
@@ -190,6 +197,24 @@ static uint8_t *poisoned_memory(void)
     return memset(memory, POISON, MEMORY_SIZE);
 }
 
+static struct link links[WORKERS];
+static int own_number;
+
+/* A thread tends every so many links, from `first` on. */
+static void *tend_links(void *first)
+{
+    int thread = (int)((struct link *)first - links);
+
+    dice.state += thread ? (uint64_t)getpid() << thread : 0;
+    for (;; board->passes[own_number][thread]++) {
+        for (int other = thread; other < WORKERS; other += thread_count)
+            if (other != own_number)
+                tend(&links[other]);
+        usleep(random_below(&dice, 300));
+    }
+    return NULL;
+}
+
 static pid_t start_worker(int self)
 {
     uint64_t seed = random_next(&dice);
@@ -200,22 +225,25 @@ static pid_t start_worker(int self)
         return child;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dice.state = seed;
+    own_number = self;
+    common_pd = pd = open_pd();
+    if (thread_count > 1) {
+        struct ibv_td *td = ibv_alloc_td(pd->context, &(struct ibv_td_init_attr){0});
 
-    struct ibv_pd *pd = open_pd();
-    struct link links[WORKERS];
-
+        common_pd = ibv_alloc_parent_domain(
+            pd->context, &(struct ibv_parent_domain_init_attr){.pd = pd, .td = td});
+        REQUIRE(td && common_pd);
+    }
     for (int other = 0; other < WORKERS; other++)
         links[other] = (struct link){.peer = other,
                                      .ours = &board->offers[self][other],
                                      .theirs = &board->offers[other][self],
                                      .memory = poisoned_memory(),
                                      .retired = poisoned_memory()};
-    for (;; board->passes[self]++) {
-        for (int other = 0; other < WORKERS; other++)
-            if (other != self)
-                tend(&links[other], pd);
-        usleep(random_below(&dice, 300));
-    }
+    for (int thread = 1; thread < thread_count; thread++)
+        REQUIRE(!pthread_create(&(pthread_t){0}, NULL, tend_links, &links[thread]));
+    tend_links(links);
+    abort();
 }
 
 /* Waits a little, and fails if a worker has ended or if the wait began too long ago. */
@@ -258,6 +286,7 @@ static bool is_stopped[WORKERS];
 static void play_round(void)
 {
     int victim = (int)random_below(&dice, WORKERS);
+    int thread = (int)random_below(&dice, thread_count);
     unsigned passes[WORKERS];
 
     usleep(random_below(&dice, 5000));
@@ -274,10 +303,10 @@ static void play_round(void)
         REQUIRE(kill(workers[victim], is_stopped[victim] ? SIGSTOP : SIGCONT) == 0);
     }
     for (int i = 0; i < WORKERS; i++)
-        passes[i] = board->passes[i];
+        passes[i] = board->passes[i][thread];
     for (int i = 0; i < WORKERS; i++)
         if (!is_stopped[i] && i != victim)
-            await_growth(&board->passes[i], passes[i], "a survivor's calls to return");
+            await_growth(&board->passes[i][thread], passes[i], "a survivor's calls to return");
 }
 
 static void check_recovery(void)
@@ -295,14 +324,16 @@ static void check_recovery(void)
             if (other != i)
                 await_growth(&board->offers[i][other].exchanges, exchanges[i][other], "traffic");
         /* Two that met each other at the same moment have two pairs of rings. */
-        for (time_t since = time(NULL); count_ring_mappings(workers[i]) > 2 * (WORKERS - 1);)
+        for (time_t since = time(NULL);
+             thread_count == 1 && count_ring_mappings(workers[i]) > 2 * (WORKERS - 1);)
             be_patient(since, "the rings of the dead to be unmapped");
     }
 }
 
 int main(int argc, char **argv)
 {
-    REQUIRE(argc == 2);
+    thread_count = argc == 3 ? (int)strtol(argv[2], NULL, 10) : 1;
+    REQUIRE(argc >= 2 && thread_count >= 1 && thread_count <= MOST_THREADS);
     board = mmap(NULL, sizeof(*board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     REQUIRE(board != MAP_FAILED);
     dice.state = getpid();

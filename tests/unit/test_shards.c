@@ -28,7 +28,7 @@ struct end {
 };
 
 static char directory[] = "/tmp/softhca-shards-XXXXXX";
-static struct favoured_lock lock;
+static struct favoured_lock locks[MAX_SHARDS];
 static struct adapter *adapter;
 static struct end ends[SHARDS];
 
@@ -75,7 +75,7 @@ static int start_adapter(void **state)
                                                      .complete = complete,
                                                      .event = ignore_event}};
     struct adapter_config config = {
-        .face = &face, .memory_kinds = memory_kinds, .lock = &lock, .joins_fabric = true};
+        .face = &face, .memory_kinds = memory_kinds, .locks = locks, .joins_fabric = true};
 
     (void)state;
     assert_non_null(mkdtemp(directory));
@@ -83,12 +83,13 @@ static int start_adapter(void **state)
     setenv("SOFTHCA_LOG", "quiet", 1);
     config.settings = process_settings();
     config.ports[0] = &process_devices(&config.port_count)->port;
-    favoured_lock_acquire(&lock);
+    favoured_lock_acquire(locks);
     assert_int_equal(adapter_create(&config, &adapter), 0);
     ends[0].shard = adapter->shards[0];
+    adapter_widen(adapter);
     for (int i = 1; i < SHARDS; i++)
         assert_int_equal(adapter_add_shard(adapter, &ends[i].shard), 0);
-    favoured_lock_release(&lock);
+    shard_leave(ends[0].shard);
     return 0;
 }
 
@@ -116,7 +117,7 @@ static struct wire_path path_to_self(void)
 /* Every key is made on the first shard, and works on all. */
 static void create(struct end *end, enum hca_qp_type type)
 {
-    shard_enter(end->shard);
+    shard_enter_all(end->shard);
     assert_int_equal(
         shard_qp_create(end->shard, &end->qp, (struct hca_qp_config){.type = type, .pd = PD}), 0);
     end->key = shard_key_create(adapter->shards[0], HCA_KEY_REGION);
@@ -144,7 +145,7 @@ static void bring_up(struct end *end, const struct end *peer)
                                            .retry_count = 7,
                                            .path = path_to_self()};
 
-    shard_enter(end->shard);
+    shard_enter_all(end->shard);
     for (enum hca_qp_state to = HCA_INIT; to <= HCA_RTS; to++) {
         uint32_t required, optional;
 
@@ -164,7 +165,7 @@ static void connect_ends(struct end *a, struct end *b)
 
 static void destroy(struct end *end)
 {
-    shard_enter(end->shard);
+    shard_enter_all(end->shard);
     shard_qp_destroy(end->shard, &end->qp);
     if (end->key)
         shard_key_destroy(end->shard, end->key);
@@ -173,7 +174,7 @@ static void destroy(struct end *end)
 
 static void post(struct end *end, struct hca_send send)
 {
-    shard_enter(end->shard);
+    shard_enter_all(end->shard);
     send.flags = HCA_SIGNALED;
     send.sge_count = 1;
     send.sges = &end->sge;
@@ -187,7 +188,7 @@ static void post(struct end *end, struct hca_send send)
 static enum hca_status await(struct end *end, uint32_t completions)
 {
     for (uint64_t give_up = clock_now() + 20 * SECOND;; nap(MILLISECOND)) {
-        shard_enter(end->shard);
+        shard_enter_all(end->shard);
 
         bool is_done = end->completions >= completions;
         enum hca_status status = end->status;
@@ -203,7 +204,7 @@ static void each_shard_is_a_member_with_numbers_of_its_own(void **state)
 {
     (void)state;
     connect_ends(&ends[1], &ends[2]);
-    shard_enter(ends[0].shard);
+    shard_enter_all(ends[0].shard);
     for (int i = 1; i < SHARDS; i++) {
         uint32_t qpn = ends[i].qp.hca.shared->qpn, cursor = 0;
 
@@ -262,7 +263,7 @@ static void idle_rings_are_parked_until_a_packet_comes(void **state)
             assert_true(clock_now() < give_up);
         if (round % 2)
             nap(40 * MILLISECOND);
-        shard_enter(receiver->shard);
+        shard_enter_all(receiver->shard);
         receiver->has_receive = true;
         shard_leave(receiver->shard);
         post(sender, (struct hca_send){.operation = HCA_SEND, .length = 8});
@@ -287,7 +288,7 @@ static void a_key_that_one_shard_destroys_is_gone_for_all(void **state)
     post(writer, write);
     assert_int_equal(await(writer, 1), HCA_SUCCESS);
     assert_memory_equal(target->memory, writer->memory, SIZE);
-    shard_enter(ends[0].shard);
+    shard_enter_all(ends[0].shard);
     shard_key_destroy(ends[0].shard, target->key);
     target->key = NULL;
     memset(target->memory, 0, SIZE);
@@ -308,7 +309,7 @@ static void a_group_has_members_on_every_shard(void **state)
     for (struct end *end = ends; end < ends + SHARDS; end++) {
         create(end, HCA_UD);
         bring_up(end, end);
-        shard_enter(end->shard);
+        shard_enter_all(end->shard);
         assert_int_equal(multicast_attach(end->shard, &end->qp, &path.remote), 0);
         shard_leave(end->shard);
     }
@@ -318,7 +319,7 @@ static void a_group_has_members_on_every_shard(void **state)
     for (struct end *end = ends; end < ends + SHARDS; end++) {
         assert_int_equal(await(end, end == &ends[1] ? 2 : 1), HCA_SUCCESS);
         assert_int_equal(end->memory[WIRE_GRH_SIZE], 2);
-        shard_enter(end->shard);
+        shard_enter_all(end->shard);
         assert_int_equal(multicast_detach(end->shard, &end->qp, &path.remote), 0);
         shard_leave(end->shard);
         destroy(end);

@@ -83,6 +83,29 @@ static bool send_mad(int member, struct wire_path path, const uint8_t *bytes, si
     return true;
 }
 
+static void send_all_acks(void)
+{
+    bool was_widened = adapter_widen(self.shard->adapter);
+
+    shards_held_for_each (held, self.shard) {
+        hca_send_acks(&held->hca);
+        if (held != self.shard)
+            shard_flush(held);
+    }
+    adapter_narrow(self.shard->adapter, was_widened);
+}
+
+/* What came before a disconnection may wait in another shard's ring. */
+static void catch_up_other_shards(void)
+{
+    bool was_widened = adapter_widen(self.shard->adapter);
+
+    shards_held_for_each (held, self.shard)
+        if (held != self.shard)
+            shard_catch_up(held);
+    adapter_narrow(self.shard->adapter, was_widened);
+}
+
 static void send_message(struct cm *cm, const struct cm_route *route, const struct wire_cm *message)
 {
     uint8_t mad[WIRE_MAD_SIZE];
@@ -92,7 +115,7 @@ static void send_message(struct cm *cm, const struct cm_route *route, const stru
     log_message("sends", message);
     /* ACKs go first, so that the peer's sends complete before it learns of the disconnection. */
     if (message->kind == WIRE_CM_DREQ || message->kind == WIRE_CM_DREP)
-        hca_send_acks(&self.shard->hca);
+        send_all_acks();
     wire_cm_encode(message, mad);
     if (!send_mad(member, route->path, mad, sizeof(mad)))
         self.has_absent = self.is_absent[member] = true;
@@ -266,6 +289,8 @@ static void receive(struct mad_agent *agent, const uint8_t *mad, size_t size,
     route.path.gid_index = cm_gid_index_for(device, &path->local);
     route.path.hop_limit = IP_ROUTE_HOP_LIMIT;
     log_message("receives", &message);
+    if (message.kind == WIRE_CM_DREQ || message.kind == WIRE_CM_DREP)
+        catch_up_other_shards();
     cm_receive(started_manager(), &route, &message);
     cm_service_settle();
 }

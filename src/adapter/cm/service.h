@@ -12,8 +12,8 @@
  *   - When a member dies, every exchange with it ends as if it had released its ids.
  *   - The child of a fork can only destroy the ids that it inherits, and sends nothing for them.
  *
- * The state is in static variables, and belongs to the process's one adapter. Callers hold that
- * adapter's lock, and call cm_service_settle() before they release it.
+ * The state is in static variables, and belongs to the process's one adapter. Callers hold its
+ * first shard, and call cm_service_settle() before they leave.
  */
 #pragma once
 

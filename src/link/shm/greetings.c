@@ -164,6 +164,7 @@ static int take_greeting(struct shm_peer *peer, const struct greeting *greeting,
     case GREETING_SPILLED:
         peer_receive_all(peer);
         return 0;
+    case GREETING_MOVED:
     case GREETING_XRC_CLOSED:
     case GREETING_XRC_EVENT:
         upcalls_of(peer)->notified(peer->base.link->owner, greeting);

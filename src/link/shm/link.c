@@ -9,6 +9,13 @@ static int find_peer(struct shm_link *link, const struct wire_path *path, uint32
     return *peer ? 0 : shm_is_congested(link) ? -EAGAIN : -EHOSTUNREACH;
 }
 
+void shm_connect(struct link_flow *flow, struct shm_peer *peer)
+{
+    flow->peer = &peer->base;
+    flow->ring = &peer->out;
+    flow->send = peer_send_in_flow;
+}
+
 /* A card's QP numbers are its driver's and lead nowhere, so its packets travel with their path. */
 static int connect_flow(struct link *link, struct link_flow *flow, const struct wire_path *path,
                         uint32_t qpn)
@@ -18,9 +25,22 @@ static int connect_flow(struct link *link, struct link_flow *flow, const struct 
 
     if (error)
         return error;
-    flow->peer = &peer->base;
-    flow->ring = &peer->out;
-    flow->send = path->member ? peer_send_with_path : peer_send_in_flow;
+    shm_connect(flow, peer);
+    if (path->member)
+        flow->send = peer_send_with_path;
+    return 0;
+}
+
+/* Points `*peer` to where a QP is now, if datagrams may go there. Returns 0 or -EAGAIN. */
+static OUT_OF_LINE int follow_move(struct shm_peer **peer, uint32_t qpn)
+{
+    struct qp_move move = shm_peer_move(*peer, qpn);
+
+    if (!move.count)
+        return 0;
+    if ((int32_t)((*peer)->moves_followed - move.count) < 0)
+        return (*peer)->is_paused ? -EAGAIN : 0;
+    *peer = shm_peer_of_member(shm_link_of(*peer), (int)move.member) ?: *peer;
     return 0;
 }
 
@@ -36,6 +56,8 @@ static int send_datagram(struct link *link, const struct wire_path *path,
     struct shm_peer *peer;
     int error = find_peer(shm_of(link), path, packet->dest_qpn, &peer);
 
+    if (!error && unlikely(peer->moves_at_pause) && !path->member)
+        error = follow_move(&peer, packet->dest_qpn);
     if (error || !peer_send_datagram(peer, path, packet, pieces, count))
         return error;
     if (!peer_is_worth_waiting_for(peer))
@@ -56,9 +78,25 @@ static void catch_up(struct link *link)
         peer_receive_all(shm_peer_at(node));
 }
 
-static bool is_in_transit(struct link_flow *flow)
+bool shm_has_mail_from(struct shm_link *link, int member)
+{
+    bool has_mail = false;
+
+    lock_acquire(link->self.peers_lock);
+    list_for_each (node, &link->peers) {
+        struct shm_peer *peer = shm_peer_at(node);
+
+        has_mail |= peer->base.member == member &&
+                    (!ring_is_quiet(peer->in.ring) || !spill_is_empty(peer->its_spill));
+    }
+    lock_release(link->self.peers_lock);
+    return has_mail;
+}
+
+static bool is_in_transit(struct link_flow *flow, uint32_t qpn)
 {
     struct shm_peer *peer = shm_peer_of(flow->peer);
+    int sender = shm_sender_of(peer, qpn);
     bool is_behind = false;
 
     if (shm_peer_has_died(peer))
@@ -70,7 +108,7 @@ static bool is_in_transit(struct link_flow *flow)
     list_for_each (node, &shm_link_of(peer)->peers) {
         struct shm_peer *other = shm_peer_at(node);
 
-        if (other->base.member != peer->base.member)
+        if (other->base.member != sender)
             continue;
         is_behind |= atomic_load(&other->in.ring->ack_is_coming) || ring_has_packet(&other->in);
         if (!spill_is_empty(other->its_spill))

@@ -65,11 +65,29 @@ struct hca_qp_shared *shm_peer_qp(const struct shm_peer *peer, uint32_t qpn)
     return place >= 0 && tables->qps[place].qpn == qpn ? &tables->qps[place] : NULL;
 }
 
+struct qp_move shm_peer_move(const struct shm_peer *peer, uint32_t qpn)
+{
+    struct tables *tables = peer->base.tables;
+    int place = tables && tables->moves ? place_of_number(tables, qpn) : -1;
+
+    return place >= 0 ? atomic_load(&tables->qp_moves[place]) : (struct qp_move){0};
+}
+
+/* Takes a peer off its list, and puts it on another unless that is NULL. */
+static void relist(struct shm_peer *peer, struct list *list)
+{
+    lock_acquire(shm_link_of(peer)->self.peers_lock);
+    list_remove(&peer->node);
+    if (list)
+        list_append(list, &peer->node);
+    lock_release(shm_link_of(peer)->self.peers_lock);
+}
+
 static void free_peer(struct shm_peer *peer)
 {
     if (peer->base.route)
         upcalls_of(peer)->parted(&peer->base);
-    list_remove(&peer->node);
+    relist(peer, NULL);
     list_remove(&peer->touched_node);
     list_remove(&peer->polled_node);
     watch_remove(watches_of(shm_link_of(peer)), &peer->socket);
@@ -122,8 +140,7 @@ static int share_pair(struct shm_peer *peer, int member, int pair_fd, int side)
     peer->its_gate = &peer->pair->gates[!side];
     peer->our_spill = &peer->pair->spills[side];
     peer->its_spill = &peer->pair->spills[!side];
-    list_remove(&peer->node);
-    list_append(&link->peers, &peer->node);
+    relist(peer, &link->peers);
     list_append(&link->polled, &peer->polled_node);
     peer_show_needs(peer);
     if (!link->peer_of_member[member])

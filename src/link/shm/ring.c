@@ -55,6 +55,16 @@ bool ring_has_passed(struct ring_producer *producer, uint32_t produced)
     return produced - producer->consumed - 1 >= producer->produced - producer->consumed;
 }
 
+bool ring_is_quiet(const struct ring *ring)
+{
+    if (atomic_load(&ring->ack_is_coming))
+        return false;
+
+    uint32_t consumed = atomic_load(&ring->consumed);
+
+    return atomic_load(&ring->slots[consumed % RING_SLOTS].sequence) != (uint16_t)(consumed + 1);
+}
+
 /* Where the next tail goes: it must not wrap around. */
 static uint32_t next_data_position(const struct ring_producer *producer, uint32_t size)
 {

@@ -56,6 +56,9 @@ bool ring_send_small(struct ring_producer *producer, const struct wire_packet *p
 /* Whether the consumer is done with all that was sent when `produced` had this value. */
 bool ring_has_passed(struct ring_producer *producer, uint32_t produced);
 
+/* For a third party: whether the ring is empty, and no ACK is held back for it. */
+bool ring_is_quiet(const struct ring *ring);
+
 /* Delivers up to `budget` slots, or fewer if they are bulky. Returns how many. */
 unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_deliver *deliver,
                       void *context);

@@ -10,6 +10,7 @@
  */
 #pragma once
 
+#include "base/lock.h"
 #include "base/random.h"
 #include "fabric/fabric.h"
 #include "link/shm/gate.h"
@@ -28,6 +29,12 @@ struct shm_peer {
     unsigned heartbeat_seen;
     bool is_marked; /* its ring is parked, or will be at the next review: see parking.c */
     uint32_t consumed_at_review;
+
+    /* See adapter/moves.c. Counts of moves are those of its process. */
+    bool is_paused;          /* nothing goes to QPs that have left it, until its ring has drained */
+    unsigned moves_followed; /* datagrams for QPs that left it by then go where those are now */
+    unsigned moves_at_pause;
+    uint32_t sent_at_pause;
 
     struct watch socket;
     int doorbell;
@@ -62,6 +69,7 @@ struct shm_identity {
     unsigned shard;
     int tables_fd, pages_fd; /* the second is -1 without --zero-copy */
     uint64_t pid_namespace;  /* 0 if peers may not copy directly */
+    struct lock *peers_lock; /* held round changes of `peers`, so that other shards may walk them */
 };
 
 struct shm_link {
@@ -113,6 +121,12 @@ static inline struct shm_peer *shm_peer_at(const struct list *node)
 /* Readies a zeroed link, which has no peers until it listens. */
 void shm_init(struct shm_link *link, struct link_owner *owner);
 
+/* Points a flow that has no path at a peer. */
+void shm_connect(struct link_flow *flow, struct shm_peer *peer);
+
+/* Whether a member has sent, or holds back, anything for a link that may be another shard's. */
+bool shm_has_mail_from(struct shm_link *link, int member);
+
 /* peers.c */
 
 /* Returns 0 or a negative errno. */
@@ -142,6 +156,17 @@ bool shm_peer_has_died(const struct shm_peer *peer);
 /* The published state of one of its QPs, or NULL. A card's QP numbers lead to none. */
 struct hca_qp_shared *shm_peer_qp(const struct shm_peer *peer, uint32_t qpn);
 
+/* Where one of its process's QPs is, or last was. The count is 0 if the QP has not moved. */
+struct qp_move shm_peer_move(const struct shm_peer *peer, uint32_t qpn);
+
+/* The member that sends the packets of one of its process's QPs. */
+static inline int shm_sender_of(const struct shm_peer *peer, uint32_t qpn)
+{
+    struct qp_move move = shm_peer_move(peer, qpn);
+
+    return move.count ? (int)move.member : peer->base.member;
+}
+
 /* Maps its tables through /proc if it can, since a stopped process says no hello. */
 void shm_peek_at_tables(struct shm_peer *peer);
 
@@ -155,6 +180,12 @@ static inline struct tables *shm_peer_tables(const struct shm_peer *peer)
 /* Sends a message about XRC now, or returns false. Without a QP it goes as soon as it can. */
 bool shm_say_about_qp(struct shm_peer *peer, enum greeting_kind kind, uint32_t qpn, unsigned event);
 void shm_say(struct shm_peer *peer, enum greeting_kind kind);
+
+/* Whether both sides have all the other's greetings, so that no packet or copy waits for one. */
+static inline bool shm_is_acquainted(const struct shm_peer *peer)
+{
+    return peer->base.tables && peer->has_said_if_it_copies && !peer->owed_greetings;
+}
 
 /* Reads its hello if that has come. A poller can see its packets first. */
 void shm_catch_hello(struct shm_peer *peer);
@@ -185,6 +216,9 @@ static inline bool shm_has_taken_all(struct shm_peer *peer)
 {
     return shm_has_taken(peer, peer->out.produced);
 }
+
+/* Sends what is held back, and spins until all has been delivered. False if not by the deadline. */
+bool shm_drain(struct shm_peer *peer, uint64_t deadline);
 
 /* Whether a member holds back an ACK for us, to send it with its next packet. */
 bool shm_holds_back_ack(const struct shm_link *link, int member);

@@ -144,6 +144,15 @@ bool shm_has_taken(struct shm_peer *peer, uint32_t mark)
     return ring_has_passed(&peer->out, mark);
 }
 
+bool shm_drain(struct shm_peer *peer, uint64_t deadline)
+{
+    shm_flush(peer->base.link);
+    while (!shm_has_taken_all(peer))
+        if (clock_now() > deadline)
+            return false;
+    return spill_is_empty(peer->our_spill);
+}
+
 bool shm_holds_back_ack(const struct shm_link *link, int member)
 {
     list_for_each (node, &link->peers)
