@@ -3,6 +3,7 @@
 #include "base/aligned.h"
 #include "base/descriptor.h"
 #include "base/segment.h"
+#include "link/shm/placing.h"
 
 #include <stdlib.h>
 #include <sys/random.h>
@@ -40,6 +41,8 @@ static int create_tables(struct adapter *adapter)
     adapter->tables->cookie = secrets.cookie;
     adapter->tables->cipher = secrets.cipher;
     adapter->tables->is_card = adapter->config.is_card;
+    if (adapter->pid_namespace)
+        placing_describe(adapter->tables->placing);
     if (!adapter->config.settings->zero_copy || !adapter->pid_namespace)
         return 0;
     if (segment_is_allowed(PAGE_FILE_SIZE))

@@ -68,6 +68,7 @@ OUT_OF_LINE void shard_post(struct shard *shard, struct shard_qp *qp)
         shard->posted(qp);
     hca_send_acks(&shard->hca); /* first, so that an ACK shares its slot with a reply */
     hca_qp_doorbell(&qp->hca);
+    watchdog_after_post(shard, qp);
     if (unlikely(counters->direct_bytes - copied >= LONG_COPY))
         poll_after_copy(shard);
 }
@@ -87,6 +88,7 @@ void shard_post_one(struct shard *shard, struct shard_qp *qp, uint32_t index,
     }
     hca_send_acks(&shard->hca);
     hca_qp_post(&qp->hca, index, send);
+    watchdog_after_post(shard, qp);
 }
 
 unsigned shard_poll_count(struct shard *shard)
@@ -108,6 +110,7 @@ static OUT_OF_LINE void look_around(struct shard *shard)
     uint64_t now = clock_now();
 
     progress->polls_since_clock = 0;
+    watchdog_review(shard, now);
     /*
      * The thread grants the lease. If the poller takes every packet from the network first, nothing
      * else wakes the thread to do so.
@@ -182,6 +185,7 @@ static void give_up_lease(struct shard *shard)
     lease_restart_count(shard);
     if (!lease_is_held(shard))
         return;
+    shard->hca.delegations_left = 0;
     shard_deadline_changed(shard);
     if (lease_end(shard))
         progress_kick(shard);

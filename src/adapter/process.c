@@ -3,6 +3,7 @@
 #include "adapter/thread_setup.h"
 #include "base/clock.h"
 #include "base/fork.h"
+#include "base/task_stat.h"
 #include "fabric/roster.h"
 #include "memory/kinds.h"
 
@@ -60,7 +61,7 @@ static void after_fork_in_child(void)
 
     if (running)
         page_file_after_fork(&running->pages, true);
-    gate_forget_thread();
+    task_forget_self();
     thread_mark_main();
     for (unsigned i = 0; running && i < running->shard_count; i++) {
         running->shards[i]->is_inherited = true;

@@ -80,7 +80,7 @@ void lease_credit_poll(struct shard *shard)
 
 void lease_set(struct shard *shard, bool is_leased)
 {
-    if (shard->owner.is_leased != is_leased)
+    if (shard->owner.is_leased != is_leased || shard->status->is_leased != is_leased)
         shard->owner.is_leased = shard->status->is_leased = is_leased;
 }
 
@@ -92,7 +92,7 @@ static void ask_for_doorbells(struct shard *shard)
 
 bool lease_end(struct shard *shard)
 {
-    if (shard->owner.is_leased) {
+    if (shard->status->is_leased) {
         lease_set(shard, false);
         shard->progress.second_look_at = clock_now() + SECOND_LOOK; /* counted from the end */
     }

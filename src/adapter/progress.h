@@ -17,6 +17,18 @@ int progress_start(struct shard *shard);
 /* calls.c: shard_leave(), but for the lock. */
 void shard_hand_over(struct shard *shard);
 
+/* watchdog.c. Opening returns 0 or a negative errno. */
+int watchdog_open(struct shard *shard);
+void watchdog_keep(struct shard *shard, uint64_t now);   /* starts it, or puts it off */
+void watchdog_review(struct shard *shard, uint64_t now); /* for a poller, now and then */
+void watchdog_start_for(struct shard_qp *qp);
+
+static inline void watchdog_after_post(struct shard *shard, struct shard_qp *qp)
+{
+    if (unlikely(shard->hca.has_sent_one_sided && !shard->watchdog.fires_at))
+        watchdog_start_for(qp);
+}
+
 /* Wakes the thread. */
 void progress_kick(struct shard *shard);
 

@@ -57,6 +57,8 @@ void route_update(struct link_peer *peer)
     route->keys = (struct hca_key_table){peer->tables->keys, TABLES_MAX_KEYS, peer->tables->cipher,
                                          route->shard->hca.keys.kinds};
     route->engine.peer_revocations = &peer->tables->revocations;
+    route->engine.peer_polls =
+        peer->tables->placing->start ? &shm_peer_of(peer)->status->is_leased : NULL;
 }
 
 /* A route that still has QPs is one to a member that has died. */
@@ -368,14 +370,9 @@ static bool is_in_transit(struct hca_qp *engine_qp)
     return peer && gate_process_is_stopped(peer->base.process);
 }
 
-static struct shm_peer *member_of(struct hca_route *route)
-{
-    return shm_peer_of(container_of(route, struct route, engine)->peer);
-}
-
 static struct hca_qp_shared *peer_qp(struct hca_route *route, uint32_t qpn)
 {
-    return route->max_burst ? shm_peer_qp(member_of(route), qpn) : NULL;
+    return route->max_burst ? shm_peer_qp(member_of_route(route), qpn) : NULL;
 }
 
 static int copy_directly(struct hca_route *route, const struct hca_copy *request)
@@ -393,7 +390,7 @@ static int copy_directly(struct hca_route *route, const struct hca_copy *request
         .qpn = request->qpn,
         .revocations_seen = request->revocations,
     };
-    int result = shm_copy(member_of(route), &copy, shared.start, shared.end);
+    int result = shm_copy(member_of_route(route), &copy, shared.start, shared.end);
 
     if (result < 0)
         return result;
@@ -413,4 +410,7 @@ const struct hca_link route_engine_link = {
     .peer_qp = peer_qp,
     .copy = copy_directly,
     .revoke = revoke_access,
+    .consider_delegating = delegating_consider,
+    .place = delegating_place,
+    .has_placed = delegating_has_placed,
 };

@@ -14,6 +14,7 @@ struct route {
     struct hca_waitlist waitlist; /* ours that wait for room there */
     struct hca_key_table keys;    /* the peer's */
     struct hca_congestion congestion;
+    struct backoff inviting; /* see delegating.c */
 };
 
 /* On shared memory a connected QP's packets carry this in place of the destination GID. */
@@ -46,6 +47,11 @@ static inline struct shm_peer *route_member(const struct shard_qp *qp)
     return qp->flow.peer && qp->flow.peer->member >= 0 ? shm_peer_of(qp->flow.peer) : NULL;
 }
 
+static inline struct shm_peer *member_of_route(struct hca_route *route)
+{
+    return shm_peer_of(container_of(route, struct route, engine)->peer);
+}
+
 /* The member that is a card with this address, or -ENOENT. The host's own addresses come first. */
 int route_card_at(struct shard *shard, const struct wire_gid *gid);
 
@@ -56,6 +62,12 @@ bool route_is_by_network(const struct shard *shard, const struct wire_path *path
 bool member_is_on_network(const struct shard *shard, int member);
 
 link_send route_management_datagram;
+
+/* delegating.c: for route_engine_link. */
+void delegating_consider(struct hca_route *route);
+int delegating_place(struct hca_qp_shared *qp, uint64_t before, uint64_t after, uint8_t *to,
+                     const uint8_t *from, size_t length);
+int delegating_has_placed(struct hca_route *route, const struct hca_qp_shared *peer);
 
 /* arrival.c */
 link_deliver route_arrival;

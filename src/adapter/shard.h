@@ -56,6 +56,21 @@ struct progress {
     bool has_woken_program; /* during this turn of the thread */
     bool shares_cpu;        /* with a peer that polls */
     bool should_yield;
+    bool is_invited; /* to linger in this turn, or the next; the thread's alone */
+};
+
+/* See watchdog.c. */
+struct watchdog {
+    struct watch timer;
+    uint64_t fires_at; /* 0 while it is off */
+    bool has_fired;    /* before this turn of the thread */
+};
+
+/* See delegating.c. */
+struct delegating {
+    uint64_t last_copy_at;
+    unsigned streak;
+    struct backoff backoff; /* while the watchdog fires too often */
 };
 
 struct xrc_state {
@@ -87,6 +102,8 @@ struct shard {
     struct hca_face engine_face;         /* the face's, but faults may replace a function */
     struct link_owner owner;
     struct progress progress;
+    struct watchdog watchdog;
+    struct delegating delegating;
     struct link *network;        /* NULL without --net */
     struct injection *injection; /* NULL without faults, capture and strict mode */
     struct list links, services;

@@ -29,8 +29,10 @@ enum {
     WAKINGS_PER_MOVE = 64,
 };
 
-/* Polls while packets keep coming. Returns whether that paid, and nobody else wanted the CPU. */
-static bool poll_while_traffic_flows(struct shard *shard)
+enum lingering { IN_VAIN, WORTHWHILE, STILL_BUSY };
+
+/* Polls while packets keep coming. It is in vain too if somebody else wanted the CPU. */
+static enum lingering poll_while_traffic_flows(struct shard *shard)
 {
     uint64_t start = clock_now(), now = start, last_work = start;
 
@@ -43,33 +45,53 @@ static bool poll_while_traffic_flows(struct shard *shard)
         for (int i = 0; i < LINGER_POLLS_PER_CLOCK; i++) {
             if (favoured_lock_is_wanted(shard_lock(shard)) || shard->progress.has_woken_program ||
                 hca_has_work(&shard->hca))
-                return false;
+                return IN_VAIN;
             shm_flush(&shard->shm.link);
             has_worked |= progress_work(shard, THREAD_BUDGET);
             hca_send_acks(&shard->hca);
         }
         now = clock_now();
         if (now - before > LINGER_TIME / 2)
-            return false;
+            return IN_VAIN;
         if (has_worked)
             last_work = now;
     }
-    return last_work != start;
+    return last_work == start ? IN_VAIN : now - last_work < LINGER_GAP ? STILL_BUSY : WORTHWHILE;
 }
 
 /*
  * Waking takes many times as long as an atomic does, so the thread stays for the next request. That
  * is in vain if the request needs this CPU first, and then the thread tries it less and less often.
  */
-static void linger(struct shard *shard)
+static bool linger(struct shard *shard)
 {
     struct progress *progress = &shard->progress;
 
-    if (progress->wakes_since_lingering++ < progress->linger_pause)
-        return;
+    /* Peers then treat the thread as they do a program that polls. */
+    if (progress->is_invited)
+        shard->status->is_leased = true;
+    else if (progress->wakes_since_lingering++ < progress->linger_pause)
+        return false;
+
+    enum lingering result = poll_while_traffic_flows(shard);
+
     progress->wakes_since_lingering = 0;
-    progress->linger_pause =
-        poll_while_traffic_flows(shard) ? 0 : MIN(2 * progress->linger_pause + 1, MAX_LINGER_PAUSE);
+    progress->linger_pause = result ? 0 : MIN(2 * progress->linger_pause + 1, MAX_LINGER_PAUSE);
+    return result == STILL_BUSY;
+}
+
+/* Whether to poll in the next turn. That must not take the CPU from a thread that has use for it.
+ */
+static bool accepts_invitation(struct shard *shard)
+{
+    if (!shard->progress.is_invited && !shard->status->is_invited)
+        return false;
+
+    uint64_t before = clock_now();
+
+    sched_yield();
+    shard->status->is_invited = false;
+    return clock_now() - before < LINGER_GAP;
 }
 
 /* The thread's turn with the lock. Returns how long it may sleep. */
@@ -95,9 +117,10 @@ static uint64_t take_turn(struct shard *shard, bool lease_expired)
     progress->has_woken_program = false;
     is_busy = progress_work(shard, THREAD_BUDGET);
     hca_send_acks(hca);
-    if (is_busy && !is_leased && !lease_is_held(shard) && !shard->network)
-        linger(shard);
-    if (!is_leased && (lease_is_held(shard) || !(is_busy && hca_has_work(hca)))) {
+    progress->is_invited = (is_busy || progress->is_invited) && !is_leased &&
+                           !lease_is_held(shard) && !shard->network && linger(shard);
+    if (!is_leased && !progress->is_invited &&
+        (lease_is_held(shard) || !(is_busy && hca_has_work(hca)))) {
         shm_flush(&shard->shm.link);
         is_busy = lease_end(shard);
         hca_send_acks(hca);
@@ -106,14 +129,15 @@ static uint64_t take_turn(struct shard *shard, bool lease_expired)
     uint64_t deadline = progress_advance(shard, now = clock_now());
 
     if (is_leased)
-        deadline = now + LEASE_TIME;
-    else if (is_busy || hca_has_work(hca) ||
+        deadline = MIN(now + LEASE_TIME, shard->watchdog.has_fired ? deadline : TIME_NEVER);
+    else if (is_busy || progress->is_invited || hca_has_work(hca) ||
              (shard->network && udp_link_expects_more(shard->network, now)))
         deadline = now;
     else if (progress->second_look_at)
         deadline = MIN(deadline, progress->second_look_at);
     shm_flush(&shard->shm.link);
     progress->wakes_at = deadline;
+    shard->watchdog.has_fired = false;
     return deadline == TIME_NEVER ? TIME_NEVER : deadline - MIN(deadline, now);
 }
 
@@ -177,6 +201,7 @@ static void *run_thread(void *argument)
             continue;
         }
         stretch = 1;
+        progress->is_invited = accepts_invitation(shard);
         shard_enter(shard);
         watch_dispatch(watches, &batch);
         timeout = take_turn(shard, is_lease_check);
@@ -209,7 +234,7 @@ int progress_start(struct shard *shard)
         favours_enable(); /* cheap now; otherwise the thread does it */
     sem_init(&shard->progress.has_started, 0, 0);
 
-    int error = thread_start(run_thread, shard);
+    int error = watchdog_open(shard) ?: thread_start(run_thread, shard);
 
     if (error)
         return error;

@@ -32,6 +32,7 @@
     X(wrong_source)      /* for a connected QP, but not from its peer */                           \
     X(no_receiver)       /* for a QP that is absent, not ready or of another type */               \
     X(port_rcv_errors)   /* malformed */                                                           \
+    X(recalled_requests) /* from the ring of a target that was slow to execute them */             \
     X(moved_qps)         /* to the shard of the thread that uses them */                           \
     X(detoured_packets)  /* for one of those, by the shard that it had left */                     \
     X(passed_on_packets) /* from the network, and for another process */                           \

@@ -118,6 +118,7 @@ struct shard_status {
     atomic_bool is_leased;   /* if so, it looks at its rings again a while after the lease ends */
     atomic_bool unpark_flag; /* a parked ring has a packet: see link/shm/parking.c */
 
+    atomic_bool is_invited; /* a peer has small WRITEs or READs, and asks its thread to poll */
     _Alignas(LINE_PAIR) atomic_uint heartbeat; /* counts polls twice: odd during one */
     atomic_int cpu;                            /* where it last polled in vain */
 };
@@ -140,12 +141,20 @@ struct qp_move {
     uint32_t member;
 };
 
+/* Addresses in the process: see link/shm/placing.h. Zeroes if it takes no delegated requests. */
+#define PLACING_VARIANTS 2
+
+struct placing_code {
+    uint64_t start, end;
+};
+
 struct tables {
     uint64_t cookie; /* random */
     struct hca_key_cipher cipher;
     atomic_uint revocations;
     atomic_uint moves;
     bool is_card;
+    struct placing_code placing[PLACING_VARIANTS];
 
     /* How much of each array has ever been used. */
     _Alignas(LINE_PAIR) uint32_t blocks_used;
@@ -248,7 +257,7 @@ struct greeting {
 
 ASSERT_SIZE(roster_entry, 16);
 ASSERT_SIZE(records_header, 16);
-ASSERT_SIZE(port_counters, 288);
+ASSERT_SIZE(port_counters, 296);
 ASSERT_SIZE(udp_seat, 1024);
 ASSERT_SIZE(udp_table, 32 + UDP_MAX_SEATS * 1024);
 ASSERT_SIZE(wire_path, 60);

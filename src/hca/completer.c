@@ -1,6 +1,6 @@
 /* The requester's other half: answers, retries, and the completion of send requests. */
 #include "hca/congestion.h"
-#include "hca/engine.h"
+#include "hca/delegation.h"
 #include "hca/memory.h"
 #include "hca/pacing.h"
 #include "hca/sequence.h"
@@ -16,6 +16,7 @@ void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
 {
     uint32_t index = qp->requester.oldest++;
 
+    qp->requester.delegated -= qp->requester.delegated != 0;
     qp_gauges(qp)->sends_completed = index + 1;
     if (status == HCA_SUCCESS) {
         qp->counters->sent_messages++;
@@ -92,7 +93,7 @@ void completer_fail(struct hca_qp *qp, enum hca_status status)
 }
 
 /* Sending resumes at the first PSN that is not acknowledged. */
-static void go_back(struct hca_qp *qp)
+void completer_go_back(struct hca_qp *qp)
 {
     struct hca_requester *requester = &qp->requester;
 
@@ -100,6 +101,7 @@ static void go_back(struct hca_qp *qp)
     requester->current_psn = requester->oldest_psn;
     requester->next_psn = requester->unacked_psn;
     requester->reads_in_flight = 0;
+    requester->delegated = 0;
     qp_schedule(qp);
 }
 
@@ -107,7 +109,7 @@ static void retransmit(struct hca_qp *qp)
 {
     qp->counters->retransmissions++;
     qp->requester.plain_packets = true;
-    go_back(qp);
+    completer_go_back(qp);
 }
 
 static void retry(struct hca_qp *qp)
@@ -141,7 +143,7 @@ static void recover_from_loss(struct hca_qp *qp, uint64_t *counter)
 }
 
 /* Acknowledges PSNs of the oldest request, and completes it if they were its last. */
-static void acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uint32_t psn_count)
+void completer_acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uint32_t psn_count)
 {
     struct hca_requester *requester = &qp->requester;
     bool overtakes = psn_count > psn_distance(requester->unacked_psn, requester->next_psn);
@@ -156,7 +158,8 @@ static void acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uin
     if (psn_distance(requester->oldest_psn, requester->unacked_psn) >= send_psn_count(qp, send))
         completer_finish_oldest(qp, send);
     if (overtakes)
-        go_back(qp); /* this skips ahead: the ACK covers packets that a retry has not resent */
+        completer_go_back(
+            qp); /* this skips ahead: the ACK covers packets that a retry has not resent */
 }
 
 void completer_after_progress(struct hca_qp *qp)
@@ -191,7 +194,7 @@ void completer_acknowledge(struct hca_qp *qp, uint32_t next_psn)
         uint32_t to_end = psn_distance(requester->unacked_psn, end);
         uint32_t to_next = psn_distance(requester->unacked_psn, next_psn);
 
-        acknowledge_part(qp, send, MIN(to_end, to_next));
+        completer_acknowledge_part(qp, send, MIN(to_end, to_next));
     }
     if (requester->unacked_psn != before)
         completer_after_progress(qp);
@@ -225,7 +228,7 @@ static void wait_for_receiver(struct hca_qp *qp, uint8_t timer_code)
     requester->recovering = false;
     requester->rnr_code = timer_code;
     congestion_leave(qp);
-    go_back(qp);
+    completer_go_back(qp);
     qp_start_timer(qp, HCA_TIMER_RNR);
 }
 
@@ -290,7 +293,7 @@ static void take_response(struct hca_qp *qp, const struct wire_packet *packet)
     }
     if ((wire_traits[packet->opcode] & WIRE_IS_LAST) && requester->reads_in_flight)
         requester->reads_in_flight--;
-    acknowledge_part(qp, send, packet_psn_count(packet));
+    completer_acknowledge_part(qp, send, packet_psn_count(packet));
     completer_after_progress(qp);
 }
 
@@ -377,6 +380,10 @@ void completer_expire(struct hca_qp *qp, uint64_t now)
     if (requester->timer_kind == HCA_TIMER_RNR) {
         qp_start_timer(qp, HCA_TIMER_ACK);
         qp_schedule(qp);
+        return;
+    }
+    if (requester->delegated) {
+        delegation_expire(qp, now);
         return;
     }
     if (expiry_is_forgiven(qp)) {

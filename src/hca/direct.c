@@ -35,48 +35,94 @@ static int copy(struct hca_qp *qp, struct hca_route *route, const struct hca_key
     return error;
 }
 
-/* Whether the peer would execute our next packet, and its answer would reach us. */
-static bool is_in_step(const struct hca_qp *qp, const struct hca_qp_shared *peer, uint64_t sequence)
+struct hca_qp_shared *direct_peer(struct hca_qp *qp)
+{
+    return qp->route->peer_keys ? qp->hca->link->peer_qp(qp->route, qp_attributes(qp)->peer_qpn)
+                                : NULL;
+}
+
+/* Whether the peer would take our packets in, and its answers would reach us. */
+static bool is_connected(const struct hca_qp *qp, const struct hca_qp_shared *peer)
 {
     const struct hca_qp_attributes *theirs = &peer->attributes;
 
     return hca_accept(peer, hca_offer_from(qp->shared, false)) == HCA_ACCEPTED &&
            hca_accept(qp->shared, hca_offer_from(peer, true)) == HCA_ACCEPTED &&
            peer->established && peer->peer_is_local && theirs->peer_qpn == qp->shared->qpn &&
-           sequence_psn(sequence) == qp->requester.next_psn &&
            theirs->mtu == qp_attributes(qp)->mtu;
+}
+
+/* Also that the word, which was loaded before, is of this connection. */
+bool direct_is_connected(const struct hca_qp *qp, const struct hca_qp_shared *peer,
+                         uint64_t sequence)
+{
+    return is_connected(qp, peer) &&
+           sequence_generation(sequence_load(peer)) == sequence_generation(sequence);
+}
+
+/* Copies the next step of a request. `request` has the count of revocations. */
+static ALWAYS_INLINE int copy_step(struct hca_qp *qp, const struct hca_qp_shared *peer,
+                                   const struct hca_send *send, struct hca_copy *request)
+{
+    uint32_t copied = qp->requester.copied;
+    bool is_read = send->operation == HCA_READ;
+    struct hca_diagnosis ignored;
+    struct span span;
+    struct hca_key_use use = {
+        .key = send->remote.key,
+        .pd = peer->pd,
+        .qpn = peer->qpn,
+        .right = is_read ? HCA_REMOTE_READ : HCA_REMOTE_WRITE,
+        .address = send->remote.address + copied,
+        .length = send->length - copied,
+    };
+
+    request->length = MIN(use.length, bulk_step(qp));
+    request->ends_message = request->length == use.length;
+    if (!is_connected(qp, peer) || !hca_permits(peer, use.right, &ignored) ||
+        !span_of_send(qp, &span, send, copied, request->length, is_read ? HCA_LOCAL_WRITE : 0))
+        return -EACCES;
+    return copy(qp, qp->route, &use, &span, request);
+}
+
+bool direct_read_again(struct hca_qp *qp, const struct hca_send *send)
+{
+    for (const struct hca_qp_shared *peer; (peer = direct_peer(qp));) {
+        struct hca_copy request = {.revocations = atomic_load(qp->route->peer_revocations)};
+        int error = copy_step(qp, peer, send, &request);
+
+        if (error != -EAGAIN)
+            return !error;
+    }
+    return false;
+}
+
+/* This fails only if the peer was reset after the data landed, which is still a success. */
+static void advance_peer(struct hca_qp_shared *peer, uint64_t sequence, uint32_t psn_count)
+{
+    uint64_t after = sequence_after(sequence, psn_count, true), found = sequence;
+
+    while (!atomic_compare_exchange_strong(&peer->sequence, &found,
+                                           after | (found & SEQUENCE_RECALLED)) &&
+           found == (sequence & ~SEQUENCE_RECALLED))
+        continue;
 }
 
 enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
 {
     struct hca_requester *requester = &qp->requester;
     struct hca_copy request = {.revocations = atomic_load(qp->route->peer_revocations)};
-    struct hca_qp_shared *peer = qp->hca->link->peer_qp(qp->route, qp_attributes(qp)->peer_qpn);
-    bool is_read = send->operation == HCA_READ;
-    struct hca_diagnosis ignored;
-    struct span span;
+    struct hca_qp_shared *peer = direct_peer(qp);
 
     if (!peer || !send->length)
         return DIRECT_REFUSED;
 
     uint64_t sequence = sequence_load(peer);
-    struct hca_key_use use = {
-        .key = send->remote.key,
-        .pd = peer->pd,
-        .qpn = peer->qpn,
-        .right = is_read ? HCA_REMOTE_READ : HCA_REMOTE_WRITE,
-        .address = send->remote.address + requester->copied,
-        .length = send->length - requester->copied,
-    };
 
-    request.length = MIN(use.length, bulk_step(qp));
-    request.ends_message = request.length == use.length;
-    if (!is_in_step(qp, peer, sequence) || !hca_permits(peer, use.right, &ignored) ||
-        !span_of_send(qp, &span, send, requester->copied, request.length,
-                      is_read ? HCA_LOCAL_WRITE : 0))
+    if (!sequence_expects(sequence & ~SEQUENCE_RECALLED, requester->next_psn))
         return DIRECT_REFUSED;
 
-    int error = copy(qp, qp->route, &use, &span, &request);
+    int error = copy_step(qp, peer, send, &request);
 
     if (error)
         return error == -EAGAIN ? DIRECT_MORE : DIRECT_REFUSED;
@@ -90,9 +136,7 @@ enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t
     qp->counters->port_xmit_packets += send_psn_count(qp, send);
     qp->counters->port_rcv_packets += send_psn_count(qp, send);
 
-    /* This fails only if the peer was reset after the data landed, which is still a success. */
-    atomic_compare_exchange_strong(&peer->sequence, &sequence,
-                                   sequence_after(sequence, send_psn_count(qp, send), true));
+    advance_peer(peer, sequence, send_psn_count(qp, send));
     return DIRECT_DONE;
 }
 

@@ -33,6 +33,8 @@ enum turn requester_run(struct hca_qp *qp);
 void requester_start(struct hca_qp *qp, uint32_t psn);
 void completer_receive(struct hca_qp *qp, const struct wire_packet *packet);
 void completer_acknowledge(struct hca_qp *qp, uint32_t next_psn);
+void completer_acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uint32_t psn_count);
+void completer_go_back(struct hca_qp *qp);
 void completer_after_progress(struct hca_qp *qp);
 void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
                                enum hca_status status);
@@ -62,6 +64,10 @@ void explain_dropped_message(struct hca_qp *qp);
 /* direct.c */
 enum direct { DIRECT_DONE, DIRECT_MORE, DIRECT_REFUSED };
 struct span;
+struct hca_qp_shared *direct_peer(struct hca_qp *qp); /* NULL unless we can copy to it */
+bool direct_is_connected(const struct hca_qp *qp, const struct hca_qp_shared *peer,
+                         uint64_t sequence);
+bool direct_read_again(struct hca_qp *qp, const struct hca_send *send); /* of one packet */
 enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget);
 bool direct_fetch(struct hca_qp *qp, struct hca_route *route, const struct wire_packet *packet,
                   const struct span *to, bool ends_message);
@@ -92,6 +98,17 @@ static inline bool send_is_read_or_atomic(const struct hca_send *send)
     return send->operation >= HCA_READ && send->operation <= HCA_ATOMIC_WRITE;
 }
 
+static inline bool send_is_one_sided_copy(const struct hca_send *send)
+{
+    return send->operation == HCA_READ ||
+           (send->operation == HCA_WRITE && !(send->flags & HCA_WITH_IMMEDIATE));
+}
+
+static inline bool send_is_one_sided(const struct hca_send *send)
+{
+    return send_is_one_sided_copy(send) || send_is_read_or_atomic(send);
+}
+
 /* How many PSNs a request that goes on the wire takes. */
 static inline uint32_t send_psn_count(const struct hca_qp *qp, const struct hca_send *send)
 {
@@ -119,6 +136,11 @@ static inline bool packet_fits_mtu(const struct wire_packet *packet, uint32_t mt
 static inline bool qp_owes_reply(const struct hca_qp *qp)
 {
     return qp->responder.ack_owed || qp->responder.nak_owed || qp->responder.unanswered;
+}
+
+static inline bool responder_has_room(const struct hca_qp *qp)
+{
+    return __builtin_popcount(qp->responder.never_answered) < qp_attributes(qp)->responder_depth;
 }
 
 static inline void responder_hold_receive(struct hca_responder *responder,

@@ -1,7 +1,7 @@
 /* The engine's entry points: which QP runs next, when timers fire, and where a packet goes. */
 #include "base/log.h"
 #include "hca/congestion.h"
-#include "hca/engine.h"
+#include "hca/delegation.h"
 #include "hca/pacing.h"
 #include "hca/predicted.h"
 
@@ -174,6 +174,8 @@ static void start_timer(struct hca_qp *qp, uint64_t now)
     if (requester->timer_kind == HCA_TIMER_RNR) {
         requester->expires = now + scaled(qp->hca, wire_rnr_delay(requester->rnr_code));
         timer_start(&qp->hca->timers, &qp->timer, requester->expires);
+    } else if (requester->delegated) {
+        timer_start(&qp->hca->timers, &qp->timer, now + DELEGATION_PATIENCE);
     } else if (requester->timer_kind == HCA_TIMER_ACK) {
         requester->expires = timeout ? now + scaled(qp->hca, wire_timeout(timeout)) : TIME_NEVER;
         timer_start(&qp->hca->timers, &qp->timer,

@@ -20,7 +20,7 @@
  *   - A packet that the link refuses takes no PSN, and is built again later.
  *   - A QP does a bounded amount of work in one turn, so it cannot starve the others.
  *
- * The owner's lock is the adapter's (adapter/adapter.h). Other processes use the records in
+ * The owner's lock is the shard's (adapter/adapter.h). Other processes use the records in
  * published.h without it, so a QP's state, its sequence word and a key's validity are atomic.
  *
  * The comments name Linux's software adapters, rxe and rdmavt (drivers/infiniband/sw, as of 6.12),
@@ -29,6 +29,7 @@
  */
 #pragma once
 
+#include "base/backoff.h"
 #include "base/counters.h"
 #include "base/list.h"
 #include "base/timers.h"
@@ -79,6 +80,9 @@ struct hca_route {
     const struct hca_key_table *peer_keys;
     const atomic_uint *peer_revocations;
     bool peer_fetches; /* the peer can copy from us, so payloads may go by reference */
+    /* Set where requests may be delegated: whether the peer is watching for packets just now. */
+    const atomic_bool *peer_polls;
+    struct backoff delegating;
 };
 
 /* A copy between our memory and a peer's, which the engine has checked. */
@@ -141,6 +145,19 @@ struct hca_link {
 
     /* Returns once no peer can copy through this key, or this QP; the other is 0. */
     void (*revoke)(struct hca *hca, uint32_t key, uint32_t qpn);
+
+    /* These three are for delegation.h. The first may raise hca.delegations_left. */
+    void (*consider_delegating)(struct hca_route *route);
+    /*
+     * Changes the QP's sequence word from `before` to that with SEQUENCE_BUSY, copies, and changes
+     * it to `after`. Returns 1 if it has copied, 0 if the peer has changed the word first, or
+     * -ENOSYS.
+     */
+    int (*place)(struct hca_qp_shared *qp, uint64_t before, uint64_t after, uint8_t *to,
+                 const uint8_t *from, size_t length);
+    /* For a peer's QP that is in `place`: 1 if it has copied, 0 if it will look first, or -EBUSY.
+     */
+    int (*has_placed)(struct hca_route *route, const struct hca_qp_shared *peer);
 };
 
 /* The owner sets the first four fields, then calls hca_init(). */
@@ -151,6 +168,8 @@ struct hca {
     struct port_counters *counters; /* one for each port */
     double time_scale;              /* multiplies retry timers, unless it is 0 */
     bool never_predicts;            /* see predicted.h */
+    uint32_t delegations_left;      /* how many requests the owner allows to be delegated */
+    bool has_sent_one_sided;        /* a packet that the target's program need not poll for */
 
     struct list runnable;        /* QPs with something to send */
     struct list blocked;         /* QPs that a link held back, and their waitlists */

@@ -3,6 +3,7 @@ hca = static_library(
   files(
     'completer.c',
     'congestion.c',
+    'delegation.c',
     'diagnosis.c',
     'direct.c',
     'hca.c',

@@ -1,8 +1,8 @@
 /*
- * Header prediction: a fast path for the commonest work, an RC SEND of one packet between healthy
- * QPs. Each function either does exactly what the general code would, or returns false and leaves
- * the work to that code. So no failure is decided here. The simulator checks that its traces are
- * the same with and without prediction.
+ * Header prediction: a fast path for the commonest work, an RC request of one packet between
+ * healthy QPs. Each function either does exactly what the general code would, or returns false and
+ * leaves the work to that code. So no failure is decided here. The simulator checks that its traces
+ * are the same with and without prediction.
  */
 #pragma once
 

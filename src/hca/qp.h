@@ -62,6 +62,8 @@ struct hca_requester {
     uint32_t next_psn;             /* the next to send; a retry moves it back */
     uint32_t fresh_psn;            /* the first never sent */
     uint32_t copied;               /* bytes of the current request copied directly */
+    uint16_t delegated;            /* so many of the oldest requests are: see delegation.h */
+    bool has_recalled;             /* and the peer may not have passed those packets yet */
     uint8_t reads_in_flight;       /* READs and atomics */
     uint8_t unasked;               /* packets sent since one asked for an ACK */
     uint8_t timer_kind;

@@ -1,6 +1,6 @@
 /* Turns send requests into packets. */
 #include "hca/congestion.h"
-#include "hca/engine.h"
+#include "hca/delegation.h"
 #include "hca/memory.h"
 #include "hca/pacing.h"
 #include "hca/sequence.h"
@@ -318,8 +318,7 @@ static enum hca_status check_request(struct hca_qp *qp, const struct hca_send *s
 static bool may_copy_directly(const struct hca_qp *qp, const struct hca_send *send)
 {
     return qp->route->peer_keys && !qp->requester.plain_packets && qp->type <= HCA_UC &&
-           (send->operation == HCA_READ ||
-            (send->operation == HCA_WRITE && !(send->flags & HCA_WITH_IMMEDIATE)));
+           send_is_one_sided_copy(send);
 }
 
 /*
@@ -330,6 +329,49 @@ static bool waits_for_window(struct hca_qp *qp)
 {
     return qp->requester.next_psn == qp->requester.fresh_psn && !qp->requester.unasked &&
            !congestion_admits(qp);
+}
+
+static enum step send_packet(struct hca_qp *qp, const struct hca_send *send, uint32_t offset,
+                             uint32_t *budget)
+{
+    if (psns_outstanding(qp) >= window(qp) || (qp->route->congestion && waits_for_window(qp)))
+        return STEP_WAIT;
+    qp->hca->has_sent_one_sided |= send_is_one_sided(send);
+    if (send_is_read_or_atomic(send))
+        return send_read_or_atomic(qp, send, offset);
+    return send_data(qp, send, offset, budget);
+}
+
+/* For a request that may be copied directly, and has sent no packet. */
+static enum step copy_or_send(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
+{
+    struct hca_requester *requester = &qp->requester;
+    uint32_t index = requester->current;
+
+    if (!requester->copied && delegation_is_chosen(qp, send)) {
+        enum step step = send_packet(qp, send, 0, budget);
+
+        if (step == STEP_TAKEN)
+            delegation_note_sent(qp);
+        if (step != STEP_BLOCKED || requester->delegated)
+            return step;
+    }
+    if (requester->delegated && requester->delegated == index - requester->oldest)
+        return delegation_recall(qp) ? STEP_TAKEN : STEP_WAIT;
+    if (is_oldest(qp) && requester->next_psn == requester->fresh_psn) {
+        enum direct result = direct_copy(qp, send, budget);
+
+        if (result == DIRECT_DONE)
+            return finish_at_once(qp, send, send_psn_count(qp, send));
+        if (result == DIRECT_MORE) {
+            mark_started(requester);
+            return STEP_TAKEN;
+        }
+        requester->plain_packets = requester->copied;
+    } else if (!is_oldest(qp) && send->operation == HCA_READ && send->length >= BULK_BYTES) {
+        return STEP_WAIT; /* a direct copy is faster, but earlier requests must end first */
+    }
+    return send_packet(qp, send, 0, budget);
 }
 
 static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
@@ -351,27 +393,9 @@ static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint3
     if (qp->type == HCA_UD)
         return send_datagram(qp, send);
 
-    if (may_copy_directly(qp, send) && !offset) {
-        if (is_oldest(qp) && requester->next_psn == requester->fresh_psn) {
-            enum direct result = direct_copy(qp, send, budget);
-
-            if (result == DIRECT_DONE)
-                return finish_at_once(qp, send, send_psn_count(qp, send));
-            if (result == DIRECT_MORE) {
-                mark_started(requester);
-                return STEP_TAKEN;
-            }
-            requester->plain_packets = requester->copied;
-        } else if (!is_oldest(qp) && send->operation == HCA_READ && send->length >= BULK_BYTES) {
-            return STEP_WAIT; /* a direct copy is faster, but earlier requests must end first */
-        }
-    }
-
-    if (psns_outstanding(qp) >= window(qp) || (qp->route->congestion && waits_for_window(qp)))
-        return STEP_WAIT;
-    if (send_is_read_or_atomic(send))
-        return send_read_or_atomic(qp, send, offset);
-    return send_data(qp, send, offset, budget);
+    if (may_copy_directly(qp, send) && !offset)
+        return copy_or_send(qp, send, budget);
+    return send_packet(qp, send, offset, budget);
 }
 
 enum turn requester_run(struct hca_qp *qp)

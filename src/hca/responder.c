@@ -1,5 +1,5 @@
 /* Executes the requests that arrive. */
-#include "hca/engine.h"
+#include "hca/delegation.h"
 #include "hca/memory.h"
 #include "hca/sequence.h"
 
@@ -328,7 +328,7 @@ static enum verdict execute_read_or_atomic(struct hca_qp *qp, const struct wire_
 
     if (verdict)
         return verdict;
-    if (__builtin_popcount(qp->responder.never_answered) >= depth)
+    if (!responder_has_room(qp))
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_READ_DEPTH, depth, 0);
     /* An atomic write has exactly 8 bytes (oA19-28, in rxe's check_rkey()). */
     if (is_write &&
@@ -422,10 +422,12 @@ OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *
 {
     struct hca_responder *responder = &qp->responder;
     unsigned traits = wire_traits[packet->opcode], kind = traits & (WIRE_IS_SEND | WIRE_IS_WRITE);
-    uint64_t sequence = sequence_load(qp->shared);
+    uint64_t sequence;
     uint32_t psn_count = packet_psn_count(packet);
     bool is_last = traits & WIRE_IS_LAST;
 
+    if (!delegation_admits(qp, packet, &sequence))
+        return;
     if (unlikely(packet->psn != sequence_psn(sequence))) {
         if (!take_out_of_order(qp, packet, sequence_psn(sequence)))
             return;

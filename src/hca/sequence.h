@@ -7,14 +7,27 @@
 
 #include "hca/qp.h"
 
+/* The top bits are for delegation.h. All but one of the functions here leave them out. */
+#define SEQUENCE_BUSY     (1ULL << 61)
+#define SEQUENCE_DOUBTED  (1ULL << 62)
+#define SEQUENCE_RECALLED (1ULL << 63)
+#define SEQUENCE_FLAGS    (SEQUENCE_BUSY | SEQUENCE_DOUBTED | SEQUENCE_RECALLED)
+
 static inline uint64_t sequence_make(uint32_t psn, uint32_t msn, uint16_t generation)
 {
-    return (uint64_t)generation << 48 | (uint64_t)(msn & WIRE_24_BITS) << 24 | (psn & WIRE_24_BITS);
+    return ((uint64_t)generation << 48 & ~SEQUENCE_FLAGS) | (uint64_t)(msn & WIRE_24_BITS) << 24 |
+           (psn & WIRE_24_BITS);
 }
 
 static inline uint32_t sequence_psn(uint64_t sequence)
 {
     return sequence & WIRE_24_BITS;
+}
+
+/* Whether a packet with this PSN is next, and no flag is in its way. */
+static inline bool sequence_expects(uint64_t sequence, uint32_t psn)
+{
+    return (sequence & (SEQUENCE_FLAGS | WIRE_24_BITS)) == psn;
 }
 
 static inline uint32_t sequence_msn(uint64_t sequence)
@@ -24,7 +37,7 @@ static inline uint32_t sequence_msn(uint64_t sequence)
 
 static inline uint16_t sequence_generation(uint64_t sequence)
 {
-    return sequence >> 48;
+    return (sequence & ~SEQUENCE_FLAGS) >> 48;
 }
 
 static inline uint64_t sequence_after(uint64_t sequence, uint32_t packets, bool ends_message)

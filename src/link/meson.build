@@ -10,6 +10,7 @@ link = static_library(
     'shm/link.c',
     'shm/parking.c',
     'shm/peers.c',
+    'shm/placing.c',
     'shm/ring.c',
     'shm/spill.c',
     'shm/traffic.c',

@@ -79,7 +79,7 @@ def check_model(directory, model, *defines):
     subprocess.run(["spin", *defines, "-a", f"{model}.pml"], cwd=directory, check=True)
     # NOSTUTTER: a run in which everybody has gone to sleep does not count as an endless one.
     subprocess.run(["cc", "-DNOSTUTTER", "-w", "-o", "pan", "pan.c"], cwd=directory, check=True)
-    return subprocess.check_output(["./pan", "-m10000", "-w20", *SEARCH_OPTIONS.get(model, [])],
+    return subprocess.check_output(["./pan", "-m100000", "-w20", *SEARCH_OPTIONS.get(model, [])],
                                    cwd=directory, text=True)
 
 

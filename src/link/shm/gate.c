@@ -25,13 +25,6 @@ enum { YIELDS_BEFORE_LOOKING = 20 };
     (250 * MILLISECOND) /* after which one that we cannot see counts as stopped                    \
                          */
 
-static __thread pid_t this_thread __attribute__((tls_model("initial-exec")));
-
-void gate_forget_thread(void)
-{
-    this_thread = 0;
-}
-
 /* Not glibc's wrappers: a sanitizer's would read the iovec, and check memory of another process. */
 static long copy_between(pid_t process, bool writing, const struct iovec *local,
                          unsigned local_count, const struct iovec *remote, unsigned remote_count)
@@ -104,9 +97,7 @@ int gate_copy(struct gate *gate, const struct gate_copy *copy)
 
     if (atomic_load(&gate->state) != idle)
         return -EBUSY; /* the owner may be stopped with the gate closed, so use packets */
-    if (!this_thread)
-        this_thread = gettid();
-    gate->thread = this_thread;
+    gate->thread = task_self();
     gate->key = copy->key;
     gate->qpn = copy->qpn;
     gate->mapped_length = copy->mapped ? copy->length : 0;

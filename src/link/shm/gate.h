@@ -53,6 +53,3 @@ bool gate_process_is_stopped(pid_t process);
 
 /* Names our pid namespace; 0 if /proc does not show it, so that we could not revoke. */
 uint64_t gate_pid_namespace(void);
-
-/* For the child of a fork. */
-void gate_forget_thread(void);

@@ -227,6 +227,12 @@ bool shm_holds_back_ack(const struct shm_link *link, int member);
  */
 bool shm_nudge(struct shm_link *link, int cpu);
 
+/* Wakes the threads of the peers that hold a lease, and have yet to take in what we sent. */
+void shm_wake_laggards(struct shm_link *link);
+
+/* Asks a peer's thread to poll for a while. */
+void shm_invite(struct shm_peer *peer);
+
 /* audience.c */
 
 /* The card that has this GID, or -ENOENT. */

@@ -260,3 +260,20 @@ bool shm_nudge(struct shm_link *link, int cpu)
     }
     return shares_cpu;
 }
+
+void shm_wake_laggards(struct shm_link *link)
+{
+    list_for_each (node, &link->peers) {
+        struct shm_peer *peer = shm_peer_at(node);
+
+        if (peer->may_be_waited && holds_lease(peer) && !shm_has_taken_all(peer))
+            doorbell_ring(peer->doorbell);
+    }
+}
+
+void shm_invite(struct shm_peer *peer)
+{
+    atomic_store(&peer->status->is_invited, true);
+    if (take_flag(&peer->status->needs_doorbell))
+        doorbell_ring(peer->doorbell);
+}
