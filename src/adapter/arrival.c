@@ -212,3 +212,20 @@ void route_arrival(void *from, const struct wire_packet *packet,
     else
         deliver_any(peer, packet, envelope);
 }
+
+static ALWAYS_INLINE bool deliver_predicted(void *from, const struct wire_packet *packet,
+                                            uint16_t target)
+{
+    struct link_peer *peer = from;
+    struct shard *shard = shard_of_owner(peer->link->owner);
+    struct shard_qp *qp = shard_qp_find(shard, packet->dest_qpn);
+
+    return likely(qp && !shard->injection && !qp->may_hear_at_home && target == qp->local_hash &&
+                  qp->flow.peer && qp->flow.peer->member == peer->member) &&
+           hca_receive_predicted(&qp->hca, packet);
+}
+
+OUT_OF_LINE __attribute__((flatten)) void route_receive(struct shm_peer *peer, unsigned budget)
+{
+    shm_receive_from(peer, budget, deliver_predicted, route_arrival);
+}

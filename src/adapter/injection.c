@@ -151,6 +151,7 @@ struct injection *injection_start(struct shard *shard)
     };
     list_init(&injection->injector.held);
     injection->link.transmit = transmit;
+    injection->link.is_usual = false;
     shard_add_service(shard, &injection->service);
     if (shard->adapter->shard_count > 1)
         adapter_unite(shard->adapter);

@@ -210,7 +210,7 @@ int numbers_adopt_qp(struct shard *shard, struct shard_qp *qp, struct hca_qp_sha
     return 0;
 }
 
-struct shard_qp *shard_qp_find(struct shard *shard, uint32_t qpn)
+ALWAYS_INLINE struct shard_qp *shard_qp_find(struct shard *shard, uint32_t qpn)
 {
     const struct number_use *use = find_use(shard, qpn);
 

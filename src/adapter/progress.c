@@ -50,7 +50,7 @@ ALWAYS_INLINE bool progress_work(struct shard *shard, unsigned budget)
 {
     struct hca *hca = &shard->hca;
     bool from_network = shard->network && shard->network->ops->receive(shard->network, budget);
-    bool received = shm_receive(&shard->shm, budget, route_arrival) || from_network;
+    bool received = shm_receive(&shard->shm, budget, route_receive) || from_network;
     bool had_work = hca_has_work(hca);
 
     if (unlikely(!list_is_empty(&shard->xrc.relays)))

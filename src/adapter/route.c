@@ -1,9 +1,12 @@
 /* From a QP to a link: which peer it has, and the engine's calls for sending and copying. */
+#define HCA_USUAL /* one is defined here */
+
 #include "adapter/injection.h"
 #include "adapter/xrc/xrc.h"
 #include "base/clock.h"
 #include "debug/explain.h"
 #include "hca/sequence.h"
+#include "hca/usual.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -343,6 +346,12 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
     return flow->send(flow, path, packet, pieces, count);
 }
 
+ALWAYS_INLINE bool hca_usual_transmit(struct hca_qp *engine_qp, const struct wire_packet *packet,
+                                      const void *payload)
+{
+    return shm_send_small(&qp_of_engine(engine_qp)->flow, packet, payload);
+}
+
 /* A lossy link has one batch for all its peers, so QPs gain nothing by queueing for one of them. */
 static struct hca_waitlist *waitlist_for(struct hca_qp *engine_qp)
 {
@@ -404,6 +413,7 @@ static void revoke_access(struct hca *hca, uint32_t key, uint32_t qpn)
 }
 
 const struct hca_link route_engine_link = {
+    .is_usual = true,
     .transmit = transmit,
     .waitlist_for = waitlist_for,
     .is_in_transit = is_in_transit,

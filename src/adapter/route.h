@@ -71,6 +71,7 @@ int delegating_has_placed(struct hca_route *route, const struct hca_qp_shared *p
 
 /* arrival.c */
 link_deliver route_arrival;
+shm_receiver route_receive;
 
 /* multicast.c */
 int multicast_send(struct shard *shard, const struct wire_path *path,

@@ -10,30 +10,44 @@ static const struct hca_send *oldest_send(struct hca_qp *qp)
     return qp->face->send_at(qp, qp->requester.oldest);
 }
 
-/* A failed request completes even if it is unsignaled (10.7.3.1, in rxe's do_complete()). */
-void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
-                               enum hca_status status)
+static ALWAYS_INLINE struct hca_completion
+retire_oldest(struct hca_qp *qp, const struct hca_send *send, enum hca_status status)
 {
     uint32_t index = qp->requester.oldest++;
 
     qp->requester.delegated -= qp->requester.delegated != 0;
     qp_gauges(qp)->sends_completed = index + 1;
-    if (status == HCA_SUCCESS) {
-        qp->counters->sent_messages++;
-        qp->counters->sent_bytes += send->length;
-        if (!(send->flags & HCA_SIGNALED))
-            return;
-    } else if (status != HCA_FLUSHED) {
+    return (struct hca_completion){
+        .index = index,
+        .status = status,
+        .operation = send->operation,
+        .flags = send->flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE),
+        .length = send->length,
+    };
+}
+
+ALWAYS_INLINE void completer_succeed_oldest(struct hca_qp *qp, const struct hca_send *send)
+{
+    struct hca_completion completion = retire_oldest(qp, send, HCA_SUCCESS);
+
+    qp->counters->sent_messages++;
+    qp->counters->sent_bytes += send->length;
+    if (hca_is_receive(&completion))
+        __builtin_unreachable();
+    if (send->flags & HCA_SIGNALED)
+        qp_complete(qp, completion);
+}
+
+/* A failed request completes even if it is unsignaled (10.7.3.1, in rxe's do_complete()). */
+static void fail_oldest(struct hca_qp *qp, const struct hca_send *send, enum hca_status status)
+{
+    struct hca_completion completion = retire_oldest(qp, send, status);
+
+    if (status != HCA_FLUSHED) {
         qp->counters->req_cqe_error++;
         qp->shared->last_status = status;
     }
-    qp->face->complete(qp, &(struct hca_completion){
-                               .index = index,
-                               .status = status,
-                               .operation = send->operation,
-                               .flags = send->flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE),
-                               .length = send->length,
-                           });
+    qp->face->complete(qp, &completion);
 }
 
 void completer_check_drained(struct hca_qp *qp)
@@ -54,7 +68,7 @@ void completer_finish_oldest(struct hca_qp *qp, const struct hca_send *send)
     requester->oldest_psn = requester->unacked_psn;
     requester->copied = 0;
     requester->plain_packets = false;
-    completer_complete_oldest(qp, send, HCA_SUCCESS);
+    completer_succeed_oldest(qp, send);
     completer_check_drained(qp);
 }
 
@@ -63,7 +77,7 @@ void completer_flush(struct hca_qp *qp)
     struct hca_requester *requester = &qp->requester;
 
     for (const struct hca_send *send; (send = oldest_send(qp));)
-        completer_complete_oldest(qp, send, HCA_FLUSHED);
+        fail_oldest(qp, send, HCA_FLUSHED);
 
     congestion_leave(qp);
 
@@ -82,7 +96,7 @@ void completer_fail(struct hca_qp *qp, enum hca_status status)
     const struct hca_send *send = oldest_send(qp);
 
     if (send)
-        completer_complete_oldest(qp, send, status);
+        fail_oldest(qp, send, status);
     if (hca_qp_is_reliable(qp)) {
         qp_enter_error(qp);
         return;
@@ -162,7 +176,7 @@ void completer_acknowledge_part(struct hca_qp *qp, const struct hca_send *send, 
             qp); /* this skips ahead: the ACK covers packets that a retry has not resent */
 }
 
-void completer_after_progress(struct hca_qp *qp)
+ALWAYS_INLINE void completer_after_progress(struct hca_qp *qp)
 {
     struct hca_requester *requester = &qp->requester;
 
@@ -174,7 +188,7 @@ void completer_after_progress(struct hca_qp *qp)
         qp_start_timer(qp, HCA_TIMER_OFF); /* so that hca_advance() times the round trip */
     else
         requester->timer_kind = HCA_TIMER_OFF;
-    if (qp->face->send_at(qp, requester->current))
+    if (qp_send_at(qp, requester->current))
         qp_schedule(qp);
 }
 

@@ -74,7 +74,7 @@ void delegation_note_sent(struct hca_qp *qp)
 }
 
 /* A READ that has not been answered is read again, as it would be for a duplicate. */
-static bool complete_executed(struct hca_qp *qp, uint32_t expected)
+static bool complete_executed(struct hca_qp *qp, struct hca_qp_shared *peer, uint32_t expected)
 {
     struct hca_requester *requester = &qp->requester;
 
@@ -84,6 +84,7 @@ static bool complete_executed(struct hca_qp *qp, uint32_t expected)
         if (send->operation == HCA_READ) {
             if (!direct_read_again(qp, send))
                 return false;
+            atomic_store(&peer->last_reread, requester->unacked_psn + 1);
             requester->reads_in_flight--;
         }
         completer_acknowledge_part(qp, send, 1);
@@ -146,7 +147,7 @@ static bool recall(struct hca_qp *qp, bool has_waited)
     if (has_waited && sequence_psn(sequence) == unacked && (sequence & SEQUENCE_BUSY) &&
         sequence_generation(settle_doubt(qp, peer, sequence)) == sequence_generation(sequence))
         return recall(qp, false);
-    if (!complete_executed(qp, sequence_psn(sequence)))
+    if (!complete_executed(qp, peer, sequence_psn(sequence)))
         return give_up(qp);
     if (requester->unacked_psn != unacked) {
         completer_after_progress(qp);
@@ -167,6 +168,16 @@ void delegation_expire(struct hca_qp *qp, uint64_t now)
         timer_start(&qp->hca->timers, &qp->timer, now + SECOND_TRY);
 }
 
+RARE void delegation_drop_reread(struct hca_qp *qp)
+{
+    struct hca_responder *responder = &qp->responder;
+    uint32_t last = atomic_exchange(&qp->shared->last_reread, 0) - 1;
+
+    for (unsigned slot = 0; slot < HCA_MAX_RESPONDER_DEPTH; slot++)
+        if (psn_distance(responder->responses[slot].first_psn, last) <= UINT16_MAX)
+            responder_mark_answered(responder, slot);
+}
+
 static void drop_recalled(struct hca_qp *qp, const struct wire_packet *packet)
 {
     uint32_t psn_count = (packet->opcode & WIRE_OPERATION_MASK) == WIRE_READ_REQUEST
@@ -184,6 +195,7 @@ bool delegation_admits(struct hca_qp *qp, const struct wire_packet *packet, uint
     bool needs_claim = is_write_or_read && qp->shared->peer_is_local && !packet->reference &&
                        is_delegable(qp, true, packet->dma_length);
 
+    delegation_forget_answered(qp);
     if (needs_claim)
         atomic_store_explicit(&qp->shared->placing_thread, 0, memory_order_relaxed);
     do {
@@ -197,13 +209,13 @@ bool delegation_admits(struct hca_qp *qp, const struct wire_packet *packet, uint
     return true;
 }
 
-bool delegation_take_write(struct hca_qp *qp, uint64_t sequence, uint8_t *to,
-                           const struct wire_packet *packet)
+bool delegation_take_write(struct hca_qp *qp, uint64_t sequence, uint8_t *to, const uint8_t *from,
+                           uint32_t length)
 {
     uint64_t after = sequence_after(sequence, 1, true);
-    int has_placed = qp->hca->link->place ? qp->hca->link->place(qp->shared, sequence, after, to,
-                                                                 packet->payload, packet->length)
-                                          : -ENOSYS;
+    int has_placed = qp->hca->link->place
+                         ? qp->hca->link->place(qp->shared, sequence, after, to, from, length)
+                         : -ENOSYS;
 
     if (unlikely(sequence_load(qp->shared) & SEQUENCE_DOUBTED))
         change(qp->shared, sequence | SEQUENCE_BUSY | SEQUENCE_DOUBTED,

@@ -46,6 +46,15 @@ void delegation_expire(struct hca_qp *qp, uint64_t now);
 bool delegation_admits(struct hca_qp *qp, const struct wire_packet *packet, uint64_t *sequence);
 
 /* Each moves the word on past a request that has passed its checks, or returns false. */
-bool delegation_take_write(struct hca_qp *qp, uint64_t sequence, uint8_t *to,
-                           const struct wire_packet *packet);
+bool delegation_take_write(struct hca_qp *qp, uint64_t sequence, uint8_t *to, const uint8_t *from,
+                           uint32_t length);
 bool delegation_take_read(struct hca_qp *qp, uint64_t sequence);
+
+/* Drops the responses to READs that the requester has read again, and so no longer waits for. */
+void delegation_drop_reread(struct hca_qp *qp);
+
+static inline void delegation_forget_answered(struct hca_qp *qp)
+{
+    if (unlikely(atomic_load_explicit(&qp->shared->last_reread, memory_order_relaxed)))
+        delegation_drop_reread(qp);
+}

@@ -1,8 +1,9 @@
 /* What the engine's files call in each other. Faces do not include this. */
 #pragma once
 
+#include "base/log.h"
 #include "hca/accept.h"
-#include "hca/qp.h"
+#include "hca/usual.h"
 
 #include <assert.h>
 
@@ -17,6 +18,7 @@
 #define MAX_PSNS_OUTSTANDING (1U << 21)
 
 enum turn { TURN_DONE, TURN_MORE, TURN_BLOCKED };
+enum step { STEP_TAKEN, STEP_WAIT, STEP_BLOCKED, STEP_DECLINED };
 
 /* hca.c */
 void qp_schedule(struct hca_qp *qp);
@@ -36,8 +38,7 @@ void completer_acknowledge(struct hca_qp *qp, uint32_t next_psn);
 void completer_acknowledge_part(struct hca_qp *qp, const struct hca_send *send, uint32_t psn_count);
 void completer_go_back(struct hca_qp *qp);
 void completer_after_progress(struct hca_qp *qp);
-void completer_complete_oldest(struct hca_qp *qp, const struct hca_send *send,
-                               enum hca_status status);
+void completer_succeed_oldest(struct hca_qp *qp, const struct hca_send *send);
 void completer_finish_oldest(struct hca_qp *qp, const struct hca_send *send);
 void completer_fail(struct hca_qp *qp, enum hca_status status);
 void completer_flush(struct hca_qp *qp);
@@ -92,6 +93,47 @@ static inline uint8_t qp_transport(const struct hca_qp *qp)
     return hca_transport(qp->type);
 }
 
+static ALWAYS_INLINE const struct hca_send *qp_send_at(struct hca_qp *qp, uint32_t index)
+{
+    return likely(qp->face->send_at == hca_usual_send_at) ? hca_usual_send_at(qp, index)
+                                                          : qp->face->send_at(qp, index);
+}
+
+static ALWAYS_INLINE const struct hca_receive *qp_claim_receive(struct hca_qp *qp)
+{
+    return likely(qp->face->claim_receive == hca_usual_claim_receive)
+               ? hca_usual_claim_receive(qp, 0)
+               : qp->face->claim_receive(qp, 0);
+}
+
+static ALWAYS_INLINE void qp_complete(struct hca_qp *qp, struct hca_completion completion)
+{
+    if (likely(qp->face->complete == hca_usual_complete)) {
+        hca_usual_complete(qp, &completion);
+    } else {
+        struct hca_completion copy = completion;
+
+        qp->face->complete(qp, &copy);
+    }
+}
+
+/* qp_transmit() for a connected QP's single packet, whose payload is in one piece. */
+static ALWAYS_INLINE int qp_transmit_single(struct hca_qp *qp, const struct wire_packet *packet,
+                                            const void *payload)
+{
+    if (likely(hca_usual_transmit && qp->hca->link->is_usual && !log_enabled(LOG_PACKETS) &&
+               hca_usual_transmit(qp, packet, payload))) {
+        qp->counters->port_xmit_packets++;
+        qp->counters->port_xmit_bytes += packet->length;
+        return 0;
+    }
+
+    struct wire_packet copy = *packet;
+
+    return qp_transmit(qp, &qp_attributes(qp)->path, &copy,
+                       &(struct iovec){(void *)payload, copy.length}, copy.length != 0);
+}
+
 /* Whether a request is answered by data rather than by an ACK. */
 static inline bool send_is_read_or_atomic(const struct hca_send *send)
 {
@@ -138,9 +180,35 @@ static inline bool qp_owes_reply(const struct hca_qp *qp)
     return qp->responder.ack_owed || qp->responder.nak_owed || qp->responder.unanswered;
 }
 
+/* As on ConnectX, a depth of 0 acts as 1. */
+static inline bool requester_is_at_depth(const struct hca_qp *qp)
+{
+    return qp->requester.reads_in_flight >= MAX(qp_attributes(qp)->requester_depth, 1);
+}
+
+/* Executes a fetch-and-add or a compare-and-swap, and returns what the word held. */
+static ALWAYS_INLINE uint64_t responder_apply_atomic(const struct wire_packet *packet,
+                                                     uint64_t *word)
+{
+    uint64_t original = packet->compare;
+
+    if ((packet->opcode & WIRE_OPERATION_MASK) == WIRE_FETCH_ADD)
+        return __atomic_fetch_add(word, packet->swap_add, __ATOMIC_SEQ_CST);
+    __atomic_compare_exchange_n(word, &original, packet->swap_add, false, __ATOMIC_SEQ_CST,
+                                __ATOMIC_SEQ_CST);
+    return original;
+}
+
 static inline bool responder_has_room(const struct hca_qp *qp)
 {
-    return __builtin_popcount(qp->responder.never_answered) < qp_attributes(qp)->responder_depth;
+    return qp->responder.never_answered_count < qp_attributes(qp)->responder_depth;
+}
+
+static inline void responder_mark_answered(struct hca_responder *responder, unsigned slot)
+{
+    responder->never_answered_count -= responder->never_answered >> slot & 1;
+    responder->unanswered &= ~(1U << slot);
+    responder->never_answered &= ~(1U << slot);
 }
 
 static inline void responder_hold_receive(struct hca_responder *responder,

@@ -102,7 +102,7 @@ void hca_qp_doorbell(struct hca_qp *qp)
     take_turn(qp);
 }
 
-void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
+ALWAYS_INLINE void hca_qp_post(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
 {
     if (unlikely(qp->hca->never_predicts || !predicted_turn(qp, index, send)))
         hca_qp_doorbell(qp);
@@ -206,8 +206,9 @@ static RARE void log_traffic(const struct hca_qp *qp, const char *verb,
     log_line("QP %#x %s %s", qp->shared->qpn, verb, wire_describe(packet, text, sizeof(text)));
 }
 
-int qp_transmit(struct hca_qp *qp, const struct wire_path *path, const struct wire_packet *packet,
-                const struct iovec *pieces, unsigned piece_count)
+OUT_OF_LINE int qp_transmit(struct hca_qp *qp, const struct wire_path *path,
+                            const struct wire_packet *packet, const struct iovec *pieces,
+                            unsigned piece_count)
 {
     int error = qp->hca->link->transmit(qp, path, packet, pieces, piece_count);
 
@@ -233,12 +234,18 @@ static RARE bool count_refusal(struct hca_qp *qp, enum hca_acceptance acceptance
     return false;
 }
 
+static ALWAYS_INLINE struct hca_offer offer_of(const struct wire_packet *packet,
+                                               const struct wire_path *path)
+{
+    return (struct hca_offer){packet->opcode & WIRE_TRANSPORT_MASK,
+                              wire_traits[packet->opcode] & WIRE_IS_RESPONSE, packet->pkey,
+                              path ? &path->remote : NULL};
+}
+
 ALWAYS_INLINE bool hca_admits(struct hca_qp *qp, const struct wire_packet *packet,
                               const struct wire_path *path)
 {
-    struct hca_offer offer = {packet->opcode & WIRE_TRANSPORT_MASK,
-                              wire_traits[packet->opcode] & WIRE_IS_RESPONSE, packet->pkey,
-                              path ? &path->remote : NULL};
+    struct hca_offer offer = offer_of(packet, path);
     enum hca_acceptance acceptance = hca_accept(qp->shared, offer);
 
     if (unlikely(acceptance))
@@ -246,8 +253,24 @@ ALWAYS_INLINE bool hca_admits(struct hca_qp *qp, const struct wire_packet *packe
     return offer.transport != WIRE_UD || (path && !packet->reference && !packet->burst_mtu);
 }
 
-void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
-                 struct hca_route *route)
+static ALWAYS_INLINE void count_arrival(struct hca_qp *qp, const struct wire_packet *packet)
+{
+    qp_note_service(qp);
+    qp->counters->port_rcv_packets += packet_psn_count(packet);
+    qp->counters->port_rcv_bytes += packet->length;
+}
+
+ALWAYS_INLINE bool hca_receive_predicted(struct hca_qp *qp, const struct wire_packet *packet)
+{
+    if (unlikely(log_enabled(LOG_PACKETS) || qp->failing || qp->hca->never_predicts ||
+                 hca_accept(qp->shared, offer_of(packet, NULL)) || !predicted_packet(qp, packet)))
+        return false;
+    count_arrival(qp, packet);
+    return true;
+}
+
+OUT_OF_LINE void hca_receive(struct hca_qp *qp, const struct wire_packet *packet,
+                             const struct wire_path *path, struct hca_route *route)
 {
     bool is_response = wire_traits[packet->opcode] & WIRE_IS_RESPONSE;
 
@@ -255,12 +278,8 @@ void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const stru
         log_traffic(qp, "received", packet);
     if (unlikely(qp->failing) || !hca_admits(qp, packet, path))
         return;
-
-    qp_note_service(qp);
-    qp->counters->port_rcv_packets += packet_psn_count(packet);
-    qp->counters->port_rcv_bytes += packet->length;
-    if (likely(!qp->hca->never_predicts &&
-               (is_response ? predicted_answer(qp, packet) : predicted_request(qp, packet))))
+    count_arrival(qp, packet);
+    if (likely(!qp->hca->never_predicts && predicted_packet(qp, packet)))
         return;
     if (is_response)
         completer_receive(qp, packet);

@@ -120,6 +120,8 @@ void hca_waitlist_init(struct hca_waitlist *waitlist);
 void hca_waitlist_end(struct hca *hca, struct hca_waitlist *waitlist);
 
 struct hca_link {
+    bool is_usual; /* see usual.h */
+
     /*
      * Sends a packet whose payload is in `pieces`, or goes by reference. Returns 0, also if the
      * packet is lost, or -EAGAIN to hold the QP back until hca_unblock(). It must not deliver the
@@ -191,6 +193,12 @@ void hca_destroy(struct hca *hca);
  */
 void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path,
                  struct hca_route *route);
+
+/*
+ * A shortcut for hca_receive() without a path, which is meant to be inlined for one opcode. If it
+ * returns false, the packet still has to go there.
+ */
+bool hca_receive_predicted(struct hca_qp *qp, const struct wire_packet *packet);
 
 /* Whether hca_receive() would take the packet in. A refusal is counted. */
 bool hca_admits(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path);

@@ -53,9 +53,10 @@ struct hca_qp_shared {
     /* The expected PSN and more: see sequence.h. A peer's direct copy advances it too. */
     _Alignas(CACHE_LINE) _Atomic uint64_t sequence;
     atomic_bool owes_reply; /* it has taken in a request whose answer has not left */
-    /* See delegation.h. The peer writes the second. */
+    /* See delegation.h. The peer writes the last two. */
     _Atomic int32_t placing_thread; /* or 0 if nobody can tell how far it is */
     _Atomic uint32_t recalled_until;
+    _Atomic uint32_t last_reread; /* a PSN plus one; or 0 */
 
     _Alignas(CACHE_LINE) _Atomic uint8_t state;
     uint8_t type;

@@ -23,6 +23,7 @@ static void begin_generation(struct hca_qp_shared *shared)
 {
     sequence_store(shared, sequence_make(0, 0, sequence_generation(sequence_load(shared)) + 1));
     atomic_store(&shared->owes_reply, false);
+    atomic_store(&shared->last_reread, 0);
     shared->established = false;
     shared->peer_is_local = false;
     shared->diagnosis = (struct hca_diagnosis){0};

@@ -1,6 +1,7 @@
 /* Sends the responder's answers, in the order of their requests: data first, then an ACK or NAK. */
-#include "hca/engine.h"
+#include "hca/delegation.h"
 #include "hca/memory.h"
+#include "hca/predicted.h"
 #include "hca/sequence.h"
 
 static void set_owing(struct hca_qp *qp, bool owing)
@@ -30,13 +31,14 @@ static void owe_response(struct hca_qp *qp, unsigned slot)
     qp_schedule(qp);
 }
 
-void reply_with(struct hca_qp *qp, const struct hca_response *response)
+ALWAYS_INLINE void reply_with(struct hca_qp *qp, const struct hca_response *response)
 {
     struct hca_responder *responder = &qp->responder;
     unsigned slot = responder->next_response;
 
     responder->responses[slot] = *response;
     responder->next_response = (slot + 1) % HCA_MAX_RESPONDER_DEPTH;
+    responder->never_answered_count += !(responder->never_answered & 1U << slot);
     responder->never_answered |= 1U << slot;
     responder->ack_owed = false; /* the response acknowledges all before it */
     owe_response(qp, slot);
@@ -79,10 +81,10 @@ void reply_again(struct hca_qp *qp, const struct wire_packet *duplicate)
     }
 }
 
-static void begin_reply(const struct hca_qp *qp, struct wire_packet *packet, uint8_t operation,
-                        uint32_t psn)
+static ALWAYS_INLINE void begin_reply(const struct hca_qp *qp, struct wire_packet *packet,
+                                      uint8_t opcode, uint32_t psn)
 {
-    packet->opcode = qp_transport(qp) | operation;
+    packet->opcode = opcode;
     packet->solicited = false;
     packet->ack_request = false;
     packet->pkey = qp_attributes(qp)->pkey;
@@ -95,13 +97,24 @@ static void begin_reply(const struct hca_qp *qp, struct wire_packet *packet, uin
     packet->reference = NULL;
 }
 
-static int send_acknowledgement(struct hca_qp *qp, uint8_t syndrome, uint32_t psn)
+static ALWAYS_INLINE int send_acknowledgement(struct hca_qp *qp, uint8_t transport,
+                                              uint8_t syndrome, uint32_t psn)
 {
     struct wire_packet packet;
 
-    begin_reply(qp, &packet, WIRE_ACK, psn);
+    begin_reply(qp, &packet, transport | WIRE_ACK, psn);
     packet.syndrome = syndrome;
-    return qp_transmit(qp, &qp_attributes(qp)->path, &packet, NULL, 0);
+    return qp_transmit_single(qp, &packet, NULL);
+}
+
+static OUT_OF_LINE int send_any_acknowledgement(struct hca_qp *qp, uint8_t syndrome, uint32_t psn)
+{
+    return send_acknowledgement(qp, qp_transport(qp), syndrome, psn);
+}
+
+static void drop_responses(struct hca_responder *responder)
+{
+    responder->unanswered = responder->never_answered = responder->never_answered_count = 0;
 }
 
 /*
@@ -111,7 +124,7 @@ static int send_acknowledgement(struct hca_qp *qp, uint8_t syndrome, uint32_t ps
 static int abandon_read(struct hca_qp *qp, unsigned slot, uint32_t psn)
 {
     struct hca_responder *responder = &qp->responder;
-    int error = send_acknowledgement(qp, WIRE_NAK_ACCESS, psn);
+    int error = send_any_acknowledgement(qp, WIRE_NAK_ACCESS, psn);
 
     if (error)
         return error;
@@ -120,7 +133,7 @@ static int abandon_read(struct hca_qp *qp, unsigned slot, uint32_t psn)
         responder->unanswered &= ~(1U << slot);
         return 0;
     }
-    responder->unanswered = responder->never_answered = 0;
+    drop_responses(responder);
     responder->nak_owed = 0;
     responder->ack_owed = false;
     if (hca_state_receives(hca_qp_state(qp))) {
@@ -160,8 +173,9 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
     bool is_last = use.length == left;
 
     begin_reply(qp, &packet,
-                response->is_atomic ? WIRE_ATOMIC_ACK
-                                    : read_operations[!response->has_begun][is_last],
+                qp_transport(qp) |
+                    (response->is_atomic ? WIRE_ATOMIC_ACK
+                                         : read_operations[!response->has_begun][is_last]),
                 psn);
     packet.original = response->address;
     packet.length = use.length;
@@ -173,8 +187,7 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
         return error;
     turn_spend(budget, use.length);
     if (is_last) {
-        qp->responder.unanswered &= ~(1U << slot);
-        qp->responder.never_answered &= ~(1U << slot);
+        responder_mark_answered(&qp->responder, slot);
     } else {
         response->has_begun = true;
         response->psn = psn_add(psn, use.length / mtu);
@@ -184,27 +197,75 @@ static OUT_OF_LINE int send_response(struct hca_qp *qp, unsigned slot, uint32_t 
     return 0;
 }
 
-enum turn replies_run(struct hca_qp *qp)
+/* Most are one packet, and need no span. Returns 0, -EAGAIN, or -EDOM if this one is not so. */
+static ALWAYS_INLINE int send_short_response(struct hca_qp *qp, unsigned slot, uint32_t *budget)
+{
+    const struct hca_response *response = &qp->responder.responses[slot];
+    struct hca_key_use use = {response->key,   response->pd,      qp->shared->qpn,
+                              HCA_REMOTE_READ, response->address, response->length};
+    const void *bytes = NULL;
+    struct wire_packet packet;
+    int error = -EDOM;
+
+    if (qp->type != HCA_RC || qp->hca->never_predicts || response->has_begun)
+        return error;
+    if (response->is_atomic) {
+        begin_reply(qp, &packet, WIRE_RC | WIRE_ATOMIC_ACK, response->psn);
+        packet.original = response->address;
+        error = qp_transmit_single(qp, &packet, NULL);
+    } else if (response->length - 1 < qp_attributes(qp)->mtu &&
+               (bytes = predicted_bytes(qp, &use, &qp->receive_key_slot))) {
+        begin_reply(qp, &packet, WIRE_RC | WIRE_READ_RESPONSE_ONLY, response->psn);
+        packet.length = response->length;
+        error = qp_transmit_single(qp, &packet, bytes);
+    }
+    if (!error) {
+        turn_spend(budget, response->length);
+        responder_mark_answered(&qp->responder, slot);
+    }
+    return error;
+}
+
+static OUT_OF_LINE enum turn send_responses(struct hca_qp *qp)
 {
     struct hca_responder *responder = &qp->responder;
 
+    delegation_forget_answered(qp);
     for (uint32_t budget = TURN_BYTES; responder->unanswered;) {
-        unsigned slot = responder->next_response;
+        uint32_t twice = responder->unanswered * (1U << HCA_MAX_RESPONDER_DEPTH | 1);
+        unsigned oldest = responder->next_response;
+        unsigned slot = (oldest + __builtin_ctz(twice >> oldest)) % HCA_MAX_RESPONDER_DEPTH;
 
-        while (!(responder->unanswered & 1U << slot))
-            slot = (slot + 1) % HCA_MAX_RESPONDER_DEPTH;
         if (!budget)
             return TURN_MORE;
-        if (send_response(qp, slot, &budget))
+
+        int error = send_short_response(qp, slot, &budget);
+
+        if (error == -EDOM ? send_response(qp, slot, &budget) : error)
             return TURN_BLOCKED;
     }
+    return TURN_DONE;
+}
+
+static ALWAYS_INLINE int send_ack(struct hca_qp *qp, uint32_t psn)
+{
+    return likely(qp->type == HCA_RC) ? send_acknowledgement(qp, WIRE_RC, WIRE_ACK_NO_CREDITS, psn)
+                                      : send_any_acknowledgement(qp, WIRE_ACK_NO_CREDITS, psn);
+}
+
+enum turn replies_run(struct hca_qp *qp)
+{
+    struct hca_responder *responder = &qp->responder;
+    enum turn turn = responder->unanswered ? send_responses(qp) : TURN_DONE;
+
+    if (turn != TURN_DONE)
+        return turn;
 
     uint32_t expected = sequence_psn(sequence_load(qp->shared));
 
     /* A NAK acknowledges all before it. */
-    if (responder->nak_owed ? send_acknowledgement(qp, responder->nak_owed, expected)
-                            : responder->ack_owed && send_acknowledgement(qp, WIRE_ACK_NO_CREDITS,
-                                                                          psn_add(expected, -1)))
+    if (responder->nak_owed ? send_any_acknowledgement(qp, responder->nak_owed, expected)
+                            : responder->ack_owed && send_ack(qp, psn_add(expected, -1)))
         return TURN_BLOCKED;
     responder->nak_owed = 0;
     responder->ack_owed = false;
@@ -217,6 +278,6 @@ enum turn replies_run(struct hca_qp *qp)
 void replies_finish(struct hca_qp *qp)
 {
     replies_run(qp);
-    qp->responder.unanswered = qp->responder.never_answered = 0;
+    drop_responses(&qp->responder);
     set_owing(qp, qp->responder.ack_owed || qp->responder.nak_owed);
 }

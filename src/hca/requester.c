@@ -3,6 +3,7 @@
 #include "hca/delegation.h"
 #include "hca/memory.h"
 #include "hca/pacing.h"
+#include "hca/predicted.h"
 #include "hca/sequence.h"
 
 /* From this size, one copy with a system call beats two copies through a ring. */
@@ -16,8 +17,6 @@
 enum { ACKS_PER_WINDOW = 4, LEAST_ACK_DISTANCE = 8, MOST_ACK_DISTANCE = 64 };
 /* A request whose Q_Key has this bit sends the QP's own instead. It is Linux's IB_QP_SET_QKEY. */
 #define QKEY_FROM_QP (1U << 31)
-
-enum step { STEP_TAKEN, STEP_WAIT, STEP_BLOCKED };
 
 void requester_start(struct hca_qp *qp, uint32_t psn)
 {
@@ -253,8 +252,7 @@ static enum step send_read_or_atomic(struct hca_qp *qp, const struct hca_send *s
     struct wire_packet packet;
     struct span span;
 
-    /* As on ConnectX, a depth of 0 acts as 1. */
-    if (qp->requester.reads_in_flight >= MAX(qp_attributes(qp)->requester_depth, 1))
+    if (requester_is_at_depth(qp))
         return STEP_WAIT;
 
     begin_packet(qp, send, &packet);
@@ -374,7 +372,8 @@ static enum step copy_or_send(struct hca_qp *qp, const struct hca_send *send, ui
     return send_packet(qp, send, 0, budget);
 }
 
-static enum step take_step(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
+static OUT_OF_LINE enum step take_step(struct hca_qp *qp, const struct hca_send *send,
+                                       uint32_t *budget)
 {
     struct hca_requester *requester = &qp->requester;
     uint32_t offset =
@@ -409,15 +408,18 @@ enum turn requester_run(struct hca_qp *qp)
         if (requester->current == requester->fresh && hca_qp_state(qp) != HCA_RTS)
             break; /* SQD holds what has not started */
 
-        const struct hca_send *send = qp->face->send_at(qp, requester->current);
+        const struct hca_send *send = qp_send_at(qp, requester->current);
 
         if (!send)
             break;
         if (!budget)
             return TURN_MORE;
 
-        enum step step = take_step(qp, send, &budget);
+        enum step step =
+            qp->hca->never_predicts ? STEP_DECLINED : predicted_step(qp, send, &budget);
 
+        if (step == STEP_DECLINED)
+            step = take_step(qp, send, &budget);
         if (step != STEP_TAKEN)
             return step == STEP_BLOCKED ? TURN_BLOCKED : TURN_DONE;
     }

@@ -275,19 +275,11 @@ static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *
     if (span.guard && !span.guard->is_writable(word))
         return execute_atomic_by_copies(qp, packet, span.guard, word, original);
 
-    switch (packet->opcode & WIRE_OPERATION_MASK) {
-    case WIRE_FETCH_ADD:
-        *original = __atomic_fetch_add(word, packet->swap_add, __ATOMIC_SEQ_CST);
-        break;
-    case WIRE_COMPARE_SWAP:
-        *original = packet->compare;
-        __atomic_compare_exchange_n(word, original, packet->swap_add, false, __ATOMIC_SEQ_CST,
-                                    __ATOMIC_SEQ_CST);
-        break;
-    default:
-        span.guard = NULL;
+    span.guard = NULL;
+    if ((packet->opcode & WIRE_OPERATION_MASK) == WIRE_ATOMIC_WRITE)
         span_fill(qp, &span, packet->payload, true); /* one aligned word, in one store */
-    }
+    else
+        *original = responder_apply_atomic(packet, word);
     return EXECUTED;
 }
 

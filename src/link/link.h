@@ -62,6 +62,9 @@ struct link_envelope {
 typedef void link_deliver(void *peer, const struct wire_packet *packet,
                           const struct link_envelope *envelope);
 
+/* May take a small packet of a flow in place of link_deliver. Returns whether it has. */
+typedef bool link_shortcut(void *peer, const struct wire_packet *packet, uint16_t target);
+
 /* Returns 0, also if the packet is lost; or -EAGAIN if there is no room. */
 typedef int link_send(struct link_flow *flow, const struct wire_path *path,
                       const struct wire_packet *packet, const struct iovec *pieces, unsigned count);

@@ -1,6 +1,9 @@
 #include "verbs/face.h"
 
+#define HCA_USUAL /* they are defined here */
+
 #include "adapter/cm/service.h"
+#include "hca/usual.h"
 #include "verbs/channel.h"
 #include "verbs/qp.h"
 #include "verbs/rdma_cm_commands.h"
@@ -23,7 +26,7 @@ static struct qp *owner_of(struct hca_qp *engine)
     return container_of(engine, struct qp, engine.hca);
 }
 
-static struct srq *xrc_srq(const struct hca_qp *engine, uint32_t number)
+static OUT_OF_LINE struct srq *xrc_srq(const struct hca_qp *engine, uint32_t number)
 {
     struct srq *srq = shard_srq_find(shard_of(engine), number);
 
@@ -39,7 +42,7 @@ static bool find_xrc_srq(struct hca_qp *engine, uint32_t number, uint32_t *pd)
     return srq;
 }
 
-static const struct hca_send *send_at(struct hca_qp *engine, uint32_t index)
+ALWAYS_INLINE const struct hca_send *hca_usual_send_at(struct hca_qp *engine, uint32_t index)
 {
     if (unlikely(engine->type == HCA_XRC_RECEIVE))
         return NULL;
@@ -49,7 +52,8 @@ static const struct hca_send *send_at(struct hca_qp *engine, uint32_t index)
     return (int32_t)(queue->posted - index) > 0 ? &send_slot_at(queue, index)->send : NULL;
 }
 
-static const struct hca_receive *claim_receive(struct hca_qp *engine, uint32_t srq_number)
+ALWAYS_INLINE const struct hca_receive *hca_usual_claim_receive(struct hca_qp *engine,
+                                                                uint32_t srq_number)
 {
     if (unlikely(engine->type == HCA_XRC_RECEIVE)) {
         struct srq *srq = xrc_srq(engine, srq_number);
@@ -68,7 +72,8 @@ struct receive_home {
     struct cq *cq;
 };
 
-static struct receive_home home_of(struct hca_qp *engine, uint32_t srq_number, uint32_t index)
+static ALWAYS_INLINE struct receive_home home_of(struct hca_qp *engine, uint32_t srq_number,
+                                                 uint32_t index)
 {
     if (unlikely(engine->type == HCA_XRC_RECEIVE)) {
         struct srq *srq = xrc_srq(engine, srq_number);
@@ -100,7 +105,8 @@ void face_abandon_receive(struct hca_qp *engine, uint32_t srq_number, uint32_t i
         receive_queue_release(queue, index);
 }
 
-static void describe_datagram(struct ibv_wc *wc, const struct hca_completion *completion)
+static ALWAYS_INLINE void describe_datagram(struct ibv_wc *wc,
+                                            const struct hca_completion *completion)
 {
     wc->src_qp = completion->source_qpn;
     wc->wc_flags |= IBV_WC_GRH;
@@ -110,8 +116,8 @@ static void describe_datagram(struct ibv_wc *wc, const struct hca_completion *co
         wc->sl = wire_path_is_ipv4(completion->path) ? PACKET_IPV4 : PACKET_IPV6;
 }
 
-static void describe(struct ibv_wc *wc, const struct hca_qp *engine, uint64_t id,
-                     const struct hca_completion *completion)
+static ALWAYS_INLINE void describe(struct ibv_wc *wc, const struct hca_qp *engine, uint64_t id,
+                                   const struct hca_completion *completion)
 {
     static const uint8_t statuses[] = {
         [HCA_SUCCESS] = IBV_WC_SUCCESS,
@@ -182,8 +188,8 @@ static RARE void log_failure(struct hca_qp *engine, uint64_t id,
 }
 
 /* Returns the entry, whose queue the caller sets; or NULL, if the completion is lost. */
-static struct cq_entry *deliver(struct cq *cq, struct hca_qp *engine, uint64_t id,
-                                const struct hca_completion *completion)
+static ALWAYS_INLINE struct cq_entry *deliver(struct cq *cq, struct hca_qp *engine, uint64_t id,
+                                              const struct hca_completion *completion)
 {
     if (unlikely(completion->status))
         log_failure(engine, id, completion);
@@ -201,7 +207,7 @@ static struct cq_entry *deliver(struct cq *cq, struct hca_qp *engine, uint64_t i
     return entry;
 }
 
-static void complete_send(struct qp *qp, const struct hca_completion *completion)
+static ALWAYS_INLINE void complete_send(struct qp *qp, const struct hca_completion *completion)
 {
     uint64_t id = send_slot_at(&qp->sends, completion->index)->id;
     struct cq_entry *entry = deliver(cq_of(qp->ibv.send_cq), &qp->engine.hca, id, completion);
@@ -210,7 +216,8 @@ static void complete_send(struct qp *qp, const struct hca_completion *completion
         entry->sends = &qp->sends;
 }
 
-static void complete_receive(struct hca_qp *engine, const struct hca_completion *completion)
+static ALWAYS_INLINE void complete_receive(struct hca_qp *engine,
+                                           const struct hca_completion *completion)
 {
     struct receive_home home = home_of(engine, completion->srq_number, completion->index);
 
@@ -226,7 +233,8 @@ static void complete_receive(struct hca_qp *engine, const struct hca_completion 
         receive_queue_release(home.queue, completion->index);
 }
 
-static void complete(struct hca_qp *engine, const struct hca_completion *completion)
+ALWAYS_INLINE void hca_usual_complete(struct hca_qp *engine,
+                                      const struct hca_completion *completion)
 {
     if (hca_is_receive(completion))
         complete_receive(engine, completion);
@@ -270,10 +278,10 @@ static void raise_event(struct hca_qp *engine, enum hca_event event)
 struct shard *verbs_shard_open(void)
 {
     static const struct adapter_face face = {
-        .hca.send_at = send_at,
-        .hca.claim_receive = claim_receive,
+        .hca.send_at = hca_usual_send_at,
+        .hca.claim_receive = hca_usual_claim_receive,
         .hca.receive_at = receive_at,
-        .hca.complete = complete,
+        .hca.complete = hca_usual_complete,
         .hca.event = raise_event,
         .hca.find_xrc_srq = find_xrc_srq,
         .xrc_event = post_xrc_event,

@@ -84,7 +84,7 @@ enum {
 const uint16_t wire_traits[256] = {OPCODES(TRAITS)};
 static const uint8_t headers_sizes[256] = {OPCODES(SIZE)};
 
-size_t wire_headers_size(uint8_t opcode)
+ALWAYS_INLINE size_t wire_headers_size(uint8_t opcode)
 {
     return headers_sizes[opcode];
 }
@@ -94,8 +94,8 @@ static void encode_aeth(const struct wire_packet *packet, uint8_t *at)
     store_be32(at, (uint32_t)packet->syndrome << 24 | packet->msn);
 }
 
-static OUT_OF_LINE void encode_extended(const struct wire_packet *packet, unsigned traits,
-                                        uint8_t *at)
+static ALWAYS_INLINE void encode_extended(const struct wire_packet *packet, unsigned traits,
+                                          uint8_t *at)
 {
     if (traits & WIRE_HAS_DETH) {
         store_be32(at, packet->qkey);
@@ -131,7 +131,7 @@ static OUT_OF_LINE void encode_extended(const struct wire_packet *packet, unsign
         store_be32(at, packet->immediate);
 }
 
-size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
+ALWAYS_INLINE size_t wire_encode_inline(const struct wire_packet *packet, uint8_t *headers)
 {
     unsigned traits = wire_traits[packet->opcode] & EXTENDED_HEADERS;
     size_t size = wire_headers_size(packet->opcode);
@@ -141,11 +141,14 @@ size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
                             packet->pkey);
     store_be32(headers + 4, packet->dest_qpn & WIRE_24_BITS);
     store_be32(headers + 8, (packet->ack_request ? BTH_ACK_REQUEST : 0) | packet->psn);
-    if (traits == WIRE_HAS_AETH)
-        encode_aeth(packet, headers + WIRE_BTH_SIZE);
-    else if (traits)
+    if (traits)
         encode_extended(packet, traits, headers + WIRE_BTH_SIZE);
     return size;
+}
+
+OUT_OF_LINE size_t wire_encode(const struct wire_packet *packet, uint8_t *headers)
+{
+    return wire_encode_inline(packet, headers);
 }
 
 size_t wire_encode_whole(const struct wire_packet *packet, const struct iovec *pieces,
@@ -168,8 +171,8 @@ static void decode_aeth(struct wire_packet *packet, const uint8_t *at)
     packet->msn = word & WIRE_24_BITS;
 }
 
-static OUT_OF_LINE void decode_extended(struct wire_packet *packet, unsigned traits,
-                                        const uint8_t *at)
+static ALWAYS_INLINE void decode_extended(struct wire_packet *packet, unsigned traits,
+                                          const uint8_t *at)
 {
     if (traits & WIRE_HAS_DETH) {
         packet->qkey = load_be32(at);
@@ -205,16 +208,17 @@ static OUT_OF_LINE void decode_extended(struct wire_packet *packet, unsigned tra
         packet->immediate = load_be32(at);
 }
 
-int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t size)
+ALWAYS_INLINE int wire_decode_as(struct wire_packet *packet, uint8_t opcode, const uint8_t *bytes,
+                                 size_t size)
 {
-    if (size < WIRE_BTH_SIZE)
+    unsigned traits = wire_traits[opcode];
+
+    if (!traits || size < wire_headers_size(opcode))
         return -EBADMSG;
 
     uint32_t first_word = load_be32(bytes), third_word = load_be32(bytes + 8);
-    uint8_t opcode = first_word >> 24;
-    unsigned traits = wire_traits[opcode];
 
-    if (!traits || (first_word & BTH_VERSION) || size < wire_headers_size(opcode))
+    if (first_word & BTH_VERSION)
         return -EBADMSG;
 
     packet->opcode = opcode;
@@ -228,11 +232,14 @@ int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t
     packet->length = 0;
     packet->burst_mtu = 0;
     packet->reference = NULL;
-    if ((traits & EXTENDED_HEADERS) == WIRE_HAS_AETH)
-        decode_aeth(packet, bytes + WIRE_BTH_SIZE);
-    else if (traits & EXTENDED_HEADERS)
+    if (traits & EXTENDED_HEADERS)
         decode_extended(packet, traits, bytes + WIRE_BTH_SIZE);
     return (int)wire_headers_size(opcode);
+}
+
+OUT_OF_LINE int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t size)
+{
+    return size ? wire_decode_as(packet, *(const volatile uint8_t *)bytes, bytes, size) : -EBADMSG;
 }
 
 int wire_decode(struct wire_packet *packet, const uint8_t *bytes, size_t size)

@@ -172,6 +172,10 @@ size_t wire_encode_whole(const struct wire_packet *packet, const struct iovec *p
  */
 int wire_decode_headers(struct wire_packet *packet, const uint8_t *bytes, size_t size);
 
+/* The same two, to be inlined where the opcode is a constant. The second takes it on trust. */
+size_t wire_encode_inline(const struct wire_packet *packet, uint8_t *headers);
+int wire_decode_as(struct wire_packet *packet, uint8_t opcode, const uint8_t *bytes, size_t size);
+
 /* Reads headers, payload and padding, without the ICRC. Returns 0 or -EBADMSG. */
 int wire_decode(struct wire_packet *packet, const uint8_t *bytes, size_t size);
 

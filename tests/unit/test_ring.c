@@ -33,8 +33,7 @@ static int send_packet(uint8_t opcode, uint32_t psn, uint32_t length)
     struct iovec halves[] = {{pattern + psn % 256, length / 2},
                              {pattern + psn % 256 + length / 2, length - length / 2}};
 
-    if (psn % 3 &&
-        ring_send_small(&producer, &packet, psn, &(struct iovec){pattern + psn % 256, length}, 1))
+    if (psn % 3 && ring_send_small(&producer, &packet, psn, pattern + psn % 256))
         return 0;
     return ring_send(&producer, &packet, &(struct link_envelope){.target = psn}, halves, 2);
 }
@@ -52,6 +51,13 @@ static void check(void *context, const struct wire_packet *packet,
         assert_memory_equal(packet->payload, pattern + packet->psn % 256, packet->length);
 }
 
+static bool shortcut(void *context, const struct wire_packet *packet, uint16_t target)
+{
+    if (packet->psn % 5)
+        check(context, packet, &(struct link_envelope){.target = target});
+    return packet->psn % 5;
+}
+
 static void packets_of_any_size_arrive_whole_and_in_order(void **state)
 {
     struct random random = {1};
@@ -67,10 +73,10 @@ static void packets_of_any_size_arrive_whole_and_in_order(void **state)
         if (send_packet(is_ack ? WIRE_ACK : opcode, psn, is_ack ? 0 : length) == 0)
             psn++;
         if (random_below(&random, 50) == 0)
-            ring_receive(&consumer, random_below(&random, 120), check, NULL);
+            ring_receive(&consumer, random_below(&random, 120), shortcut, check, NULL);
     }
     ring_flush(&producer);
-    while (ring_receive(&consumer, RING_SLOTS, check, NULL))
+    while (ring_receive(&consumer, RING_SLOTS, shortcut, check, NULL))
         continue;
     assert_int_equal(seen.next_psn, psn);
     assert_true(ring_has_passed(&producer, producer.produced));
@@ -82,7 +88,7 @@ static void an_ack_and_a_small_reply_share_a_slot(void **state)
     assert_int_equal(send_packet(WIRE_ACK, 0, 0), 0);
     assert_false(ring_has_packet(&consumer));
     assert_int_equal(send_packet(WIRE_SEND_ONLY, 1, 8), 0);
-    assert_int_equal(ring_receive(&consumer, RING_SLOTS, check, NULL), 1);
+    assert_int_equal(ring_receive(&consumer, RING_SLOTS, shortcut, check, NULL), 1);
     assert_int_equal(seen.next_psn, 2);
 }
 
@@ -112,6 +118,12 @@ static void read_payload(void *context, const struct wire_packet *packet,
     }
 }
 
+static bool shortcut_to_payload(void *context, const struct wire_packet *packet, uint16_t target)
+{
+    read_payload(context, packet, &(struct link_envelope){.target = target});
+    return true;
+}
+
 static void a_damaged_slot_leads_nowhere_outside_the_ring(void **state)
 {
     struct random random = {2};
@@ -122,7 +134,7 @@ static void a_damaged_slot_leads_nowhere_outside_the_ring(void **state)
 
         assert_int_equal(send_packet(WIRE_SEND_ONLY, psn, psn % 100), 0);
         slot[2 + random_below(&random, 28)] = random_next(&random);
-        assert_int_equal(ring_receive(&consumer, 1, read_payload, NULL), 1);
+        assert_int_equal(ring_receive(&consumer, 1, shortcut_to_payload, read_payload, NULL), 1);
     }
     assert_true(seen.malformed > 0);
 }

@@ -34,7 +34,7 @@ static void keeps_its_place_in_the_rings_order(void **state)
     for (uint32_t arrived = 0; arrived <= 6; arrived += 3) {
         spill_receive(&spill, &consumer, expect_in_order, NULL);
         assert_int_equal(next_psn, arrived);
-        ring_receive(&consumer, 1, expect_in_order, NULL);
+        ring_receive(&consumer, 1, NULL, expect_in_order, NULL);
     }
     assert_true(spill_is_empty(&spill));
 }

@@ -23,6 +23,7 @@ int peer_send_datagram(struct shm_peer *peer, const struct wire_path *path,
                        const struct wire_packet *packet, const struct iovec *pieces,
                        unsigned count);
 bool peer_is_worth_waiting_for(struct shm_peer *peer);
+shm_receiver peer_receive;
 void peer_receive_all(struct shm_peer *peer); /* that it has sent so far, the spill included */
 
 /* parking.c */

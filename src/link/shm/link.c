@@ -68,7 +68,7 @@ static int send_datagram(struct link *link, const struct wire_path *path,
 
 static bool receive(struct link *link, unsigned budget)
 {
-    return shm_receive(shm_of(link), budget, link->owner->upcalls->deliver);
+    return shm_receive(shm_of(link), budget, peer_receive);
 }
 
 static void catch_up(struct link *link)

@@ -74,7 +74,7 @@ static uint32_t next_data_position(const struct ring_producer *producer, uint32_
                                                              : position;
 }
 
-static bool is_ack(const struct wire_packet *packet)
+static ALWAYS_INLINE bool is_ack(const struct wire_packet *packet)
 {
     return (packet->opcode & WIRE_OPERATION_MASK) == WIRE_ACK;
 }
@@ -138,7 +138,7 @@ void ring_expect_send(struct ring_producer *producer)
 
 /* Starts the next slot, with the ACK that is held, if any. Returns how much of the body that took.
  */
-static size_t start_slot(struct ring_producer *producer, struct ring_slot **slot)
+static ALWAYS_INLINE size_t start_slot(struct ring_producer *producer, struct ring_slot **slot)
 {
     *slot = &producer->ring->slots[producer->produced % RING_SLOTS];
     if (!producer->holds_ack)
@@ -149,8 +149,8 @@ static size_t start_slot(struct ring_producer *producer, struct ring_slot **slot
     return RING_ACK_SIZE;
 }
 
-static void publish(struct ring_producer *producer, struct ring_slot *slot, uint8_t flags,
-                    size_t size)
+static ALWAYS_INLINE void publish(struct ring_producer *producer, struct ring_slot *slot,
+                                  uint8_t flags, size_t size)
 {
     slot->flags = flags;
     slot->size = size;
@@ -189,17 +189,17 @@ static void write_tail(uint8_t *to, const struct wire_packet *packet, const stru
         memcpy(to, pieces[i].iov_base, pieces[i].iov_len);
 }
 
-static void hold_ack(struct ring_producer *producer, const struct wire_packet *packet,
-                     uint16_t target)
+static ALWAYS_INLINE void hold_ack(struct ring_producer *producer, const struct wire_packet *packet,
+                                   uint16_t target)
 {
-    wire_encode(packet, producer->ack);
+    wire_encode_inline(packet, producer->ack);
     producer->ack_target = target;
     producer->holds_ack = true;
     atomic_store_explicit(&producer->ring->ack_is_coming, true, memory_order_release);
 }
 
 /* For what fits a slot, a call of memcpy() would cost more than the copy. */
-static void copy_small(uint8_t *to, const uint8_t *from, size_t length)
+static ALWAYS_INLINE void copy_small(uint8_t *to, const uint8_t *from, size_t length)
 {
     const size_t word = sizeof(uint64_t);
 
@@ -216,14 +216,13 @@ static void copy_small(uint8_t *to, const uint8_t *from, size_t length)
     memcpy(to + length - word, from + length - word, word);
 }
 
-bool ring_send_small(struct ring_producer *producer, const struct wire_packet *packet,
-                     uint16_t target, const struct iovec *pieces, unsigned piece_count)
+ALWAYS_INLINE bool ring_send_small(struct ring_producer *producer, const struct wire_packet *packet,
+                                   uint16_t target, const void *payload)
 {
     size_t length = packet->length, start = producer->holds_ack ? RING_ACK_SIZE : 0;
     size_t size = start + wire_headers_size(packet->opcode) + length;
 
-    if (unlikely(piece_count > 1 || size > BODY_SIZE ||
-                 slots_wanted(producer) > RING_SLOTS - URGENT_SLOTS))
+    if (unlikely(size > BODY_SIZE || slots_wanted(producer) > RING_SLOTS - URGENT_SLOTS))
         return false;
     if (is_ack(packet)) {
         if (!start)
@@ -235,9 +234,9 @@ bool ring_send_small(struct ring_producer *producer, const struct wire_packet *p
 
     start_slot(producer, &slot);
     slot->packet_target = target;
-    wire_encode(packet, slot->body + start);
+    wire_encode_inline(packet, slot->body + start);
     if (length)
-        copy_small(slot->body + size - length, pieces->iov_base, length);
+        copy_small(slot->body + size - length, payload, length);
     publish(producer, slot, start ? HAS_ACK : 0, size);
     return true;
 }
@@ -346,9 +345,9 @@ static ALWAYS_INLINE bool unpack(const struct ring *ring, const uint8_t *bytes, 
 }
 
 /* Returns the bytes of payload. */
-static ALWAYS_INLINE uint32_t deliver_packet(const struct ring *ring, const uint8_t *bytes,
-                                             size_t size, uint8_t flags, uint16_t target,
-                                             link_deliver *deliver, void *context)
+static OUT_OF_LINE uint32_t deliver_packet(const struct ring *ring, const uint8_t *bytes,
+                                           size_t size, uint8_t flags, uint16_t target,
+                                           link_deliver *deliver, void *context)
 {
     struct unpacked out;
 
@@ -361,35 +360,69 @@ static ALWAYS_INLINE uint32_t deliver_packet(const struct ring *ring, const uint
     return out.packet.length;
 }
 
-static OUT_OF_LINE uint32_t deliver_with_flags(const struct ring *ring,
-                                               const struct ring_slot *slot, size_t start,
-                                               size_t size, link_deliver *deliver, void *context)
+static ALWAYS_INLINE bool offer_as(uint8_t opcode, const uint8_t *bytes, size_t size,
+                                   uint16_t target, link_shortcut *shortcut, void *context)
 {
-    return deliver_packet(ring, slot->body + start, size, slot->flags, slot->packet_target, deliver,
-                          context);
+    struct wire_packet packet;
+    int headers_size = wire_decode_as(&packet, opcode, bytes, size);
+
+    if (unlikely(headers_size < 0))
+        return false;
+    if (wire_traits[opcode] & WIRE_HAS_PAYLOAD) {
+        packet.payload = bytes + headers_size;
+        packet.length = size - headers_size;
+    }
+    return likely(packet.length == size - headers_size) && shortcut(context, &packet, target);
 }
 
-static uint32_t deliver_slot(const struct ring *ring, const struct ring_slot *slot,
-                             link_deliver *deliver, void *context)
+/* The compiler makes the code for each of these opcodes apart, all the way into the engine. */
+static ALWAYS_INLINE bool offer(const uint8_t *bytes, size_t size, uint16_t target,
+                                link_shortcut *shortcut, void *context)
 {
-    size_t start = 0;
+#define CASE(operation)                                                                            \
+    case WIRE_RC | (operation):                                                                    \
+        return offer_as(WIRE_RC | (operation), bytes, size, target, shortcut, context)
+
+    switch (bytes[0]) {
+        CASE(WIRE_SEND_ONLY);
+        CASE(WIRE_SEND_ONLY_IMMEDIATE);
+        CASE(WIRE_WRITE_ONLY);
+        CASE(WIRE_READ_REQUEST);
+        CASE(WIRE_READ_RESPONSE_ONLY);
+        CASE(WIRE_FETCH_ADD);
+        CASE(WIRE_COMPARE_SWAP);
+        CASE(WIRE_ATOMIC_ACK);
+    default:
+        return false;
+    }
+#undef CASE
+}
+
+static ALWAYS_INLINE uint32_t deliver_slot(const struct ring *ring, const struct ring_slot *slot,
+                                           link_shortcut *shortcut, link_deliver *deliver,
+                                           void *context)
+{
+    const uint8_t *bytes = slot->body;
+    size_t size = slot->size <= BODY_SIZE ? slot->size : 0;
 
     if (slot->flags & HAS_ACK) {
-        start = RING_ACK_SIZE;
-        deliver_packet(ring, slot->body, start, 0, slot->ack_target, deliver, context);
-        if (slot->size == start)
+        if (unlikely(!shortcut || bytes[0] != (WIRE_RC | WIRE_ACK) ||
+                     !offer_as(WIRE_RC | WIRE_ACK, bytes, RING_ACK_SIZE, slot->ack_target, shortcut,
+                               context)))
+            deliver_packet(ring, bytes, RING_ACK_SIZE, 0, slot->ack_target, deliver, context);
+        if (size == RING_ACK_SIZE)
             return 0;
+        bytes += RING_ACK_SIZE;
+        size -= MIN(size, RING_ACK_SIZE);
     }
-
-    size_t size = slot->size >= start && slot->size <= BODY_SIZE ? slot->size - start : 0;
-
-    if (slot->flags & ~HAS_ACK)
-        return deliver_with_flags(ring, slot, start, size, deliver, context);
-    return deliver_packet(ring, slot->body + start, size, 0, slot->packet_target, deliver, context);
+    if (likely(shortcut && !(slot->flags & ~HAS_ACK) &&
+               offer(bytes, size, slot->packet_target, shortcut, context)))
+        return 0;
+    return deliver_packet(ring, bytes, size, slot->flags, slot->packet_target, deliver, context);
 }
 
-unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_deliver *deliver,
-                      void *context)
+ALWAYS_INLINE unsigned ring_receive(struct ring_consumer *consumer, unsigned budget,
+                                    link_shortcut *shortcut, link_deliver *deliver, void *context)
 {
     struct ring *ring = consumer->ring;
     unsigned count = 0;
@@ -400,7 +433,7 @@ unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_deli
 
         /* A private copy, so that what was checked is what is used. */
         memcpy(&slot, consumer->next, sizeof(slot));
-        bytes += deliver_slot(ring, &slot, deliver, context);
+        bytes += deliver_slot(ring, &slot, shortcut, deliver, context);
         consumer->next = &ring->slots[++consumer->consumed % RING_SLOTS];
         if (slot.flags & TAIL_IS_OUTSIDE)
             atomic_store_explicit(&ring->consumed, consumer->consumed, memory_order_release);

@@ -51,7 +51,7 @@ void ring_expect_send(struct ring_producer *producer);
  * done nothing.
  */
 bool ring_send_small(struct ring_producer *producer, const struct wire_packet *packet,
-                     uint16_t target, const struct iovec *pieces, unsigned piece_count);
+                     uint16_t target, const void *payload);
 
 /* Whether the consumer is done with all that was sent when `produced` had this value. */
 bool ring_has_passed(struct ring_producer *producer, uint32_t produced);
@@ -59,9 +59,10 @@ bool ring_has_passed(struct ring_producer *producer, uint32_t produced);
 /* For a third party: whether the ring is empty, and no ACK is held back for it. */
 bool ring_is_quiet(const struct ring *ring);
 
-/* Delivers up to `budget` slots, or fewer if they are bulky. Returns how many. */
-unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_deliver *deliver,
-                      void *context);
+/* Delivers up to `budget` slots, or fewer if they are bulky. Returns how many. `shortcut` may be
+ * NULL. */
+unsigned ring_receive(struct ring_consumer *consumer, unsigned budget, link_shortcut *shortcut,
+                      link_deliver *deliver, void *context);
 
 static inline bool ring_has_packet(const struct ring_consumer *consumer)
 {

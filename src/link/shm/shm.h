@@ -202,8 +202,16 @@ bool shm_shares_capture(const struct shm_peer *peer);
 int shm_send(struct shm_peer *peer, const struct wire_packet *packet,
              const struct link_envelope *envelope, const struct iovec *pieces, unsigned count);
 
-/* The link's `receive` and `flush`, for an owner that wants them inlined. */
-bool shm_receive(struct shm_link *link, unsigned budget, link_deliver *deliver);
+/*
+ * The link's `receive` and `flush`, and a flow's `send`, for an owner that wants them inlined. Its
+ * receiver calls shm_receive_from(). Sending does nothing, and is false, unless the packet fits a
+ * slot.
+ */
+typedef void shm_receiver(struct shm_peer *peer, unsigned budget);
+bool shm_receive(struct shm_link *link, unsigned budget, shm_receiver *receive);
+void shm_receive_from(struct shm_peer *peer, unsigned budget, link_shortcut *shortcut,
+                      link_deliver *deliver);
+bool shm_send_small(struct link_flow *flow, const struct wire_packet *packet, const void *payload);
 void shm_flush(struct link *link);
 
 /* Delivers the answers in its spill whose turn has come. */

@@ -14,7 +14,7 @@ static bool holds_lease(const struct shm_peer *peer)
 }
 
 /* After its ring has changed. A peer that polls needs nothing more, unless an ACK is held back. */
-static void touch(struct shm_peer *peer)
+static ALWAYS_INLINE void touch(struct shm_peer *peer)
 {
     atomic_signal_fence(memory_order_seq_cst);
     bool is_listed = list_is_linked(&peer->touched_node);
@@ -28,7 +28,7 @@ static void touch(struct shm_peer *peer)
     }
 }
 
-static void note_sent(struct shm_peer *peer, const struct wire_packet *packet)
+static ALWAYS_INLINE void note_sent(struct shm_peer *peer, const struct wire_packet *packet)
 {
     peer->has_news = true;
     if ((packet->opcode & WIRE_OPERATION_MASK) != WIRE_ACK) {
@@ -66,7 +66,7 @@ static struct shm_peer *peer_of_flow(const struct link_flow *flow)
 }
 
 /* A request that waits for room is marked too: it waits for all that is in the ring. */
-static void mark_request(struct link_flow *flow, const struct wire_packet *packet)
+static ALWAYS_INLINE void mark_request(struct link_flow *flow, const struct wire_packet *packet)
 {
     if (wire_traits[packet->opcode] & WIRE_IS_RESPONSE)
         return;
@@ -74,11 +74,12 @@ static void mark_request(struct link_flow *flow, const struct wire_packet *packe
     flow->has_sent = true;
 }
 
-static OUT_OF_LINE int send_large(struct link_flow *flow, const struct wire_packet *packet,
-                                  const struct iovec *pieces, unsigned count)
+int peer_send_in_flow(struct link_flow *flow, const struct wire_path *path,
+                      const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
     struct shm_peer *peer = peer_of_flow(flow);
 
+    (void)path;
     /* Bulk data waits to learn whether it can go by reference, rather than fill the ring's pages.
      */
     if (unlikely(!peer->has_said_if_it_copies) && !flow->has_lost_peer &&
@@ -93,17 +94,17 @@ static OUT_OF_LINE int send_large(struct link_flow *flow, const struct wire_pack
     return error;
 }
 
-int peer_send_in_flow(struct link_flow *flow, const struct wire_path *path,
-                      const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+ALWAYS_INLINE bool shm_send_small(struct link_flow *flow, const struct wire_packet *packet,
+                                  const void *payload)
 {
     struct shm_peer *peer = peer_of_flow(flow);
 
-    (void)path;
-    if (!ring_send_small(&peer->out, packet, flow->target, pieces, count))
-        return send_large(flow, packet, pieces, count);
+    if (unlikely(flow->send != peer_send_in_flow ||
+                 !ring_send_small(&peer->out, packet, flow->target, payload)))
+        return false;
     mark_request(flow, packet);
     note_sent(peer, packet);
-    return 0;
+    return true;
 }
 
 int peer_send_with_path(struct link_flow *flow, const struct wire_path *path,
@@ -162,11 +163,17 @@ bool shm_holds_back_ack(const struct shm_link *link, int member)
     return false;
 }
 
-static OUT_OF_LINE void receive_from(struct shm_peer *peer, unsigned budget, link_deliver *deliver)
+ALWAYS_INLINE void shm_receive_from(struct shm_peer *peer, unsigned budget, link_shortcut *shortcut,
+                                    link_deliver *deliver)
 {
     peer->owes_answer = false;
-    ring_receive(&peer->in, budget, deliver, &peer->base);
+    ring_receive(&peer->in, budget, shortcut, deliver, &peer->base);
     touch(peer); /* it may be waiting for the room that this made */
+}
+
+void peer_receive(struct shm_peer *peer, unsigned budget)
+{
+    shm_receive_from(peer, budget, NULL, upcalls_of(peer)->deliver);
 }
 
 void shm_receive_spill(struct shm_peer *peer)
@@ -179,12 +186,12 @@ void peer_receive_all(struct shm_peer *peer)
     uint32_t until = peer->in.consumed + RING_SLOTS;
 
     while (peer->in.consumed != until && ring_has_packet(&peer->in))
-        receive_from(peer, until - peer->in.consumed, upcalls_of(peer)->deliver);
+        peer_receive(peer, until - peer->in.consumed);
     shm_receive_spill(peer);
 }
 
 /* A delivery may add a peer, but never removes the one that it came from. */
-ALWAYS_INLINE bool shm_receive(struct shm_link *link, unsigned budget, link_deliver *deliver)
+ALWAYS_INLINE bool shm_receive(struct shm_link *link, unsigned budget, shm_receiver *receive)
 {
     bool has_received = false;
 
@@ -194,7 +201,7 @@ ALWAYS_INLINE bool shm_receive(struct shm_link *link, unsigned budget, link_deli
         struct shm_peer *peer = container_of(node, struct shm_peer, polled_node);
 
         if (ring_has_packet(&peer->in)) {
-            receive_from(peer, budget, deliver);
+            receive(peer, budget);
             has_received = true;
         }
     }
