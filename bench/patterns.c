@@ -15,14 +15,14 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { SIZE = 8, ROOM = 4096, PINGS = 100000, POLLS = 2000000, LATE_WRITES = 100 };
+enum { SIZE = 8, ROOM = 4096, PINGS = 100000, POLLS = 2000000, LATE_WRITES = 500 };
 
 /* Long enough for the adapter to rely on the polling. */
-#define POLLING_TIME (20 * MILLISECOND)
+#define POLLING_TIME (10 * MILLISECOND)
 
 /* Memory of both sides, for signals that must not go through the adapter. */
 static struct {
-    atomic_uint stops, arrivals;
+    _Atomic uint8_t stops, arrivals;
     _Atomic uint64_t arrived_at;
 } * late;
 

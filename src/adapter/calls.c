@@ -9,6 +9,9 @@
 #define NUDGE_TIME (8 * MICROSECOND)
 #define YIELD_TIME (200 * MICROSECOND)
 
+#define USEFUL_YIELD      (50 * MICROSECOND)
+#define LONGEST_YIELD_GAP (20 * MILLISECOND)
+
 #define POLLS_PER_CLOCK 16 /* how often a poller reads the clock */
 #define LONG_COPY       (32U << 10)
 
@@ -77,10 +80,11 @@ void shard_expect_post(struct shard_qp *qp)
 {
     if (likely(qp->flow.ring))
         ring_expect_send(qp->flow.ring);
+    favoured_lock_note_work(shard_lock(shard_of_qp(qp)));
 }
 
-void shard_post_one(struct shard *shard, struct shard_qp *qp, uint32_t index,
-                    const struct hca_send *send)
+ALWAYS_INLINE void shard_post_one(struct shard *shard, struct shard_qp *qp, uint32_t index,
+                                  const struct hca_send *send)
 {
     if (unlikely(shard->posted || send->length >= LONG_COPY)) {
         shard_post(shard, qp);
@@ -103,6 +107,23 @@ static void beat(struct shard_status *status)
     atomic_store_explicit(&status->heartbeat, heartbeat, memory_order_relaxed);
 }
 
+/*
+ * If nobody took the CPU, yields get rarer. After one, Linux often lets a waking thread wait for
+ * the next tick, and that thread may be ours.
+ */
+static bool is_time_to_yield(struct progress *progress, uint64_t now)
+{
+    if (progress->has_just_yielded)
+        progress->yield_gap = now - progress->yielded_at > USEFUL_YIELD
+                                  ? 0
+                                  : MIN(2 * progress->yield_gap + NUDGE_TIME, LONGEST_YIELD_GAP);
+    progress->has_just_yielded = now - progress->fruitless_since > YIELD_TIME &&
+                                 now - progress->yielded_at >= progress->yield_gap;
+    if (progress->has_just_yielded)
+        progress->yielded_at = now;
+    return progress->has_just_yielded;
+}
+
 /* What a poller does now and then: timers, and the peers that it may be waiting for. */
 static OUT_OF_LINE void look_around(struct shard *shard)
 {
@@ -121,6 +142,7 @@ static OUT_OF_LINE void look_around(struct shard *shard)
         progress_kick(shard);
     if (progress->fruitless_polls < POLLS_PER_CLOCK) {
         progress->fruitless_since = progress->nudged_at = now;
+        progress->has_just_yielded = false;
         return;
     }
     if (now - progress->nudged_at < NUDGE_TIME && !progress->shares_cpu)
@@ -131,7 +153,7 @@ static OUT_OF_LINE void look_around(struct shard *shard)
     progress->nudged_at = now;
     atomic_store_explicit(&shard->status->cpu, cpu, memory_order_relaxed);
     progress->shares_cpu = shm_nudge(&shard->shm, cpu);
-    progress->should_yield = progress->shares_cpu || now - progress->fruitless_since > YIELD_TIME;
+    progress->should_yield = progress->shares_cpu || is_time_to_yield(progress, now);
 }
 
 static ALWAYS_INLINE void poll_shard(struct shard *shard, unsigned missing)
@@ -174,6 +196,8 @@ bool shard_leave_poll(struct shard *shard, bool found_any)
 
     progress->fruitless_polls = found_any ? 0 : MIN(progress->fruitless_polls + 1, INT_MAX);
     progress->should_yield = false;
+    if (found_any)
+        favoured_lock_note_work(shard_lock(shard));
     shard_leave(shard);
     if (should_yield)
         sched_yield();

@@ -13,14 +13,20 @@
 
 #define STREAK_GAP (10 * MICROSECOND)
 
-/* Starting the watchdog costs about what a copy does. The clock is read again after each grant. */
+/* Starting the watchdog costs a few copies. The clock is read again after each grant. */
 enum { STREAK = 8, GRANT = 64 };
 
-static bool is_in_streak(struct delegating *delegating, uint64_t now)
+static bool is_in_streak(struct shard *shard, uint64_t now)
 {
-    delegating->streak = now - delegating->last_copy_at < STREAK_GAP ? delegating->streak + 1 : 0;
-    delegating->last_copy_at = now;
-    return delegating->streak >= STREAK;
+    struct delegating *delegating = &shard->delegating;
+    uint64_t requests = 1 + (uint64_t)(shard->hca.delegations - delegating->delegations_then);
+
+    delegating->streak = now - delegating->asked_at < requests * STREAK_GAP
+                             ? MIN(delegating->streak + 1, STREAK)
+                             : 0;
+    delegating->asked_at = now;
+    delegating->delegations_then = shard->hca.delegations;
+    return delegating->streak == STREAK;
 }
 
 static void invite(struct route *route)
@@ -28,7 +34,7 @@ static void invite(struct route *route)
     if (backoff_holds(&route->inviting))
         return;
     shm_invite(member_of_route(&route->engine));
-    backoff_fail(&route->inviting);
+    backoff_fail(&route->inviting, route->engine.delegations, WORTH_A_WAKING);
 }
 
 void delegating_consider(struct hca_route *engine_route)
@@ -41,7 +47,7 @@ void delegating_consider(struct hca_route *engine_route)
 
     uint64_t now = clock_now();
 
-    if (!is_in_streak(&shard->delegating, now) && !shard->watchdog.fires_at)
+    if (!is_in_streak(shard, now))
         return;
     /* Without a lease each answer would wake our thread, which also grants it. */
     if (!lease_is_held(shard)) {
@@ -50,10 +56,9 @@ void delegating_consider(struct hca_route *engine_route)
     } else if (!*engine_route->peer_polls) {
         invite(route);
     } else {
-        watchdog_keep(shard, now);
+        if (shm_relies_on_program(member_of_route(engine_route)))
+            watchdog_keep(shard, now);
         shard->hca.delegations_left = GRANT;
-        shard->delegating.backoff.successes += GRANT;
-        route->inviting.successes += GRANT;
     }
 }
 

@@ -80,8 +80,10 @@ void lease_credit_poll(struct shard *shard)
 
 void lease_set(struct shard *shard, bool is_leased)
 {
-    if (shard->owner.is_leased != is_leased || shard->status->is_leased != is_leased)
-        shard->owner.is_leased = shard->status->is_leased = is_leased;
+    if (shard->owner.is_leased == is_leased && !shard->status->thread_polls)
+        return;
+    shard->status->thread_polls = false;
+    shard->owner.is_leased = shard->status->is_leased = is_leased;
 }
 
 static void ask_for_doorbells(struct shard *shard)

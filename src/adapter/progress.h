@@ -8,8 +8,9 @@
 
 #include "adapter/route.h"
 
-#define LEASE_TIME    MILLISECOND
-#define THREAD_BUDGET 64 /* packets from one peer in one pass */
+#define LEASE_TIME     MILLISECOND
+#define WORTH_A_WAKING 256 /* so many delegated requests save more time than one costs */
+#define THREAD_BUDGET  64  /* packets from one peer in one pass */
 
 /* thread.c. Returns 0 or a negative errno. Without a lock, the caller is the shard's thread. */
 int progress_start(struct shard *shard);
@@ -19,6 +20,7 @@ void shard_hand_over(struct shard *shard);
 
 /* watchdog.c. Opening returns 0 or a negative errno. */
 int watchdog_open(struct shard *shard);
+void watchdog_close(struct shard *shard);
 void watchdog_keep(struct shard *shard, uint64_t now);   /* starts it, or puts it off */
 void watchdog_review(struct shard *shard, uint64_t now); /* for a poller, now and then */
 void watchdog_start_for(struct shard_qp *qp);

@@ -2,7 +2,6 @@
 #include "adapter/injection.h"
 #include "adapter/progress.h"
 #include "adapter/xrc/xrc.h"
-#include "base/descriptor.h"
 #include "link/udp/link.h"
 
 static void deliver_frame(struct link_owner *owner, const uint8_t *frame, size_t size)
@@ -56,7 +55,6 @@ static void prepare(struct shard *shard, struct adapter *adapter, uint64_t seed)
     shard->index = adapter->shard_count;
     shard->lock = config->locks ? &config->locks[shard->index] : NULL;
     shard->private = adapter->private;
-    shard->watchdog.timer.fd = -1;
     shard->following.next_try = TIME_NEVER;
     shard->posted = config->face->posted;
     shard->engine_face = config->face->hca;
@@ -174,7 +172,7 @@ void shard_stop(struct shard *shard)
     for (struct list *node; (node = list_pop(&shard->links));)
         link_at(node)->ops->close(link_at(node));
     injection_destroy(shard);
-    descriptor_close(shard->watchdog.timer.fd);
+    watchdog_close(shard);
     watch_set_close(&shard->owner.watches);
     hca_destroy(&shard->hca);
 }

@@ -52,6 +52,8 @@ struct progress {
     uint64_t second_look_at; /* at the rings, after a lease; or 0 */
     unsigned polls_since_clock, fruitless_polls;
     uint64_t fruitless_since, nudged_at;
+    uint64_t yielded_at, yield_gap;
+    bool has_just_yielded;
     unsigned wakes_since_lingering, linger_pause;
     bool has_woken_program; /* during this turn of the thread */
     bool shares_cpu;        /* with a peer that polls */
@@ -61,14 +63,20 @@ struct progress {
 
 /* See watchdog.c. */
 struct watchdog {
-    struct watch timer;
+    struct watchdog_timer {
+        struct watch watch;
+        struct shard *shard;
+    } timers[2];
+    bool latest;       /* which of them */
     uint64_t fires_at; /* 0 while it is off */
-    bool has_fired;    /* before this turn of the thread */
+    uint64_t stretches_at;
+    uint64_t lone_at; /* when a request last found it off */
 };
 
 /* See delegating.c. */
 struct delegating {
-    uint64_t last_copy_at;
+    uint64_t asked_at; /* by the engine, last */
+    uint32_t delegations_then;
     unsigned streak;
     struct backoff backoff; /* while the watchdog fires too often */
 };

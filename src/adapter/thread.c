@@ -17,6 +17,9 @@
 #define LINGER_GAP  (20 * MICROSECOND)
 #define LINGER_TIME MILLISECOND
 
+/* A peer that has invited it is not given up for one interrupt, or a few direct copies. */
+#define INVITED_GAP (60 * MICROSECOND)
+
 enum {
     LINGER_POLLS_PER_CLOCK = 16,
     MAX_LINGER_PAUSE = 255, /* wake-ups without lingering, while that does not pay */
@@ -35,10 +38,11 @@ enum lingering { IN_VAIN, WORTHWHILE, STILL_BUSY };
 static enum lingering poll_while_traffic_flows(struct shard *shard)
 {
     uint64_t start = clock_now(), now = start, last_work = start;
+    uint64_t gap = shard->progress.is_invited ? INVITED_GAP : LINGER_GAP;
 
     /* A requester on the same CPU then yields it, and does not spin for our answer. */
     atomic_store_explicit(&shard->status->cpu, sched_getcpu(), memory_order_relaxed);
-    while (now - last_work < LINGER_GAP && now - start < LINGER_TIME) {
+    while (now - last_work < gap && now - start < LINGER_TIME) {
         uint64_t before = now;
         bool has_worked = false;
 
@@ -56,7 +60,7 @@ static enum lingering poll_while_traffic_flows(struct shard *shard)
         if (has_worked)
             last_work = now;
     }
-    return last_work == start ? IN_VAIN : now - last_work < LINGER_GAP ? STILL_BUSY : WORTHWHILE;
+    return last_work == start ? IN_VAIN : now - last_work < gap ? STILL_BUSY : WORTHWHILE;
 }
 
 /*
@@ -69,7 +73,7 @@ static bool linger(struct shard *shard)
 
     /* Peers then treat the thread as they do a program that polls. */
     if (progress->is_invited)
-        shard->status->is_leased = true;
+        shard->status->is_leased = shard->status->thread_polls = true;
     else if (progress->wakes_since_lingering++ < progress->linger_pause)
         return false;
 
@@ -129,7 +133,7 @@ static uint64_t take_turn(struct shard *shard, bool lease_expired)
     uint64_t deadline = progress_advance(shard, now = clock_now());
 
     if (is_leased)
-        deadline = MIN(now + LEASE_TIME, shard->watchdog.has_fired ? deadline : TIME_NEVER);
+        deadline = now + LEASE_TIME;
     else if (is_busy || progress->is_invited || hca_has_work(hca) ||
              (shard->network && udp_link_expects_more(shard->network, now)))
         deadline = now;
@@ -137,7 +141,6 @@ static uint64_t take_turn(struct shard *shard, bool lease_expired)
         deadline = MIN(deadline, progress->second_look_at);
     shm_flush(&shard->shm.link);
     progress->wakes_at = deadline;
-    shard->watchdog.has_fired = false;
     return deadline == TIME_NEVER ? TIME_NEVER : deadline - MIN(deadline, now);
 }
 

@@ -1,6 +1,6 @@
 /*
  * A one-sided request must take effect even if neither program polls again. But in the ring of a
- * target that holds a lease it rings no doorbell. So its sender starts a timer, and keeps putting
+ * target whose program polls it rings no doorbell. So its sender starts a timer, and keeps putting
  * that off while it polls. If the timer fires, the sender's thread wakes the targets' threads.
  *
  * The target cannot do this for itself: it would pay for the timer whenever it polls.
@@ -12,60 +12,125 @@
 #include <errno.h>
 #include <sys/timerfd.h>
 
-#define WATCHDOG_TIME (100 * MICROSECOND)
-#define MARGIN        (25 * MICROSECOND) /* it is put off this long before it would fire */
+#define WATCHDOG_TIME (80 * MICROSECOND)
 
-/* 0 stops it. */
-static void set_timer(struct shard *shard, uint64_t fires_at)
+/*
+ * Putting it off so often can take a tenth of the time. So it gets longer in unbroken traffic,
+ * unless it has been needed lately.
+ */
+#define STRETCHED_TIME (800 * MICROSECOND)
+#define UNBROKEN_TIME  (5 * MILLISECOND)
+#define WARY_TIME      SECOND
+
+#define LONE_WAIT (3 * MICROSECOND)
+#define MARGIN    (15 * MICROSECOND) /* it is put off this long before it would fire */
+
+static void set_one(const struct watchdog_timer *timer, uint64_t fires_at)
 {
     struct itimerspec setting = {
         .it_value = {(time_t)(fires_at / SECOND), (long)(fires_at % SECOND)}};
-    int saved_errno = errno, timer = shard->watchdog.timer.fd;
+    int saved_errno = errno;
 
-    if (descriptor_is_kept(timer))
-        timerfd_settime(timer, TFD_TIMER_ABSTIME, &setting, NULL);
+    if (descriptor_is_kept(timer->watch.fd))
+        timerfd_settime(timer->watch.fd, TFD_TIMER_ABSTIME, &setting, NULL);
     errno = saved_errno;
-    shard->watchdog.fires_at = fires_at;
-    shard->hca.has_sent_one_sided = false;
-    if (!fires_at)
-        shard->hca.delegations_left = 0;
 }
 
-static void fire(struct watch *timer)
+/*
+ * 0 stops it. The kernel programs the CPU's timer whenever its earliest deadline changes, which
+ * takes microseconds in a virtual machine. Moving one timer would do that twice.
+ */
+static void set_timer(struct shard *shard, uint64_t fires_at)
 {
-    struct shard *shard = container_of(timer, struct shard, watchdog.timer);
+    struct watchdog *watchdog = &shard->watchdog;
+    const struct watchdog_timer *old = &watchdog->timers[watchdog->latest];
+
+    if (fires_at)
+        set_one(&watchdog->timers[watchdog->latest ^= 1], fires_at);
+    if (watchdog->fires_at)
+        set_one(old, 0);
+    watchdog->fires_at = fires_at;
+    shard->hca.has_sent_one_sided = false;
+}
+
+static void put_off(struct shard *shard, uint64_t now)
+{
+    struct watchdog *watchdog = &shard->watchdog;
+
+    if (!watchdog->fires_at)
+        watchdog->stretches_at = MAX(watchdog->stretches_at, now + UNBROKEN_TIME);
+    set_timer(shard, now + (now < watchdog->stretches_at ? WATCHDOG_TIME : STRETCHED_TIME));
+}
+
+static void fire(struct watch *watch)
+{
+    struct shard *shard = container_of(watch, struct watchdog_timer, watch)->shard;
 
     if (!shard->watchdog.fires_at || clock_now() < shard->watchdog.fires_at)
         return;
-    shm_wake_laggards(&shard->shm);
+    if (shm_wake_laggards(&shard->shm))
+        shard->watchdog.stretches_at = clock_now() + WARY_TIME;
     set_timer(shard, 0);
-    backoff_fail(&shard->delegating.backoff);
-    shard->watchdog.has_fired = true;
+    shard->hca.delegations_left = 0;
+    backoff_fail(&shard->delegating.backoff, shard->hca.delegations, WORTH_A_WAKING);
+
+    /* The timers of delegated requests start now. Sleeping for so short a time might take longer.
+     */
+    uint64_t due = clock_now() + DELEGATION_PATIENCE;
+
+    if (hca_advance(&shard->hca, due - DELEGATION_PATIENCE) > due)
+        return;
+    while (clock_now() < due)
+        cpu_relax();
+    hca_advance(&shard->hca, due);
 }
 
 int watchdog_open(struct shard *shard)
 {
-    struct watch *timer = &shard->watchdog.timer;
+    int error = 0;
 
-    timer->ready = fire;
-    timer->fd = descriptor_keep(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
-    return timer->fd < 0 ? -errno : watch_add(&shard->owner.watches, timer);
+    for (size_t i = 0; !error && i < ARRAY_SIZE(shard->watchdog.timers); i++) {
+        struct watchdog_timer *timer = &shard->watchdog.timers[i];
+        int fd = descriptor_keep(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+
+        *timer = (struct watchdog_timer){{fd, fire}, shard};
+        error = fd < 0 ? -errno : watch_add(&shard->owner.watches, &timer->watch);
+    }
+    return error;
+}
+
+void watchdog_close(struct shard *shard)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(shard->watchdog.timers); i++)
+        if (shard->watchdog.timers[i].shard)
+            descriptor_close(shard->watchdog.timers[i].watch.fd);
 }
 
 void watchdog_keep(struct shard *shard, uint64_t now)
 {
     if (now + MARGIN >= shard->watchdog.fires_at)
-        set_timer(shard, now + WATCHDOG_TIME);
+        put_off(shard, now);
 }
 
+/* A lone request is seen to at once: that is cheaper than the timer, and wakes one thread less. */
 OUT_OF_LINE void watchdog_start_for(struct shard_qp *qp)
 {
     struct shard *shard = shard_of_qp(qp);
-    const struct shm_peer *target = route_member(qp);
+    struct shm_peer *target = route_member(qp);
 
     shard->hca.has_sent_one_sided = false;
-    if (target && target->status->is_leased && shard->watchdog.timer.fd >= 0)
-        watchdog_keep(shard, clock_now());
+    if (!target || !shm_relies_on_program(target) || !shard->watchdog.timers->shard)
+        return;
+
+    uint64_t now = clock_now();
+    bool is_lone = now - shard->watchdog.lone_at > WATCHDOG_TIME && !qp->hca.requester.delegated &&
+                   target->base.member != shard->member.number;
+
+    shard->watchdog.lone_at = now;
+    if (!is_lone)
+        watchdog_keep(shard, now);
+    else if (!shm_drain(target, now + LONE_WAIT))
+        shm_wake_laggards(&shard->shm);
 }
 
 void watchdog_review(struct shard *shard, uint64_t now)
@@ -76,7 +141,11 @@ void watchdog_review(struct shard *shard, uint64_t now)
     bool is_needed = shard->hca.has_sent_one_sided;
 
     shm_nudge(&shard->shm, -1);
-    if (!is_needed)
-        shm_wake_laggards(&shard->shm);
-    set_timer(shard, is_needed ? now + WATCHDOG_TIME : 0);
+    if (is_needed) {
+        put_off(shard, now);
+        return;
+    }
+    shm_wake_laggards(&shard->shm);
+    shard->hca.delegations_left = 0;
+    set_timer(shard, 0);
 }

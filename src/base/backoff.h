@@ -7,10 +7,10 @@
 struct backoff {
     uint32_t left; /* uses until the next try */
     uint32_t length;
-    uint32_t successes; /* since the last failure; the user counts them */
+    uint32_t successes; /* as they stood at the last failure */
 };
 
-enum { BACKOFF_SHORTEST = 16, BACKOFF_LONGEST = 16384, BACKOFF_FORGIVING_SUCCESSES = 256 };
+enum { BACKOFF_SHORTEST = 16, BACKOFF_LONGEST = 16384 };
 
 /* Counts one use. Returns whether the shortcut is still left alone. */
 static inline bool backoff_holds(struct backoff *backoff)
@@ -21,13 +21,14 @@ static inline bool backoff_holds(struct backoff *backoff)
     return true;
 }
 
-static inline void backoff_fail(struct backoff *backoff)
+/* `successes` only counts up. With `enough` more than last time, earlier failures are forgotten. */
+static inline void backoff_fail(struct backoff *backoff, uint32_t successes, uint32_t enough)
 {
     if (backoff->left)
         return;
-    if (backoff->successes >= BACKOFF_FORGIVING_SUCCESSES)
+    if (successes - backoff->successes >= enough)
         backoff->length = 0;
     backoff->left = backoff->length =
         MIN(MAX(2 * backoff->length, BACKOFF_SHORTEST), BACKOFF_LONGEST);
-    backoff->successes = 0;
+    backoff->successes = successes;
 }

@@ -14,6 +14,9 @@ enum { STREAK_FOR_FAVOUR = 8192 };
 /* A waiter may be overtaken for this long. Handing over at once would make every thread sleep. */
 #define PATIENCE (200 * MICROSECOND)
 
+#define SHORTEST_PAUSE 250 /* nanoseconds */
+#define BURST_TIME     (50 * MICROSECOND)
+
 static atomic_bool are_enabled;
 
 void favours_enable(void)
@@ -84,6 +87,27 @@ static void favour_caller(struct favoured_lock *lock)
 }
 
 /*
+ * Each change of hands moves dozens of cache lines, and takes longer than many calls do. So a
+ * waiter lets a holder that is getting work done go on for a while. It looks rarely, so as not to
+ * slow that.
+ */
+static bool wait_for_pause(struct favoured_lock *lock)
+{
+    uint64_t start = clock_now();
+
+    for (uint64_t gap = SHORTEST_PAUSE, now = start; now - start < BURST_TIME;
+         gap = MIN(4 * gap, BURST_TIME / 4)) {
+        unsigned work = atomic_load_explicit(&lock->work, memory_order_relaxed);
+
+        for (uint64_t until = now + gap; (now = clock_now()) < until;)
+            cpu_relax();
+        if (atomic_load_explicit(&lock->work, memory_order_relaxed) == work)
+            return lock_try(&lock->plain);
+    }
+    return false;
+}
+
+/*
  * A thread that posts one long copy after another has the lock again before a waiter has woken. So
  * a waiter that is out of patience shuts the turnstile, and newcomers stay behind it.
  */
@@ -93,7 +117,8 @@ static void wait_in_turn(struct favoured_lock *lock)
         lock_acquire(&lock->turnstile);
         lock_release(&lock->turnstile);
     }
-    if (likely(lock_try(&lock->plain)) || lock_wait_until(&lock->plain, clock_now() + PATIENCE))
+    if (likely(lock_try(&lock->plain)) || wait_for_pause(lock) ||
+        lock_wait_until(&lock->plain, clock_now() + PATIENCE))
         return;
     lock_acquire(&lock->turnstile);
     lock_acquire(&lock->plain);

@@ -30,6 +30,7 @@ struct favoured_lock {
     _Atomic(const void *) holder; /* of the plain lock */
     const void *last_holder;
     unsigned streak;
+    atomic_uint work;
     struct favour_seat seats[FAVOUR_SEATS];
 };
 
@@ -80,6 +81,13 @@ static inline void favoured_lock_release(struct favoured_lock *lock)
         atomic_store_explicit(&seat->is_inside, false, memory_order_release);
     else
         favoured_lock_release_plain(lock);
+}
+
+/* For the holder: it has not merely polled in vain, so waiters may let it go on. */
+static inline void favoured_lock_note_work(struct favoured_lock *lock)
+{
+    atomic_store_explicit(&lock->work, atomic_load_explicit(&lock->work, memory_order_relaxed) + 1,
+                          memory_order_relaxed);
 }
 
 static inline bool favoured_lock_is_wanted(const struct favoured_lock *lock)

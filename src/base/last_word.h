@@ -29,11 +29,23 @@ static inline void last_word_store(uint8_t *to, const uint8_t *from, size_t size
         __atomic_store_n(to + i, from[i], __ATOMIC_RELEASE);
 }
 
+/* A call would cost more than the copy of one or two words does. */
+static inline void copy_mostly_short(uint8_t *to, const uint8_t *from, size_t length)
+{
+    const size_t word = sizeof(uint64_t);
+
+    if (length - word <= word) {
+        memcpy(to, from, word);
+        memcpy(to + length - word, from + length - word, word);
+    } else if (length) {
+        memcpy(to, from, length);
+    }
+}
+
 static inline void copy_last_word_last(uint8_t *to, const uint8_t *from, size_t length)
 {
     size_t body = length - last_word_size((uintptr_t)to, length);
 
-    if (body)
-        memcpy(to, from, body);
+    copy_mostly_short(to, from, body);
     last_word_store(to + body, from + body, length - body);
 }

@@ -118,7 +118,8 @@ struct shard_status {
     atomic_bool is_leased;   /* if so, it looks at its rings again a while after the lease ends */
     atomic_bool unpark_flag; /* a parked ring has a packet: see link/shm/parking.c */
 
-    atomic_bool is_invited; /* a peer has small WRITEs or READs, and asks its thread to poll */
+    atomic_bool thread_polls; /* the lease is its thread's, which has accepted an invitation */
+    atomic_bool is_invited;   /* a peer has small WRITEs or READs, and asks its thread to poll */
     _Alignas(LINE_PAIR) atomic_uint heartbeat; /* counts polls twice: odd during one */
     atomic_int cpu;                            /* where it last polled in vain */
 };

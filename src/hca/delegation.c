@@ -7,6 +7,9 @@
 /* Looking at a target that is in the way costs system calls. */
 #define SECOND_TRY MILLISECOND
 
+/* So many delegated requests save more time than a recall costs. */
+#define WORTH_A_RECALL 64
+
 static bool send_is_delegable(const struct hca_qp *qp, const struct hca_send *send)
 {
     return is_delegable(qp, send_is_one_sided_copy(send), send->length);
@@ -70,7 +73,8 @@ void delegation_note_sent(struct hca_qp *qp)
 {
     qp->requester.delegated++;
     qp->hca->delegations_left--;
-    qp->route->delegating.successes++;
+    qp->hca->delegations++;
+    qp->route->delegations++;
 }
 
 /* A READ that has not been answered is read again, as it would be for a duplicate. */
@@ -117,7 +121,7 @@ static bool take_back(struct hca_qp *qp, struct hca_qp_shared *peer, uint64_t se
     requester->timer_kind = HCA_TIMER_OFF;
     completer_go_back(qp);
     hca_qp_wake(qp);
-    backoff_fail(&qp->route->delegating);
+    backoff_fail(&qp->route->delegating, qp->route->delegations, WORTH_A_RECALL);
     return true;
 }
 

@@ -33,8 +33,7 @@ void delegation_note_sent(struct hca_qp *qp);
 /* Completes what the target has executed, and recalls the rest. False if it is in the way. */
 bool delegation_recall(struct hca_qp *qp);
 
-/* How long a delegated request may wait, and what happens then. */
-#define DELEGATION_PATIENCE (20 * MICROSECOND)
+/* After DELEGATION_PATIENCE without an answer. */
 void delegation_expire(struct hca_qp *qp, uint64_t now);
 
 /* The target's side. */

@@ -43,6 +43,9 @@
 /* The most pieces in one payload: each SGE may cross a page, and pages may be small. */
 #define HCA_MAX_PIECES (2 * HCA_MAX_SGES + 16)
 
+/* See delegation.h. It outlasts a target's system call, but not the waking of its thread. */
+#define DELEGATION_PATIENCE (14 * MICROSECOND)
+
 struct hca_qp_shared;
 struct hca_congestion;
 
@@ -83,6 +86,7 @@ struct hca_route {
     /* Set where requests may be delegated: whether the peer is watching for packets just now. */
     const atomic_bool *peer_polls;
     struct backoff delegating;
+    uint32_t delegations; /* so far */
 };
 
 /* A copy between our memory and a peer's, which the engine has checked. */
@@ -170,6 +174,7 @@ struct hca {
     struct port_counters *counters; /* one for each port */
     double time_scale;              /* multiplies retry timers, unless it is 0 */
     bool never_predicts;            /* see predicted.h */
+    uint32_t delegations;           /* so far */
     uint32_t delegations_left;      /* how many requests the owner allows to be delegated */
     bool has_sent_one_sided;        /* a packet that the target's program need not poll for */
 

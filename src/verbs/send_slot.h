@@ -1,6 +1,7 @@
 /* Filling a send slot, for ibv_post_send and ibv_wr_* alike. Each step returns a negative errno. */
 #pragma once
 
+#include "base/last_word.h"
 #include "verbs/qp.h"
 
 struct send_kind {
@@ -106,8 +107,7 @@ static inline int slot_add_inline(const struct qp *qp, struct send_slot *slot, c
         return qp_refuse(qp, profile()->oversize_error,
                          "a send has more inline bytes than max_inline_data, %u",
                          qp->sends.max_inline);
-    if (length)
-        memcpy((uint8_t *)slot->sges + slot->send.length, data, length);
+    copy_mostly_short((uint8_t *)slot->sges + slot->send.length, data, length);
     slot->send.length += length;
     return 0;
 }

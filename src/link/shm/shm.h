@@ -235,8 +235,16 @@ bool shm_holds_back_ack(const struct shm_link *link, int member);
  */
 bool shm_nudge(struct shm_link *link, int cpu);
 
-/* Wakes the threads of the peers that hold a lease, and have yet to take in what we sent. */
-void shm_wake_laggards(struct shm_link *link);
+/* Whether it hears no doorbell because its program polls. That may stop at any moment. */
+static inline bool shm_relies_on_program(const struct shm_peer *peer)
+{
+    return atomic_load_explicit(&peer->status->is_leased, memory_order_relaxed) &&
+           !atomic_load_explicit(&peer->status->thread_polls, memory_order_relaxed);
+}
+
+/* Wakes the threads of the peers that hold a lease, and have yet to take in what we sent. False if
+ * none. */
+bool shm_wake_laggards(struct shm_link *link);
 
 /* Asks a peer's thread to poll for a while. */
 void shm_invite(struct shm_peer *peer);

@@ -268,14 +268,19 @@ bool shm_nudge(struct shm_link *link, int cpu)
     return shares_cpu;
 }
 
-void shm_wake_laggards(struct shm_link *link)
+bool shm_wake_laggards(struct shm_link *link)
 {
+    bool has_woken = false;
+
     list_for_each (node, &link->peers) {
         struct shm_peer *peer = shm_peer_at(node);
 
-        if (peer->may_be_waited && holds_lease(peer) && !shm_has_taken_all(peer))
+        if (peer->may_be_waited && holds_lease(peer) && !shm_has_taken_all(peer)) {
             doorbell_ring(peer->doorbell);
+            has_woken = true;
+        }
     }
+    return has_woken;
 }
 
 void shm_invite(struct shm_peer *peer)
