@@ -88,13 +88,16 @@ static bool linger(struct shard *shard)
  */
 static bool accepts_invitation(struct shard *shard)
 {
-    if (!shard->progress.is_invited && !shard->status->is_invited)
+    int inviter = shard->status->inviter ? atomic_exchange(&shard->status->inviter, 0) : 0;
+
+    if (!inviter && !shard->progress.is_invited)
+        return false;
+    if (shard->network || lease_is_held(shard) || (inviter && !thread_keep_off(inviter - 1)))
         return false;
 
     uint64_t before = clock_now();
 
     sched_yield();
-    shard->status->is_invited = false;
     return clock_now() - before < LINGER_GAP;
 }
 

@@ -130,6 +130,20 @@ void thread_outrank_caller(void)
     errno = saved_errno;
 }
 
+/* The thread's own set of CPUs stays as it is, since the user may have chosen it. */
+static bool move_within(const cpu_set_t *wanted)
+{
+    cpu_set_t allowed, both;
+
+    if (sched_getaffinity(0, sizeof(allowed), &allowed))
+        return false;
+    CPU_AND(&both, &allowed, wanted);
+    if (sched_setaffinity(0, sizeof(both), &both))
+        return false;
+    sched_setaffinity(0, sizeof(allowed), &allowed);
+    return true;
+}
+
 void thread_move_to(int cpu)
 {
     cpu_set_t cpus;
@@ -138,8 +152,18 @@ void thread_move_to(int cpu)
         return;
     CPU_ZERO(&cpus);
     CPU_SET(cpu, &cpus);
-    if (!sched_setaffinity(0, sizeof(cpus), &cpus))
-        allow_all_cpus();
+    move_within(&cpus);
+}
+
+bool thread_keep_off(int cpu)
+{
+    cpu_set_t cpus;
+
+    if (sched_getcpu() != cpu)
+        return true;
+    memset(&cpus, 0xff, sizeof(cpus));
+    CPU_CLR(cpu, &cpus);
+    return move_within(&cpus);
 }
 
 int thread_ask_for_cpu(void)

@@ -15,6 +15,9 @@ int thread_ask_for_cpu(void);
 /* Moves the calling thread without pinning it. A real-time thread stays: it might not get away. */
 void thread_move_to(int cpu);
 
+/* Moves the calling thread to another CPU if it is on this one. False if it has no other. */
+bool thread_keep_off(int cpu);
+
 /* From any thread: keeps ours above a real-time priority of the program's, or the caller's. */
 void thread_outrank(int priority);
 void thread_outrank_caller(void);

@@ -119,6 +119,8 @@ OUT_OF_LINE void watchdog_start_for(struct shard_qp *qp)
     struct shm_peer *target = route_member(qp);
 
     shard->hca.has_sent_one_sided = false;
+    if (target && !target->status->is_leased && qp->hca.route->peer_polls)
+        delegating_consider(qp->hca.route); /* atomics gain from an invitation too */
     if (!target || !shm_relies_on_program(target) || !shard->watchdog.timers->shard)
         return;
 

@@ -119,7 +119,7 @@ struct shard_status {
     atomic_bool unpark_flag; /* a parked ring has a packet: see link/shm/parking.c */
 
     atomic_bool thread_polls; /* the lease is its thread's, which has accepted an invitation */
-    atomic_bool is_invited;   /* a peer has small WRITEs or READs, and asks its thread to poll */
+    atomic_int inviter;       /* a peer asks its thread to poll: the CPU of that peer, plus one */
     _Alignas(LINE_PAIR) atomic_uint heartbeat; /* counts polls twice: odd during one */
     atomic_int cpu;                            /* where it last polled in vain */
 };

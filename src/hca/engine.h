@@ -32,6 +32,8 @@ void qp_enter_error(struct hca_qp *qp);
 
 /* requester.c sends requests; completer.c takes in their answers, and retries. */
 enum turn requester_run(struct hca_qp *qp);
+bool requester_may_copy(const struct hca_qp *qp, const struct hca_send *send);
+enum step requester_copy_or_send(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget);
 void requester_start(struct hca_qp *qp, uint32_t psn);
 void completer_receive(struct hca_qp *qp, const struct wire_packet *packet);
 void completer_acknowledge(struct hca_qp *qp, uint32_t next_psn);

@@ -144,6 +144,25 @@ static OUT_OF_LINE enum step wait_behind_current(struct hca_qp *qp)
                : STEP_DECLINED;
 }
 
+/* A direct copy is the general code's, but it needs none of the rest of a turn. */
+static OUT_OF_LINE __attribute__((flatten)) bool copy_alone(struct hca_qp *qp, uint32_t index,
+                                                            const struct hca_send *send)
+{
+    uint32_t budget = TURN_BYTES;
+
+    if (index != qp->requester.oldest || !is_predictable(qp, send) || !requester_may_copy(qp, send))
+        return false;
+
+    enum step step = requester_copy_or_send(qp, send, &budget);
+
+    if (step == STEP_TAKEN && qp->requester.current == index)
+        return false;
+    qp_note_service(qp);
+    if (step == STEP_BLOCKED && !list_is_linked(&qp->runner.node))
+        qp_block(qp);
+    return true;
+}
+
 ALWAYS_INLINE bool predicted_turn(struct hca_qp *qp, uint32_t index, const struct hca_send *send)
 {
     if (unlikely(qp->failing || qp_owes_reply(qp) || list_is_linked(&qp->runner.node)))
@@ -153,7 +172,7 @@ ALWAYS_INLINE bool predicted_turn(struct hca_qp *qp, uint32_t index, const struc
         likely(index == qp->requester.current) ? send_request(qp, send) : wait_behind_current(qp);
 
     if (unlikely(step == STEP_DECLINED))
-        return false;
+        return copy_alone(qp, index, send);
     qp_note_service(qp);
     if (unlikely(step == STEP_BLOCKED))
         qp_block(qp);

@@ -313,7 +313,7 @@ static enum hca_status check_request(struct hca_qp *qp, const struct hca_send *s
     return HCA_SUCCESS;
 }
 
-static bool may_copy_directly(const struct hca_qp *qp, const struct hca_send *send)
+bool requester_may_copy(const struct hca_qp *qp, const struct hca_send *send)
 {
     return qp->route->peer_keys && !qp->requester.plain_packets && qp->type <= HCA_UC &&
            send_is_one_sided_copy(send);
@@ -341,7 +341,7 @@ static enum step send_packet(struct hca_qp *qp, const struct hca_send *send, uin
 }
 
 /* For a request that may be copied directly, and has sent no packet. */
-static enum step copy_or_send(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
+enum step requester_copy_or_send(struct hca_qp *qp, const struct hca_send *send, uint32_t *budget)
 {
     struct hca_requester *requester = &qp->requester;
     uint32_t index = requester->current;
@@ -392,8 +392,8 @@ static OUT_OF_LINE enum step take_step(struct hca_qp *qp, const struct hca_send 
     if (qp->type == HCA_UD)
         return send_datagram(qp, send);
 
-    if (may_copy_directly(qp, send) && !offset)
-        return copy_or_send(qp, send, budget);
+    if (requester_may_copy(qp, send) && !offset)
+        return requester_copy_or_send(qp, send, budget);
     return send_packet(qp, send, offset, budget);
 }
 

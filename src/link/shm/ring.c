@@ -431,6 +431,7 @@ ALWAYS_INLINE unsigned ring_receive(struct ring_consumer *consumer, unsigned bud
          count++) {
         struct ring_slot slot;
 
+        __builtin_prefetch(&ring->slots[(consumer->consumed + 1) % RING_SLOTS]);
         /* A private copy, so that what was checked is what is used. */
         memcpy(&slot, consumer->next, sizeof(slot));
         bytes += deliver_slot(ring, &slot, shortcut, deliver, context);

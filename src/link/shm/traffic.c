@@ -5,6 +5,8 @@
 #include "base/clock.h"
 #include "link/shm/inside.h"
 
+#include <sched.h>
+
 /* How long a datagram waits for a full ring that does not move. */
 #define STALL_TIME (250 * MILLISECOND)
 
@@ -285,7 +287,7 @@ bool shm_wake_laggards(struct shm_link *link)
 
 void shm_invite(struct shm_peer *peer)
 {
-    atomic_store(&peer->status->is_invited, true);
+    atomic_store(&peer->status->inviter, sched_getcpu() + 1);
     if (take_flag(&peer->status->needs_doorbell))
         doorbell_ring(peer->doorbell);
 }
