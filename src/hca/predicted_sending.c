@@ -72,10 +72,14 @@ static ALWAYS_INLINE enum step send_only(struct hca_qp *qp, const struct hca_sen
 static ALWAYS_INLINE enum step send_delegated(struct hca_qp *qp, const struct hca_send *send,
                                               uint8_t opcode, const void *payload)
 {
-    if (unlikely(send_only(qp, send, opcode, payload) == STEP_BLOCKED))
-        return qp->requester.delegated ? STEP_BLOCKED : STEP_DECLINED;
-    delegation_note_sent(qp);
-    return STEP_TAKEN;
+    if (likely(send_only(qp, send, opcode, payload) == STEP_TAKEN)) {
+        delegation_note_sent(qp);
+        return STEP_TAKEN;
+    }
+    if (qp->requester.delegated)
+        return STEP_BLOCKED;
+    qp->route->delegating.left = 1;
+    return STEP_DECLINED;
 }
 
 static OUT_OF_LINE enum step send_with_immediate(struct hca_qp *qp, const struct hca_send *send)

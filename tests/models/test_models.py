@@ -18,10 +18,19 @@ TWO_INSIDE = "threads_inside==1"
 LANDS_LATE = "&&has_returned"
 NOT_RECEIVED = "consumed==peer_produced"
 NOT_SENT = "produced==posted"
+OUT_OF_TURN = "landed=="
 TWO_EXECUTORS = "executors==1"
 
 # For each model, its rules, and what Spin reports without each: mostly a part of an assertion.
 RULES = {
+    "delegation": {
+        "BUSY_CHECK": OUT_OF_TURN,
+        "DOUBT": OUT_OF_TURN,
+        "DROPPING": OUT_OF_TURN,
+        "END_CHECK": OUT_OF_TURN,
+        "RESTART": OUT_OF_TURN,
+        "SETTLING": DEADLOCK,
+    },
     "favoured_lock": {
         "BACKING_OUT": DEADLOCK,
         "COMPILER_BARRIER": TWO_INSIDE,

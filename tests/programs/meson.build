@@ -13,6 +13,7 @@ test_programs = {
   'path_cases': [ibverbs],
   'pinned_cases': [ibverbs],
   'process_cases': [ibverbs],
+  'delegation_cases': [ibverbs],
   'shard_cases': [ibverbs],
   'xrc_cases': [ibverbs],
   'rdma_cm_cases': [ibverbs, rdmacm],

@@ -1,7 +1,7 @@
 /* shard_cases CASE: threads get shards of their own, and no program can tell but by its speed. */
 #include "cases.h"
+#include "counters.h"
 #include "duo.h"
-#include "fabric/layout.h"
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -28,25 +28,6 @@ static _Atomic uint32_t last_message; /* of every stream */
 
 #define streams_for_each(stream)                                                                   \
     for (struct stream * (stream) = streams; (stream) < streams + STREAMS; (stream)++)
-
-/* The sum over the fabric, as `softhca counters` finds it. */
-static long read_counter(size_t offset)
-{
-    char path[PATH_MAX];
-    uint64_t sum = 0, count;
-
-    snprintf(path, sizeof(path), "%s/" FABRIC_RECORDS_FILE, getenv("SOFTHCA_FABRIC"));
-
-    int fd = open(path, O_RDONLY);
-
-    for (off_t at = RECORD_SIZE + (off_t)offset; pread(fd, &count, sizeof(count), at) > 0;
-         at += RECORD_SIZE)
-        sum += count;
-    REQUIRE(!close(fd));
-    return (long)sum;
-}
-
-#define counter(name) read_counter(offsetof(struct port_counters, name))
 
 /* Each has a thread. */
 static int count_shards(void)

@@ -78,6 +78,24 @@ static int copy(struct hca_route *route, const struct hca_copy *request)
     return 0;
 }
 
+static void consider_delegating(struct hca_route *route)
+{
+    (void)route;
+    if (!one_in(4))
+        for (int i = 0; i < NODES; i++)
+            sim.nodes[i].hca.delegations_left = 1 + below(40);
+}
+
+/* It is never stopped half way here: tests/models/delegation.pml is for that. */
+static int place(struct hca_qp_shared *qp, uint64_t before, uint64_t after, uint8_t *to,
+                 const uint8_t *from, size_t length)
+{
+    if (!atomic_compare_exchange_strong(&qp->sequence, &before, after))
+        return 0;
+    memcpy(to, from, length);
+    return 1;
+}
+
 static const struct hca_face face = {
     .send_at = send_at,
     .claim_receive = claim_receive,
@@ -96,6 +114,8 @@ static const struct hca_link link = {
     .is_in_transit = network_is_in_transit,
     .peer_qp = peer_qp,
     .copy = copy,
+    .consider_delegating = consider_delegating,
+    .place = place,
 };
 
 struct hca_key *node_add_key(struct node *node, enum hca_key_kind kind, uint64_t address,
@@ -127,6 +147,8 @@ void node_change_way(struct node *node)
     node->route.max_burst = one_in(5) ? SMALLEST_MTU : WIRE_MAX_MTU << below(4);
     node->route.peer_keys = one_in(4) ? NULL : &node->hca.keys;
     node->route.peer_revocations = &node->revocations;
+    node->route.peer_polls = one_in(3) ? NULL : &node->polls;
+    node->polls = !one_in(4);
     node->route.peer_fetches = !one_in(4);
 }
 
@@ -138,6 +160,7 @@ void node_start(struct node *node)
         (struct hca_key_table){.entries = node->keys, .count = KEY_SLOTS, .kinds = kinds};
     node->hca.counters = &node->counters;
     node->hca.never_predicts = sim.never_predicts;
+    node->hca.delegations_left = 0;
     hca_init(&node->hca);
     node->wakes_at = TIME_NEVER;
     node->route = (struct hca_route){.lossy = !sim.is_local};
@@ -157,6 +180,7 @@ void node_start(struct node *node)
 void node_stop(struct node *node)
 {
     sim.tally.retransmissions += node->counters.retransmissions;
+    sim.tally.recalled_requests += node->counters.recalled_requests;
     sim.tally.direct_bytes += node->counters.direct_bytes;
     DIGEST(hash_bytes(&node->counters, sizeof(node->counters)));
     hca_destroy(&node->hca);

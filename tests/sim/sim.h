@@ -16,6 +16,7 @@ enum { NODES = 3, MAX_ENDS = 12, MAX_REQUESTS = 48, KEY_SLOTS = 256, PD = 5, SMA
 #define TALLIES(X)                                                                                 \
     X(completions)                                                                                 \
     X(failed_requests)                                                                             \
+    X(recalled_requests)                                                                           \
     X(retransmissions)                                                                             \
     X(direct_bytes) X(lent_packets) X(corrupt_packets) X(connections) X(rejections)
 
@@ -32,6 +33,7 @@ struct node {
     struct hca_key keys[KEY_SLOTS];
     uint32_t key_count, whole_key;
     atomic_uint revocations;
+    atomic_bool polls;
     struct hca_route route;              /* how others reach it */
     struct hca_route shared_ways[NODES]; /* how it reaches others, if its QPs share windows */
     struct hca_congestion shares[NODES];

@@ -33,9 +33,14 @@ BUGS = {
     "a reference is fetched after its request was flushed": (
         "direct.c", "!hca_state_sends(atomic_load(&sender->state))", "false"),
     "a predicted SEND is posted past SQD": (
-        "predicted.c", "hca_qp_state(qp) == HCA_RTS", "hca_state_sends(hca_qp_state(qp))"),
+        "predicted_sending.c", "return predicted_is_streaming(qp) &&",
+        "return (predicted_is_streaming(qp) || hca_qp_state(qp) == HCA_SQD) &&"),
     "a predicted ACK leaves the retry timer running": (
-        "predicted.c", "completer_after_progress(qp);", ""),
+        "predicted_arrival.c", "completer_after_progress(qp);", ""),
+    "a recalled packet is executed": (
+        "delegation.c", "unlikely(*sequence & SEQUENCE_RECALLED)", "false"),
+    "an executed READ completes without its data": (
+        "delegation.c", "!direct_read_again(qp, send)", "false"),
 }
 SCHEDULES = "100000"
 
