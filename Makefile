@@ -16,7 +16,7 @@
 #   make fuzz           each fuzz target for FUZZ_SECONDS (600); ARGS name targets
 #   make lint           -Werror, the table of layers, clang-format, clang-tidy, flake8 and mypy
 #   make bench          perftest beside its peers; ARGS go to bench/harness.py
-#   make bench-net      perftest under --net beside plain UDP; ARGS go to bench/net.py
+#   make bench-net      perftest under --net beside UCX and plain UDP; ARGS go to bench/net.py
 #   make bench-guest    softhca beside Soft-RoCE, inside one emulated guest
 #   make bench-growth   how costs grow with the number of QPs, regions and processes
 #   make bench-count    the instructions that a small request takes, by callgrind

@@ -1,8 +1,9 @@
 #!/usr/bin/python3
-"""perftest under --net beside plain UDP sockets, between two network namespaces."""
+"""perftest under --net beside UCX over TCP and plain UDP, between two network namespaces."""
 import argparse
 import contextlib
 import json
+import shlex
 import statistics
 import sys
 import tempfile
@@ -12,13 +13,17 @@ from pathlib import Path
 
 from network import Host, Network, Unavailable
 from options import parse_with_common_options
-from programs import MIB, TIMEOUT, Failure, output_of, started
+from programs import MIB, TIMEOUT, Failure, last_figures, output_of, started
 
-PERFTEST_PORT = 18515
+PERFTEST_PORT = 18515  # UCX is given it too
 IPV4_GID_INDEX = 3
 
 # What is compared with what, and the ratio to reach: at most for a latency, at least otherwise.
 RATIOS = [
+    ("ib_send_lat", "tag_lat", 0.9),
+    ("ib_write_bw", "tag_bw", 1.0),
+    ("ib_send_bw", "tag_bw", 1.0),
+    ("ib_read_bw", "tag_bw", 1.0),
     ("ib_send_lat", "bare", 2.0),
     ("ib_send_lat", "acked", 1.15),
     ("ib_send_lat", "gso-acked", 1.15),
@@ -43,27 +48,40 @@ class Side:
                    for table in tables for row in map(str.split, table.read_text().splitlines()))
 
 
-def perftest(name: str, build: Path, server: Side, client: Side) -> float:
-    """The median microseconds one way for 8 bytes, or GB/s for 1 MiB at MTU 4096."""
-    is_latency = name.endswith("_lat")
-    work = ["-s", 8, "-n", 30_000] if is_latency else ["-s", MIB, "-n", 2000, "-m", 4096, "-N"]
-    first, second = (side.command(build / "softhca", "run", "--fabric", side.fabric, "--net",
-                                  side.host.interface, name, "-F", "-x", IPV4_GID_INDEX, *work)
-                     for side in (server, client))
+def run_pair(server: Side, first: list[str], second: list[str]) -> list[float]:
+    """Returns the last line of numbers that the client printed."""
     with started(first) as serving:
         deadline = time.monotonic() + TIMEOUT
         while not server.listens():
             if serving.poll() is not None or time.monotonic() > deadline:
-                raise Failure(f"{name} did not listen:\n{output_of(serving)}")
+                raise Failure(f"{shlex.join(first)} did not listen:\n{output_of(serving)}")
             time.sleep(0.01)
         with started([*second, server.host.ipv4]) as asking:
             output = output_of(asking)
         output_of(serving)
-    for line in output.splitlines():
-        with contextlib.suppress(ValueError):
-            if row := [float(word) for word in line.split()]:
-                return row[4] if is_latency else row[3] * MIB / 1e9
-    raise Failure(f"{name} printed no figures:\n{output}")
+    return last_figures(second, output)
+
+
+def perftest(name: str, build: Path, server: Side, client: Side) -> float:
+    """The median microseconds one way for 8 bytes, or GB/s for 1 MiB at MTU 4096."""
+    is_latency = name.endswith("_lat")
+    work = ["-s", 8, "-n", 30_000] if is_latency else ["-s", MIB, "-n", 2000, "-m", 4096, "-N"]
+    row = run_pair(server, *(
+        side.command(build / "softhca", "run", "--fabric", side.fabric, "--net",
+                     side.host.interface, name, "-F", "-x", IPV4_GID_INDEX, *work)
+        for side in (server, client)))
+    return row[4] if is_latency else row[3] * MIB / 1e9
+
+
+def ucx(test: str, _build: Path, server: Side, client: Side) -> float:
+    """In the same units, over TCP."""
+    size, count = (8, 30_000) if test == "tag_lat" else (MIB, 2000)
+    row = run_pair(server, *(
+        side.command("env", "UCX_TLS=tcp", f"UCX_NET_DEVICES={side.host.interface}", "ucx_perftest",
+                     "-f", "-t", test, "-s", size, "-n", count, "-w", count // 10,
+                     "-p", PERFTEST_PORT)
+        for side in (server, client)))
+    return row[1] if test == "tag_lat" else row[5] * MIB / 1e9
 
 
 def plain_udp(mode: str, build: Path, server: Side, client: Side) -> float:
@@ -90,7 +108,7 @@ def measure(build: Path, cpus: list[int], rounds: int) -> dict[str, list[float]]
             if sys.stderr.isatty():
                 print(f"round {done + 1} of {rounds}\r", end="", file=sys.stderr)
             for name in order:
-                program = perftest if name.startswith("ib_") else plain_udp
+                program = {"ib": perftest, "tag": ucx}.get(name.split("_")[0], plain_udp)
                 samples[name].append(program(name, build, server, client))
             order.reverse()
     return samples
@@ -98,10 +116,10 @@ def measure(build: Path, cpus: list[int], rounds: int) -> dict[str, list[float]]
 
 def report(samples: dict[str, list[float]]) -> None:
     line = "{:<12} {:>7}  {:<10} {:>7}  {:<5} {:>6}  {}"
-    print(line.format("softhca", "", "plain UDP", "", "unit", "ratio", "goal"))
+    print(line.format("softhca", "", "peer", "", "unit", "ratio", "goal"))
     for name, mode, goal in RATIOS:
         ours, peer = statistics.median(samples[name]), statistics.median(samples[mode])
-        unit, sign, reached = (("GB/s", ">=", ours / peer >= goal) if mode == "stream"
+        unit, sign, reached = (("GB/s", ">=", ours / peer >= goal) if name.endswith("_bw")
                                else ("us", "<=", ours / peer <= goal))
         print(line.format(name, f"{ours:.2f}", mode, f"{peer:.2f}", unit, f"{ours / peer:.2f}",
                           f"{sign} {goal:.2f}, {'reached' if reached else 'missed'}"))
