@@ -55,7 +55,7 @@ void route_update(struct link_peer *peer)
     route->engine.max_burst = peer->max_burst;
     route->engine.peer_fetches = peer->it_can_copy;
     route->engine.peer_keys = peer->we_can_copy ? &route->keys : NULL;
-    if (!peer->we_can_copy)
+    if (!peer->we_can_copy || !peer->tables)
         return;
     route->keys = (struct hca_key_table){peer->tables->keys, TABLES_MAX_KEYS, peer->tables->cipher,
                                          route->shard->hca.keys.kinds};

@@ -11,7 +11,7 @@
  * so whoever makes one keeps track of it.
  *
  * Nothing here waits for another process, which may be stopped, and nothing here takes a lock of
- * ours. The adapter's lock covers a struct fabric and its members.
+ * ours. A shard's lock covers its member. Members are added under all locks.
  */
 #pragma once
 

@@ -15,6 +15,7 @@
  *   - Sends complete in the order of posting, and each at most once.
  *   - A reliable responder executes each SEND, WRITE and atomic once, in the order of its PSNs. A
  *     duplicate is only answered again; a duplicate READ reads the memory again.
+ *     A delegated request (delegation.h) is executed once too, by either side.
  *   - Every packet passes hca_accept(), and every access to registered memory passes the key check
  *     in keys.c. Direct copies and predicted packets use the same two rules.
  *   - A packet that the link refuses takes no PSN, and is built again later.

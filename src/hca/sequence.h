@@ -7,7 +7,7 @@
 
 #include "hca/qp.h"
 
-/* The top bits are for delegation.h. All but one of the functions here leave them out. */
+/* The top bits are for delegation.h. The functions that make a word leave them out. */
 #define SEQUENCE_BUSY     (1ULL << 61)
 #define SEQUENCE_DOUBTED  (1ULL << 62)
 #define SEQUENCE_RECALLED (1ULL << 63)

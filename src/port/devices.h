@@ -30,7 +30,7 @@ bool device_is_on_network(const struct device *device);
 
 /*
  * Brings the first device's GIDs up to date, and with --net its state and MTU. Returns whether the
- * GIDs changed. An address keeps its index. Needs the adapter's lock, once there is an adapter.
+ * GIDs changed. An address keeps its index. Needs all shards' locks, once there is an adapter.
  */
 bool device_follow_interface(void);
 

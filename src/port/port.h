@@ -7,7 +7,7 @@
  * from its driver's commands. When a function here reports a change of state, the owner passes that
  * to adapter_port_changed(), which counts it and raises the event.
  *
- * The adapter's lock covers changes. The state and the MTU may be read without it.
+ * Changes need the locks of all shards. The state and the MTU may be read without it.
  */
 #pragma once
 

@@ -16,9 +16,9 @@
  *   - Until the program uses RDMA, a stand-in starts no adapter and no thread.
  *   - A call that does not concern the adapter has libc's result and libc's errno.
  *
- * This folder has no lock of its own, not even for the view. rdma_cm.c takes the adapter's lock,
- * and closing.c the descriptors' lock. The memory calls leave locking to memory/changes.h. The
- * library's own calls of libc pass through the stand-ins too, perhaps with those locks held.
+ * This folder has no lock of its own, not even for the view. rdma_cm.c takes the first shard's
+ * lock, and closing.c the descriptors' lock. The memory calls leave locking to memory/changes.h.
+ * The library's own calls of libc pass through the stand-ins too, perhaps with those locks held.
  */
 #pragma once
 

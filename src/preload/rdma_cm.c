@@ -29,7 +29,7 @@ enum { PAGE_SLOTS = 1024, PAGES = 1024, MISC_MAJOR = 10 };
 struct slot {
     _Atomic uint64_t name; /* of the channel, or 0 */
     _Atomic pid_t owner;
-    struct cm_channel *channel; /* under the adapter's lock */
+    struct cm_channel *channel; /* under the first shard's lock */
 };
 
 static struct slot *_Atomic pages[PAGES];
@@ -50,7 +50,8 @@ static bool is_channel(int fd)
     return unlikely(name) && event_socket_name(fd) == name;
 }
 
-/* One call on the device. It holds the adapter's lock, and so its thread cannot be cancelled. */
+/* One call on the device. It holds the first shard's lock, and so its thread cannot be cancelled.
+ */
 struct device_call {
     struct shard *shard;
     int cancel_state, saved_errno;

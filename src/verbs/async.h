@@ -43,6 +43,6 @@ void async_gids_changed(unsigned device);
 
 /*
  * Drops the queued events of an ibv_qp, ibv_cq or ibv_srq, and waits until those that the program
- * took are acknowledged. Call it without the adapter's lock, once no more can be posted.
+ * took are acknowledged. Call it without any shard's lock, once no more can be posted.
  */
 void async_forget(struct ibv_context *context, struct async_source *source);

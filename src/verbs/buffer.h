@@ -14,6 +14,6 @@ struct buffer {
     enum buffer_kind kind;
 };
 
-/* Both may call the program back, so call them without the adapter's lock. `pd` may be NULL. */
+/* Both may call the program back, so call them without any shard's lock. `pd` may be NULL. */
 int buffer_allocate(struct buffer *buffer, struct ibv_pd *pd, enum buffer_kind kind, size_t size);
 void buffer_free(struct buffer *buffer);

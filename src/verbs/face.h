@@ -3,5 +3,5 @@
 
 #include "hca/qp.h"
 
-/* Frees the slot of a receive that a QP claimed and will not complete. Needs the adapter's lock. */
+/* Frees the slot of a receive that a QP claimed and will not complete. Needs the shard's lock. */
 void face_abandon_receive(struct hca_qp *engine, uint32_t srq_number, uint32_t index);

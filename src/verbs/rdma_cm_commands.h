@@ -9,7 +9,7 @@
 enum { RDMA_CM_RESOLVE_SERVICE = RDMA_USER_CM_CMD_JOIN_MCAST + 1, RDMA_CM_WRITE_EVENT };
 
 /*
- * Carries out what a program wrote to a channel, under the adapter's lock. Returns 0 or -errno,
+ * Carries out what a program wrote to a channel, under the first shard's lock. Returns 0 or -errno,
  * which is -EAGAIN only if it asks for an event and there is none.
  */
 int rdma_cm_execute(struct cm_channel *channel, const void *bytes, size_t size);

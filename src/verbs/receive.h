@@ -64,7 +64,7 @@ static inline void receive_queue_clear(struct receive_queue *queue)
     queue->posted_count = queue->free_count = queue->touched = 0;
 }
 
-/* Returns 0 or -ENOMEM. Like buffer_allocate(), it is called without the adapter's lock. */
+/* Returns 0 or -ENOMEM. Like buffer_allocate(), it is called without any shard's lock. */
 int receive_queue_init(struct receive_queue *queue, struct ibv_pd *pd, uint32_t depth,
                        uint32_t max_sges);
 

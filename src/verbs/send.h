@@ -22,7 +22,7 @@ struct send_queue {
     uint32_t stride, mask;
     uint32_t depth, max_sges, max_inline;
     uint32_t posted;
-    _Atomic uint32_t freed;       /* a batch reads it without the adapter's lock */
+    _Atomic uint32_t freed;       /* a batch reads it without the shard's lock */
     struct hca_qp_gauges *gauges; /* for `softhca ps` */
     uint8_t common_flags;
     uint8_t safe_sges;           /* a count that every operation allows */
@@ -50,7 +50,7 @@ static inline void send_queue_release(struct send_queue *queue, uint32_t index)
 /* Takes its sizes from the QP's attributes, and may round them up. Returns 0 or -ENOMEM. */
 int send_queue_init(struct send_queue *queue, const struct ibv_qp_init_attr_ex *init);
 
-/* Whether the QP's state lets it take sends. Needs the adapter's lock. Returns 0 or -EINVAL. */
+/* Whether the QP's state lets it take sends. Needs the shard's lock. Returns 0 or -EINVAL. */
 int send_check_state(const struct qp *qp);
 
 int send_post(struct ibv_qp *ibv_qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr);

@@ -40,7 +40,7 @@ struct qp;
 const struct adapter_face *strict_face(const struct adapter_face *plain);
 void strict_install_ops(struct verbs_context *verbs);
 
-/* When a QP's queues are emptied. Needs the adapter's lock. */
+/* When a QP's queues are emptied. Needs the shard's lock. */
 void strict_forget_qp(struct qp *qp);
 
 /* With --strict, spoils the fields of a failed completion that the specification leaves open. */

@@ -18,7 +18,7 @@ struct opened_xrcd {
     struct list node;
 };
 
-/* Under the adapter's lock. A child also finds its parent's here, which it leaves alone. */
+/* Under the first shard's lock. A child also finds its parent's here, which it leaves alone. */
 static struct list opened = {&opened, &opened};
 
 static uint64_t first_cell(uint32_t number)

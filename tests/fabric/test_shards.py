@@ -38,4 +38,5 @@ def test_a_fault_rule_is_for_the_whole_process(fabric, threads, rule, failures):
 def test_a_process_shows_once(fabric, threads):
     processes = json.loads(fabric.softhca("ps", "--json").stdout)["processes"]
     assert [len(process["qps"]) for process in processes] == [3]
-    assert fabric.softhca("top", "--count", 1, "--interval", "0.05").stdout.count("shard_cases") == 1
+    top = fabric.softhca("top", "--count", 1, "--interval", "0.05")
+    assert top.stdout.count("shard_cases") == 1

@@ -87,7 +87,8 @@ static void open_in_this_thread(void)
 
 static void fill_receives(struct stream *stream)
 {
-    stream->sent = stream->completed = stream->received = 0;
+    stream->sent = stream->completed = 0;
+    stream->received = 0;
     for (int i = 0; i < QUEUE_DEPTH; i++)
         REQUIRE(!post_receive(&stream->end, GRH_SIZE + 8));
 }

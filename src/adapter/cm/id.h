@@ -2,7 +2,7 @@
  * The ids of Linux's RDMA connection manager, which are to connections what sockets are: they bind
  * to IP addresses and ports, listen, connect, and join multicast groups.
  *
- * Callers hold the adapter's lock. Functions return 0 or the negative errno that Linux would.
+ * Callers hold the first shard's lock. Functions return 0 or the negative errno that Linux would.
  */
 #pragma once
 

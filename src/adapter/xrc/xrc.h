@@ -12,7 +12,7 @@
  *     processes becomes the owner.
  *   - After a reset, the proxies and held packets of the QP's earlier life are dropped.
  *
- * Callers hold their own adapter's lock. No lock spans processes: they agree through the QP's
+ * Callers hold their own shard's lock. No lock spans processes: they agree through the QP's
  * published state, the fabric's roster and the order of the rings.
  */
 #pragma once

@@ -39,15 +39,20 @@ bool placing_is_possible(void)
     return &__rseq_offset && thread_area()->cpu >= 0;
 }
 
+#ifdef __clang__
+#define IN_ONE_PLACE OUT_OF_LINE
+#else
+#define IN_ONE_PLACE __attribute__((noinline, noclone))
+#endif
+
 /*
  * The kernel finds a struct rseq_cs at label 1, and restarts at NAME_start, which must follow
  * glibc's signature. A restart may find its own `during` in the word.
  */
 #define DEFINE_VARIANT(name, type)                                                                 \
     extern const char name##_start[], name##_end[];                                                \
-    static __attribute__((noinline, noipa)) bool name(                                             \
-        _Atomic uint64_t *word, uint64_t before, uint64_t during, uint64_t after, uint8_t *to,     \
-        const uint8_t *from, size_t body)                                                          \
+    static IN_ONE_PLACE bool name(_Atomic uint64_t *word, uint64_t before, uint64_t during,        \
+                                  uint64_t after, uint8_t *to, const uint8_t *from, size_t body)   \
     {                                                                                              \
         type last;                                                                                 \
                                                                                                    \
