@@ -1,7 +1,8 @@
 /*
- * A one-sided request must take effect even if neither program polls again. But in the ring of a
- * target whose program polls it rings no doorbell. So its sender starts a timer, and keeps putting
- * that off while it polls. If the timer fires, the sender's thread wakes the targets' threads.
+ * A small one-sided request must take effect even if neither program polls again. But in the ring
+ * of a target whose program polls it rings no doorbell. So its sender starts a timer, and keeps
+ * putting that off while it polls. If the timer fires, the sender's thread wakes the targets'
+ * threads.
  *
  * The target cannot do this for itself: it would pay for the timer whenever it polls.
  */
@@ -23,6 +24,7 @@
 #define WARY_TIME      SECOND
 
 #define LONE_WAIT (3 * MICROSECOND)
+#define LONE_GAP  (20 * MICROSECOND)
 #define MARGIN    (15 * MICROSECOND) /* it is put off this long before it would fire */
 
 static void set_one(const struct watchdog_timer *timer, uint64_t fires_at)
@@ -68,9 +70,12 @@ static void fire(struct watch *watch)
 
     if (!shard->watchdog.fires_at || clock_now() < shard->watchdog.fires_at)
         return;
-    if (shm_wake_laggards(&shard->shm))
+
+    enum shm_lag lag = shm_wake_laggards(&shard->shm);
+
+    if (lag == SHM_WOKEN)
         shard->watchdog.stretches_at = clock_now() + WARY_TIME;
-    set_timer(shard, 0);
+    set_timer(shard, lag == SHM_IN_POLL ? clock_now() + WATCHDOG_TIME : 0);
     shard->hca.delegations_left = 0;
     backoff_fail(&shard->delegating.backoff, shard->hca.delegations, WORTH_A_WAKING);
 
@@ -112,42 +117,54 @@ void watchdog_keep(struct shard *shard, uint64_t now)
         put_off(shard, now);
 }
 
-/* A lone request is seen to at once: that is cheaper than the timer, and wakes one thread less. */
+/*
+ * A lone request is seen to at once: that is cheaper than the timer, and wakes one thread less. The
+ * target may be waiting here for us, so we poll meanwhile. That may part us from it.
+ */
+static void see_to_lone_request(struct shard *shard, struct shard_qp *qp, uint64_t now)
+{
+    for (uint64_t until = now + LONE_WAIT; now < until; now = clock_now()) {
+        shm_flush(&shard->shm.link);
+        if (!route_member(qp) || shm_has_taken(route_member(qp), qp->flow.last_sent))
+            return;
+        if (lease_is_held(shard) && !shard->injection)
+            shard_poll(shard, 2);
+    }
+    if (shm_wake_laggards(&shard->shm) == SHM_IN_POLL)
+        watchdog_keep(shard, now);
+}
+
 OUT_OF_LINE void watchdog_start_for(struct shard_qp *qp)
 {
     struct shard *shard = shard_of_qp(qp);
+    struct watchdog *watchdog = &shard->watchdog;
     struct shm_peer *target = route_member(qp);
 
     shard->hca.has_sent_one_sided = false;
     if (target && !target->status->is_leased && qp->hca.route->peer_polls)
         delegating_consider(qp->hca.route); /* atomics gain from an invitation too */
-    if (!target || !shm_relies_on_program(target) || !shard->watchdog.timers->shard)
+    if (!target || !shm_relies_on_program(target) || !watchdog->timers->shard)
         return;
 
     uint64_t now = clock_now();
-    bool is_lone = now - shard->watchdog.lone_at > WATCHDOG_TIME && !qp->hca.requester.delegated &&
-                   target->base.member != shard->member.number;
+    bool is_lone = now - watchdog->lone_at > LONE_GAP && !qp->hca.requester.delegated;
 
-    shard->watchdog.lone_at = now;
-    if (!is_lone)
+    watchdog->lone_at = now;
+    if (is_lone)
+        see_to_lone_request(shard, qp, now);
+    else
         watchdog_keep(shard, now);
-    else if (!shm_drain(target, now + LONE_WAIT))
-        shm_wake_laggards(&shard->shm);
 }
 
 void watchdog_review(struct shard *shard, uint64_t now)
 {
     if (!shard->watchdog.fires_at || now + MARGIN < shard->watchdog.fires_at)
         return;
-
-    bool is_needed = shard->hca.has_sent_one_sided;
-
     shm_nudge(&shard->shm, -1);
-    if (is_needed) {
+    if (shard->hca.has_sent_one_sided || shm_wake_laggards(&shard->shm) == SHM_IN_POLL) {
         put_off(shard, now);
         return;
     }
-    shm_wake_laggards(&shard->shm);
     shard->hca.delegations_left = 0;
     set_timer(shard, 0);
 }

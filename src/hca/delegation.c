@@ -43,7 +43,7 @@ static bool may_delegate(const struct hca_qp *qp, const struct hca_send *send)
 static bool is_allowed(const struct hca_qp *qp)
 {
     return qp->hca->delegations_left && !qp->route->delegating.left &&
-           !qp->requester.has_recalled && qp->requester.delegated < UINT16_MAX &&
+           !qp->requester.has_recalled && qp->requester.delegated < UINT8_MAX &&
            (qp->requester.delegated ||
             atomic_load_explicit(qp->route->peer_polls, memory_order_relaxed));
 }
@@ -178,7 +178,7 @@ RARE void delegation_drop_reread(struct hca_qp *qp)
     uint32_t last = atomic_exchange(&qp->shared->last_reread, 0) - 1;
 
     for (unsigned slot = 0; slot < HCA_MAX_RESPONDER_DEPTH; slot++)
-        if (psn_distance(responder->responses[slot].first_psn, last) <= UINT16_MAX)
+        if (psn_distance(responder->responses[slot].first_psn, last) <= UINT8_MAX)
             responder_mark_answered(responder, slot);
 }
 

@@ -177,7 +177,7 @@ struct hca {
     bool never_predicts;            /* see predicted.h */
     uint32_t delegations;           /* so far */
     uint32_t delegations_left;      /* how many requests the owner allows to be delegated */
-    bool has_sent_one_sided;        /* a packet that the target's program need not poll for */
+    bool has_sent_one_sided; /* a small request that the target's program need not poll for */
 
     struct list runnable;        /* QPs with something to send */
     struct list blocked;         /* QPs that a link held back, and their waitlists */

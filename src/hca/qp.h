@@ -62,15 +62,15 @@ struct hca_requester {
     uint32_t next_psn;             /* the next to send; a retry moves it back */
     uint32_t fresh_psn;            /* the first never sent */
     uint32_t copied;               /* bytes of the current request copied directly */
-    uint16_t delegated;            /* so many of the oldest requests are: see delegation.h */
-    bool has_recalled;             /* and the peer may not have passed those packets yet */
+    uint8_t delegated;             /* so many of the oldest requests are: see delegation.h */
     uint8_t reads_in_flight;       /* READs and atomics */
     uint8_t unasked;               /* packets sent since one asked for an ACK */
     uint8_t timer_kind;
     uint8_t rnr_code;
-    bool draining;
-    bool recovering;    /* has gone back for a loss, and seen no progress since */
-    bool plain_packets; /* no direct copy or reference until the oldest request completes */
+    bool draining : 1;
+    bool has_recalled : 1; /* delegated requests, whose packets the peer may not have passed yet */
+    bool recovering : 1;   /* has gone back for a loss, and seen no progress since */
+    bool plain_packets;    /* no direct copy or reference until the oldest request completes */
 
     /* For an owner that injects faults. */
     uint8_t injected_status; /* if not 0, the status of a malformed request */
@@ -97,15 +97,15 @@ struct hca_responder {
     bool ack_owed;
     bool nak_given; /* so that a gap gets only one NAK */
     uint8_t nak_owed;
+    uint16_t unanswered; /* a bit for each of `responses` with packets left to send */
     uint32_t receive_index, srq_number;
     uint32_t offset; /* bytes of the message so far */
     uint32_t write_key, write_length;
-    uint64_t write_address;
-
-    uint16_t unanswered; /* a bit for each of `responses` with packets left to send */
     uint16_t never_answered;
     uint8_t never_answered_count;
     uint8_t next_response; /* the oldest, and so the next to reuse */
+    uint64_t write_address;
+
     struct hca_response responses[HCA_MAX_RESPONDER_DEPTH];
 };
 
@@ -120,9 +120,9 @@ struct hca_qp {
     uint8_t type;
     bool uses_srq;
     bool failing;                       /* hca_qp_fail_soon() was called */
+    bool is_first_for_window;           /* during this turn */
     bool has_explained_drop;            /* of an unreliable message */
     uint32_t first_window, windows_end; /* the slots of all type 2 windows that it bound lie here */
-    bool is_first_for_window;           /* during this turn */
     uint32_t packets_in_window;         /* packets */
     uint32_t send_key_slot, receive_key_slot, peer_key_slot; /* of the keys last used; only hints */
     struct hca_runner runner;

@@ -26,7 +26,7 @@ struct shm_peer {
     bool may_be_waited;          /* we sent it something since the last nudge */
     bool owes_answer;            /* to the last packet that we sent */
     bool has_said_if_it_copies;
-    unsigned heartbeat_seen;
+    unsigned heartbeat_seen, heartbeat_excused;
     bool is_marked; /* its ring is parked, or will be at the next review: see parking.c */
     uint32_t consumed_at_review;
 
@@ -242,9 +242,13 @@ static inline bool shm_relies_on_program(const struct shm_peer *peer)
            !atomic_load_explicit(&peer->status->thread_polls, memory_order_relaxed);
 }
 
-/* Wakes the threads of the peers that hold a lease, and have yet to take in what we sent. False if
- * none. */
-bool shm_wake_laggards(struct shm_link *link);
+/*
+ * Wakes the threads of the peers that hold a lease, and have yet to take in what we sent. One that
+ * is inside a poll is left alone. It is reported once for that poll, so that the caller looks
+ * again.
+ */
+enum shm_lag { SHM_NO_LAG, SHM_WOKEN, SHM_IN_POLL };
+enum shm_lag shm_wake_laggards(struct shm_link *link);
 
 /* Asks a peer's thread to poll for a while. */
 void shm_invite(struct shm_peer *peer);

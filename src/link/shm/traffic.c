@@ -270,19 +270,27 @@ bool shm_nudge(struct shm_link *link, int cpu)
     return shares_cpu;
 }
 
-bool shm_wake_laggards(struct shm_link *link)
+enum shm_lag shm_wake_laggards(struct shm_link *link)
 {
-    bool has_woken = false;
+    enum shm_lag lag = SHM_NO_LAG;
 
     list_for_each (node, &link->peers) {
         struct shm_peer *peer = shm_peer_at(node);
 
-        if (peer->may_be_waited && holds_lease(peer) && !shm_has_taken_all(peer)) {
+        if (!peer->may_be_waited || !holds_lease(peer) || shm_has_taken_all(peer))
+            continue;
+
+        unsigned heartbeat = peer->status->heartbeat;
+
+        if (heartbeat % 2 && heartbeat != peer->heartbeat_excused) {
+            peer->heartbeat_excused = heartbeat;
+            lag = SHM_IN_POLL;
+        } else if (heartbeat % 2 == 0) {
             doorbell_ring(peer->doorbell);
-            has_woken = true;
+            lag = MAX(lag, SHM_WOKEN);
         }
     }
-    return has_woken;
+    return lag;
 }
 
 void shm_invite(struct shm_peer *peer)
