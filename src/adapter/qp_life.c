@@ -162,6 +162,7 @@ static void begin_sending(struct shard_qp *qp)
  */
 static void prepare_for_error(struct shard_qp *qp)
 {
+    hca_qp_finish_delegated(&qp->hca);
     if (route_member(qp) && qp->hca.type != HCA_XRC_RECEIVE) {
         qp_salvage_acks(qp);
         shard_take_in(shard_of_qp(qp));

@@ -206,6 +206,8 @@ void shard_prepare_exit(struct shard *shard)
 {
     struct shard_qp *qp;
 
+    for (uint32_t cursor = 0; (qp = shard_qp_next(shard, &cursor));)
+        hca_qp_finish_delegated(&qp->hca);
     hca_send_acks(&shard->hca);
     hca_run(&shard->hca);
     progress_flush_network(shard); /* ending a flow would withdraw its queued requests */

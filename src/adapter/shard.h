@@ -59,6 +59,7 @@ struct progress {
     bool shares_cpu;        /* with a peer that polls */
     bool should_yield;
     bool is_invited; /* to linger in this turn, or the next; the thread's alone */
+    uint64_t declines_until, decline_time; /* likewise */
 };
 
 /* See watchdog.c. */

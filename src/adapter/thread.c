@@ -20,6 +20,9 @@
 /* A peer that has invited it is not given up for one interrupt, or a few direct copies. */
 #define INVITED_GAP (60 * MICROSECOND)
 
+/* It declines invitations for longer each time that it finds its CPU wanted, up to this. */
+#define LONGEST_DECLINE (200 * MILLISECOND)
+
 enum {
     LINGER_POLLS_PER_CLOCK = 16,
     MAX_LINGER_PAUSE = 255, /* wake-ups without lingering, while that does not pay */
@@ -92,13 +95,28 @@ static bool accepts_invitation(struct shard *shard)
 
     if (!inviter && !shard->progress.is_invited)
         return false;
-    if (shard->network || lease_is_held(shard) || (inviter && !thread_keep_off(inviter - 1)))
+
+    struct progress *progress = &shard->progress;
+
+    /* A real-time thread would keep the CPU whoever wanted it. */
+    if (shard->network || lease_is_held(shard) || clock_now() < progress->declines_until ||
+        thread_is_real_time() || (inviter && !thread_keep_off(inviter - 1)))
         return false;
 
     uint64_t before = clock_now();
 
     sched_yield();
-    return clock_now() - before < LINGER_GAP;
+
+    uint64_t now = clock_now();
+
+    if (now - before < LINGER_GAP) {
+        if (progress->is_invited)
+            progress->decline_time /= 2;
+        return true;
+    }
+    progress->decline_time = MIN(2 * progress->decline_time + LINGER_TIME, LONGEST_DECLINE);
+    progress->declines_until = now + progress->decline_time;
+    return false;
 }
 
 /* The thread's turn with the lock. Returns how long it may sleep. */

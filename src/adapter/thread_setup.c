@@ -148,11 +148,16 @@ void thread_move_to(int cpu)
 {
     cpu_set_t cpus;
 
-    if (sched_getcpu() == cpu || schedule_of(0).priority)
+    if (sched_getcpu() == cpu || thread_is_real_time())
         return;
     CPU_ZERO(&cpus);
     CPU_SET(cpu, &cpus);
     move_within(&cpus);
+}
+
+bool thread_is_real_time(void)
+{
+    return schedule_of(0).priority;
 }
 
 bool thread_keep_off(int cpu)

@@ -15,6 +15,8 @@ int thread_ask_for_cpu(void);
 /* Moves the calling thread without pinning it. A real-time thread stays: it might not get away. */
 void thread_move_to(int cpu);
 
+bool thread_is_real_time(void);
+
 /* Moves the calling thread to another CPU if it is on this one. False if it has no other. */
 bool thread_keep_off(int cpu);
 

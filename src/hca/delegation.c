@@ -166,6 +166,21 @@ bool delegation_recall(struct hca_qp *qp)
     return recall(qp, false);
 }
 
+void hca_qp_finish_delegated(struct hca_qp *qp)
+{
+    struct hca_requester *requester = &qp->requester;
+    const atomic_bool *peer_polls = qp->route->peer_polls;
+
+    if (!requester->delegated || !recall(qp, true) || (requester->delegated && !recall(qp, false)))
+        return;
+    qp->route->peer_polls = NULL;
+    for (uint32_t before = requester->oldest - 1; before != requester->oldest;) {
+        before = requester->oldest;
+        hca_qp_doorbell(qp);
+    }
+    qp->route->peer_polls = peer_polls;
+}
+
 void delegation_expire(struct hca_qp *qp, uint64_t now)
 {
     if (!recall(qp, true))

@@ -198,6 +198,9 @@ void hca_qp_fail_soon(struct hca_qp *qp, enum hca_cause cause);
  */
 void hca_qp_salvage_acks(struct hca_qp *qp, bool is_held_back);
 
+/* For a QP that is about to end: copies what it has delegated, which then cannot land later. */
+void hca_qp_finish_delegated(struct hca_qp *qp);
+
 /* Sends the answers that it owes, as far as one turn goes. Returns false if the link refused one.
  */
 bool hca_qp_send_answers(struct hca_qp *qp);

@@ -262,6 +262,7 @@ void qp_empty(struct qp *qp)
 {
     const struct hca_responder *responder = &qp->engine.hca.responder;
 
+    hca_qp_finish_delegated(&qp->engine.hca);
     if (responder->has_receive)
         face_abandon_receive(&qp->engine.hca, responder->srq_number, responder->receive_index);
     if (qp->ibv.send_cq)

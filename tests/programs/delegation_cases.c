@@ -204,12 +204,12 @@ static void run_until_stopped(void)
     finish_requests();
 }
 
-/* Now and then the target stops in the middle of a request. */
+/* Now and then the target stops in mid-request. A sleeper polls only if a CPU is free. */
 static void stop_again_and_again(void)
 {
     start();
     run_until_stopped();
-    for (int round = 0; round < STOPS || !counter(recalled_requests); round++) {
+    for (int round = 0; round < STOPS || (target_polls && !counter(recalled_requests)); round++) {
         resume(target);
         run_until_stopped();
     }
@@ -257,6 +257,38 @@ static void nobody_polls(void)
     finish();
 }
 
+/* For less time than the watchdog takes. */
+static bool stays_unplaced(void)
+{
+    double until = seconds_on(CLOCK_MONOTONIC) + 30e-6;
+
+    while (common->target.latest != latest)
+        if (seconds_on(CLOCK_MONOTONIC) > until)
+            return true;
+    return false;
+}
+
+/* Requests that wait in the ring are not flushed, to land at some later time. */
+static void the_qp_ends_first(void)
+{
+    target_polls = true;
+    start();
+    run_until_stopped();
+    /* Until a full queue has gone unanswered for a while: those requests are in the ring. */
+    for (bool is_stuck = false; !is_stuck;) {
+        resume(target);
+        for (int i = 1; !is_stuck && (i % 200 || !has_stopped()); i++) {
+            finish_requests();
+            for (int j = 0; j < QUEUE_DEPTH / 2; j++)
+                step();
+            is_stuck = stays_unplaced();
+        }
+    }
+    REQUIRE(!move_to(&end, IBV_QPS_ERR, 0) && common->target.latest == latest);
+    REQUIRE(waitpid(target.pid, NULL, WUNTRACED) == target.pid);
+    finish();
+}
+
 /* Its recalled packets are still in the ring when their PSNs come round again. */
 static void a_long_stop(void)
 {
@@ -291,13 +323,10 @@ static void a_long_stop(void)
 int main(int argc, char **argv)
 {
     static const struct named_case cases[] = {
-        CASE(writes_to_a_poller),
-        CASE(writes_to_a_sleeper),
-        CASE(a_mix_to_a_poller),
-        CASE(a_mix_to_a_sleeper),
-        CASE(nobody_polls),
-        CASE(a_long_stop),
-        {0},
+        CASE(writes_to_a_poller), CASE(writes_to_a_sleeper),
+        CASE(a_mix_to_a_poller),  CASE(a_mix_to_a_sleeper),
+        CASE(nobody_polls),       CASE(the_qp_ends_first),
+        CASE(a_long_stop),        {0},
     };
 
     run_named_case(argc, argv, cases);

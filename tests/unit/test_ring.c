@@ -112,7 +112,7 @@ static void read_payload(void *context, const struct wire_packet *packet,
     (void)envelope;
     if (!packet) {
         seen.malformed++;
-    } else if (!packet->reference) {
+    } else if (!packet->reference && packet->length) {
         assert_in_range(packet->length, 0, RING_MAX_BURST);
         memcpy(pattern, packet->payload, packet->length); /* AddressSanitizer watches this */
     }
