@@ -66,8 +66,9 @@ int adapter_add_shard(struct adapter *adapter, struct shard **shard)
     adapter->shards[adapter->shard_count] = *shard;
 
     /* The first shard's lock is the caller's. */
-    struct favoured_lock *lock =
-        adapter->shard_count ? &adapter->config.locks[adapter->shard_count] : NULL;
+    struct favoured_lock *lock = adapter->shard_count && adapter->config.locks
+                                     ? &adapter->config.locks[adapter->shard_count]
+                                     : NULL;
 
     if (lock)
         favoured_lock_acquire(lock);

@@ -18,7 +18,7 @@ BUGS = {
         "responder.c", "reply_again(qp, packet);",
         "execute_read_or_atomic(qp, packet, qp->shared->pd, &expected);"),
     "a late duplicate READ breaks the responder": (
-        "replies.c", "!(responder->never_answered & 1U << slot)", "false"),
+        "replies.c", "if (!(responder->never_answered & 1U << slot))", "if (false)"),
     "a broken UC message is continued": (
         "responder.c", "return traits & WIRE_IS_FIRST;",
         "qp->responder.message = traits & WIRE_IS_SEND;\nreturn true;"),
@@ -37,8 +37,8 @@ BUGS = {
         "return (predicted_is_streaming(qp) || hca_qp_state(qp) == HCA_SQD) &&"),
     "a predicted ACK leaves the retry timer running": (
         "predicted_arrival.c", "completer_after_progress(qp);", ""),
-    "a recalled packet is executed": (
-        "delegation.c", "unlikely(*sequence & SEQUENCE_RECALLED)", "false"),
+    "a target goes on dropping after a recall": (
+        "delegation.c", "atomic_fetch_and(&qp->shared->sequence, ~SEQUENCE_RECALLED);", ";"),
     "an executed READ completes without its data": (
         "delegation.c", "!direct_read_again(qp, send)", "false"),
 }

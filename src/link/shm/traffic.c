@@ -99,13 +99,11 @@ int peer_send_in_flow(struct link_flow *flow, const struct wire_path *path,
 ALWAYS_INLINE bool shm_send_small(struct link_flow *flow, const struct wire_packet *packet,
                                   const void *payload)
 {
-    struct shm_peer *peer = peer_of_flow(flow);
-
     if (unlikely(flow->send != peer_send_in_flow ||
-                 !ring_send_small(&peer->out, packet, flow->target, payload)))
+                 !ring_send_small(&peer_of_flow(flow)->out, packet, flow->target, payload)))
         return false;
     mark_request(flow, packet);
-    note_sent(peer, packet);
+    note_sent(peer_of_flow(flow), packet);
     return true;
 }
 
