@@ -629,6 +629,7 @@ static void forks(void)
 {
     connect_own_to_selves();
     start_streams();
+    await_messages(1); /* a thread that is starting may hold a sanitizer's locks */
     for (int i = 0; i < 3; i++)
         reap(spawn(start_afresh));
     await_messages(10);
