@@ -46,7 +46,7 @@ ROWS = [
         ucx("tag_bw", MIB, 3000, "posix,self"), 1.0),
     Row("event-lat", Unit.LATENCY, perftest("ib_send_lat -e", 8, 10_000),
         baseline("eventfd", 10_000), 2.5),
-    *(Row(f"{operation}-rate", Unit.RATE, perftest(f"ib_{operation}_bw", 8, 200_000),
+    *(Row(f"{operation}-rate", Unit.RATE, perftest(f"ib_{operation}_bw", 8, 1_000_000),
           ucx("tag_bw", 8, 1_000_000), goal)
       for operation, goal in (("write", 1.0), ("read", 0.5), ("atomic", 0.5))),
     *(Row(f"{operation}-lat", Unit.LATENCY, perftest(f"ib_{operation}_lat", 8, 50_000),
