@@ -29,8 +29,7 @@
 
 static void set_one(const struct watchdog_timer *timer, uint64_t fires_at)
 {
-    struct itimerspec setting = {
-        .it_value = {(time_t)(fires_at / SECOND), (long)(fires_at % SECOND)}};
+    struct itimerspec setting = {.it_value = timespec_of(fires_at)};
     int saved_errno = errno;
 
     if (descriptor_is_kept(timer->watch.fd))

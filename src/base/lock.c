@@ -1,5 +1,7 @@
 #include "base/lock.h"
 
+#include "base/clock.h"
+
 #include <errno.h>
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -8,11 +10,6 @@
 
 /* The lock is mostly held for well under a microsecond. */
 enum { SPINS = 200 };
-
-static struct timespec timespec_of(uint64_t time)
-{
-    return (struct timespec){(time_t)(time / SECOND), (long)(time % SECOND)};
-}
 
 /* Returns false if the deadline has passed. */
 static bool futex(struct lock *lock, int operation, unsigned value, uint64_t deadline)

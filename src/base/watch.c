@@ -1,5 +1,6 @@
 #include "base/watch.h"
 
+#include "base/clock.h"
 #include "base/descriptor.h"
 #include "base/portable.h"
 
@@ -52,7 +53,7 @@ void watch_writing(struct watch_set *set, struct watch *watch, bool is_wanted)
 int watch_wait(const struct watch_set *set, struct watch_batch *batch, uint64_t timeout)
 {
     static atomic_bool lacks_pwait2; /* before Linux 5.11, or under an old seccomp filter */
-    struct timespec precise = {(time_t)(timeout / SECOND), (long)(timeout % SECOND)};
+    struct timespec precise = timespec_of(timeout);
 
     if (!lacks_pwait2) {
         batch->count = (int)syscall(SYS_epoll_pwait2, set->epoll, batch->events, WATCH_BATCH,

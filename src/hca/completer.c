@@ -171,9 +171,9 @@ void completer_acknowledge_part(struct hca_qp *qp, const struct hca_send *send, 
     }
     if (psn_distance(requester->oldest_psn, requester->unacked_psn) >= send_psn_count(qp, send))
         completer_finish_oldest(qp, send);
+    /* This skips ahead: the ACK covers packets that a retry has not resent. */
     if (overtakes)
-        completer_go_back(
-            qp); /* this skips ahead: the ACK covers packets that a retry has not resent */
+        completer_go_back(qp);
 }
 
 ALWAYS_INLINE void completer_after_progress(struct hca_qp *qp)

@@ -20,7 +20,7 @@
 /* Whether the target executes a request of this kind only after an atomic change of the word. */
 static inline bool is_delegable(const struct hca_qp *qp, bool is_write_or_read, uint32_t length)
 {
-    return is_write_or_read && qp->type == HCA_RC && length - 1 < qp_attributes(qp)->mtu;
+    return is_write_or_read && qp->type == HCA_RC && fills_one_packet(qp, length);
 }
 
 /* The requester's side. These are for a request that may be copied directly, and is next. */

@@ -153,6 +153,12 @@ static inline bool send_is_one_sided(const struct hca_send *send)
     return send_is_one_sided_copy(send) || send_is_read_or_atomic(send);
 }
 
+/* Whether so many bytes are the payload of one packet that is not empty. */
+static ALWAYS_INLINE bool fills_one_packet(const struct hca_qp *qp, uint32_t length)
+{
+    return length - 1 < qp_attributes(qp)->mtu;
+}
+
 /* How many PSNs a request that goes on the wire takes. */
 static inline uint32_t send_psn_count(const struct hca_qp *qp, const struct hca_send *send)
 {

@@ -10,7 +10,7 @@ static ALWAYS_INLINE bool take_send(struct hca_qp *qp, const struct wire_packet 
     bool has_immediate = wire_traits[packet->opcode] & WIRE_HAS_IMMEDIATE;
     uint32_t length = packet->length;
     const struct hca_receive *receive =
-        likely(length - 1 < qp_attributes(qp)->mtu) ? qp_claim_receive(qp) : NULL;
+        likely(fills_one_packet(qp, length)) ? qp_claim_receive(qp) : NULL;
 
     if (unlikely(!receive))
         return false;
@@ -47,8 +47,7 @@ static ALWAYS_INLINE uint8_t *find_target(struct hca_qp *qp, const struct wire_p
                               right,        packet->address, length};
     struct hca_diagnosis unwanted;
 
-    if (unlikely(length - 1 >= qp_attributes(qp)->mtu ||
-                 !hca_permits(qp->shared, right, &unwanted)))
+    if (unlikely(!fills_one_packet(qp, length) || !hca_permits(qp->shared, right, &unwanted)))
         return NULL;
     return predicted_bytes(qp, &use, &qp->receive_key_slot);
 }
@@ -169,12 +168,12 @@ static ALWAYS_INLINE bool take_response(struct hca_qp *qp, const struct wire_pac
     uint32_t length = is_atomic ? sizeof(original) : packet->length;
     const struct hca_send *send = qp_send_at(qp, requester->oldest);
 
-    if (unlikely(
-            !send || packet->psn != requester->unacked_psn || packet->psn == requester->fresh_psn ||
-            !requester->reads_in_flight || length != send->length ||
-            length - 1 >= qp_attributes(qp)->mtu || send->inline_data ||
-            (is_atomic ? send->operation != HCA_FETCH_ADD && send->operation != HCA_COMPARE_SWAP
-                       : send->operation != HCA_READ)))
+    if (unlikely(!send || packet->psn != requester->unacked_psn ||
+                 packet->psn == requester->fresh_psn || !requester->reads_in_flight ||
+                 length != send->length || !fills_one_packet(qp, length) || send->inline_data ||
+                 (is_atomic
+                      ? send->operation != HCA_FETCH_ADD && send->operation != HCA_COMPARE_SWAP
+                      : send->operation != HCA_READ)))
         return false;
 
     uint8_t *to = predicted_local_bytes(qp, send->sges, send->sge_count, length, qp->shared->pd,

@@ -5,7 +5,7 @@
 
 static ALWAYS_INLINE bool is_predictable(const struct hca_qp *qp, const struct hca_send *send)
 {
-    return predicted_is_streaming(qp) && send->length - 1 < qp_attributes(qp)->mtu &&
+    return predicted_is_streaming(qp) && fills_one_packet(qp, send->length) &&
            !(send->flags & ~(HCA_SIGNALED | HCA_SOLICITED | HCA_WITH_IMMEDIATE)) &&
            psn_distance(qp->requester.unacked_psn, qp->requester.next_psn) < MAX_PSNS_OUTSTANDING;
 }

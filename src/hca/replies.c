@@ -213,7 +213,7 @@ static ALWAYS_INLINE int send_short_response(struct hca_qp *qp, unsigned slot, u
         begin_reply(qp, &packet, WIRE_RC | WIRE_ATOMIC_ACK, response->psn);
         packet.original = response->address;
         error = qp_transmit_single(qp, &packet, NULL);
-    } else if (response->length - 1 < qp_attributes(qp)->mtu &&
+    } else if (fills_one_packet(qp, response->length) &&
                (bytes = predicted_bytes(qp, &use, &qp->receive_key_slot))) {
         begin_reply(qp, &packet, WIRE_RC | WIRE_READ_RESPONSE_ONLY, response->psn);
         packet.length = response->length;

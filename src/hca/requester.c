@@ -334,8 +334,7 @@ static enum step send_packet(struct hca_qp *qp, const struct hca_send *send, uin
 {
     if (psns_outstanding(qp) >= window(qp) || (qp->route->congestion && waits_for_window(qp)))
         return STEP_WAIT;
-    qp->hca->has_sent_one_sided |=
-        send_is_one_sided(send) && send->length - 1 < qp_attributes(qp)->mtu;
+    qp->hca->has_sent_one_sided |= send_is_one_sided(send) && fills_one_packet(qp, send->length);
     if (send_is_read_or_atomic(send))
         return send_read_or_atomic(qp, send, offset);
     return send_data(qp, send, offset, budget);

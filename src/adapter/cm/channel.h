@@ -57,7 +57,6 @@ void cm_channels_after_fork(void);
  * src/preload calls it. The linker joins the two, so it works before any constructor has run.
  */
 extern const struct cm_abi {
-    struct shard *(*open_shard)(
-        void); /* takes the first shard's lock; NULL with errno on failure */
+    struct shard *(*open_shard)(void); /* enters the first shard; NULL with errno on failure */
     int (*execute)(struct cm_channel *channel, const void *bytes, size_t size);
 } cm_abi;
