@@ -326,6 +326,28 @@ static void a_group_has_members_on_every_shard(void **state)
     }
 }
 
+static void a_move_to_no_member_is_ignored(void **state)
+{
+    (void)state;
+    create(&ends[0], HCA_RC);
+    shard_enter_all(ends[0].shard);
+
+    struct shm_peer *peer = shm_peer_of_member(&ends[1].shard->shm, ends[0].shard->member.number);
+    _Atomic struct qp_move *move = &adapter->tables->qp_moves[ends[0].qp.place];
+    uint32_t qpn = ends[0].qp.hca.shared->qpn;
+
+    assert_non_null(peer->base.tables);
+    adapter->tables->moves = 1;
+    *move = (struct qp_move){1, FABRIC_MAX_MEMBERS - 1};
+    assert_int_equal(shm_sender_of(peer, qpn), FABRIC_MAX_MEMBERS - 1);
+    *move = (struct qp_move){1, FABRIC_MAX_MEMBERS};
+    assert_int_equal(shm_sender_of(peer, qpn), peer->base.member);
+    *move = (struct qp_move){0};
+    adapter->tables->moves = 0;
+    shard_leave(ends[0].shard);
+    destroy(&ends[0]);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -334,6 +356,7 @@ int main(void)
         cmocka_unit_test(idle_rings_are_parked_until_a_packet_comes),
         cmocka_unit_test(a_key_that_one_shard_destroys_is_gone_for_all),
         cmocka_unit_test(a_group_has_members_on_every_shard),
+        cmocka_unit_test(a_move_to_no_member_is_ignored),
     };
 
     return cmocka_run_group_tests(tests, start_adapter, remove_fabric);

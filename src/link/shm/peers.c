@@ -69,8 +69,10 @@ struct qp_move shm_peer_move(const struct shm_peer *peer, uint32_t qpn)
 {
     struct tables *tables = peer->base.tables;
     int place = tables && tables->moves ? place_of_number(tables, qpn) : -1;
+    struct qp_move move = place >= 0 ? atomic_load(&tables->qp_moves[place]) : (struct qp_move){0};
 
-    return place >= 0 ? atomic_load(&tables->qp_moves[place]) : (struct qp_move){0};
+    /* The peer wrote the number, and callers index with it. */
+    return move.member < FABRIC_MAX_MEMBERS ? move : (struct qp_move){0};
 }
 
 /* Takes a peer off its list, and puts it on another unless that is NULL. */
