@@ -120,11 +120,13 @@ int adapter_create(const struct adapter_config *config, struct adapter **result)
 
     int error = config->joins_fabric ? fabric_open(&adapter->fabric, config->settings) : 0;
 
-    if (error || (error = create_tables(adapter)) || (error = adapter_add_shard(adapter, &first)))
+    if (error || (error = create_tables(adapter)) || (error = adapter_add_shard(adapter, &first))) {
         free_adapter(adapter);
-    else
-        *result = adapter;
-    return error;
+        return error;
+    }
+    adapter_follow_subnet(adapter);
+    *result = adapter;
+    return 0;
 }
 
 void adapter_destroy(struct adapter *adapter)
@@ -140,7 +142,7 @@ void adapter_port_changed(struct adapter *adapter, const struct port *port, bool
 {
     struct shard *first = adapter->shards[0];
 
-    /* The fabric's counters are sums, so only its first member counts what all of them see. */
+    /* A node's counters are sums, so only its first member counts what all of them see. */
     if (!port->is_up &&
         (!is_news_to_all || adapter->config.is_card || member_is_first(&first->member)))
         first->hca.counters[port->index].link_downed++;

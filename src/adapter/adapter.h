@@ -27,7 +27,7 @@
 #include "adapter/shard.h"
 #include "mad/gsi.h"
 #include "memory/page_file.h"
-#include "port/devices.h"
+#include "node/devices.h"
 
 /* A face's hold on an XRC receive QP, which any process may have open, and so no face embeds. */
 struct xrc_handle {
@@ -41,7 +41,7 @@ struct adapter_face {
 
     /* The rest are needed only by a face that has the feature. */
 
-    void (*gids_changed)(unsigned device);
+    void (*port_event)(struct adapter *adapter, const struct port *port, enum port_event event);
     void (*posted)(struct shard_qp *qp); /* runs at the start of shard_post() */
     void (*stale_region)(uint32_t key);  /* takes the place of the line in the log */
     void (*xrc_event)(struct xrc_handle *handle, enum hca_event event);
@@ -120,7 +120,8 @@ struct adapter {
     struct page_file pages;                      /* for --zero-copy; otherwise its fd is -1 */
     struct intervals shared_pages, shared_slots; /* of the regions that are on it */
 
-    struct watch interface; /* for the kernel's news of addresses */
+    unsigned subnet_changes; /* the subnet's count, when we last followed it */
+    struct watch interface;  /* for the kernel's news of addresses */
     struct gsi gsi;
     struct shard_qp management_qps[MAX_DEVICES];
 
@@ -214,6 +215,18 @@ int interface_watch(struct adapter *adapter);
 void interface_follow(struct adapter *adapter); /* looks at it now */
 void interface_tell_network(struct shard *shard);
 
+/* subnet.c: for InfiniBand. */
+
+/* Takes in the subnet's changes, if there are any, and raises their events. Needs the first shard.
+ */
+void adapter_follow_subnet(struct adapter *adapter);
+
+/* That does this for all QPs whose numbers the adapter has picked. */
+void shard_qp_follow_subnet(struct shard_qp *qp);
+
+/* The port that a unicast packet is for, or NULL: see port_takes(). */
+const struct port *adapter_port_taking(const struct adapter *adapter, struct wire_path *arrival);
+
 /* key_slots.c */
 
 /* A key entry, not yet valid, with `kind` and a fresh `key`; NULL if there is none left. */
@@ -283,6 +296,9 @@ void adapter_end_intrusion(uint32_t taken);
 
 /* Whether a card of this process's fabric has the address. Needs no lock. */
 bool process_sees_card(const struct wire_gid *gid);
+
+/* Whether a node of this process's fabric has shown the address. Needs no lock. */
+bool process_sees_node(const struct wire_gid *gid);
 
 /* xrc/: an SRQ's number leads to its shard, as a QP's does. */
 

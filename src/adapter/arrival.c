@@ -45,20 +45,32 @@ static void end_visit(const struct shard *home, struct shard_qp *qp)
         shard_leave(shard_of_qp(qp));
 }
 
+/* Fills in the port and the GID index. Returns false, with the first port, if we have no such. */
+static bool find_port(const struct shard *shard, struct wire_path *arrival)
+{
+    arrival->port = arrival->gid_index = 0;
+    if (shard->adapter->fabric.residence.subnet)
+        return adapter_port_taking(shard->adapter, arrival);
+
+    const struct device *device = device_with_gid(&arrival->local);
+    int gid_index = device ? port_find_gid(&device->port, &arrival->local, arrival->protocol) : 0;
+
+    arrival->port = device ? device->port.index : 0;
+    arrival->gid_index = MAX(gid_index, 0);
+    return device;
+}
+
 static void deliver_by_path(struct shard *shard, const struct wire_packet *packet,
                             const struct wire_path *path, int member)
 {
-    if (wire_gid_is_multicast(&path->local)) {
+    if (wire_path_arrives_at_group(path)) {
         multicast_deliver(shard, packet, path);
         return;
     }
 
-    const struct device *device = device_with_gid(&path->local);
     struct wire_path arrival = *path;
-    int gid_index = device ? port_find_gid(&device->port, &path->local, path->roce_version) : 0;
+    bool is_for_us = find_port(shard, &arrival);
 
-    arrival.port = device ? device->port.index : 0;
-    arrival.gid_index = MAX(gid_index, 0);
     arrival.member = member + 1;
     if (packet->dest_qpn == WIRE_GSI_QPN) {
         deliver_management(shard, packet, &arrival);
@@ -68,7 +80,7 @@ static void deliver_by_path(struct shard *shard, const struct wire_packet *packe
     struct shard_qp *qp =
         shard_qp_find(shard, packet->dest_qpn) ?: visit_moved(shard, packet->dest_qpn);
 
-    if (!qp || !device || qp->hca.shared->attributes.port != arrival.port)
+    if (!qp || !is_for_us || qp->hca.shared->attributes.port != arrival.port)
         shard->hca.counters[arrival.port].no_receiver++;
     else if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
         xrc_receive(qp, packet, &arrival);
@@ -77,13 +89,15 @@ static void deliver_by_path(struct shard *shard, const struct wire_packet *packe
     end_visit(shard, qp);
 }
 
-static OUT_OF_LINE bool is_another_gid_of(const struct shard_qp *qp, uint16_t target)
+static OUT_OF_LINE bool is_another_address_of(const struct shard_qp *qp, uint16_t target)
 {
     const struct port *port =
         shard_of_qp(qp)->adapter->config.ports[qp->hca.shared->attributes.port];
 
+    if (port->subnet)
+        return subnet_port_has_lid(port_record(port), target);
     for (unsigned index = 0; index < port->gid_count; index++)
-        if (port->gids[index].roce_version && route_gid_hash(&port->gids[index].gid) == target)
+        if (port->gids[index].protocol && route_gid_hash(&port->gids[index].gid) == target)
             return true;
     return false;
 }
@@ -114,7 +128,7 @@ static bool may_come_from(const struct shard_qp *qp, struct link_peer *peer)
 static ALWAYS_INLINE void deliver_to(struct shard_qp *qp, struct route *route,
                                      const struct wire_packet *packet, uint16_t target)
 {
-    if (unlikely(target != qp->local_hash && !is_another_gid_of(qp, target)))
+    if (unlikely(target != qp->local_hash && !is_another_address_of(qp, target)))
         route->shard->hca.counters->no_receiver++;
     else if (unlikely(!may_come_from(qp, route->peer)))
         qp->hca.counters->wrong_source++;
@@ -182,7 +196,9 @@ static OUT_OF_LINE void deliver_any(struct link_peer *peer, const struct wire_pa
     struct shard *shard = peer->route->shard;
     const struct wire_path *path = envelope->path;
 
-    if (!packet) {
+    /* A path of the other link layer would be taken for addresses that it does not have. */
+    if (!packet || (path && (path->protocol == WIRE_INFINIBAND) !=
+                                !!shard->adapter->fabric.residence.subnet)) {
         shard->hca.counters->port_rcv_errors++;
         return;
     }

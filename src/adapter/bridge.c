@@ -282,7 +282,7 @@ int bridge_open(struct shard *shard, struct link **link)
 
     if (!process_devices(NULL))
         return -errno;
-    shard->member.fabric->header->has_had_card = true;
+    shard->member.fabric->residence.table->has_had_card = true;
 
     int token = shard->shm.link.ops->join(&shard->shm.link, &shm_all_cards);
     struct bridge *bridge = token < 0 ? NULL : calloc(1, sizeof(*bridge));

@@ -20,6 +20,19 @@ static bool is_for_device(const struct fault_rule *rule, unsigned device)
     return !rule->device || rule->device == device + 1;
 }
 
+static bool is_node_of(const struct shard *shard, int member, const char *name)
+{
+    const struct node_table *table = shard->adapter->fabric.residence.table;
+
+    return table && member >= 0 &&
+           strncmp(table->nodes[nodes_of_member(table, member)].name, name, NODE_NAME_SIZE) == 0;
+}
+
+static bool is_for_our_node(const struct shard *shard, const struct fault_rule *rule)
+{
+    return !*rule->node || is_node_of(shard, shard->member.number, rule->node);
+}
+
 static void set_ports(struct shard *shard, const struct fault_rule *rule, bool is_up)
 {
     const struct adapter_config *config = &shard->adapter->config;
@@ -135,8 +148,11 @@ static bool is_at(const struct fault_rule *rule, const struct wire_gid *end)
 }
 
 static bool is_across(const struct shard *shard, const struct fault_rule *rule,
-                      const struct wire_path *path, pid_t other)
+                      const struct wire_path *path, const struct link_peer *peer)
 {
+    if (*rule->side_node)
+        return is_node_of(shard, shard->member.number, rule->side_node) !=
+               is_node_of(shard, peer ? peer->member : -1, rule->side_node);
     if (!wire_gid_is_zero(&rule->side_address)) {
         bool is_inside = is_at(rule, &path->local);
 
@@ -148,25 +164,79 @@ static bool is_across(const struct shard *shard, const struct fault_rule *rule,
             return false;
     }
 
+    /* Another host is 0, and a member in another pid namespace is no process that we know. */
+    pid_t other = peer && peer->member >= 0 ? peer->process ?: -1 : 0;
     pid_t self = getpid(), side = (pid_t)rule->side_process ?: self;
 
     return (self == side) != (other == side);
 }
 
-bool faults_cut_off(const struct injection *injection, const struct wire_path *path, pid_t process)
+bool faults_cut_off(const struct injection *injection, const struct wire_path *path,
+                    const struct link_peer *peer)
 {
     const struct fault_rules *rules = &injection->injector.rules;
 
     for (const struct fault_rule *rule = rules->rules; rule < rules->rules + rules->count; rule++)
-        if (rule->kind == FAULT_PARTITION && is_across(injection->shard, rule, path, process))
+        if (rule->kind == FAULT_PARTITION && is_across(injection->shard, rule, path, peer))
             return true;
     return injection->shard->adapter->config.ports[path->port]->is_disabled;
+}
+
+bool faults_cut_off_node(const struct shard *shard, unsigned node)
+{
+    const struct residence *residence = &shard->adapter->fabric.residence;
+    const struct fault_rules *rules = shard->injection ? &shard->injection->injector.rules : NULL;
+
+    for (unsigned i = 0; rules && node != residence->node && i < rules->count; i++) {
+        const char *name = rules->rules[i].side_node;
+        int side = *name ? nodes_with_name(residence->table, name) : -ENOENT;
+
+        if (side == (int)node || side == (int)residence->node)
+            return true;
+    }
+    return false;
 }
 
 bool fault_suits_card(const struct fault_rule *rule)
 {
     return rule->kind != FAULT_FAIL && rule->operation != FAULT_ON_CM &&
            (rule->kind < FAULT_CQ_FATAL || rule->kind > FAULT_DEVICE_FATAL);
+}
+
+/* With a node, forgets only the rules that name it. */
+static void clear(struct injection *injection, const struct fault_rule *command)
+{
+    struct fault_rules *rules = &injection->injector.rules;
+    unsigned kept = 0;
+
+    for (unsigned i = 0; *command->node && i < rules->count; i++)
+        if (strcmp(rules->rules[i].node, command->node) != 0 &&
+            strcmp(rules->rules[i].side_node, command->node) != 0)
+            rules->rules[kept++] = rules->rules[i];
+    rules->count = kept;
+    if (is_for_our_node(injection->shard, command))
+        set_ports(injection->shard, command, true);
+}
+
+/* An address stands for its node if that is named, or if packets do not carry IP addresses. */
+static void settle_side(const struct shard *shard, struct fault_rule *rule)
+{
+    const struct residence *residence = &shard->adapter->fabric.residence;
+    unsigned ignored;
+
+    if (wire_gid_is_zero(&rule->side_address))
+        return;
+
+    int node = residence->table
+                   ? nodes_with_named_address(residence->table, &rule->side_address, &ignored)
+                   : -ENOENT;
+    const struct device *side = cm_device_of(&rule->side_address);
+
+    if (node < 0 && residence->subnet)
+        node = nodes_with_address(residence->table, &rule->side_address);
+    if (node >= 0)
+        nodes_name(residence->table, node, rule->side_node);
+    rule->side_device = side ? side->port.index + 1 : 0;
 }
 
 static void adopt(struct injection *injection, struct fault_rule rule, enum origin origin)
@@ -176,12 +246,12 @@ static void adopt(struct injection *injection, struct fault_rule rule, enum orig
     bool is_fatal = rule.kind >= FAULT_QP_FATAL && rule.kind <= FAULT_DEVICE_FATAL;
 
     if ((rule.process && (pid_t)rule.process != getpid()) ||
+        (rule.kind != FAULT_CLEAR && !is_for_our_node(shard, &rule)) ||
         (is_fatal && !rule.nth && origin == FROM_BEFORE_JOINING) ||
         (shard->adapter->config.is_card && !fault_suits_card(&rule)))
         return;
     if (rule.kind == FAULT_CLEAR) {
-        rules->count = 0;
-        set_ports(shard, &rule, true);
+        clear(injection, &rule);
     } else if (fault_is_event(rule.kind) && !rule.nth && (origin == FROM_COMMAND || !is_fatal)) {
         raise_event(shard, &rule, rule.qpn);
     } else if (rules->count == FAULT_MAX_RULES) {
@@ -189,10 +259,7 @@ static void adopt(struct injection *injection, struct fault_rule rule, enum orig
                   "makes room",
                   FAULT_MAX_RULES);
     } else {
-        const struct device *side =
-            wire_gid_is_zero(&rule.side_address) ? NULL : cm_device_of(&rule.side_address);
-
-        rule.side_device = side ? side->port.index + 1 : 0;
+        settle_side(shard, &rule);
         rules->rules[rules->count++] = rule;
         faults_touch_calls |= rule.kind == FAULT_FAIL;
         shards_held_for_each (held, shard) {
@@ -244,9 +311,7 @@ static void read_rule_file(struct shard *shard, enum origin origin)
 
 void faults_catch_up(struct shard *shard)
 {
-    /* The command knocks at every shard. */
-    if (!shard->index)
-        read_rule_file(shard, FROM_COMMAND);
+    read_rule_file(shard, FROM_COMMAND);
 }
 
 int faults_init(struct shard *shard)

@@ -8,12 +8,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-/* As faults_cut_off() wants it. A member in another pid namespace is no process that we know. */
-static pid_t process_of(const struct link_peer *peer)
-{
-    return peer && peer->member >= 0 ? peer->process ?: -1 : 0;
-}
-
 static uint16_t generation_of(const struct hca_qp *qp)
 {
     return sequence_generation(sequence_load(qp->shared));
@@ -40,12 +34,12 @@ static const struct link_peer *destination_of(struct shard_qp *qp, const struct 
         return qp->flow.peer;
     if (qp->hca.shared->qpn == WIRE_GSI_QPN)
         peer = shm_peer_of_member(&shard->shm, path->member - 1);
-    else if (wire_gid_is_multicast(&path->remote))
+    else if (wire_path_is_to_group(path))
         peer = shm_peer_of_member(&shard->shm, shard->member.number);
-    else if (device_with_gid(&path->remote))
+    else if (route_card_on(shard, path) >= 0)
+        peer = shm_peer_of_member(&shard->shm, route_card_on(shard, path));
+    else if (device_with_gid(&path->remote) || !route_is_by_network(shard, path))
         peer = shm_peer_of_number(&shard->shm, packet->dest_qpn);
-    else
-        peer = shm_peer_of_member(&shard->shm, route_card_at(shard, &path->remote));
     return peer ? &peer->base : NULL;
 }
 
@@ -64,10 +58,10 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
     /* A card's QPs have no flows, so only the address tells that a packet stays in the card. */
     const struct adapter_config *config = &shard->adapter->config;
     bool stays_here =
-        config->is_card && port_find_gid(config->ports[0], &path->remote, path->roce_version) >= 0;
+        config->is_card && port_find_gid(config->ports[0], &path->remote, path->protocol) >= 0;
+    struct link_peer self = {.member = shard->member.number, .process = stays_here ? getpid() : 0};
 
-    if (faults_cut_off(injection, path,
-                       stays_here ? getpid() : process_of(destination_of(qp, path, packet)))) {
+    if (faults_cut_off(injection, path, stays_here ? &self : destination_of(qp, path, packet))) {
         outbound.counters->injected_faults++;
         return 0;
     }
@@ -82,7 +76,7 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
 /* A sender that writes to the same file has recorded it already. One at our address is taken to. */
 static bool is_recorded(const struct link_peer *peer, const struct wire_path *path)
 {
-    if (!process_of(peer))
+    if (!peer || peer->member < 0)
         return device_with_gid(&path->remote);
     return shm_shares_capture(shm_peer_of(peer));
 }
@@ -101,13 +95,15 @@ bool injection_admits(struct injection *injection, const struct link_peer *peer,
         shard->adapter->config.is_card ? NULL : device_with_gid(&path.local);
 
     path.port = device ? device->port.index : 0;
+    if (path.protocol == WIRE_INFINIBAND)
+        adapter_port_taking(shard->adapter, &path);
     if (device && route_is_by_network(shard, &path) && route_card_at(shard, &path.remote) < 0)
         peer = NULL; /* it only passed the packet on */
-    if (faults_cut_off(injection, &path, process_of(peer))) {
+    if (faults_cut_off(injection, &path, peer)) {
         shard->hca.counters[path.port].injected_faults++;
         return false;
     }
-    if (injection->injector.capture >= 0 && path.roce_version && !is_recorded(peer, &path)) {
+    if (injection->injector.capture >= 0 && path.protocol && !is_recorded(peer, &path)) {
         struct iovec payload = {(void *)packet->payload, packet->length};
 
         path = wire_path_reverse(&path);
@@ -171,7 +167,7 @@ int injection_init(struct shard *shard)
         return -ENOMEM;
     if (*settings->pcap) {
         struct injection *injection = shard->injection;
-        int capture = capture_open(settings->pcap);
+        int capture = capture_open(settings->pcap, settings->link_layer);
 
         if (capture < 0)
             return capture;

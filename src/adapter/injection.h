@@ -44,5 +44,9 @@ int faults_init(struct shard *shard);
 /* Takes on the rules that `softhca fault` has added since. */
 void faults_catch_up(struct shard *shard);
 
-/* Whether a disabled port, or a partition, parts us from a process (0: another host). */
-bool faults_cut_off(const struct injection *injection, const struct wire_path *path, pid_t process);
+/* Whether a disabled port, or a partition, parts us from a peer. NULL is another host. */
+bool faults_cut_off(const struct injection *injection, const struct wire_path *path,
+                    const struct link_peer *peer);
+
+/* Whether a partition parts our node from another, for what is executed in place of a packet. */
+bool faults_cut_off_node(const struct shard *shard, unsigned node);

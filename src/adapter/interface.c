@@ -28,8 +28,10 @@ void interface_follow(struct adapter *adapter)
     if (device_follow_interface()) {
         for (unsigned i = 0; i < adapter->shard_count; i++)
             interface_tell_network(adapter->shards[i]);
-        adapter->config.face->gids_changed(port->index);
+        if (!port->subnet)
+            adapter->config.face->port_event(adapter, port, PORT_GIDS_CHANGED);
     }
+    device_publish_addresses(&adapter->fabric.residence);
     if (port->is_up != was_up)
         adapter_port_changed(adapter, port, true);
     adapter_narrow(adapter, was_widened);
@@ -54,9 +56,11 @@ int interface_watch(struct adapter *adapter)
     int fd =
         descriptor_keep(socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE));
 
+    device_publish_addresses(&adapter->fabric.residence);
     adapter->interface = (struct watch){fd, take_notices};
     if (fd < 0 || bind(fd, (struct sockaddr *)&notices, sizeof(notices)))
         return -errno;
     device_follow_interface();
+    device_publish_addresses(&adapter->fabric.residence);
     return watch_add(&adapter->shards[0]->owner.watches, &adapter->interface);
 }

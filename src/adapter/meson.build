@@ -29,6 +29,7 @@ adapter = static_library(
     'regions.c',
     'route.c',
     'shard.c',
+    'subnet.c',
     'thread.c',
     'thread_setup.c',
     'watchdog.c',
@@ -38,6 +39,6 @@ adapter = static_library(
     'zero_copy.c',
   ),
   dependencies: dependency('threads'),
-  link_with: [debug, link, mad, memory],
+  link_with: [debug, link, mad, memory, node],
   kwargs: layer,
 )

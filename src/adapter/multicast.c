@@ -6,6 +6,7 @@
 struct group {
     struct list node;
     struct wire_gid gid;
+    uint16_t mlid;
     int fabric_token, network_token;
     unsigned qp_count;
     struct shard_qp *qps[ADAPTER_MAX_GROUP_QPS];
@@ -16,12 +17,12 @@ static struct list *bucket_of(struct shard *shard, const struct wire_gid *gid)
     return &shard->groups[hash_bytes(gid, sizeof(*gid)) % GROUP_BUCKETS];
 }
 
-static struct group *find_group(struct shard *shard, const struct wire_gid *gid)
+static struct group *find_group(struct shard *shard, const struct wire_gid *gid, uint16_t mlid)
 {
     list_for_each (node, bucket_of(shard, gid)) {
         struct group *group = container_of(node, struct group, node);
 
-        if (wire_gid_equal(&group->gid, gid))
+        if (wire_gid_equal(&group->gid, gid) && group->mlid == mlid)
             return group;
     }
     return NULL;
@@ -38,7 +39,8 @@ static int join_links(struct shard *shard, struct group *group)
     return MIN(group->fabric_token, 0);
 }
 
-static int create_group(struct shard *shard, const struct wire_gid *gid, struct group **made)
+static int create_group(struct shard *shard, const struct wire_gid *gid, uint16_t mlid,
+                        struct group **made)
 {
     struct group *group =
         shard->group_count < shard->adapter->max_groups ? calloc(1, sizeof(*group)) : NULL;
@@ -46,6 +48,7 @@ static int create_group(struct shard *shard, const struct wire_gid *gid, struct 
     if (!group)
         return -ENOMEM;
     group->gid = *gid;
+    group->mlid = mlid;
 
     int error = join_links(shard, group);
 
@@ -79,14 +82,15 @@ static int place_in_group(const struct group *group, const struct shard_qp *qp)
     return -1;
 }
 
-int multicast_attach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *gid)
+int multicast_attach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *gid,
+                     uint16_t mlid)
 {
-    struct group *group = find_group(shard, gid);
+    struct group *group = find_group(shard, gid, mlid);
 
     if (place_in_group(group, qp) >= 0)
         return 0;
 
-    int error = group ? 0 : create_group(shard, gid, &group);
+    int error = group ? 0 : create_group(shard, gid, mlid, &group);
 
     if (error)
         return error;
@@ -97,9 +101,10 @@ int multicast_attach(struct shard *shard, struct shard_qp *qp, const struct wire
     return 0;
 }
 
-int multicast_detach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *gid)
+int multicast_detach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *gid,
+                     uint16_t mlid)
 {
-    struct group *group = find_group(shard, gid);
+    struct group *group = find_group(shard, gid, mlid);
     int place = place_in_group(group, qp);
 
     if (place < 0)
@@ -116,7 +121,8 @@ int multicast_detach(struct shard *shard, struct shard_qp *qp, const struct wire
 void multicast_deliver(struct shard *shard, const struct wire_packet *packet,
                        const struct wire_path *path)
 {
-    struct group *group = find_group(shard, &path->local);
+    bool is_infiniband = path->protocol == WIRE_INFINIBAND;
+    struct group *group = find_group(shard, &path->local, is_infiniband ? path->local_lid : 0);
 
     if (!group || packet->dest_qpn != WIRE_MULTICAST_QPN) {
         shard->hca.counters->no_receiver++;
@@ -124,8 +130,12 @@ void multicast_deliver(struct shard *shard, const struct wire_packet *packet,
     }
     for (unsigned i = 0; i < group->qp_count; i++) {
         struct port_counters *counters = group->qps[i]->hca.counters;
+        const struct port *port =
+            shard->adapter->config.ports[group->qps[i]->hca.shared->attributes.port];
         uint64_t before = counters->port_rcv_packets;
 
+        if (is_infiniband && !(port->subnet && port_hears_group(port, path)))
+            continue;
         hca_receive(&group->qps[i]->hca, packet, path, NULL);
         counters->multicast_rcv_packets += counters->port_rcv_packets - before;
     }

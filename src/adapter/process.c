@@ -149,6 +149,16 @@ bool process_sees_card(const struct wire_gid *gid)
     return false;
 }
 
+bool process_sees_node(const struct wire_gid *gid)
+{
+    struct adapter *adapter = running;
+    const struct node_table *table = adapter ? adapter->fabric.residence.table : NULL;
+    unsigned device;
+
+    return table && (nodes_with_address(table, gid) >= 0 ||
+                     nodes_with_named_address(table, gid, &device) >= 0);
+}
+
 __attribute__((destructor)) static void say_goodbye(void)
 {
     if (running_in != getpid())

@@ -46,6 +46,20 @@ bool route_create(struct link_peer *peer)
     return true;
 }
 
+/* If the other node's file cannot grow, what we copy there counts here. */
+static struct port_counters *counters_at(struct route *route)
+{
+    const struct member *self = &route->shard->member;
+    const struct residence *residence = &self->fabric->residence;
+    int member = route->peer->member, saved_errno = errno;
+
+    if (!route->foreign_counters && !residence_has_member(residence, member))
+        route->foreign_counters =
+            member_map_counters(self, nodes_of_member(residence->table, member));
+    errno = saved_errno;
+    return route->foreign_counters ?: route->shard->hca.counters;
+}
+
 void route_update(struct link_peer *peer)
 {
     struct route *route = peer->route;
@@ -59,6 +73,7 @@ void route_update(struct link_peer *peer)
         return;
     route->keys = (struct hca_key_table){peer->tables->keys, TABLES_MAX_KEYS, peer->tables->cipher,
                                          route->shard->hca.keys.kinds};
+    route->engine.peer_counters = counters_at(route);
     route->engine.peer_revocations = &peer->tables->revocations;
     route->engine.peer_polls =
         peer->tables->placing->start ? &shm_peer_of(peer)->status->is_leased : NULL;
@@ -82,6 +97,7 @@ void route_destroy(struct link_peer *peer)
         xrc_detach_proxies(shm_peer_of(peer));
     }
     hca_waitlist_end(&route->shard->hca, &route->waitlist);
+    counters_unmap(route->foreign_counters);
     free(route);
 }
 
@@ -119,16 +135,50 @@ int route_card_at(struct shard *shard, const struct wire_gid *gid)
     return card >= 0 && !device_with_gid(gid) ? card : -ENOENT;
 }
 
+static const struct port *port_of(const struct shard *shard, const struct wire_path *path)
+{
+    return shard->adapter->config.ports[path->port];
+}
+
+/* SUBNET_ARRIVES on RoCE. Sets `card` as route_card_on() would. */
+static enum subnet_verdict trace(struct shard *shard, const struct wire_path *path, int *card)
+{
+    const struct port *port = port_of(shard, path);
+    unsigned to = 0;
+
+    if (path->protocol != WIRE_INFINIBAND) {
+        *card = route_card_at(shard, &path->remote);
+        return SUBNET_ARRIVES;
+    }
+
+    enum subnet_verdict verdict = port_trace(port, path, &to);
+    unsigned member = port->subnet->links[to].card;
+
+    *card = member && member <= FABRIC_MAX_MEMBERS ? (int)member - 1 : -ENOENT;
+    return verdict;
+}
+
+int route_card_on(struct shard *shard, const struct wire_path *path)
+{
+    int card;
+
+    trace(shard, path, &card);
+    return card;
+}
+
 /*
- * Picks the link for a unicast path. For a card it points `*path` to a copy that names the member.
- * Otherwise, on shared memory, the QP number alone finds the process, and that checks the GID. So
- * containers that share a fabric reach each other, although each has addresses of its own.
+ * Picks the link for a unicast path, or NULL if the subnet does not deliver there. For a card it
+ * points `*path` to a copy that names the member. Otherwise, on shared memory, the QP number alone
+ * finds the process, and that checks the address. So nodes that share a fabric reach each other,
+ * although each has addresses of its own.
  */
 static struct link *choose_link(struct shard *shard, const struct wire_path **path,
                                 struct wire_path *copy)
 {
-    int card = route_card_at(shard, &(*path)->remote);
+    int card;
 
+    if (trace(shard, *path, &card))
+        return NULL;
     if (card < 0)
         return route_is_by_network(shard, *path) ? shard->network : &shard->shm.link;
     *copy = **path;
@@ -143,17 +193,44 @@ static int discard(struct shard *shard, const struct wire_path *path)
     return 0;
 }
 
+/* A reliable QP's failure is explained when its retries run out. */
+static int lost_in_subnet(struct shard_qp *qp, const struct wire_path *path)
+{
+    char text[200];
+
+    if (!hca_qp_is_reliable(&qp->hca) && !qp->has_explained_loss && log_enabled(LOG_ERRORS) &&
+        explain_subnet(port_of(shard_of_qp(qp), path), path, text, sizeof(text))) {
+        qp->has_explained_loss = true;
+        log_error("QP %#x: a message is lost: %s", qp->hca.shared->qpn, text);
+    }
+    return discard(shard_of_qp(qp), path);
+}
+
 static int unreachable(struct shard_qp *qp, const struct wire_path *path)
 {
     static atomic_bool has_said;
     char text[WIRE_GID_TEXT_SIZE];
 
-    if (!has_said && !device_with_gid(&path->remote) && !qp->ended_peer) {
+    if (path->protocol == WIRE_INFINIBAND)
+        return lost_in_subnet(qp, path);
+    if (!has_said && !device_with_gid(&path->remote) && !process_sees_node(&path->remote) &&
+        !qp->ended_peer) {
         has_said = true;
         log_error("QP %#x: %s is no address of this host; to reach other hosts, --net is needed",
                   qp->hca.shared->qpn, wire_gid_format(&path->remote, text));
     }
     return discard(shard_of_qp(qp), path);
+}
+
+static int send_to_group(struct shard_qp *qp, const struct wire_path *path,
+                         const struct wire_packet *packet, const struct iovec *pieces,
+                         unsigned count)
+{
+    if (path->protocol == WIRE_INFINIBAND &&
+        (port_state(port_of(shard_of_qp(qp), path)) != PORT_ACTIVE || !path->has_grh ||
+         !wire_gid_is_multicast(&path->remote)))
+        return lost_in_subnet(qp, path);
+    return multicast_send(shard_of_qp(qp), path, packet, pieces, count);
 }
 
 static int send_datagram(struct link_flow *flow, const struct wire_path *path,
@@ -163,11 +240,17 @@ static int send_datagram(struct link_flow *flow, const struct wire_path *path,
     struct shard *shard = shard_of_qp(qp_of_flow(flow));
     struct wire_path copy;
 
-    if (wire_gid_is_multicast(&path->remote))
-        return multicast_send(shard, path, packet, pieces, count);
+    /* The port's LID may have changed since the address handle was made. */
+    if (path->protocol == WIRE_INFINIBAND) {
+        copy = *path;
+        copy.local_lid = port_source_lid(port_of(shard, path), path->path_bits);
+        path = &copy;
+    }
+    if (wire_path_is_to_group(path))
+        return send_to_group(qp_of_flow(flow), path, packet, pieces, count);
 
     struct link *link = choose_link(shard, &path, &copy);
-    int error = link->ops->send(link, path, packet, pieces, count);
+    int error = link ? link->ops->send(link, path, packet, pieces, count) : -EHOSTUNREACH;
 
     if (likely(!error || error == -EAGAIN))
         return error;
@@ -181,7 +264,8 @@ int route_management_datagram(struct link_flow *flow, const struct wire_path *pa
 {
     struct shard *shard = shard_of_qp(qp_of_flow(flow));
     struct link *link = path->member ? &shard->shm.link : shard->network;
-    bool has_link = path->member || (!path->port && shard->network);
+    int card;
+    bool has_link = path->member ? !trace(shard, path, &card) : !path->port && shard->network;
     int error = has_link ? link->ops->send(link, path, packet, pieces, count) : -EHOSTUNREACH;
 
     shard->hca.counters[path->port].cm_sent_messages += !error;
@@ -262,17 +346,17 @@ void route_qp(struct shard_qp *qp)
     struct shard *shard = shard_of_qp(qp);
     const struct wire_path *path = &attributes_of(qp)->path;
     uint32_t peer_qpn = attributes_of(qp)->peer_qpn;
-    struct wire_path copy;
+    struct wire_path reverse = wire_path_reverse(path), copy;
 
     assert(qp->hca.type != HCA_UD);
     route_forget(qp);
     qp->generation = sequence_generation(sequence_load(qp->hca.shared));
     qp->may_hear_at_home = qp->place >= 0 && numbers_home(shard, qp->place) != shard;
-    qp->local_hash = route_gid_hash(&path->local);
-    qp->flow.target = route_gid_hash(&path->remote);
+    qp->local_hash = route_target(&reverse);
+    qp->flow.target = route_target(path);
 
     struct link *link = choose_link(shard, &path, &copy);
-    int error = link->ops->connect(link, &qp->flow, path, peer_qpn);
+    int error = link ? link->ops->connect(link, &qp->flow, path, peer_qpn) : -EHOSTUNREACH;
 
     if (error == -EAGAIN)
         qp->awaited_member = path->member ? path->member - 1
@@ -309,6 +393,20 @@ static struct shm_peer *find_member(struct shard_qp *qp)
                : NULL;
 }
 
+/* The link of the port that a process's QP is on; NULL on RoCE, or if that cannot be seen. */
+static const struct subnet_link *link_of_qp(struct shard *shard, const struct shm_peer *peer,
+                                            uint32_t qpn)
+{
+    const struct residence *residence = &shard->adapter->fabric.residence;
+    const struct hca_qp_shared *theirs = shm_peer_qp(peer, qpn);
+
+    return residence->subnet && theirs
+               ? subnet_link_of(residence->subnet,
+                                nodes_of_member(residence->table, peer->base.member),
+                                theirs->attributes.port)
+               : NULL;
+}
+
 const char *shard_explain_failure(struct shard *shard, struct shard_qp *qp, enum hca_status status,
                                   char *text, size_t size)
 {
@@ -330,7 +428,9 @@ const char *shard_explain_failure(struct shard *shard, struct shard_qp *qp, enum
         .is_mute = peer && !peer->base.tables,
         .is_card = is_card,
         .their_device = device ? device->port.index : -1,
-        .is_port_down = !shard->adapter->config.ports[attributes_of(qp)->port]->is_up,
+        .their_link = peer ? link_of_qp(shard, peer, attributes_of(qp)->peer_qpn) : NULL,
+        .is_at_a_node = process_sees_node(&attributes_of(qp)->path.remote),
+        .port = shard->adapter->config.ports[attributes_of(qp)->port],
         .has_network = shard->network,
         .has_fault_rules = shard->injection && shard->injection->injector.rules.count,
     };

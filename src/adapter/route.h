@@ -14,13 +14,20 @@ struct route {
     struct hca_waitlist waitlist; /* ours that wait for room there */
     struct hca_key_table keys;    /* the peer's */
     struct hca_congestion congestion;
-    struct backoff inviting; /* see delegating.c */
+    struct port_counters *foreign_counters; /* our record on its node, if that is another */
+    struct backoff inviting;                /* see delegating.c */
 };
 
 /* On shared memory a connected QP's packets carry this in place of the destination GID. */
 static inline uint16_t route_gid_hash(const struct wire_gid *gid)
 {
     return hash_bytes(gid, sizeof(*gid));
+}
+
+/* That, for a path's remote end. On InfiniBand it is the LID itself. */
+static inline uint16_t route_target(const struct wire_path *path)
+{
+    return path->protocol == WIRE_INFINIBAND ? path->remote_lid : route_gid_hash(&path->remote);
 }
 
 /* route.c */
@@ -54,6 +61,9 @@ static inline struct shm_peer *member_of_route(struct hca_route *route)
 
 /* The member that is a card with this address, or -ENOENT. The host's own addresses come first. */
 int route_card_at(struct shard *shard, const struct wire_gid *gid);
+
+/* The same for a path, on either link layer. */
+int route_card_on(struct shard *shard, const struct wire_path *path);
 
 /* Whether packets on a path go by the network. To a group they may go by shared memory as well. */
 bool route_is_by_network(const struct shard *shard, const struct wire_path *path);

@@ -24,12 +24,21 @@ static void member_left(struct link_owner *owner, int member)
             service_at(node)->member_left(service_at(node), member);
 }
 
+/* `softhca fault` knocks at every shard, but the news is the adapter's. */
+static void answer_knock(struct shard *shard)
+{
+    if (shard->index)
+        return;
+    faults_catch_up(shard);
+    adapter_follow_subnet(shard->adapter);
+}
+
 static void notified(struct link_owner *owner, const struct greeting *greeting)
 {
     struct shard *shard = shard_of_owner(owner);
 
     if (!greeting)
-        faults_catch_up(shard);
+        answer_knock(shard);
     else if (greeting->kind == GREETING_MOVED)
         moves_follow_soon(shard);
     else if (greeting->kind == GREETING_XRC_CLOSED)
@@ -90,7 +99,8 @@ static int join_fabric(struct shard *shard)
                                 .pages_fd = adapter->pages.fd,
                                 .pid_namespace = adapter->pid_namespace,
                                 .peers_lock = &adapter->peers_lock};
-    int error = fabric_join(&adapter->fabric, &shard->member, random_next(&shard->random));
+    int error = fabric_join(&adapter->fabric, adapter->config.settings, &shard->member,
+                            random_next(&shard->random));
 
     if (error)
         return error;
@@ -120,7 +130,7 @@ static int open_management(struct shard *shard)
     struct adapter *adapter = shard->adapter;
     int error = 0;
 
-    gsi_init(&adapter->gsi, &shard->hca);
+    gsi_init(&adapter->gsi, &shard->hca, adapter->config.ports);
     for (unsigned port = 0; !error && port < MAX_DEVICES; port++) {
         struct shard_qp *qp = &adapter->management_qps[port];
 

@@ -18,12 +18,13 @@ struct shard_qp {
     struct list node;        /* among the QPs of its route */
     struct list held_node;   /* see qp_life.c */
     int place;               /* in the tables; or -1 */
-    uint16_t local_hash;     /* of its path's GID, as a peer's flow has it for a target */
+    uint16_t local_hash;     /* of its path's GID or LID, as a peer's flow has it for a target */
     uint16_t generation;     /* when the peer was found */
     int awaited_member;      /* a peer that lives, but cannot be met just now; or -1 */
     pid_t ended_peer;        /* the process that its peer was in, once that has ended */
     uint32_t groups;         /* how many multicast groups it is attached to */
     bool is_proxy;           /* for an XRC receive QP of another member */
+    bool has_explained_loss; /* of an unreliable message, on its way */
     bool may_hear_at_home;   /* it has moved, and its peer may not have followed: see moves.c */
     struct xrc_relay *relay; /* see xrc/relay.c */
 };
@@ -35,6 +36,7 @@ struct shard_service {
     uint64_t (*advance)(struct shard_service *service, uint64_t now);
     /* A member that we had exchanged packets with is gone. All that it sent has been delivered. */
     void (*member_left)(struct shard_service *service, int member);
+    void (*subnet_changed)(struct shard_service *service); /* after the ports' events */
     void (*exiting)(struct shard_service *service);
 };
 
@@ -286,6 +288,11 @@ void shard_qp_await_peer(struct shard *shard, struct shard_qp *qp);
 const char *shard_explain_failure(struct shard *shard, struct shard_qp *qp, enum hca_status status,
                                   char *text, size_t size);
 
-/* multicast.c. Attaching twice is harmless. They return 0 or -errno: -EINVAL if not attached. */
-int multicast_attach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *group);
-int multicast_detach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *group);
+/*
+ * multicast.c. Attaching twice is harmless. They return 0 or -errno: -EINVAL if not attached. The
+ * MLID is 0 on RoCE.
+ */
+int multicast_attach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *group,
+                     uint16_t mlid);
+int multicast_detach(struct shard *shard, struct shard_qp *qp, const struct wire_gid *group,
+                     uint16_t mlid);

@@ -15,7 +15,7 @@ enum { MAX_FABRIC_NAME = 64, MAX_FABRIC_PATH = 1024 };
 static int find_word(const char *const *words, const char *value)
 {
     for (int i = 0; words[i]; i++)
-        if (strcmp(words[i], value) == 0)
+        if (strcasecmp(words[i], value) == 0)
             return i;
     return -1;
 }
@@ -27,6 +27,45 @@ static const char *parse_fabric(struct settings *settings, const char *value)
     if (!length || length > (strchr(value, '/') ? MAX_FABRIC_PATH : MAX_FABRIC_NAME))
         return "a name of 1 to 64 characters, or a directory (with a slash) of at most 1024";
     memcpy(settings->fabric, value, length + 1);
+    return NULL;
+}
+
+/* A fault rule must be able to tell a node's name from a pid and from an address. */
+const char *parse_node_name(char name[NODE_NAME_SIZE], const char *text)
+{
+    static const char allowed[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+                                  "0123456789.-_";
+    size_t length = strspn(text, allowed);
+
+    if (text[length] || length >= NODE_NAME_SIZE || length == strspn(text, "0123456789.-_"))
+        return "a name of at most 63 letters, digits, dots, dashes and underscores, with a letter";
+    for (size_t i = 0; i <= length; i++)
+        name[i] = (char)(text[i] >= 'A' && text[i] <= 'Z' ? text[i] - 'A' + 'a' : text[i]);
+    return NULL;
+}
+
+static const char *parse_node(struct settings *settings, const char *value)
+{
+    return parse_node_name(settings->node, value);
+}
+
+static const char *parse_link_layer(struct settings *settings, const char *value)
+{
+    int choice = find_word((const char *const[]){"roce", "infiniband", NULL}, value);
+
+    if (choice < 0)
+        return "roce or infiniband";
+    settings->link_layer = choice;
+    return NULL;
+}
+
+static const char *parse_manager(struct settings *settings, const char *value)
+{
+    int choice = find_word((const char *const[]){"internal", "external", NULL}, value);
+
+    if (choice < 0)
+        return "internal or external";
+    settings->manager = MANAGER_INTERNAL + choice;
     return NULL;
 }
 
@@ -162,6 +201,12 @@ static const char *parse_memlock(struct settings *settings, const char *value)
 const struct setting setting_table[] = {
     {"fabric", "SOFTHCA_FABRIC", "NAME",
      "talk only to processes of this fabric; a name with a slash is a directory", parse_fabric},
+    {"node", "SOFTHCA_NODE", "NAME", "be on this host of the fabric, which is made if need be",
+     parse_node},
+    {"link-layer", "SOFTHCA_LINK_LAYER", "roce|infiniband", "what the fabric speaks (roce)",
+     parse_link_layer},
+    {"sm", "SOFTHCA_SM", "internal|external",
+     "InfiniBand's subnet manager; external: ports wait for OpenSM (internal)", parse_manager},
     {"devices", "SOFTHCA_DEVICES", "N", "offer N devices, softhca0 and up (1)", parse_devices},
     {"net", "SOFTHCA_NET", "IFACE", "put softhca0 on this interface's network, as RoCE v2",
      parse_net},
@@ -188,6 +233,21 @@ const struct setting setting_table[] = {
     {0},
 };
 
+/* Returns NULL, or why the settings do not go together. */
+static const char *find_conflict(const struct settings *settings)
+{
+    if (settings->link == LINK_UDP && !*settings->net)
+        return "--link udp needs --net IFACE; 'lo' keeps the packets on this host";
+    if (*settings->net && settings->link_layer == LAYER_INFINIBAND)
+        return "--net speaks RoCE v2, so it cannot go with --link-layer infiniband";
+    if (*settings->net && *settings->node)
+        return "--net cannot go with --node, which has no address on the network; give each node "
+               "a network namespace";
+    if (settings->manager && settings->link_layer != LAYER_INFINIBAND)
+        return "--sm needs --link-layer infiniband";
+    return NULL;
+}
+
 int settings_load(struct settings *settings)
 {
     *settings = (struct settings){.fabric = "default", .devices = 1, .log = LOG_ERRORS};
@@ -201,11 +261,12 @@ int settings_load(struct settings *settings)
             return -EINVAL;
         }
     }
-    if (settings->link == LINK_UDP && !*settings->net) {
-        log_line("--link udp needs --net IFACE; 'lo' keeps the packets on this host");
-        return -EINVAL;
-    }
-    return 0;
+
+    const char *conflict = find_conflict(settings);
+
+    if (conflict)
+        log_line("%s", conflict);
+    return conflict ? -EINVAL : 0;
 }
 
 static struct settings ours;

@@ -11,13 +11,22 @@
 
 #define MAX_DEVICES    16
 #define MAX_FAULT_TEXT 2048
+#define NODE_NAME_SIZE 64
 
 enum link_choice { LINK_AUTO, LINK_RING, LINK_UDP };
+
+enum link_layer { LAYER_ROCE, LAYER_INFINIBAND };
+
+/* Without a choice, a process goes along with those that are running. */
+enum manager_choice { MANAGER_ANY, MANAGER_INTERNAL, MANAGER_EXTERNAL };
 
 enum profile_choice { PROFILE_NONE, PROFILE_CONNECTX_3, PROFILE_CONNECTX_5, PROFILE_E810 };
 
 struct settings {
     char fabric[PATH_MAX];
+    char node[NODE_NAME_SIZE]; /* in lower case; empty for the network namespace's own */
+    enum link_layer link_layer;
+    enum manager_choice manager;
     unsigned devices;
     char net[IF_NAMESIZE]; /* empty without --net */
     enum link_choice link;
@@ -45,6 +54,9 @@ struct setting {
 
 /* Ends with an entry whose option is NULL. */
 extern const struct setting setting_table[];
+
+/* Copies a node's name in lower case. Returns NULL, or what the name should have been. */
+const char *parse_node_name(char name[NODE_NAME_SIZE], const char *text);
 
 /* Reads the environment over the defaults. Logs one line and returns -EINVAL on a bad value. */
 int settings_load(struct settings *settings);

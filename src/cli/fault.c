@@ -38,7 +38,11 @@ void check_fault_rules(const char *text)
 /* A capture file that no process has open is left from an earlier command. */
 void prepare_capture(const char *path)
 {
-    int capture = capture_open_afresh(path);
+    struct settings settings;
+
+    load_settings(&settings);
+
+    int capture = capture_open_afresh(path, settings.link_layer);
     char *absolute = capture < 0 ? NULL : realpath(path, NULL);
 
     if (!absolute)

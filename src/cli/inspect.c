@@ -92,7 +92,7 @@ static json_t *describe_qp(const struct tables *tables, const struct hca_qp_shar
                                "device", device_name(tables, qp->attributes.port), "expected_psn",
                                sequence_psn(sequence_load(qp)), "last_error", last_error(qp));
 
-    if (qp->attributes.path.roce_version) {
+    if (qp->attributes.path.protocol) {
         set_number(object, "peer_qpn", qp->attributes.peer_qpn);
         json_object_set_new(object, "peer_gid",
                             json_string(wire_gid_format(&qp->attributes.path.remote, gid)));

@@ -1,5 +1,6 @@
 /* softhca run and softhca env: one environment, either entered or printed. */
 #include "cli/cli.h"
+#include "node/devices.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -58,6 +59,15 @@ static void make_fabric_absolute(const char *fabric)
     free(path);
 }
 
+/* The node is there from now on, whether or not the command ever asks for a device. */
+static void enter_node(const struct settings *settings)
+{
+    bool needs_fabric = *settings->node || settings->link_layer == LAYER_INFINIBAND;
+
+    if (needs_fabric ? !process_devices(NULL) : nodes_check_link_layer(settings))
+        exit(EXIT_FAILURE); /* it has said why */
+}
+
 void prepare_environment(void)
 {
     struct settings settings;
@@ -68,6 +78,7 @@ void prepare_environment(void)
         check_fault_rules(settings.faults);
     if (*settings.pcap)
         prepare_capture(settings.pcap);
+    enter_node(&settings);
     preload_library();
 }
 

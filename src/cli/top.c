@@ -48,7 +48,7 @@ static struct sample take_sample(const struct fabric *fabric, int member, pid_t 
     struct sample sample = {.process = process, .time = clock_now()};
     struct port_counters devices[COUNTER_SLOTS];
 
-    fabric_read_member_counters(fabric, member, devices);
+    fabric_read_member_counters(fabric->path, 0, member, devices);
     for (size_t i = 0; i < ARRAY_SIZE(columns); i++) {
         const size_t *at = columns[i].counters;
 

@@ -40,9 +40,9 @@ static const char *const operations[] = {"any", "send",     "write", "read", "at
 static const char *const verbs[] = {FAULT_VERBS(X) NULL};
 #undef X
 
-enum condition { PID, DEVICE, QP, NTH, EVERY, COUNT, CHANCE, OP, ERRNO };
-static const char *const conditions[] = {"pid",   "device", "qp", "nth",   "every",
-                                         "count", "chance", "op", "errno", NULL};
+enum condition { PID, DEVICE, NODE, QP, NTH, EVERY, COUNT, CHANCE, OP, ERRNO };
+static const char *const conditions[] = {"pid",   "device", "node", "qp",    "nth", "every",
+                                         "count", "chance", "op",   "errno", NULL};
 
 struct parser {
     const char *at; /* the word being read */
@@ -158,7 +158,15 @@ static bool read_side(struct parser *parser, struct fault_rule *rule)
     }
     return inet_pton(AF_INET6, parser->word, &rule->side_address) == 1 ||
            read_id(parser, 1, INT32_MAX, &rule->side_process) ||
-           expect(parser, "a pid or an IP address");
+           !parse_node_name(rule->side_node, parser->word) ||
+           expect(parser, "a pid, an IP address or the name of a node");
+}
+
+static bool read_node(struct parser *parser, char name[NODE_NAME_SIZE])
+{
+    const char *expected = parse_node_name(name, parser->word);
+
+    return !expected || expect(parser, expected);
 }
 
 static bool read_value(struct parser *parser, struct fault_rule *rule)
@@ -183,7 +191,7 @@ static bool read_value(struct parser *parser, struct fault_rule *rule)
 static bool condition_suits(enum condition condition, enum fault_kind kind)
 {
     if (kind == FAULT_CLEAR || kind == FAULT_PARTITION)
-        return false;
+        return kind == FAULT_CLEAR && condition == NODE;
     if (condition == ERRNO || condition == OP)
         return (condition == ERRNO) == (kind == FAULT_FAIL);
     return !fault_is_event(kind) || condition <= NTH;
@@ -201,6 +209,8 @@ static bool read_condition(struct parser *parser, struct fault_rule *rule)
         return false;
 
     switch (condition) {
+    case NODE:
+        return read_node(parser, rule->node);
     case PID:
         return read_id(parser, 1, INT32_MAX, &rule->process);
     case DEVICE:

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "base/settings.h"
 #include "wire/address.h"
 
 #define FAULT_MAX_RULES    64
@@ -72,13 +73,15 @@ struct fault_rule {
     unsigned choice; /* an enum hca_status less one, or an enum fault_verb */
     int error;       /* of a call that fails */
     uint64_t delay;
-    /* One side of a partition. With neither, each process is alone. */
+    /* One side of a partition. With none of these, each process is alone. */
     uint32_t side_process;
+    char side_node[NODE_NAME_SIZE];
     struct wire_gid side_address;
     uint32_t side_device; /* the owner's to set: the one here that has the address, from 1 */
 
     /* What it applies to; 0 is anything. `device` counts from 1. */
     uint32_t qpn, process, device;
+    char node[NODE_NAME_SIZE];
     enum fault_operation operation;
 
     /* When: from the nth occasion, on every so many, by chance, and at most `count` times. */
@@ -104,7 +107,8 @@ struct fault_occasion {
 bool fault_rules_parse(struct fault_rules *rules, const char *text,
                        char problem[FAULT_PROBLEM_SIZE]);
 
-/* Whether an occasion meets a rule's conditions. The process is the caller's to compare. */
+/* Whether an occasion meets a rule's conditions. The process and the node are the caller's to
+ * compare. */
 bool fault_applies(const struct fault_rule *rule, const struct fault_occasion *occasion);
 
 /* Counts an occasion that applies. The answer depends on the seed and the count alone. */

@@ -6,6 +6,6 @@ debug = static_library(
     'fault_rules.c',
     'injector.c',
   ),
-  link_with: hca,
+  link_with: [hca, port],
   kwargs: layer,
 )

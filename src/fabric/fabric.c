@@ -1,7 +1,6 @@
 #include "fabric/fabric.h"
 
 #include "base/descriptor.h"
-#include "base/file_growth.h"
 #include "base/lock.h"
 #include "base/unix_socket.h"
 #include "fabric/roster.h"
@@ -11,7 +10,6 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -35,7 +33,7 @@
 /* Then we must not sweep: closing any descriptor of our own claims file would drop them all. */
 static atomic_bool holds_claims;
 
-static int complain(const char *path, const char *doing)
+int fabric_complain(const char *path, const char *doing)
 {
     int error = errno;
 
@@ -48,7 +46,7 @@ static int make_private_directory(const char *path, bool may_be_link)
     struct stat status;
 
     if ((mkdir(path, 0700) && errno != EEXIST) || (may_be_link ? stat : lstat)(path, &status))
-        return complain(path, "make");
+        return fabric_complain(path, "make");
     if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & 077)) {
         log_error("the fabric %s must be a directory of user %u with mode 0700", path, geteuid());
         return -EACCES;
@@ -58,17 +56,14 @@ static int make_private_directory(const char *path, bool may_be_link)
 
 void fabric_path(const struct settings *settings, char path[PATH_MAX])
 {
-    struct stat network = {0};
-
     if (strchr(settings->fabric, '/')) {
         snprintf(path, PATH_MAX, "%s", settings->fabric);
         return;
     }
     /* Not from TMPDIR or the like: processes of different logins must agree on it. */
-    stat("/proc/self/ns/net", &network);
     snprintf(path, PATH_MAX, "%s/softhca-%u-%llu-%.64s",
              access("/dev/shm", W_OK) ? "/tmp" : "/dev/shm", geteuid(),
-             (unsigned long long)network.st_ino, settings->fabric);
+             (unsigned long long)network_namespace(), settings->fabric);
 }
 
 int fabric_directory(const struct settings *settings, char path[PATH_MAX])
@@ -181,6 +176,21 @@ int fabric_call(const struct fabric *fabric, int member, pid_t *process)
     return fd;
 }
 
+void fabric_knock(const char *path, int member)
+{
+    struct fabric fabric;
+    pid_t process;
+
+    snprintf(fabric.path, sizeof(fabric.path), "%s/" MEMBERS, path);
+    fabric.sockets = descriptor_keep(open(fabric.path, O_PATH | O_DIRECTORY | O_CLOEXEC));
+    fabric.path[strlen(path)] = '\0';
+
+    int door = fabric_call(&fabric, member, &process);
+
+    descriptor_close(MAX(door, -1));
+    descriptor_close(fabric.sockets);
+}
+
 static uint64_t tables_cell(int member, int fd, unsigned shard)
 {
     return ((uint64_t)member * TABLES_FDS + fd) * MAX_SHARDS + shard;
@@ -216,21 +226,6 @@ static int open_file(const struct fabric *fabric, const char *name)
         openat(fabric->directory, name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
 }
 
-static void *map_record(const struct fabric *fabric, int index, size_t size)
-{
-    off_t offset = (off_t)index * RECORD_SIZE;
-
-    if ((errno = -file_reserve(fabric->records, offset, (off_t)size)))
-        return NULL;
-
-    void *record = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fabric->records, offset);
-
-    if (record == MAP_FAILED)
-        return NULL;
-    madvise(record, size, MADV_DONTFORK);
-    return record;
-}
-
 static int check_layout(struct fabric *fabric)
 {
     if (fabric_owner(fabric, CLAIM_LAYOUT, 0, FABRIC_LAYOUT - 1) < 0 &&
@@ -252,7 +247,7 @@ static bool is_our_member(const struct fabric *fabric, int number)
 
 static int take_member_number(struct fabric *fabric, struct member *member)
 {
-    unsigned start = atomic_fetch_add(&fabric->header->next_member, 1);
+    unsigned start = atomic_fetch_add(&fabric->residence.table->next_member, 1);
 
     for (unsigned tried = 0; tried < FABRIC_MAX_MEMBERS; tried++) {
         member->number = (int)(tried < MEMBER_ROTATION ? (start + tried) % MEMBER_ROTATION : tried);
@@ -270,7 +265,11 @@ static int take_member_number(struct fabric *fabric, struct member *member)
 
 bool member_is_first(const struct member *member)
 {
-    return !member->number || fabric_owner(member->fabric, CLAIM_MEMBER, 0, member->number - 1) < 0;
+    for (int other = -1;
+         (other = fabric_next_member(member->fabric, other, NULL)) >= 0 && other < member->number;)
+        if (residence_has_member(&member->fabric->residence, other))
+            return false;
+    return true;
 }
 
 static bool is_at_its_path(const struct fabric *fabric)
@@ -297,7 +296,7 @@ static int open_and_hold(struct fabric *fabric)
 
 static void clear(struct fabric *fabric)
 {
-    *fabric = (struct fabric){.directory = -1, .sockets = -1, .claims = -1, .records = -1};
+    *fabric = (struct fabric){.directory = -1, .sockets = -1, .claims = -1, .residence.fd = -1};
     list_init(&fabric->members);
 }
 
@@ -313,7 +312,7 @@ int fabric_open(struct fabric *fabric, const struct settings *settings)
             return check_layout(fabric);
         errno = -error;
         if (error != -ENOENT || waits == SWEEP_WAITS)
-            return complain(fabric->path, "open");
+            return fabric_complain(fabric->path, "open");
         fabric_close(fabric);
         nap(MILLISECOND);
     }
@@ -334,20 +333,18 @@ int fabric_next_member(const struct fabric *fabric, int after, pid_t *process)
     return -ENOENT;
 }
 
-int fabric_join(struct fabric *fabric, struct member *member, uint64_t random)
+int fabric_join(struct fabric *fabric, const struct settings *settings, struct member *member,
+                uint64_t random)
 {
-    if (fabric->records < 0 && (fabric->records = open_file(fabric, FABRIC_RECORDS_FILE)) < 0)
-        return complain(fabric->path, "write to");
-    if (!fabric->header && !(fabric->header = map_record(fabric, 0, sizeof(*fabric->header))))
-        return complain(fabric->path, "write to");
+    struct residence *residence = &fabric->residence;
+    int error = residence->table ? 0 : residence_open(residence, settings, false);
+
     *member = (struct member){.fabric = fabric, .life = roster_life(random)};
-
-    int error = take_member_number(fabric, member);
-
-    if (error)
+    if (error || (error = take_member_number(fabric, member)))
         return error;
-    if (!(member->counters = map_record(fabric, 1 + member->number, COUNTERS_SIZE))) {
-        error = complain(fabric->path, "write to");
+    residence->table->member_nodes[member->number] = residence->node;
+    if (!(member->counters = member_map_counters(member, residence->node))) {
+        error = fabric_complain(fabric->path, "write to");
         member_release(member, CLAIM_MEMBER, member->number);
         return error;
     }
@@ -363,10 +360,8 @@ void fabric_note_use(const struct fabric *fabric)
 void fabric_close(struct fabric *fabric)
 {
     list_for_each (node, &fabric->members)
-        munmap(container_of(node, struct member, node)->counters, COUNTERS_SIZE);
-    if (fabric->header)
-        munmap(fabric->header, sizeof(*fabric->header));
-    descriptor_close(fabric->records);
+        counters_unmap(container_of(node, struct member, node)->counters);
+    residence_close(&fabric->residence);
     descriptor_close(fabric->claims);
     descriptor_close(fabric->sockets);
     descriptor_close(fabric->directory);

@@ -11,11 +11,12 @@
 #include "base/counters.h"
 #include "base/settings.h"
 #include "hca/published.h"
+#include "port/subnet.h"
 
 #include <pthread.h>
 #include <sys/uio.h>
 
-#define FABRIC_LAYOUT 5
+#define FABRIC_LAYOUT 6
 
 #define FABRIC_MAX_MEMBERS 4096
 #define MAX_SHARDS         32 /* of one process; each is a member */
@@ -55,16 +56,46 @@ struct roster_entry {
     uint32_t is_followed; /* by another entry. Anybody may set this, and nobody clears it */
 };
 
-/* The records file: this header, then each member's counters, one RECORD_SIZE apart. */
-#define FABRIC_RECORDS_FILE "records-5"
-#define RECORD_SIZE         65536
+/* The nodes file. It ends with the last node that has been used. */
+#define FABRIC_NODES_FILE "nodes-6"
+#define FABRIC_MAX_NODES  SUBNET_PORTS
+#define NODE_GIDS         8
+#define NODE_ADDRESSES    16
 
-struct records_header {
+/* A process holds a shared lock on the byte of its link layer, and on that of its node. */
+enum { NODES_LAYER_BYTE = 0, NODES_NODE_BYTE = 2 };
+
+struct node {
+    uint64_t key;       /* a hash of its name if it is named, or else of its namespace */
+    uint64_t namespace; /* the network namespace that it was last entered from */
+    uint64_t entry;     /* the table's count of entries at that time */
+    bool is_named;      /* by --node */
+    char name[NODE_NAME_SIZE];
+    struct wire_gid gids[NODE_GIDS];           /* the addresses of its first device */
+    struct wire_gid addresses[NODE_ADDRESSES]; /* those of its namespace, less loopback */
+};
+
+struct node_table {
+    _Atomic uint64_t locked_at; /* 0 if it is free: see residence_lock() */
+    uint64_t entries;
+    atomic_uint count;
+
     atomic_uint next_member;
     atomic_uint group_changes; /* counts every join and leave */
     atomic_uint calls;         /* counts every connection between members */
     atomic_bool has_had_card;
+    uint8_t member_nodes[FABRIC_MAX_MEMBERS];
+    atomic_bool wants_news[FABRIC_MAX_MEMBERS]; /* of the subnet; whoever knocks clears it */
+
+    struct node nodes[FABRIC_MAX_NODES];
 };
+
+/* An InfiniBand fabric has a struct subnet in this file. */
+#define FABRIC_SUBNET_FILE "subnet-6"
+
+/* Each node has a file of counters, with a record for each member, RECORD_SIZE apart. */
+#define FABRIC_RECORDS_FILE "records-6.%u"
+#define RECORD_SIZE         65536
 
 /* A member has counters for each device of a process, and after those for a card. */
 #define CARD_COUNTERS MAX_DEVICES
@@ -257,7 +288,11 @@ struct greeting {
 #define ASSERT_SIZE(type, size) _Static_assert(sizeof(struct type) == (size), #type " has changed")
 
 ASSERT_SIZE(roster_entry, 16);
-ASSERT_SIZE(records_header, 16);
+ASSERT_SIZE(node, 480);
+ASSERT_SIZE(node_table, 8232 + FABRIC_MAX_NODES * 480);
+ASSERT_SIZE(subnet_port, 352);
+ASSERT_SIZE(subnet_link, 80 + 2 * 352);
+ASSERT_SIZE(subnet, 16 + (1 + SUBNET_PORTS) * 784 + WIRE_FIRST_MLID + SUBNET_GROUPS * 32);
 ASSERT_SIZE(port_counters, 296);
 ASSERT_SIZE(udp_seat, 1024);
 ASSERT_SIZE(udp_table, 32 + UDP_MAX_SEATS * 1024);

@@ -3,10 +3,11 @@ fabric = static_library(
   files(
     'counters.c',
     'fabric.c',
+    'nodes.c',
     'roster.c',
     'rule_file.c',
     'sweep.c',
   ),
-  link_with: base,
+  link_with: port,
   kwargs: layer,
 )

@@ -22,6 +22,23 @@ struct idle_fabric {
     char name[NAME_MAX + 1];
 };
 
+/* A process may be on a node without being a member. */
+static bool has_resident(const char *path)
+{
+    char name[PATH_MAX + sizeof(FABRIC_NODES_FILE)];
+    struct flock lock = {.l_type = F_WRLCK};
+
+    snprintf(name, sizeof(name), "%s/" FABRIC_NODES_FILE, path);
+
+    int fd = open(name, O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+
+    if (fd < 0)
+        return false;
+    fcntl(fd, F_OFD_GETLK, &lock);
+    descriptor_discard(fd);
+    return lock.l_type != F_UNLCK;
+}
+
 /* Returns the claims file, locked against every newcomer; or -1 if the fabric has a process. */
 static int seize(const char *path)
 {
@@ -33,7 +50,7 @@ static int seize(const char *path)
 
     if (fd < 0 && errno == ENOENT)
         fd = open(name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-    if (fd >= 0 && fcntl(fd, F_SETLK, &(struct flock){.l_type = F_WRLCK})) {
+    if (fd >= 0 && (fcntl(fd, F_SETLK, &(struct flock){.l_type = F_WRLCK}) || has_resident(path))) {
         descriptor_discard(fd);
         utimensat(AT_FDCWD, path, NULL, 0); /* so that it is young when that process is killed */
         return -1;

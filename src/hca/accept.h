@@ -23,6 +23,7 @@ struct hca_offer {
     bool is_response;
     uint16_t pkey;
     const struct wire_gid *source; /* NULL if the link vouches for it */
+    uint16_t source_lid;
 };
 
 static inline uint8_t hca_transport(uint8_t type)
@@ -58,7 +59,7 @@ static ALWAYS_INLINE enum hca_acceptance hca_accept(const struct hca_qp_shared *
     if (!wire_pkeys_match(offer.pkey, qp->attributes.pkey))
         return HCA_WRONG_PKEY;
     if (type != HCA_UD && offer.source &&
-        !wire_gid_equal(offer.source, &qp->attributes.path.remote))
+        !wire_path_leads_to(&qp->attributes.path, offer.source, offer.source_lid))
         return HCA_WRONG_SOURCE;
     return HCA_ACCEPTED;
 }
@@ -67,7 +68,7 @@ static ALWAYS_INLINE enum hca_acceptance hca_accept(const struct hca_qp_shared *
 static inline struct hca_offer hca_offer_from(const struct hca_qp_shared *sender, bool is_response)
 {
     return (struct hca_offer){hca_transport(sender->type), is_response, sender->attributes.pkey,
-                              &sender->attributes.path.local};
+                              &sender->attributes.path.local, sender->attributes.path.local_lid};
 }
 
 /*

@@ -128,14 +128,18 @@ enum direct direct_copy(struct hca_qp *qp, const struct hca_send *send, uint32_t
         return error == -EAGAIN ? DIRECT_MORE : DIRECT_REFUSED;
     turn_spend(budget, request.length);
     requester->copied += request.length;
-    qp->counters->port_xmit_bytes += request.length; /* the peer runs no code that could count */
-    qp->counters->port_rcv_bytes += request.length;
+
+    /* The peer runs no code that could count. */
+    struct port_counters *theirs = &qp->route->peer_counters[peer->attributes.port % HCA_MAX_PORTS];
+    struct port_counters *source = request.to_peer ? qp->counters : theirs;
+    struct port_counters *sink = request.to_peer ? theirs : qp->counters;
+
+    source->port_xmit_bytes += request.length;
+    sink->port_rcv_bytes += request.length;
     if (!request.ends_message)
         return DIRECT_MORE;
-
-    qp->counters->port_xmit_packets += send_psn_count(qp, send);
-    qp->counters->port_rcv_packets += send_psn_count(qp, send);
-
+    source->port_xmit_packets += send_psn_count(qp, send);
+    sink->port_rcv_packets += send_psn_count(qp, send);
     advance_peer(peer, sequence, send_psn_count(qp, send));
     return DIRECT_DONE;
 }

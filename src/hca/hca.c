@@ -239,7 +239,7 @@ static ALWAYS_INLINE struct hca_offer offer_of(const struct wire_packet *packet,
 {
     return (struct hca_offer){packet->opcode & WIRE_TRANSPORT_MASK,
                               wire_traits[packet->opcode] & WIRE_IS_RESPONSE, packet->pkey,
-                              path ? &path->remote : NULL};
+                              path ? &path->remote : NULL, path ? path->remote_lid : 0};
 }
 
 ALWAYS_INLINE bool hca_admits(struct hca_qp *qp, const struct wire_packet *packet,

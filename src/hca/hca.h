@@ -83,6 +83,7 @@ struct hca_route {
     /* Set where hca_link.copy works: the peer's keys, and the count of its revocations. */
     const struct hca_key_table *peer_keys;
     const atomic_uint *peer_revocations;
+    struct port_counters *peer_counters; /* for each of its ports: what we copy there counts */
     bool peer_fetches; /* the peer can copy from us, so payloads may go by reference */
     /* Set where requests may be delegated: whether the peer is watching for packets just now. */
     const atomic_bool *peer_polls;

@@ -18,7 +18,8 @@ struct hca_qp_attributes {
     uint32_t send_psn, receive_psn; /* as given; hca_qp_query() has the live ones */
     uint16_t mtu;                   /* in bytes; for UD, the port's, set at creation */
     uint16_t pkey;
-    uint8_t port; /* from 0 */
+    uint8_t pkey_index; /* where the port has that; the owner keeps the two in step */
+    uint8_t port;       /* from 0 */
     uint8_t access;
     uint8_t timeout;
     uint8_t retry_count;

@@ -172,6 +172,7 @@ static void set_attributes(struct hca_qp *qp, const struct hca_qp_attributes *fr
 #define X(bit, field, largest) to->field = mask & (bit) ? from->field : to->field;
     NUMERIC_ATTRIBUTES(X)
     X(HCA_ATTR_PKEY, pkey, )
+    X(HCA_ATTR_PKEY, pkey_index, )
     X(HCA_ATTR_QKEY, qkey, )
     X(HCA_ATTR_PATH, path, )
 #undef X

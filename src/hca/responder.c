@@ -450,27 +450,32 @@ OUT_OF_LINE void responder_receive(struct hca_qp *qp, const struct wire_packet *
         deliver(qp, packet, responder->offset, NULL);
 }
 
-/* The first 40 bytes of the receive get the network header: see ibv_post_recv(3). */
+static bool place_grh(struct hca_qp *qp, const struct hca_receive *receive,
+                      const struct wire_packet *packet, const struct wire_path *path)
+{
+    uint8_t grh[WIRE_GRH_SIZE];
+    struct span span;
+
+    wire_grh_encode(path, wire_transport_size(packet), grh);
+    return span_of_list(qp, &span, receive, 0, sizeof(grh), HCA_LOCAL_WRITE) &&
+           span_fill(qp, &span, grh, false);
+}
+
+/* The first 40 bytes of the receive are for the network header, if there is one: see
+ * ibv_post_recv(3). */
 static enum verdict execute_datagram(struct hca_qp *qp, const struct wire_packet *packet,
                                      const struct wire_path *path)
 {
     const struct hca_receive *receive = claim_receive(qp, 0);
-    uint8_t grh[WIRE_GRH_SIZE];
     struct span span;
 
     if (!receive)
         return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
-    if (!has_room(qp, receive, sizeof(grh) + packet->length))
+    if (!has_room(qp, receive, WIRE_GRH_SIZE + packet->length))
         return refuse(qp, RECEIVE_TOO_SMALL, HCA_CAUSE_DATAGRAM_TOO_LARGE, packet->length,
                       qp_diagnosis(qp)->numbers[1]);
-
-    wire_grh_encode(path,
-                    wire_headers_size(packet->opcode) + packet->length +
-                        wire_padding(packet->length) + WIRE_ICRC_SIZE,
-                    grh);
-    if (!span_of_list(qp, &span, receive, 0, sizeof(grh), HCA_LOCAL_WRITE) ||
-        !span_fill(qp, &span, grh, false) ||
-        !span_of_list(qp, &span, receive, sizeof(grh), packet->length, HCA_LOCAL_WRITE))
+    if ((wire_path_has_grh(path) && !place_grh(qp, receive, packet, path)) ||
+        !span_of_list(qp, &span, receive, WIRE_GRH_SIZE, packet->length, HCA_LOCAL_WRITE))
         return RECEIVE_UNUSABLE;
     return place(qp, packet, NULL, &span, RECEIVE_UNUSABLE);
 }

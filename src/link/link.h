@@ -150,7 +150,7 @@ struct link_upcalls {
     /* A member has died. All that it sent has been delivered, and we have parted from it. */
     void (*member_left)(struct link_owner *owner, int member);
 
-    /* A message about XRC or a move, or with NULL a knock from `softhca fault`. */
+    /* A message about XRC or a move, or with NULL a knock: for a fault rule, or the subnet. */
     void (*notified)(struct link_owner *owner, const struct greeting *greeting);
 };
 

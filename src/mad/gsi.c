@@ -51,11 +51,12 @@ static void complete(struct hca_qp *qp, const struct hca_completion *completion)
         gsi_of(qp)->received = completion->length;
 }
 
-void gsi_init(struct gsi *gsi, struct hca *hca)
+void gsi_init(struct gsi *gsi, struct hca *hca, struct port *const *ports)
 {
     static const struct hca_memory plain[HCA_MEMORY_KINDS];
 
     gsi->hca = hca;
+    gsi->ports = ports;
     list_init(&gsi->agents);
     list_init(&gsi->trays);
     /* It needs no `event`: nothing that arrives can make QP1 fail. */
@@ -107,11 +108,22 @@ void gsi_add_agent(struct gsi *gsi, struct mad_agent *agent)
     list_append(&gsi->agents, &agent->node);
 }
 
-void gsi_receive(struct gsi *gsi, const struct wire_packet *packet, const struct wire_path *path)
+/* QP1 is in every partition that its port is in. */
+void gsi_receive(struct gsi *gsi, const struct wire_packet *packet, const struct wire_path *arrival)
 {
+    struct wire_path copy = *arrival, *path = &copy;
     struct port_counters *counters = &gsi->hca->counters[path->port];
+    const struct port *port = gsi->ports[path->port];
+    int pkey_index = port_match_pkey(port, packet->pkey);
     uint8_t bytes[GSI_MAX_DATAGRAM];
 
+    if (pkey_index < 0) {
+        counters->pkey_violations++;
+        return;
+    }
+    gsi->states[path->port].attributes.pkey = port_record(port)->pkeys[pkey_index];
+    if (port->subnet)
+        path->pkey = port_record(port)->pkeys[pkey_index];
     gsi->received = 0;
     hca_receive(gsi->qps[path->port], packet, path, NULL);
     if (!gsi->received) {
@@ -147,6 +159,7 @@ static bool send_now(struct gsi *gsi, const struct wire_path *path, const uint8_
         .datagram = {path, WIRE_GSI_QPN, WIRE_GSI_QKEY},
     };
 
+    gsi->states[path->port].attributes.pkey = wire_path_pkey(path);
     gsi->offer = &send;
     hca_qp_doorbell(gsi->qps[path->port]);
 

@@ -16,6 +16,7 @@
 #pragma once
 
 #include "hca/qp.h"
+#include "port/port.h"
 #include "wire/mad.h"
 
 /* A member may add a few bytes to a datagram that it passes on. */
@@ -30,6 +31,7 @@ struct mad_agent {
 
 struct gsi {
     struct hca *hca;
+    struct port *const *ports;
     struct list agents, trays;
     unsigned waiting; /* in all trays */
 
@@ -49,12 +51,13 @@ struct gsi {
 };
 
 /* The first readies a zeroed struct gsi. The second sets up `qp`, and returns 0 or -ENOMEM. */
-void gsi_init(struct gsi *gsi, struct hca *hca);
+void gsi_init(struct gsi *gsi, struct hca *hca, struct port *const *ports);
 int gsi_open_port(struct gsi *gsi, unsigned port, struct hca_qp *qp);
 
 void gsi_add_agent(struct gsi *gsi, struct mad_agent *agent);
 
-/* Takes a packet for QP1 of `path->port`. */
+/* Takes a packet for QP1 of `path->port`. On InfiniBand an agent finds the port's P_Key that it
+ * matched in its path. */
 void gsi_receive(struct gsi *gsi, const struct wire_packet *packet, const struct wire_path *path);
 
 /* Returns false if the datagram has had to wait. The owner must then call gsi_advance() soon. */

@@ -1,9 +1,8 @@
 port = static_library(
   'port',
   files(
-    'devices.c',
-    'ip_route.c',
     'port.c',
+    'subnet.c',
   ),
   link_with: wire,
   kwargs: layer,

@@ -1,6 +1,6 @@
 #include "port/port.h"
 
-#include <stdatomic.h>
+#include "wire/packet.h"
 
 static bool update_state(struct port *port)
 {
@@ -21,23 +21,133 @@ bool port_set_disabled(struct port *port, bool is_disabled)
     return update_state(port);
 }
 
-int port_find_gid(const struct port *port, const struct wire_gid *gid, uint8_t roce_version)
+void port_attach(struct port *port, const struct subnet *subnet, unsigned switch_port)
 {
+    port->subnet = subnet;
+    port->switch_port = switch_port;
+    port->gid_count = SUBNET_GUIDS;
+    port_follow_subnet(port);
+}
+
+const struct subnet_port *port_record(const struct port *port)
+{
+    static const struct subnet_port roce = {.pkeys = {WIRE_DEFAULT_PKEY}};
+
+    return port->subnet ? subnet_end(port->subnet, port->switch_port) : &roce;
+}
+
+unsigned port_follow_subnet(struct port *port)
+{
+    struct subnet_port before = port->seen;
+    const struct subnet_port *now = &port->seen;
+
+    port->seen = *port_record(port);
+    port->mtu = now->mtu;
+    port_set_carrier(port, now->state == PORT_ACTIVE);
+    return (now->gid_prefix != before.gid_prefix ||
+            memcmp(now->guids, before.guids, sizeof(before.guids)) != 0)
+               << PORT_GIDS_CHANGED |
+           (now->lid != before.lid || now->lmc != before.lmc) << PORT_LID_CHANGED |
+           (memcmp(now->pkeys, before.pkeys, sizeof(before.pkeys)) != 0) << PORT_PKEYS_CHANGED |
+           (now->manager_lid != before.manager_lid ||
+            now->manager_service_level != before.manager_service_level)
+               << PORT_MANAGER_CHANGED |
+           (now->reregistrations != before.reregistrations) << PORT_REREGISTER;
+}
+
+enum port_state port_state(const struct port *port)
+{
+    if (port->subnet && !port->is_disabled)
+        return port_record(port)->state;
+    return port->is_up ? PORT_ACTIVE : PORT_DOWN;
+}
+
+enum physical_state port_physical_state(const struct port *port)
+{
+    if (port->subnet && !port->is_disabled)
+        return subnet_physical_state(&port->subnet->links[port->switch_port], port_record(port));
+    return port->is_up ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED;
+}
+
+struct port_gid port_gid(const struct port *port, unsigned index)
+{
+    if (index >= port->gid_count)
+        return (struct port_gid){0};
+    if (!port->subnet)
+        return port->gids[index];
+
+    struct wire_gid gid = subnet_gid(port_record(port), index);
+
+    return (struct port_gid){gid, wire_gid_is_zero(&gid) ? 0 : WIRE_INFINIBAND};
+}
+
+int port_find_gid(const struct port *port, const struct wire_gid *gid, uint8_t protocol)
+{
+    if (port->subnet)
+        return protocol == WIRE_INFINIBAND ? subnet_find_gid(port_record(port), gid) : -ENOENT;
     for (unsigned index = 0; index < port->gid_count; index++)
-        if (port->gids[index].roce_version == roce_version &&
-            wire_gid_equal(&port->gids[index].gid, gid))
+        if (port->gids[index].protocol == protocol && wire_gid_equal(&port->gids[index].gid, gid))
             return (int)index;
     return -ENOENT;
 }
 
+unsigned port_pkey_count(const struct port *port)
+{
+    return port->subnet ? SUBNET_PKEYS : 1;
+}
+
+int port_match_pkey(const struct port *port, uint16_t pkey)
+{
+    const uint16_t *pkeys = port_record(port)->pkeys;
+    int found = -ENOENT;
+
+    for (int index = (int)port_pkey_count(port) - 1; index >= 0; index--)
+        if (wire_pkeys_match(pkey, pkeys[index]) && (found < 0 || pkeys[index] >= pkeys[found]))
+            found = index;
+    return found;
+}
+
 int port_start_path(const struct port *port, unsigned gid_index, struct wire_path *path)
 {
-    if (gid_index >= port->gid_count || !port->gids[gid_index].roce_version)
+    struct port_gid entry = port_gid(port, gid_index);
+
+    if (!entry.protocol)
         return -EINVAL;
-    path->local = port->gids[gid_index].gid;
-    path->roce_version = port->gids[gid_index].roce_version;
+    path->local = entry.gid;
+    path->protocol = entry.protocol;
     path->port = port->index;
     path->gid_index = gid_index;
-    memcpy(path->local_mac, port->mac, WIRE_MAC_SIZE);
+    if (port->subnet)
+        path->local_lid = port_source_lid(port, path->path_bits);
+    else
+        memcpy(path->local_mac, port->mac, WIRE_MAC_SIZE);
     return 0;
+}
+
+bool port_takes(const struct port *port, struct wire_path *arrival)
+{
+    const struct subnet_port *record = port_record(port);
+
+    if (!subnet_port_has_lid(record, arrival->local_lid))
+        return false;
+
+    int gid_index = arrival->has_grh ? subnet_find_gid(record, &arrival->local) : 0;
+
+    if (gid_index < 0)
+        return false;
+    arrival->port = port->index;
+    arrival->gid_index = gid_index;
+    arrival->path_bits = arrival->local_lid & subnet_path_bits_mask(record);
+    return true;
+}
+
+bool port_hears_group(const struct port *port, const struct wire_path *arrival)
+{
+    return subnet_port_has_lid(port_record(port), arrival->remote_lid) ||
+           subnet_forwards_group(port->subnet, arrival->local_lid, port->switch_port);
+}
+
+enum subnet_verdict port_trace(const struct port *port, const struct wire_path *path, unsigned *to)
+{
+    return subnet_trace(port->subnet, port->switch_port, path, PORT_ACTIVE, to);
 }

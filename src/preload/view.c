@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "fabric/fabric.h"
-#include "port/identity.h"
+#include "node/identity.h"
 #include "preload/preload.h"
 #include "preload/tree.h"
 #include "preload/view_counters.h"
@@ -109,7 +109,7 @@ static void describe_gid(struct tree *tree, const char *port, const struct devic
     if (wire_gid_is_zero(&entry->gid))
         return;
     tree_enter(tree, "%s/gid_attrs/types", port);
-    tree_file(tree, name, entry->roce_version == WIRE_ROCE_V1 ? "IB/RoCE v1" : "RoCE v2");
+    tree_file(tree, name, entry->protocol == WIRE_ROCE_V1 ? "IB/RoCE v1" : "RoCE v2");
     tree_enter(tree, "%s/gid_attrs/ndevs", port);
     tree_file(tree, name, "%s", device->interface);
 }
@@ -126,7 +126,7 @@ static void describe_port(struct tree *tree, const char *function, const struct 
     tree_file(tree, "phys_state", is_up ? "5: LinkUp" : "3: Disabled");
     tree_file(tree, "link_layer", "Ethernet");
     tree_file(tree, "rate", "%d Gb/sec (4X EDR)", IDENTITY_GBPS);
-    tree_file(tree, "cap_mask", "0x%08x", IDENTITY_PORT_CAPABILITIES);
+    tree_file(tree, "cap_mask", "0x%08x", identity_port_capabilities(&device->port));
     tree_file(tree, "lid", "0x0");
     tree_file(tree, "lid_mask_count", "0");
     tree_file(tree, "sm_lid", "0x0");

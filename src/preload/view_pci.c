@@ -1,7 +1,7 @@
 #include "preload/view_pci.h"
 
 #include "base/bytes.h"
-#include "port/identity.h"
+#include "node/identity.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,7 +1,7 @@
 /* The PCI functions in the view. Topology code wants each device to have one. */
 #pragma once
 
-#include "port/devices.h"
+#include "node/devices.h"
 #include "preload/tree.h"
 
 /* The devices have a domain to themselves, one in each slot. */

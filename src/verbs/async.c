@@ -156,9 +156,18 @@ void async_port_changed(struct adapter *adapter, const struct port *port)
     async_broadcast(port->index, port->is_up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
 }
 
-void async_gids_changed(unsigned device)
+void async_port_event(struct adapter *adapter, const struct port *port, enum port_event event)
 {
-    async_broadcast(device, IBV_EVENT_GID_CHANGE);
+    static const enum ibv_event_type types[PORT_EVENTS] = {
+        [PORT_GIDS_CHANGED] = IBV_EVENT_GID_CHANGE,
+        [PORT_LID_CHANGED] = IBV_EVENT_LID_CHANGE,
+        [PORT_PKEYS_CHANGED] = IBV_EVENT_PKEY_CHANGE,
+        [PORT_MANAGER_CHANGED] = IBV_EVENT_SM_CHANGE,
+        [PORT_REREGISTER] = IBV_EVENT_CLIENT_REREGISTER,
+    };
+
+    (void)adapter;
+    async_broadcast(port->index, types[event]);
 }
 
 void async_forget(struct ibv_context *context, struct async_source *source)

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "base/event_queue.h"
+#include "port/port.h"
 
 #include <infiniband/verbs.h>
 
 struct adapter;
 struct context;
-struct port;
 
 /* What events are about: a QP, a CQ, an SRQ, or a context's device and port. Starts as zeroes. */
 struct async_source {
@@ -39,7 +39,7 @@ void async_post(struct ibv_context *context, const struct ibv_async_event *event
 /* Tells every context of a device: for adapter_face.port_changed. */
 void async_broadcast(unsigned device, enum ibv_event_type type);
 void async_port_changed(struct adapter *adapter, const struct port *port);
-void async_gids_changed(unsigned device);
+void async_port_event(struct adapter *adapter, const struct port *port, enum port_event event);
 
 /*
  * Drops the queued events of an ibv_qp, ibv_cq or ibv_srq, and waits until those that the program

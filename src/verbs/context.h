@@ -104,7 +104,7 @@ void memory_install_ops(struct verbs_context *verbs);
 void query_install_ops(struct verbs_context *verbs);
 void xrcd_install_ops(struct verbs_context *verbs);
 
-/* Returns 0, or -EINVAL for a wrong port, a missing GRH or an unused GID index. */
+/* Returns 0, or -EINVAL for a wrong port, an unused GID index, or on RoCE a missing GRH. */
 int path_from_ah_attr(const struct device *device, const struct ibv_ah_attr *attr,
                       struct wire_path *path);
 void path_to_ah_attr(const struct wire_path *path, struct ibv_ah_attr *attr);

@@ -140,10 +140,10 @@ static void install_ops(struct verbs_context *verbs)
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     /*
-     * With --net the adapter starts now. The port's events need its thread, and a UDP port that is
-     * in use is then reported at once.
+     * With --net, and on InfiniBand, the adapter starts now. The port's events need its thread, and
+     * a UDP port that is in use is then reported at once.
      */
-    if (*process_settings()->net && !verb_shard())
+    if ((*process_settings()->net || device_of(device)->port.subnet) && !verb_shard())
         return NULL;
 
     struct context *context =

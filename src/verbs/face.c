@@ -105,12 +105,23 @@ void face_abandon_receive(struct hca_qp *engine, uint32_t srq_number, uint32_t i
         receive_queue_release(queue, index);
 }
 
-static ALWAYS_INLINE void describe_datagram(struct ibv_wc *wc,
+static ALWAYS_INLINE void describe_lids(struct ibv_wc *wc, const struct hca_qp *engine,
+                                        const struct wire_path *path)
+{
+    wc->slid = path->remote_lid;
+    wc->sl = path->service_level;
+    wc->dlid_path_bits = path->path_bits;
+    wc->pkey_index = engine->shared->attributes.pkey_index;
+}
+
+static ALWAYS_INLINE void describe_datagram(struct ibv_wc *wc, const struct hca_qp *engine,
                                             const struct hca_completion *completion)
 {
     wc->src_qp = completion->source_qpn;
-    wc->wc_flags |= IBV_WC_GRH;
-    if (completion->path->roce_version == WIRE_ROCE_V1)
+    wc->wc_flags |= wire_path_has_grh(completion->path) ? IBV_WC_GRH : 0;
+    if (completion->path->protocol == WIRE_INFINIBAND)
+        describe_lids(wc, engine, completion->path);
+    else if (completion->path->protocol == WIRE_ROCE_V1)
         wc->sl = PACKET_ROCE_V1;
     else
         wc->sl = wire_path_is_ipv4(completion->path) ? PACKET_IPV4 : PACKET_IPV6;
@@ -162,7 +173,10 @@ static ALWAYS_INLINE void describe(struct ibv_wc *wc, const struct hca_qp *engin
         wc->invalidated_rkey = completion->immediate;
     }
     if (completion->path)
-        describe_datagram(wc, completion);
+        describe_datagram(wc, engine, completion);
+    else if (hca_is_receive(completion) &&
+             engine->shared->attributes.path.protocol == WIRE_INFINIBAND)
+        describe_lids(wc, engine, &engine->shared->attributes.path);
 }
 
 static RARE void log_failure(struct hca_qp *engine, uint64_t id,
@@ -288,7 +302,7 @@ struct shard *verbs_shard_open(void)
         .abandon_receive = face_abandon_receive,
         .port_changed = async_port_changed,
         .break_down = faults_break_down,
-        .gids_changed = async_gids_changed,
+        .port_event = async_port_event,
     };
     struct shard *shard =
         process_open_shard(process_settings() && is_strict() ? strict_face(&face) : &face);

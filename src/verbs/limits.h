@@ -3,7 +3,7 @@
 
 #include "base/clock.h"
 #include "hca/work.h"
-#include "port/identity.h"
+#include "node/identity.h"
 
 #define LIMIT_QPS           131072
 #define LIMIT_WRS           16384 /* in a send queue, a receive queue or an SRQ */
@@ -18,6 +18,5 @@
 #define LIMIT_AHS           16777216
 #define LIMIT_COMP_VECTORS  16
 #define LIMIT_DEVICE_MEMORY 262144 /* bytes for each device */
-#define LIMIT_PKEYS         1
 #define LIMIT_MR_SIZE       (1ULL << 56)
 #define DEVICE_CLOCK_KHZ    1000000 /* completion timestamps are clock_now() */

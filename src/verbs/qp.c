@@ -349,9 +349,9 @@ void qp_stop_all(struct context *context)
     shard_leave(shard);
 }
 
-static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
+static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid, uint16_t lid,
                              int (*change)(struct shard *, struct shard_qp *,
-                                           const struct wire_gid *))
+                                           const struct wire_gid *, uint16_t))
 {
     struct qp *qp = qp_of(ibv_qp);
     struct wire_gid group;
@@ -361,16 +361,19 @@ static int change_membership(struct ibv_qp *ibv_qp, const union ibv_gid *gid,
         return -EINVAL;
     if (qp->type != HCA_UD || !wire_gid_is_multicast(&group))
         return qp_refuse(qp, EINVAL, "multicast needs a UD QP and a multicast GID");
+    if (!context_of(ibv_qp->context)->device->port.subnet)
+        lid = 0;
+    else if (!wire_lid_is_multicast(lid))
+        return qp_refuse(qp, EINVAL, "%#x is no multicast LID: those are 0xc000 to 0xfffe", lid);
     return verb_enter_all(qp->shard)
-               ?: verb_leave(qp->shard, change(qp->shard, &qp->engine, &group));
+               ?: verb_leave(qp->shard, change(qp->shard, &qp->engine, &group, lid));
 }
 
 EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
-    (void)lid; /* RoCE has none */
     log_call("ibv_attach_mcast: QP %#x", qp->qp_num);
 
-    int error = change_membership(qp, gid, multicast_attach);
+    int error = change_membership(qp, gid, lid, multicast_attach);
 
     if (!error)
         log_call("QP %#x: attached to a multicast group", qp->qp_num);
@@ -379,9 +382,8 @@ EXPORT int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_
 
 EXPORT int ibv_detach_mcast(struct ibv_qp *qp, const union ibv_gid *gid, uint16_t lid)
 {
-    (void)lid;
     log_call("ibv_detach_mcast: QP %#x", qp->qp_num);
-    return verb_result(change_membership(qp, gid, multicast_detach));
+    return verb_result(change_membership(qp, gid, lid, multicast_detach));
 }
 
 void qp_install_ops(struct verbs_context *verbs)

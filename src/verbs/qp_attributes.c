@@ -7,7 +7,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define DEFAULT_PKEY         0xffff
 #define CONTROLLED_QKEY      (1U << 31)
 #define FIRST_USER_NAMESPACE 0xeffffffd /* its inode number, which Linux fixes */
 
@@ -117,7 +116,8 @@ static int read_values(const struct qp *qp, const struct ibv_qp_attr *attr, stru
         .send_psn = attr->sq_psn,
         .receive_psn = attr->rq_psn,
         .mtu = has_mtu ? 128 << attr->path_mtu : 0,
-        .pkey = DEFAULT_PKEY,
+        .pkey = port_record(&device->port)->pkeys[attr->pkey_index % SUBNET_PKEYS],
+        .pkey_index = attr->pkey_index,
         .port = device->port.index,
         .access = access_from_ibv(attr->qp_access_flags),
         .timeout = attr->timeout,
@@ -140,7 +140,7 @@ static int read_values(const struct qp *qp, const struct ibv_qp_attr *attr, stru
                          profile()->requester_depth, profile()->responder_depth);
     if ((mask & HCA_ATTR_PORT) && attr->port_num != DEVICE_PORT)
         return qp_refuse(qp, EINVAL, "there is no port %u", attr->port_num);
-    if ((mask & HCA_ATTR_PKEY) && attr->pkey_index >= LIMIT_PKEYS)
+    if ((mask & HCA_ATTR_PKEY) && attr->pkey_index >= port_pkey_count(&device->port))
         return qp_refuse(qp, EINVAL, "there is no P_Key index %u", attr->pkey_index);
     return mask & HCA_ATTR_PATH ? path_from_ah_attr(device, &attr->ah_attr, &change->values.path)
                                 : 0;
@@ -226,6 +226,7 @@ static int query(struct qp *qp, struct ibv_qp_attr *attr)
         .dest_qp_num = values.peer_qpn,
         .qp_access_flags = access_to_ibv(values.access),
         .cap = qp_capacities(qp),
+        .pkey_index = values.pkey_index,
         .en_sqd_async_notify = values.notify_drained,
         .sq_draining = engine->hca.requester.draining,
         .max_rd_atomic = values.requester_depth,
@@ -236,7 +237,7 @@ static int query(struct qp *qp, struct ibv_qp_attr *attr)
         .retry_cnt = values.retry_count,
         .rnr_retry = values.rnr_retry,
     };
-    if (values.path.roce_version)
+    if (values.path.protocol)
         path_to_ah_attr(&values.path, &attr->ah_attr);
     return 0;
 }

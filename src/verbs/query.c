@@ -1,6 +1,6 @@
 /* What a device and its port say about themselves. */
 #include "base/clock.h"
-#include "port/identity.h"
+#include "node/identity.h"
 #include "verbs/context.h"
 #include "verbs/limits.h"
 #include "verbs/profile.h"
@@ -29,6 +29,17 @@ static void copy_sized(void *to, size_t room, const void *from, size_t size)
     memcpy(to, from, MIN(room, size));
 }
 
+static const struct port *port_of(struct ibv_context *context)
+{
+    return &context_of(context)->device->port;
+}
+
+static uint32_t capabilities_of(struct ibv_context *context)
+{
+    return CAPABILITIES |
+           (port_of(context)->subnet ? IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR : 0);
+}
+
 EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 {
     __be64 guid = ibv_get_device_guid(context->device);
@@ -44,7 +55,7 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
         .hw_ver = IDENTITY_HARDWARE,
         .max_qp = LIMIT_QPS,
         .max_qp_wr = LIMIT_WRS,
-        .device_cap_flags = CAPABILITIES,
+        .device_cap_flags = capabilities_of(context),
         .max_sge = LIMIT_SGES,
         .max_sge_rd = LIMIT_SGES,
         .max_cq = LIMIT_CQS,
@@ -63,7 +74,7 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
         .max_srq = LIMIT_SRQS,
         .max_srq_wr = LIMIT_WRS,
         .max_srq_sge = LIMIT_SGES,
-        .max_pkeys = LIMIT_PKEYS,
+        .max_pkeys = port_pkey_count(port_of(context)),
         .local_ca_ack_delay = ACK_DELAY,
         .phys_port_cnt = 1,
     };
@@ -83,7 +94,7 @@ static int query_device_ex(struct ibv_context *context,
         .xrc_odp_caps = ODP_RELIABLE & ~IBV_ODP_SUPPORT_RECV,
         .completion_timestamp_mask = UINT64_MAX,
         .hca_core_clock = DEVICE_CLOCK_KHZ,
-        .device_cap_flags_ex = CAPABILITIES,
+        .device_cap_flags_ex = capabilities_of(context),
         .max_dm_size = LIMIT_DEVICE_MEMORY,
 #ifndef RDMA_CORE_BEFORE_35
         .phys_port_cnt_ex = 1,
@@ -98,29 +109,48 @@ static int query_device_ex(struct ibv_context *context,
     return 0;
 }
 
+/* They stay 0 if the counters cannot be read. */
+static void count_violations(const struct port *port, struct ibv_port_attr *attr)
+{
+    struct port_counters totals[COUNTER_SLOTS];
+    int saved_errno = errno;
+
+    fabric_read_counters(process_settings(), totals);
+    attr->bad_pkey_cntr = MIN(totals[port->index].pkey_violations, UINT16_MAX);
+    attr->qkey_viol_cntr = MIN(totals[port->index].qkey_violations, UINT16_MAX);
+    errno = saved_errno;
+}
+
 static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr,
                       size_t size)
 {
-    const struct device *device = context_of(context)->device;
-    bool is_up = device->port.is_up;
+    const struct port *ours = port_of(context);
+    const struct subnet_port *record = port_record(ours);
     struct ibv_port_attr all = {
-        .state = is_up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
+        .state = (enum ibv_port_state)port_state(ours),
         .max_mtu = IBV_MTU_4096,
-        .active_mtu = IBV_MTU_256 + __builtin_ctz(device->port.mtu / 256),
-        .gid_tbl_len = DEVICE_GIDS,
-        .port_cap_flags = IDENTITY_PORT_CAPABILITIES,
+        .active_mtu = IBV_MTU_256 + __builtin_ctz(ours->mtu / 256),
+        .gid_tbl_len = (int)ours->gid_count,
+        .port_cap_flags = identity_port_capabilities(ours),
         .max_msg_sz = HCA_MAX_MESSAGE,
-        .pkey_tbl_len = LIMIT_PKEYS,
+        .pkey_tbl_len = port_pkey_count(ours),
+        .lid = record->lid,
+        .sm_lid = record->manager_lid,
+        .lmc = record->lmc,
         .max_vl_num = 1,
+        .sm_sl = record->manager_service_level,
+        .subnet_timeout = record->subnet_timeout,
         .active_width = IDENTITY_WIDTH_CODE,
         .active_speed = IDENTITY_SPEED_CODE,
-        .phys_state = is_up ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
-        .link_layer = IBV_LINK_LAYER_ETHERNET,
-        .flags = IBV_QPF_GRH_REQUIRED,
+        .phys_state = port_physical_state(ours),
+        .link_layer = ours->subnet ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
+        .flags = ours->subnet ? 0 : IBV_QPF_GRH_REQUIRED,
     };
 
     if (port != DEVICE_PORT)
         return fail_with(EINVAL);
+    if (ours->subnet)
+        count_violations(ours, &all);
     copy_sized(attr, size, &all, sizeof(all));
     return 0;
 }
@@ -147,18 +177,19 @@ static int read_gid(struct ibv_context *context, uint32_t port, uint32_t index,
 {
     const struct device *device = context_of(context)->device;
 
-    if (port != DEVICE_PORT || index >= DEVICE_GIDS)
+    if (port != DEVICE_PORT || index >= device->port.gid_count)
         return -EINVAL;
 
-    const struct port_gid *gid = &device->port.gids[index];
+    struct port_gid gid = port_gid(&device->port, index);
     *entry = (struct ibv_gid_entry){0};
-    if (wire_gid_is_zero(&gid->gid))
+    if (wire_gid_is_zero(&gid.gid))
         return -ENODATA;
-    memcpy(entry->gid.raw, gid->gid.bytes, sizeof(entry->gid.raw));
+    memcpy(entry->gid.raw, gid.gid.bytes, sizeof(entry->gid.raw));
     entry->gid_index = index;
     entry->port_num = port;
-    entry->gid_type =
-        gid->roce_version == WIRE_ROCE_V1 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
+    if (gid.protocol == WIRE_INFINIBAND)
+        return 0;
+    entry->gid_type = gid.protocol == WIRE_ROCE_V1 ? IBV_GID_TYPE_ROCE_V1 : IBV_GID_TYPE_ROCE_V2;
     entry->ndev_ifindex = device->interface_index;
     return 0;
 }
@@ -219,19 +250,20 @@ EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_
 
 EXPORT int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey)
 {
-    (void)context;
-    if (port != DEVICE_PORT || index < 0 || index >= LIMIT_PKEYS)
+    if (port != DEVICE_PORT || (unsigned)index >= port_pkey_count(port_of(context)))
         return fail_minus_one(EINVAL);
-    *pkey = htobe16(WIRE_DEFAULT_PKEY);
+    *pkey = htobe16(port_record(port_of(context))->pkeys[index]);
     return 0;
 }
 
 EXPORT int ibv_get_pkey_index(struct ibv_context *context, uint8_t port, __be16 pkey)
 {
-    (void)context;
     if (port != DEVICE_PORT)
         return fail_minus_one(EINVAL);
-    return be16toh(pkey) == WIRE_DEFAULT_PKEY ? 0 : fail_minus_one(ENOENT);
+    for (unsigned index = 0; index < port_pkey_count(port_of(context)); index++)
+        if (port_record(port_of(context))->pkeys[index] == be16toh(pkey))
+            return (int)index;
+    return fail_minus_one(ENOENT);
 }
 
 static int query_rt_values(struct ibv_context *context, struct ibv_values_ex *values)

@@ -1,9 +1,11 @@
 #include "wire/address.h"
 
 #include "base/bytes.h"
+#include "wire/packet.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <stdio.h>
 
 enum {
     NEXT_HEADER_BTH = 0x1b,
@@ -54,9 +56,34 @@ const char *wire_gid_format(const struct wire_gid *gid, char text[WIRE_GID_TEXT_
     return inet_ntop(AF_INET6, gid->bytes, text, WIRE_GID_TEXT_SIZE);
 }
 
+uint16_t wire_path_pkey(const struct wire_path *path)
+{
+    return path->protocol == WIRE_INFINIBAND ? path->pkey : WIRE_DEFAULT_PKEY;
+}
+
+bool wire_path_is_to_group(const struct wire_path *path)
+{
+    return path->protocol == WIRE_INFINIBAND ? wire_lid_is_multicast(path->remote_lid)
+                                             : wire_gid_is_multicast(&path->remote);
+}
+
+bool wire_path_arrives_at_group(const struct wire_path *arrival)
+{
+    return arrival->protocol == WIRE_INFINIBAND ? wire_lid_is_multicast(arrival->local_lid)
+                                                : wire_gid_is_multicast(&arrival->local);
+}
+
+const char *wire_path_format(const struct wire_path *path, char text[WIRE_GID_TEXT_SIZE])
+{
+    if (path->protocol != WIRE_INFINIBAND)
+        return wire_gid_format(&path->remote, text);
+    snprintf(text, WIRE_GID_TEXT_SIZE, "LID %u", path->remote_lid);
+    return text;
+}
+
 bool wire_path_is_ipv4(const struct wire_path *path)
 {
-    return path->roce_version == WIRE_ROCE_V2 && wire_gid_is_ipv4(&path->local) &&
+    return path->protocol == WIRE_ROCE_V2 && wire_gid_is_ipv4(&path->local) &&
            wire_gid_is_ipv4(&path->remote);
 }
 
@@ -67,6 +94,12 @@ struct wire_path wire_path_reverse(const struct wire_path *path)
     reverse.member = 0;
     reverse.local = path->remote;
     reverse.remote = path->local;
+    if (path->protocol == WIRE_INFINIBAND) {
+        reverse.local_lid = path->remote_lid;
+        reverse.remote_lid = path->local_lid;
+        reverse.path_bits = 0;
+        return reverse;
+    }
     memcpy(reverse.local_mac, path->remote_mac, WIRE_MAC_SIZE);
     memcpy(reverse.remote_mac, path->local_mac, WIRE_MAC_SIZE);
     return reverse;
@@ -86,7 +119,7 @@ uint16_t wire_ip_checksum(const uint8_t *bytes, size_t length)
 void wire_grh_encode(const struct wire_path *path, size_t transport_size,
                      uint8_t grh[WIRE_GRH_SIZE])
 {
-    bool over_udp = path->roce_version == WIRE_ROCE_V2;
+    bool over_udp = path->protocol == WIRE_ROCE_V2;
     size_t payload_size = transport_size + (over_udp ? WIRE_UDP_SIZE : 0);
 
     if (wire_path_is_ipv4(path)) {
@@ -118,12 +151,12 @@ int wire_grh_decode(struct wire_path *path, const uint8_t grh[WIRE_GRH_SIZE])
     const uint8_t *ip = grh + WIRE_GRH_SIZE - WIRE_IPV4_SIZE;
     uint32_t first_word = load_be32(grh);
 
-    *path = (struct wire_path){.roce_version = WIRE_ROCE_V2};
+    *path = (struct wire_path){.protocol = WIRE_ROCE_V2};
     if (first_word >> 28 == 6) {
         path->traffic_class = first_word >> 20;
         path->flow_label = first_word & FLOW_LABEL_MASK;
         if (grh[6] == NEXT_HEADER_BTH)
-            path->roce_version = WIRE_ROCE_V1;
+            path->protocol = WIRE_ROCE_V1;
         path->hop_limit = grh[7];
         memcpy(&path->remote, grh + 8, sizeof(path->remote));
         memcpy(&path->local, grh + 24, sizeof(path->local));

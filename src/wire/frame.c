@@ -130,9 +130,9 @@ int wire_frame_seal(const struct wire_frame *frame, uint8_t *bytes)
 
 static uint8_t *encode_ethernet(const struct wire_path *path, uint8_t *bytes)
 {
-    uint16_t ethertype = path->roce_version == WIRE_ROCE_V1 ? WIRE_ETHERTYPE_ROCE
-                         : wire_path_is_ipv4(path)          ? WIRE_ETHERTYPE_IPV4
-                                                            : WIRE_ETHERTYPE_IPV6;
+    uint16_t ethertype = path->protocol == WIRE_ROCE_V1 ? WIRE_ETHERTYPE_ROCE
+                         : wire_path_is_ipv4(path)      ? WIRE_ETHERTYPE_IPV4
+                                                        : WIRE_ETHERTYPE_IPV6;
 
     bytes = mempcpy(bytes, path->remote_mac, WIRE_MAC_SIZE);
     bytes = mempcpy(bytes, path->local_mac, WIRE_MAC_SIZE);
@@ -154,7 +154,7 @@ static uint8_t *encode_network(const struct wire_path *path, uint16_t source_por
 
     wire_grh_encode(&arriving, transport_size, grh);
     bytes = mempcpy(bytes, grh + WIRE_GRH_SIZE - header_size, header_size);
-    if (path->roce_version == WIRE_ROCE_V1)
+    if (path->protocol == WIRE_ROCE_V1)
         return bytes;
     store_be16(bytes, source_port);
     store_be16(bytes + 2, WIRE_ROCE_UDP_PORT);
@@ -173,6 +173,6 @@ size_t wire_frame_encode(const struct wire_path *path, uint16_t source_port,
     uint8_t *end = encode_network(path, source_port, transport_size, network);
 
     end += wire_encode_whole(packet, pieces, piece_count, end);
-    store_le32(end, wire_icrc(path->roce_version, network, end - network));
+    store_le32(end, wire_icrc(path->protocol, network, end - network));
     return end + WIRE_ICRC_SIZE - bytes;
 }

@@ -51,7 +51,7 @@ uint32_t wire_icrc_add(uint32_t icrc, const uint8_t *bytes, size_t size, uint8_t
     return wire_crc(wire_crc_best_width(), icrc, bytes, size, copy);
 }
 
-uint32_t wire_icrc(enum wire_roce_version version, const uint8_t *network, size_t size)
+uint32_t wire_icrc(enum wire_protocol version, const uint8_t *network, size_t size)
 {
     bool over_udp = version == WIRE_ROCE_V2, is_ipv4 = over_udp && network[0] >> 4 == 4;
     size_t headers_size =

@@ -11,7 +11,7 @@
  * The ICRC of a packet as it is on the wire. `network` starts at the GRH (RoCE v1), or at an IPv6
  * header or an IPv4 header without options (RoCE v2). `size` reaches at least to the BTH's end.
  */
-uint32_t wire_icrc(enum wire_roce_version version, const uint8_t *network, size_t size);
+uint32_t wire_icrc(enum wire_protocol version, const uint8_t *network, size_t size);
 
 /* What the ICRC covers of the headers that a UDP socket adds. IPv4 packets have DF set. */
 struct wire_envelope {

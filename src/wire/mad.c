@@ -1,13 +1,12 @@
 #include "wire/mad.h"
 
 #include "base/bytes.h"
+#include "wire/fields.h"
 
 #include <errno.h>
 
 enum {
-    HEADER_SIZE = 24,
-    TRANSACTION_AT = 8,
-    ATTRIBUTE_AT = 16,
+    CM_VERSION = 2,
     GID_BITS = 128,
 
     /* A REQ stores its transport type in two separate fields. */
@@ -17,23 +16,10 @@ enum {
     EXTENSION_BITS = 3,
 };
 
-/* Base version 1, the CM's class, its version 2, and the method Send. */
-static const uint8_t signature[4] = {1, WIRE_CM_CLASS, 2, 0x03};
+#define FIELD(...) WIRE_FIELD(wire_cm, __VA_ARGS__)
+#define BOTH_IDS   FIELD(sender_id, 0, 0, 32), FIELD(receiver_id, 4, 0, 32)
 
-/* Where a member of struct wire_cm lies after the header. Bit 0 is a byte's highest. */
-struct field {
-    uint16_t member, member_size;
-    uint16_t first_bit, bits;
-};
-
-#define FIELD(name, byte, bit, bits)                                                               \
-    {                                                                                              \
-        offsetof(struct wire_cm, name), sizeof(((struct wire_cm *)0)->name), (byte)*8 + (bit),     \
-            bits                                                                                   \
-    }
-#define BOTH_IDS FIELD(sender_id, 0, 0, 32), FIELD(receiver_id, 4, 0, 32)
-
-static const struct field req[] = {
+static const struct wire_field req[] = {
     FIELD(sender_id, 0, 0, 32),
     FIELD(service, 8, 0, 64),
     FIELD(guid, 16, 0, 64),
@@ -61,13 +47,13 @@ static const struct field req[] = {
     FIELD(ack_timeout, 95, 0, 5),
 };
 
-static const struct field mra[] = {
+static const struct wire_field mra[] = {
     BOTH_IDS,
     FIELD(subject, 8, 0, 2),
     FIELD(sender_timeout, 9, 0, 5),
 };
 
-static const struct field rej[] = {
+static const struct wire_field rej[] = {
     BOTH_IDS,
     FIELD(subject, 8, 0, 2),
     FIELD(info_length, 9, 0, 7),
@@ -75,7 +61,7 @@ static const struct field rej[] = {
     FIELD(guid, 12, 0, 64),
 };
 
-static const struct field rep[] = {
+static const struct wire_field rep[] = {
     BOTH_IDS,
     FIELD(qpn, 12, 0, 24),
     FIELD(xrc_qpn, 16, 0, 24),
@@ -89,17 +75,17 @@ static const struct field rep[] = {
     FIELD(guid, 28, 0, 64),
 };
 
-static const struct field only_ids[] = {BOTH_IDS};
+static const struct wire_field only_ids[] = {BOTH_IDS};
 
-static const struct field dreq[] = {BOTH_IDS, FIELD(qpn, 8, 0, 24)};
+static const struct wire_field dreq[] = {BOTH_IDS, FIELD(qpn, 8, 0, 24)};
 
-static const struct field sidr_req[] = {
+static const struct wire_field sidr_req[] = {
     FIELD(sender_id, 0, 0, 32),
     FIELD(pkey, 4, 0, 16),
     FIELD(service, 8, 0, 64),
 };
 
-static const struct field sidr_rep[] = {
+static const struct wire_field sidr_rep[] = {
     FIELD(receiver_id, 0, 0, 32), FIELD(reason, 4, 0, 8), FIELD(qpn, 8, 0, 24),
     FIELD(service, 12, 0, 64),    FIELD(qkey, 20, 0, 32),
 };
@@ -107,7 +93,7 @@ static const struct field sidr_rep[] = {
 /* Private data fills the end of each message. */
 static const struct layout {
     const char *name;
-    const struct field *fields;
+    const struct wire_field *fields;
     uint8_t field_count;
     uint8_t private_size;
 } layouts[] = {
@@ -128,80 +114,23 @@ const char *wire_cm_name(enum wire_cm_kind kind)
     return layouts[kind].name;
 }
 
-/* No field reaches past the eight bytes that start with its first. */
-static uint64_t get_bits(const uint8_t *body, unsigned first, unsigned count)
-{
-    return load_be64(body + first / 8) << first % 8 >> (64 - count);
-}
-
-static void put_bits(uint8_t *body, unsigned first, unsigned count, uint64_t value)
-{
-    uint8_t *word = body + first / 8;
-
-    store_be64(word, load_be64(word) | value << (64 - count) >> first % 8);
-}
-
-static void encode_field(const struct field *field, const struct wire_cm *message, uint8_t *body)
-{
-    const void *member = (const char *)message + field->member;
-    uint64_t value;
-
-    switch (field->member_size) {
-    case sizeof(uint8_t):
-        value = *(const uint8_t *)member;
-        break;
-    case sizeof(uint16_t):
-        value = *(const uint16_t *)member;
-        break;
-    case sizeof(uint32_t):
-        value = *(const uint32_t *)member;
-        break;
-    case sizeof(uint64_t):
-        value = *(const uint64_t *)member;
-        break;
-    default:
-        memcpy(body + field->first_bit / 8, member, field->member_size);
-        return;
-    }
-    put_bits(body, field->first_bit, field->bits, value);
-}
-
-static void decode_field(const struct field *field, struct wire_cm *message, const uint8_t *body)
-{
-    void *member = (char *)message + field->member;
-
-    switch (field->member_size) {
-    case sizeof(uint8_t):
-        *(uint8_t *)member = get_bits(body, field->first_bit, field->bits);
-        break;
-    case sizeof(uint16_t):
-        *(uint16_t *)member = get_bits(body, field->first_bit, field->bits);
-        break;
-    case sizeof(uint32_t):
-        *(uint32_t *)member = get_bits(body, field->first_bit, field->bits);
-        break;
-    case sizeof(uint64_t):
-        *(uint64_t *)member = get_bits(body, field->first_bit, field->bits);
-        break;
-    default:
-        memcpy(member, body + field->first_bit / 8, field->member_size);
-    }
-}
-
 void wire_cm_encode(const struct wire_cm *message, uint8_t mad[WIRE_MAD_SIZE])
 {
     const struct layout *layout = &layouts[message->kind];
-    uint8_t *body = mad + HEADER_SIZE;
+    uint8_t *body = mad + WIRE_MAD_HEADER_SIZE;
 
     memset(mad, 0, WIRE_MAD_SIZE);
-    memcpy(mad, signature, sizeof(signature));
-    store_be64(mad + TRANSACTION_AT, message->transaction);
-    store_be16(mad + ATTRIBUTE_AT, message->kind);
-    for (unsigned i = 0; i < layout->field_count; i++)
-        encode_field(&layout->fields[i], message, body);
+    wire_mad_header_encode(&(struct wire_mad_header){.base_version = WIRE_MAD_BASE_VERSION,
+                                                     .management_class = WIRE_CM_CLASS,
+                                                     .class_version = CM_VERSION,
+                                                     .method = WIRE_MAD_SEND,
+                                                     .transaction = message->transaction,
+                                                     .attribute = message->kind},
+                           mad);
+    wire_fields_encode(layout->fields, layout->field_count, message, body);
     if (message->kind == WIRE_CM_REQ) {
-        put_bits(body, TRANSPORT_AT, TRANSPORT_BITS, message->transport >> EXTENSION_BITS);
-        put_bits(body, EXTENSION_AT, EXTENSION_BITS, message->transport);
+        wire_put_bits(body, TRANSPORT_AT, TRANSPORT_BITS, message->transport >> EXTENSION_BITS);
+        wire_put_bits(body, EXTENSION_AT, EXTENSION_BITS, message->transport);
     }
     memcpy(mad + WIRE_MAD_SIZE - layout->private_size, message->private_data, layout->private_size);
 }
@@ -211,21 +140,22 @@ int wire_cm_decode(struct wire_cm *message, const uint8_t *mad, size_t size)
     if (size != WIRE_MAD_SIZE)
         return -EBADMSG;
 
-    uint16_t kind = load_be16(mad + ATTRIBUTE_AT);
+    struct wire_mad_header header = wire_mad_header_decode(mad);
+    uint16_t kind = header.attribute;
 
-    if (memcmp(mad, signature, sizeof(signature)) != 0 || kind < WIRE_CM_REQ ||
-        kind >= ARRAY_SIZE(layouts))
+    if (header.base_version != WIRE_MAD_BASE_VERSION || header.management_class != WIRE_CM_CLASS ||
+        header.class_version != CM_VERSION || header.method != WIRE_MAD_SEND ||
+        kind < WIRE_CM_REQ || kind >= ARRAY_SIZE(layouts))
         return -EOPNOTSUPP;
 
     const struct layout *layout = &layouts[kind];
-    const uint8_t *body = mad + HEADER_SIZE;
+    const uint8_t *body = mad + WIRE_MAD_HEADER_SIZE;
 
-    *message = (struct wire_cm){.kind = kind, .transaction = load_be64(mad + TRANSACTION_AT)};
-    for (unsigned i = 0; i < layout->field_count; i++)
-        decode_field(&layout->fields[i], message, body);
+    *message = (struct wire_cm){.kind = kind, .transaction = header.transaction};
+    wire_fields_decode(layout->fields, layout->field_count, message, body);
     if (kind == WIRE_CM_REQ)
-        message->transport = get_bits(body, TRANSPORT_AT, TRANSPORT_BITS) << EXTENSION_BITS |
-                             get_bits(body, EXTENSION_AT, EXTENSION_BITS);
+        message->transport = wire_get_bits(body, TRANSPORT_AT, TRANSPORT_BITS) << EXTENSION_BITS |
+                             wire_get_bits(body, EXTENSION_AT, EXTENSION_BITS);
     memcpy(message->private_data, mad + WIRE_MAD_SIZE - layout->private_size, layout->private_size);
     return 0;
 }

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "wire/address.h"
+#include "wire/mad_header.h"
 
-#define WIRE_MAD_SIZE       256
 #define WIRE_CM_CLASS       0x07
 #define WIRE_CM_MAX_PRIVATE 224
 #define WIRE_CM_IP_SIZE     36

@@ -27,6 +27,7 @@
 #define WIRE_GSI_QPN          1
 #define WIRE_GSI_QKEY         0x80010000U
 #define WIRE_MULTICAST_QPN    0xffffffU
+#define WIRE_FULL_MEMBER      0x8000 /* in a P_Key */
 #define WIRE_DEFAULT_PKEY     0xffff
 
 /* An opcode is a transport plus an operation. The values are those of Linux's ib_pack.h. */
@@ -199,6 +200,13 @@ static inline unsigned wire_padding(uint32_t length)
     return -length & 3;
 }
 
+/* From the BTH through the ICRC. */
+static inline size_t wire_transport_size(const struct wire_packet *packet)
+{
+    return wire_headers_size(packet->opcode) + packet->length + wire_padding(packet->length) +
+           WIRE_ICRC_SIZE;
+}
+
 static inline uint32_t psn_add(uint32_t psn, uint32_t count)
 {
     return (psn + count) & WIRE_24_BITS;
@@ -228,5 +236,5 @@ static inline uint32_t wire_packet_count(uint32_t length, uint32_t mtu)
 static inline bool wire_pkeys_match(uint16_t a, uint16_t b)
 {
     return likely((a & b) == WIRE_DEFAULT_PKEY) ||
-           ((a & 0x7fff) && (a & 0x7fff) == (b & 0x7fff) && ((a | b) & 0x8000));
+           ((a & 0x7fff) && (a & 0x7fff) == (b & 0x7fff) && ((a | b) & WIRE_FULL_MEMBER));
 }

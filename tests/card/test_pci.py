@@ -302,7 +302,7 @@ def test_a_queue_whose_mtt_is_unmapped(bench, driver):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_roce_frames(bench, version):
-    driver = bench.attach().start(roce_version=version)
+    driver = bench.attach().start(protocol=version)
     qp = Qp(driver).connect(0x77, GID[:15] + b"\2", MAC[:5] + b"\2")
     qp.post(SEND, inline(b"hello"))
     frame = bench.cable.receive()

@@ -190,7 +190,8 @@ def test_a_stopped_process_takes_the_rule_later(fabric):
     ("drop,nth=0", 10, "a number from 1"), ("drop,qp=-1", 9, "a number from 1 to 16777215"),
     ("port-down=1", 10, "a comma"), ("port-up,every=2", 9, "a condition that"),
     ("error=success", 7, "loc_len_err"), ("error=rem_op_err,op=ack", 21, "a kind of request"),
-    ("fail=ibv_reg_mr,errno=ENOPE", 23, "the name of an errno"), ("partition=x", 11, "a pid or"),
+    ("fail=ibv_reg_mr,errno=ENOPE", 23, "the name of an errno"), ("partition=x/", 11, "a pid, an"),
+    ("drop,node=7", 11, "a name of at most"), ("partition=a,node=b", 13, "a condition that"),
 ])
 def test_a_bad_rule_is_refused_with_place_and_cause(fabric, rule, column, expected):
     message = f"bad fault rule '{rule}' at column {column}: expected {expected}"

@@ -140,7 +140,7 @@ static void transmit(unsigned sender, unsigned flags, struct wire_path *path,
     struct iovec payload = {(void *)packet->payload, packet->length};
     uint8_t frame[WIRE_MAX_ROCE_FRAME_SIZE];
 
-    path->roce_version = flags & AS_ROCE_V1 ? WIRE_ROCE_V1 : WIRE_ROCE_V2;
+    path->protocol = flags & AS_ROCE_V1 ? WIRE_ROCE_V1 : WIRE_ROCE_V2;
     if (sender == GUEST) {
         if (packet->length <= WIRE_MAX_MTU)
             guest_sends(frame, wire_frame_encode(path, 0xc000, packet, &payload, 1, frame));

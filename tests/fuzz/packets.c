@@ -501,12 +501,12 @@ void target_prepare(void)
 {
     paths[0] = (struct wire_path){.local = wire_gid_from_ipv4((uint8_t[]){192, 0, 2, 1}),
                                   .remote = wire_gid_from_ipv4((uint8_t[]){192, 0, 2, 2}),
-                                  .roce_version = WIRE_ROCE_V2};
+                                  .protocol = WIRE_ROCE_V2};
     paths[1] = (struct wire_path){.local = {{0xfe, 0x80, [15] = 1}},
                                   .remote = {{0xfe, 0x80, [15] = 2}},
-                                  .roce_version = WIRE_ROCE_V2};
+                                  .protocol = WIRE_ROCE_V2};
     paths[2] = paths[1];
-    paths[2].roce_version = WIRE_ROCE_V1;
+    paths[2].protocol = WIRE_ROCE_V1;
     paths[2].has_vlan = true;
 }
 

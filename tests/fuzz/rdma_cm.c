@@ -220,14 +220,14 @@ static void meet_self(void)
     }
 }
 
-static void ignore_change(unsigned device)
+static void ignore_change(struct adapter *adapter, const struct port *port, enum port_event event)
 {
-    (void)device;
+    (void)adapter, (void)port, (void)event;
 }
 
 void target_prepare(void)
 {
-    static const struct adapter_face face = {.gids_changed = ignore_change};
+    static const struct adapter_face face = {.port_event = ignore_change};
 
     for (const struct setting *setting = setting_table; setting->option; setting++)
         unsetenv(setting->variable);

@@ -138,7 +138,7 @@ static void play_datagram(const struct wire_gid *gid, const uint8_t *mac, uint32
 static size_t roce_frame(const struct wire_packet *packet, uint8_t *frame)
 {
     static uint8_t payload[8];
-    struct wire_path path = {.local = their_gid, .remote = our_gid, .roce_version = WIRE_ROCE_V2};
+    struct wire_path path = {.local = their_gid, .remote = our_gid, .protocol = WIRE_ROCE_V2};
 
     memcpy(path.local_mac, their_mac, WIRE_MAC_SIZE);
     memcpy(path.remote_mac, our_mac, WIRE_MAC_SIZE);

@@ -7,18 +7,17 @@
 #include <fcntl.h>
 #include <limits.h>
 
-/* The sum over the fabric, as `softhca counters` finds it. */
+/* The sum over a fabric of one node, as `softhca counters` finds it. */
 static inline long read_counter(size_t offset)
 {
     char path[PATH_MAX];
     uint64_t sum = 0, count;
 
-    snprintf(path, sizeof(path), "%s/" FABRIC_RECORDS_FILE, getenv("SOFTHCA_FABRIC"));
+    snprintf(path, sizeof(path), "%s/" FABRIC_RECORDS_FILE, getenv("SOFTHCA_FABRIC"), 0U);
 
     int fd = open(path, O_RDONLY);
 
-    for (off_t at = RECORD_SIZE + (off_t)offset; pread(fd, &count, sizeof(count), at) > 0;
-         at += RECORD_SIZE)
+    for (off_t at = (off_t)offset; pread(fd, &count, sizeof(count), at) > 0; at += RECORD_SIZE)
         sum += count;
     REQUIRE(!close(fd));
     return (long)sum;

@@ -65,7 +65,7 @@ struct wire_path network_path(const struct node *from, const struct node *to)
     return (struct wire_path){
         .local = {{0xfd, [15] = from - sim.nodes}},
         .remote = {{0xfd, [15] = to - sim.nodes}},
-        .roce_version = WIRE_ROCE_V2,
+        .protocol = WIRE_ROCE_V2,
     };
 }
 

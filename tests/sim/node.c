@@ -147,6 +147,7 @@ void node_change_way(struct node *node)
     node->route.max_burst = one_in(5) ? SMALLEST_MTU : WIRE_MAX_MTU << below(4);
     node->route.peer_keys = one_in(4) ? NULL : &node->hca.keys;
     node->route.peer_revocations = &node->revocations;
+    node->route.peer_counters = node->hca.counters;
     node->route.peer_polls = one_in(3) ? NULL : &node->polls;
     node->polls = !one_in(4);
     node->route.peer_fetches = !one_in(4);

@@ -140,7 +140,7 @@ class Driver(Machine):
         self.command(name, 1, given=struct.pack(">QQ", 0, address | log_pages))
         return address
 
-    def start(self, msix=True, roce_version=2, mac=MAC, gid=GID):
+    def start(self, msix=True, protocol=2, mac=MAC, gid=GID):
         self.write(CONFIG, 0x9e, struct.pack("<H", msix << 15))
         self.give_pages("MAP_FA", 6)
         self.command("RUN_FW")
@@ -156,9 +156,9 @@ class Driver(Machine):
         self.command("SW2HW_MPT", KEY >> 8, given=layout((0, "IIIIQQ", 0x7f00, 0, KEY >> 8, PD, 0,
                                                           2 ** 64 - 1)))
         self.command("SET_PORT", 0x201, 1, layout((0, "H6s", 0x8000, mac)))
-        self.command("SET_PORT", 0xd01, 1, layout((0, "16s", gid), (27, "B", roce_version)))
+        self.command("SET_PORT", 0xd01, 1, layout((0, "16s", gid), (27, "B", protocol)))
         self.command("INIT_PORT", 1)
-        self.roce_version = roce_version
+        self.protocol = protocol
         self.eq = Eq(self, EQ, 6)
         self.command("MAP_EQ", EQ, given=2 ** 64 - 1 & ~(1 << 9))  # all but port changes
         return self
@@ -249,7 +249,7 @@ class Qp:
         driver.put(self.address, b"\xff" * 1024)
         self.fields = [
             (0, "II", service << 16, PD), (8, "BBBB", 3 << 5, 4 << 3, 4 << 3 | 2, 0),
-            (11, "BI", 0x80 * (driver.roce_version - 1), UAR), (32, "B", 20 << 3),
+            (11, "BI", 0x80 * (driver.protocol - 1), UAR), (32, "B", 20 << 3),
             (112, "I", 7 << 16 | 7 << 13 | 1 << 11), (124, "I", self.cq.number),
             (144, "II", 0xe000, 1 << 24), (156, "IQ", self.cq.number, self.record),
             (204, "I", mtt_of(self.address)), *fields]

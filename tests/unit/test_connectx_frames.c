@@ -25,14 +25,14 @@ static int decode(const uint8_t *bytes, size_t size, struct wire_packet *packet,
 
 /* Sends the packet again on a tagged path of either version, and reads it back. */
 static void check_round_trip(const struct wire_packet *packet, struct wire_path arrived,
-                             enum wire_roce_version version)
+                             enum wire_protocol version)
 {
     struct iovec payload = {(void *)packet->payload, packet->length};
     uint8_t bytes[WIRE_MAX_ROCE_FRAME_SIZE];
     struct wire_packet again = {0};
     struct wire_path seen = {0};
 
-    arrived.roce_version = version;
+    arrived.protocol = version;
     arrived.has_vlan = true;
     arrived.vlan = 100;
     arrived.service_level = 5;

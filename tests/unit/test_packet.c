@@ -98,7 +98,7 @@ static void an_ipv4_datagram_has_its_header_last(void **state)
     struct wire_path decoded, path = {
                                   .local = wire_gid_from_ipv4((uint8_t[]){192, 0, 2, 1}),
                                   .remote = wire_gid_from_ipv4((uint8_t[]){192, 0, 2, 2}),
-                                  .roce_version = WIRE_ROCE_V2,
+                                  .protocol = WIRE_ROCE_V2,
                                   .hop_limit = 64,
                               };
     uint8_t grh[WIRE_GRH_SIZE];

@@ -310,7 +310,7 @@ static void a_group_has_members_on_every_shard(void **state)
         create(end, HCA_UD);
         bring_up(end, end);
         shard_enter_all(end->shard);
-        assert_int_equal(multicast_attach(end->shard, &end->qp, &path.remote), 0);
+        assert_int_equal(multicast_attach(end->shard, &end->qp, &path.remote, 0), 0);
         shard_leave(end->shard);
     }
     post(&ends[1], (struct hca_send){.operation = HCA_SEND,
@@ -320,7 +320,7 @@ static void a_group_has_members_on_every_shard(void **state)
         assert_int_equal(await(end, end == &ends[1] ? 2 : 1), HCA_SUCCESS);
         assert_int_equal(end->memory[WIRE_GRH_SIZE], 2);
         shard_enter_all(end->shard);
-        assert_int_equal(multicast_detach(end->shard, &end->qp, &path.remote), 0);
+        assert_int_equal(multicast_detach(end->shard, &end->qp, &path.remote, 0), 0);
         shard_leave(end->shard);
         destroy(end);
     }

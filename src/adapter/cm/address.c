@@ -2,7 +2,7 @@
 
 #include "adapter/adapter.h"
 #include "base/descriptor.h"
-#include "port/ip_route.h"
+#include "node/ip_route.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
@@ -141,7 +141,7 @@ int cm_device_to_bind(const struct cm_address *address, const struct device **de
 /* How well a GID can stand for an address: 0 if not at all. */
 static int likeness(const struct port_gid *entry, const struct wire_gid *ip)
 {
-    if (entry->roce_version != WIRE_ROCE_V2 || wire_gid_is_zero(&entry->gid))
+    if (entry->protocol != WIRE_ROCE_V2 || wire_gid_is_zero(&entry->gid))
         return 0;
     if (wire_gid_equal(&entry->gid, ip))
         return 4;

@@ -1,7 +1,7 @@
 /* IP addresses as the connection manager uses them: which device has one, and the path to it. */
 #pragma once
 
-#include "port/devices.h"
+#include "node/devices.h"
 
 #include <netinet/in.h>
 

@@ -2,7 +2,7 @@
 
 #include "adapter/cm/ports.h"
 #include "adapter/route.h"
-#include "port/ip_route.h"
+#include "node/ip_route.h"
 
 #include <errno.h>
 #include <sys/random.h>

@@ -122,12 +122,12 @@ static enum status set_gids(struct port *port, struct command *command, bool wit
             command->in + i * (with_versions ? LONG_ENTRY_SIZE : sizeof(entry->gid));
 
         memcpy(&entry->gid, in, sizeof(entry->gid));
-        entry->roce_version =
+        entry->protocol =
             with_versions && in[ENTRY_VERSION] == WIRE_ROCE_V2 ? WIRE_ROCE_V2 : WIRE_ROCE_V1;
         if (wire_gid_is_zero(&entry->gid))
-            entry->roce_version = 0;
+            entry->protocol = 0;
         else
-            command_add(command, " [%u] v%u %s", i, entry->roce_version,
+            command_add(command, " [%u] v%u %s", i, entry->protocol,
                         wire_gid_format(&entry->gid, text));
     }
     return STATUS_OK;

@@ -145,7 +145,7 @@ static const char *decode_path(const struct card *card, const uint8_t *context,
     const char *defect =
         port_fill_source(card, context[PATH_GID_INDEX], context[PATH_MAC_INDEX], path);
 
-    if (!defect && is_v2 != (path->roce_version == WIRE_ROCE_V2))
+    if (!defect && is_v2 != (path->protocol == WIRE_ROCE_V2))
         return "its RoCE mode differs from the version of its GID";
     return defect;
 }
@@ -186,8 +186,8 @@ static void describe_attributes(struct command *command, const struct qp *qp, ui
     command_accept(command, "QP %#x is in %s", qp->number,
                    hca_qp_state_name(hca_qp_state(&qp->engine.hca)));
     if (mask & HCA_ATTR_PATH)
-        command_add(command, ", RoCE v%u from %s to %s, peer QP %#x, MTU %u",
-                    now->path.roce_version, wire_gid_format(&now->path.local, local),
+        command_add(command, ", RoCE v%u from %s to %s, peer QP %#x, MTU %u", now->path.protocol,
+                    wire_gid_format(&now->path.local, local),
                     wire_gid_format(&now->path.remote, remote), now->peer_qpn, now->mtu);
     if (mask & HCA_ATTR_RECEIVE_PSN)
         command_add(command, ", receive PSN %#x", now->receive_psn);

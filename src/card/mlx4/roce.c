@@ -68,7 +68,7 @@ bool roce_receive(struct card *card, const struct wire_frame *frame, const uint8
         members = steering_find_gid(&card->steering, destination);
     if (!members.count &&
         !(port_has_mac(&card->port, bytes) &&
-          port_find_gid(&card->roce_port, destination, arrival.path.roce_version) >= 0)) {
+          port_find_gid(&card->roce_port, destination, arrival.path.protocol) >= 0)) {
         log_packet("port: a RoCE frame is for another MAC or GID");
         return false;
     }

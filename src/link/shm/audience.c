@@ -11,9 +11,9 @@
 /* A multicast address of the interface-local scope, which never goes on a wire (RFC 4291, 2.7). */
 const struct wire_gid shm_all_cards = {{0xff, 0x11, [12] = 'c', 'a', 'r', 'd'}};
 
-static struct records_header *header_of(const struct shm_link *link)
+static struct node_table *table_of(const struct shm_link *link)
 {
-    return link->self.member->fabric->header;
+    return link->self.member->fabric->residence.table;
 }
 
 int audience_join(struct link *link, const struct wire_gid *gid)
@@ -21,14 +21,14 @@ int audience_join(struct link *link, const struct wire_gid *gid)
     struct roster_key key = roster_key_of(gid);
     int place = roster_add(shm_of(link)->self.member, key.row, key.value);
 
-    atomic_fetch_add(&header_of(shm_of(link))->group_changes, 1);
+    atomic_fetch_add(&table_of(shm_of(link))->group_changes, 1);
     return place;
 }
 
 void audience_leave(struct link *link, const struct wire_gid *gid, int place)
 {
     roster_remove(shm_of(link)->self.member, roster_key_of(gid).row, place);
-    atomic_fetch_add(&header_of(shm_of(link))->group_changes, 1);
+    atomic_fetch_add(&table_of(shm_of(link))->group_changes, 1);
 }
 
 void audiences_forget(struct shm_link *link)
@@ -51,13 +51,13 @@ static void add_members(struct shm_link *link, struct audience *audience,
 static const struct audience *find_audience(struct shm_link *link, const struct wire_gid *gid)
 {
     struct audience *audience = &link->audiences[roster_key_of(gid).value % AUDIENCES];
-    unsigned changes = atomic_load(&header_of(link)->group_changes);
+    unsigned changes = atomic_load(&table_of(link)->group_changes);
 
     if (audience->is_known && audience->changes == changes && wire_gid_equal(&audience->gid, gid))
         return audience;
     *audience = (struct audience){.is_known = true, .changes = changes, .gid = *gid};
     add_members(link, audience, gid);
-    if (wire_gid_is_multicast(gid) && header_of(link)->has_had_card)
+    if (wire_gid_is_multicast(gid) && table_of(link)->has_had_card)
         add_members(link, audience, &shm_all_cards);
     return audience;
 }
@@ -76,12 +76,12 @@ static int next_member(const struct audience *audience, int member)
 
 int shm_card_at(struct shm_link *link, const struct wire_gid *gid)
 {
-    return header_of(link)->has_had_card ? next_member(find_audience(link, gid), 0) : -ENOENT;
+    return table_of(link)->has_had_card ? next_member(find_audience(link, gid), 0) : -ENOENT;
 }
 
 bool shm_is_card(struct shm_link *link, int member)
 {
-    return header_of(link)->has_had_card &&
+    return table_of(link)->has_had_card &&
            next_member(find_audience(link, &shm_all_cards), member) == member;
 }
 

@@ -48,7 +48,7 @@ static int send_datagram(struct link *link, const struct wire_path *path,
                          const struct wire_packet *packet, const struct iovec *pieces,
                          unsigned count)
 {
-    if (wire_gid_is_multicast(&path->remote)) {
+    if (wire_path_is_to_group(path)) {
         audience_send(shm_of(link), path, packet, pieces, count);
         return 0;
     }

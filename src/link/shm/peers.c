@@ -233,7 +233,7 @@ static int connect_to(struct shm_link *link, int member)
     if (error || (error = share_pair(peer, member, pair_fd, 0)))
         free_peer(peer);
     else
-        atomic_fetch_add(&fabric_of(link)->header->calls, 1);
+        atomic_fetch_add(&fabric_of(link)->residence.table->calls, 1);
     descriptor_close(pair_fd);
     return error;
 }
@@ -353,7 +353,7 @@ static void take_caller(struct watch *listener)
 
 void shm_accept_callers(struct shm_link *link)
 {
-    unsigned calls = atomic_load(&fabric_of(link)->header->calls);
+    unsigned calls = atomic_load(&fabric_of(link)->residence.table->calls);
     int saved_errno = errno, cancel_state;
 
     if (calls == link->calls_seen)

@@ -56,7 +56,7 @@ int peer_send_datagram(struct shm_peer *peer, const struct wire_path *path,
 {
     struct wire_path arrival = wire_path_reverse(path);
     bool is_urgent =
-        packet->dest_qpn == WIRE_GSI_QPN || (packet->opcode & WIRE_OPERATION_MASK) == WIRE_ACK;
+        packet->dest_qpn <= WIRE_GSI_QPN || (packet->opcode & WIRE_OPERATION_MASK) == WIRE_ACK;
 
     return shm_send(peer, packet, &(struct link_envelope){.path = &arrival, .is_urgent = is_urgent},
                     pieces, count);

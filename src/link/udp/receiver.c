@@ -158,7 +158,7 @@ static void open_slot(struct udp_receiver *receiver, unsigned index)
     receiver->end = receiver->at + receiver->packet_size;
     *path = (struct wire_path){
         .remote = udp_address_gid(&receiver->slots[index].source, &port),
-        .roce_version = WIRE_ROCE_V2,
+        .protocol = WIRE_ROCE_V2,
     };
     for (struct cmsghdr *c = CMSG_FIRSTHDR(header); c; c = CMSG_NXTHDR(header, c))
         read_control(receiver, c);

@@ -1,7 +1,10 @@
-/* The devices of this process and their addresses. Asking joins no fabric and starts no thread. */
+/*
+ * This folder is the host that a process is on: its devices, their addresses and its routes. Asking
+ * makes no member and starts no thread. On InfiniBand, and with --node, it enters the node.
+ */
 #pragma once
 
-#include "base/settings.h"
+#include "fabric/nodes.h"
 #include "port/port.h"
 
 #include <net/if.h>
@@ -12,7 +15,8 @@
 /*
  * Each has one port, whose index is the device's. Its GIDs are as on ConnectX: link-local for RoCE
  * v1 and v2, IPv4 for v1 and v2, then other addresses. On the network both entries of a pair are
- * v2.
+ * v2. On InfiniBand the port's GIDs are the subnet's, and these are only the device's addresses, as
+ * those of an IPoIB interface would be.
  */
 struct device {
     struct port port;
@@ -27,6 +31,12 @@ struct device {
 struct device *process_devices(unsigned *count);
 
 bool device_is_on_network(const struct device *device);
+
+/* The index in `port.gids` of an IP address, or -ENOENT. */
+int device_find_address(const struct device *device, const struct wire_gid *ip);
+
+/* Shows the other nodes the addresses of the first device, and of the namespace. */
+void device_publish_addresses(const struct residence *residence);
 
 /*
  * Brings the first device's GIDs up to date, and with --net its state and MTU. Returns whether the

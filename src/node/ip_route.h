@@ -1,7 +1,7 @@
 /* What the kernel's routing table says of a path. */
 #pragma once
 
-#include "port/devices.h"
+#include "node/devices.h"
 
 /* What Linux puts in place of a unicast path's hop limit, unless the route has its own. */
 #define IP_ROUTE_HOP_LIMIT 64

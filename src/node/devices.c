@@ -1,8 +1,9 @@
-#include "port/devices.h"
+#include "node/devices.h"
 
 #include "base/bytes.h"
 #include "base/descriptor.h"
 #include "base/random.h"
+#include "node/identity.h"
 #include "wire/packet.h"
 
 #include <errno.h>
@@ -26,6 +27,26 @@ static struct device devices[MAX_DEVICES];
 /* Addresses that the first device used to have. Without --net, they still lead to it. */
 static struct wire_gid former_gids[DEVICE_GIDS];
 static unsigned former_count;
+
+/* Only where the devices depend on the fabric. Otherwise its table is NULL. */
+static struct residence home;
+
+/* The namespace's, less loopback. */
+static struct wire_gid all_addresses[NODE_ADDRESSES];
+
+static bool is_named(void)
+{
+    return *process_settings()->node;
+}
+
+int device_find_address(const struct device *device, const struct wire_gid *ip)
+{
+    for (int index = 0; index < DEVICE_GIDS; index++)
+        if (device->port.gids[index].protocol == WIRE_ROCE_V2 &&
+            wire_gid_equal(&device->port.gids[index].gid, ip))
+            return index;
+    return -ENOENT;
+}
 
 static int family_of(const struct ifaddrs *entry)
 {
@@ -52,12 +73,43 @@ static void set_gids(struct device *device, unsigned index, struct wire_gid gid)
     device->port.gids[index + 1] = (struct port_gid){gid, WIRE_ROCE_V2};
 }
 
+/* Returns false if the entry has no IP address. */
+static bool read_address(const struct ifaddrs *entry, struct wire_gid *ip)
+{
+    const void *address = entry->ifa_addr;
+
+    if (family_of(entry) == AF_INET)
+        *ip = wire_gid_from_ipv4(&((const struct sockaddr_in *)address)->sin_addr);
+    else if (family_of(entry) == AF_INET6)
+        memcpy(ip, &((const struct sockaddr_in6 *)address)->sin6_addr, sizeof(*ip));
+    return family_of(entry) == AF_INET || family_of(entry) == AF_INET6;
+}
+
+static void note_all_addresses(const struct ifaddrs *list)
+{
+    unsigned count = 0;
+
+    memset(all_addresses, 0, sizeof(all_addresses));
+    for (const struct ifaddrs *entry = list; entry && count < NODE_ADDRESSES;
+         entry = entry->ifa_next)
+        count += !(entry->ifa_flags & IFF_LOOPBACK) && read_address(entry, &all_addresses[count]);
+}
+
+void device_publish_addresses(const struct residence *residence)
+{
+    struct wire_gid gids[NODE_GIDS];
+
+    for (size_t i = 0; i < NODE_GIDS; i++)
+        gids[i] = devices[0].port.gids[2 * i].gid;
+    residence_publish(residence, gids, all_addresses);
+}
+
 /* Takes the interface's MAC, its first IPv4 and link-local addresses, and then its others. */
 static void take_addresses(struct device *device, const struct ifaddrs *list)
 {
     unsigned next_other = OTHER_GIDS;
 
-    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next) {
+    for (const struct ifaddrs *entry = list; entry && !is_named(); entry = entry->ifa_next) {
         const void *address = entry->ifa_addr;
         struct wire_gid gid;
         unsigned index;
@@ -69,17 +121,14 @@ static void take_addresses(struct device *device, const struct ifaddrs *list)
                    WIRE_MAC_SIZE);
             continue;
         }
-        if (family_of(entry) == AF_INET) {
-            gid = wire_gid_from_ipv4(&((const struct sockaddr_in *)address)->sin_addr);
-            index = device_is_on_network(device) && device->port.gids[IPV4_GIDS].roce_version
+        if (!read_address(entry, &gid))
+            continue;
+        if (family_of(entry) == AF_INET6)
+            index = wire_gid_is_link_local(&gid) ? LINK_LOCAL_GIDS : next_other;
+        else
+            index = device_is_on_network(device) && device->port.gids[IPV4_GIDS].protocol
                         ? next_other
                         : IPV4_GIDS;
-        } else if (family_of(entry) == AF_INET6) {
-            memcpy(&gid, &((const struct sockaddr_in6 *)address)->sin6_addr, sizeof(gid));
-            index = wire_gid_is_link_local(&gid) ? LINK_LOCAL_GIDS : next_other;
-        } else {
-            continue;
-        }
         if (index < DEVICE_GIDS && wire_gid_is_zero(&device->port.gids[index].gid)) {
             set_gids(device, index, gid);
             next_other += index == next_other ? 2 : 0;
@@ -122,8 +171,8 @@ static void choose_interface(const struct ifaddrs *list, char interface[IF_NAMES
     snprintf(interface, IF_NAMESIZE, "%.*s", (int)strcspn(name, ":"), name);
 }
 
-/* Makes up what the interface lacks, the same in every process. */
-static void complete_addresses(struct device *device, const struct device *first)
+/* Makes up what the interface lacks, the same in every process of the node. */
+static void complete_addresses(struct device *device)
 {
     static const uint8_t no_mac[WIRE_MAC_SIZE];
     /* All of 127/8 is local, so programs can bind to these. */
@@ -132,8 +181,7 @@ static void complete_addresses(struct device *device, const struct device *first
 
     if (memcmp(device->port.mac, no_mac, sizeof(no_mac)) == 0) {
         device->port.mac[0] = 0x02; /* locally administered */
-        store_be32(device->port.mac + 1,
-                   hash_bytes(first->port.gids, DEVICE_GIDS * sizeof(*first->port.gids)));
+        store_be32(device->port.mac + 1, node_key(process_settings()));
         device->port.mac[5] = device->port.index;
     }
 
@@ -145,7 +193,9 @@ static void complete_addresses(struct device *device, const struct device *first
     if (wire_gid_is_zero(&device->port.gids[LINK_LOCAL_GIDS].gid))
         set_gids(device, LINK_LOCAL_GIDS, link_local);
     if (wire_gid_is_zero(&device->port.gids[IPV4_GIDS].gid))
-        set_gids(device, IPV4_GIDS, wire_gid_from_ipv4(loopback));
+        set_gids(device, IPV4_GIDS,
+                 is_named() ? nodes_named_address(home.node, device->port.index)
+                            : wire_gid_from_ipv4(loopback));
 }
 
 static uint16_t mtu_on(const char *interface)
@@ -164,19 +214,19 @@ static uint16_t mtu_on(const char *interface)
 static void merge_gids(struct device *device, const struct device *fresh)
 {
     for (unsigned index = 0; index < DEVICE_GIDS; index++)
-        if (port_find_gid(&fresh->port, &device->port.gids[index].gid, WIRE_ROCE_V2) < 0)
+        if (device_find_address(fresh, &device->port.gids[index].gid) < 0)
             device->port.gids[index] = (struct port_gid){0};
 
     for (unsigned index = 0; index < DEVICE_GIDS; index += 2) {
         const struct port_gid *entry = &fresh->port.gids[index];
         unsigned place = index;
 
-        if (!entry->roce_version || port_find_gid(&device->port, &entry->gid, WIRE_ROCE_V2) >= 0)
+        if (!entry->protocol || device_find_address(device, &entry->gid) >= 0)
             continue;
-        for (unsigned other = OTHER_GIDS;
-             other < DEVICE_GIDS && device->port.gids[place].roce_version; other += 2)
+        for (unsigned other = OTHER_GIDS; other < DEVICE_GIDS && device->port.gids[place].protocol;
+             other += 2)
             place = other;
-        if (!device->port.gids[place].roce_version)
+        if (!device->port.gids[place].protocol)
             set_gids(device, place, entry->gid);
     }
 }
@@ -207,10 +257,10 @@ static void follow_off_network(struct device *device, const struct ifaddrs *list
 
     choose_interface(list, fresh.interface);
     take_addresses(&fresh, list);
-    complete_addresses(&fresh, &fresh);
+    complete_addresses(&fresh);
     for (unsigned index = 0; index < DEVICE_GIDS; index += 2)
-        if (device->port.gids[index].roce_version &&
-            port_find_gid(&fresh.port, &device->port.gids[index].gid, WIRE_ROCE_V2) < 0)
+        if (device->port.gids[index].protocol &&
+            device_find_address(&fresh, &device->port.gids[index].gid) < 0)
             former_gids[former_count++ % DEVICE_GIDS] = device->port.gids[index].gid;
     merge_gids(device, &fresh);
     if (strcmp(device->interface, fresh.interface) == 0)
@@ -226,6 +276,7 @@ static bool follow(struct device *device, const struct ifaddrs *list)
     struct port_gid before[DEVICE_GIDS];
 
     memcpy(before, device->port.gids, sizeof(before));
+    note_all_addresses(list);
     if (device_is_on_network(device))
         follow_on_network(device, list);
     else
@@ -259,17 +310,45 @@ static void put_on_network(struct device *device, const struct ifaddrs *list)
     }
     follow(device, list);
     /* Many programs use index 0 unasked, so an interface without IPv6 has IPv4 there too. */
-    if (!device->port.gids[LINK_LOCAL_GIDS].roce_version &&
-        device->port.gids[IPV4_GIDS].roce_version)
+    if (!device->port.gids[LINK_LOCAL_GIDS].protocol && device->port.gids[IPV4_GIDS].protocol)
         set_gids(device, LINK_LOCAL_GIDS, device->port.gids[IPV4_GIDS].gid);
+}
+
+/* An InfiniBand port has no MAC. Its GUID is of the node's name, so a manager's files can list it.
+ */
+static int cable(struct device *device)
+{
+    device->guid = (uint64_t)IDENTITY_VENDOR << 40 | (node_key(process_settings()) >> 28 << 4) |
+                   device->port.index;
+    if (device->port.index >= process_settings()->devices)
+        return 0;
+
+    int number = residence_plug(&home, device->guid, device->port.index, device->name);
+
+    if (number > 0)
+        port_attach(&device->port, home.subnet, number);
+    return MIN(number, 0);
+}
+
+static int enter_node(void)
+{
+    const struct settings *settings = process_settings();
+
+    if (home.table || (!*settings->node && settings->link_layer == LAYER_ROCE))
+        return 0;
+    return residence_open(&home, settings, true);
 }
 
 /* Returns false, with errno, after a failure that may pass. */
 static bool find_devices(void)
 {
-    int saved_errno = errno;
+    int saved_errno = errno, error = enter_node();
     struct ifaddrs *list = NULL;
 
+    if (error) {
+        errno = -error;
+        return false;
+    }
     if (getifaddrs(&list)) {
         if (is_shortage(errno))
             return false;
@@ -282,7 +361,8 @@ static bool find_devices(void)
 
     unsigned interface_index = if_nametoindex(interface);
 
-    for (unsigned index = 0; index < MAX_DEVICES; index++) {
+    note_all_addresses(list);
+    for (unsigned index = 0; !error && index < MAX_DEVICES; index++) {
         struct device *device = &devices[index];
 
         snprintf(device->name, sizeof(device->name), "softhca%u", index);
@@ -294,13 +374,17 @@ static bool find_devices(void)
         port_set_carrier(&device->port, true);
         if (index == 0)
             take_addresses(device, list);
-        complete_addresses(device, &devices[0]);
+        complete_addresses(device);
+        if (home.subnet)
+            error = cable(device);
     }
+    if (home.table)
+        device_publish_addresses(&home);
     if (device_is_on_network(&devices[0]))
         put_on_network(&devices[0], list);
     freeifaddrs(list);
-    errno = saved_errno;
-    return true;
+    errno = error ? -error : saved_errno;
+    return !error;
 }
 
 static bool has_devices(void)
@@ -336,7 +420,7 @@ const struct device *device_with_gid(const struct wire_gid *gid)
     if (!process_devices(NULL))
         return NULL;
     for (unsigned index = 0; index < MAX_DEVICES; index++)
-        if (port_find_gid(&devices[index].port, gid, WIRE_ROCE_V2) >= 0)
+        if (device_find_address(&devices[index], gid) >= 0)
             return &devices[index];
     for (unsigned i = 0; i < MIN(former_count, DEVICE_GIDS); i++)
         if (wire_gid_equal(&former_gids[i], gid))

@@ -1,4 +1,4 @@
-#include "port/ip_route.h"
+#include "node/ip_route.h"
 
 #include "base/descriptor.h"
 

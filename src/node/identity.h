@@ -1,7 +1,7 @@
 /* What a device says that it is, in the queries and in sysfs alike. */
 #pragma once
 
-#include "port/devices.h"
+#include "node/devices.h"
 
 #define DEVICE_PORT 1 /* the number of each device's only port */
 
@@ -17,6 +17,9 @@
 #define IDENTITY_SPEED_CODE 32
 #define IDENTITY_GBPS       100
 
-#define IDENTITY_PORT_CAPABILITIES (IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS)
+static inline uint32_t identity_port_capabilities(const struct port *port)
+{
+    enum { IP_BASED_GIDS = 1 << 26 };
 
-enum physical_state { PHYSICAL_DISABLED = 3, PHYSICAL_LINK_UP = 5 };
+    return port->subnet ? port_record(port)->capabilities : PORT_HAS_CM | IP_BASED_GIDS;
+}

@@ -1,0 +1,9 @@
+node = static_library(
+  'node',
+  files(
+    'devices.c',
+    'ip_route.c',
+  ),
+  link_with: fabric,
+  kwargs: layer,
+)
