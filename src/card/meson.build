@@ -11,6 +11,7 @@ card = static_library(
     'mlx4/firmware.c',
     'mlx4/icm.c',
     'mlx4/identity.c',
+    'mlx4/model.c',
     'mlx4/mpt.c',
     'mlx4/pci.c',
     'mlx4/port.c',

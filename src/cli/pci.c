@@ -22,6 +22,7 @@ static const char help[] =
     "Serve a ConnectX-3 to a QEMU guest (10.1 or later) over vfio-user, until interrupted.\n"
     "\n"
     "  --socket PATH   where QEMU connects\n"
+    "  --model NAME    connectx-3 (the default), or connectx, the first generation\n"
     "  --fabric NAME   plug the port into a fabric, with its programs and other cards\n"
     "  --cable PATH    plug the port into another 'softhca pci' that is given the same PATH\n"
     "  --tap NAME      plug the port into an existing tap\n"
@@ -40,8 +41,17 @@ static const char help[] =
 
 struct options {
     const char *socket, *cable, *tap, *mac;
+    const struct model *model;
     bool has_fabric;
 };
+
+static const struct model *find_model(const char *name)
+{
+    for (const struct model *model = models; model->name; model++)
+        if (strcmp(model->name, name) == 0)
+            return model;
+    die(EXIT_USAGE, "--model is '%.80s': expected connectx-3 or connectx", name);
+}
 
 static void take_setting(const char *name, char *value)
 {
@@ -54,14 +64,21 @@ static void take_setting(const char *name, char *value)
 static struct options parse_options(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"socket", required_argument, NULL, 's'}, {"fabric", required_argument, NULL, 'f'},
-        {"cable", required_argument, NULL, 'c'},  {"tap", required_argument, NULL, 't'},
-        {"mac", required_argument, NULL, 'm'},    {"log", required_argument, NULL, 'l'},
-        {"pcap", required_argument, NULL, 'l'},   {"fault", required_argument, NULL, 'l'},
-        {"seed", required_argument, NULL, 'l'},   {"time-scale", required_argument, NULL, 'l'},
-        {"help", no_argument, NULL, 'h'},         {0},
+        {"socket", required_argument, NULL, 's'},
+        {"fabric", required_argument, NULL, 'f'},
+        {"cable", required_argument, NULL, 'c'},
+        {"tap", required_argument, NULL, 't'},
+        {"mac", required_argument, NULL, 'm'},
+        {"log", required_argument, NULL, 'l'},
+        {"pcap", required_argument, NULL, 'l'},
+        {"fault", required_argument, NULL, 'l'},
+        {"seed", required_argument, NULL, 'l'},
+        {"time-scale", required_argument, NULL, 'l'},
+        {"model", required_argument, NULL, 'o'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
     };
-    struct options options = {0};
+    struct options options = {.model = models};
 
     for (int option, index; (option = getopt_long(argc, argv, "+:h", known, &index)) != -1;) {
         switch (option) {
@@ -76,6 +93,9 @@ static struct options parse_options(int argc, char **argv)
             break;
         case 'm':
             options.mac = optarg;
+            break;
+        case 'o':
+            options.model = find_model(optarg);
             break;
         case 'f':
             options.has_fabric = true;
@@ -214,7 +234,7 @@ int pci_main(int argc, char **argv)
     if (*settings.pcap)
         prepare_capture(settings.pcap);
 
-    int error = card_create(mac, &settings, options.has_fabric, &card);
+    int error = card_create(options.model, mac, &settings, options.has_fabric, &card);
 
     if (error)
         die(EXIT_FAILURE, "cannot start the card: %s", strerror(-error));

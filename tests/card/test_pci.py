@@ -1,10 +1,8 @@
 """`softhca pci` under a small driver, which also makes the mistakes that Linux's does not."""
-import contextlib
 import errno
 import json
 import os
 import random
-import signal
 import struct
 
 import pytest
@@ -16,46 +14,12 @@ from scapy.layers.l2 import Dot1Q, Ether
 from pci_driver import (
     BAR0, BAR2, CHECKSUMS, CLEAR_INTERRUPT, CONFIG, EQ, FAST_REGISTER, GID, HCR, ICM_CQS, ICM_MTTS,
     INTX, INVALIDATE, KEY, LARGE_SEND, MAC, MEMORY, MLX, MSIX, NOP, OWNER, PAGE, PD, RC, READ,
-    RESET, SEND, SIGNALED, SOLICITED, UC, UD, WRITE, Cable, Cq, Driver, Eq, Qp, inline, layout,
-    mtt_of, pointer, remote)
+    RESET, SEND, SIGNALED, SOLICITED, UC, UD, WRITE, Cq, Eq, Qp, inline, layout, mtt_of, pointer,
+    remote)
 from processes import wait_until
 
 OURS, THEIRS = "02:00:00:00:00:01", "02:00:00:00:00:02"
 RAW = SIGNALED | SOLICITED
-
-
-class Bench:
-    """A running card, and what is attached to it."""
-
-    def __init__(self, fabric, stack):
-        self.stack, self.path = stack, fabric.directory / "card"
-        self.card = fabric.spawn("softhca", "pci", "--socket", self.path, "--mac", OURS,
-                                 "--cable", fabric.directory / "cable", "--log", "calls")
-        self.cable = self.plug()
-
-    def plug(self):
-        return self.stack.enter_context(contextlib.closing(Cable(self.path.with_name("cable"))))
-
-    def attach(self, **options):
-        return self.stack.enter_context(contextlib.closing(Driver(self.path, **options)))
-
-    def says(self, text):
-        self.card.wait_for_output(text)
-
-
-@pytest.fixture
-def bench(fabric):
-    with contextlib.ExitStack() as stack:
-        made = Bench(fabric, stack)
-        yield made
-        made.card.send_signal(signal.SIGTERM)
-        made.card.wait()
-        assert not made.path.exists()
-
-
-@pytest.fixture
-def driver(bench):
-    return bench.attach().start()
 
 
 @pytest.mark.parametrize("arguments, status, message", [
@@ -63,6 +27,7 @@ def driver(bench):
     (["--socket", "s", "--fast"], 2, "unknown option '--fast'"),
     (["--socket", "s", "--log", "all"], 2, "expected quiet"),
     (["--socket", "s", "--mac", "01:00:00:00:00:01"], 2, "expected a unicast address"),
+    (["--socket", "s", "--model", "connectx-4"], 2, "expected connectx-3 or connectx"),
     (["--socket", "s", "--cable", "c", "--tap", "t"], 2, "not both"),
     (["--socket", "s", "--tap", "no-such-tap"], 1, "No such device"),
     (["--socket", "missing/s"], 1, "No such file"), (["--socket", "s" * 200], 1, "too long"),
@@ -283,7 +248,7 @@ def test_fast_registration_and_invalidation(bench, driver):
     key, mtt = 0x101 << 8 | 0x77, mtt_of(MEMORY)
     page_list = driver.put(driver.allocate(), struct.pack(">QQ", pages[1] | 1, pages[0] | 1))
     driver.command("SW2HW_MPT", 0x101, given=layout(
-        (0, "IIII", 0x30000100, 0, 0x101, 3 << 27 | PD), (44, "QI", mtt, 2)))
+        (0, "IIII", 0x30000100, 0, 0x101, 0x1b << 24 | PD), (44, "QI", mtt, 2)))
     qp.post(FAST_REGISTER, struct.pack(">IIQQQII8x", 0xf << 27, key, page_list, 0x5ffc, 8, 0, 12))
     qp.post(WRITE, remote(0x5ffc, key) + inline(b"abcdefgh"))
     qp.post(INVALIDATE, struct.pack(">8xI20x", key))
@@ -302,7 +267,7 @@ def test_a_queue_whose_mtt_is_unmapped(bench, driver):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_roce_frames(bench, version):
-    driver = bench.attach().start(protocol=version)
+    driver = bench.attach().start(roce_version=version)
     qp = Qp(driver).connect(0x77, GID[:15] + b"\2", MAC[:5] + b"\2")
     qp.post(SEND, inline(b"hello"))
     frame = bench.cable.receive()

@@ -62,7 +62,8 @@ static void give_pages(enum opcode opcode, uint32_t address, unsigned log_pages)
 
 void driver_boot(void)
 {
-    uint8_t profile[0x130] = {[0xd3] = 7, [0xd7] = 3, [0xdb] = 4, [0xfb] = 9};
+    uint8_t profile[0x130] = {2,          [0x97] = 4,    [0xd3] = 7, [0xd7] = 3,  [0xd8] = 8,
+                              [0xdb] = 4, [0xf8] = 0x80, [0xfb] = 9, [0x12a] = 11};
 
     PLAY(STEP_REGISTER, VFIO_PCI_CONFIG_REGION_INDEX, 0, 0, PCI_COMMAND,
          PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER);
@@ -86,13 +87,14 @@ void driver_boot(void)
 
 static void create_mpt(unsigned index)
 {
-    enum { REGION = 0xf900, PHYSICAL = 0x200, FREE = 0x30000000, TYPE_2 = 0x80, FAST = 3 << 27 };
+    enum { REGION = 0xfd00, PHYSICAL = 0x200, FREE = 0x30000000, TYPE_2 = 0x80, FAST = 3 << 27 };
+    enum { INVALIDATION = 3 << 24 };
     static const uint32_t flags[] = {REGION | PHYSICAL, REGION, REGION | FREE, FREE};
-    uint8_t entry[MPT_SIZE] = {[7] = TYPE_2};
+    uint8_t entry[MPT_SIZE] = {[7] = index == WINDOW_MPT ? TYPE_2 : 0};
 
     store_be32(entry, flags[index - PHYSICAL_MPT]);
     store_be32(entry + 8, index);
-    store_be32(entry + 12, index == FAST_MPT ? PD | FAST : PD);
+    store_be32(entry + 12, INVALIDATION | PD | (index == FAST_MPT ? FAST : 0));
     store_be64(entry + 16, index == PHYSICAL_MPT ? 0 : DATA);
     store_be64(entry + 24, index == PHYSICAL_MPT ? UINT64_MAX : ROM + PAGE - DATA);
     store_be64(entry + 44, index == FAST_MPT ? FAST_MTTS : mtt_of(DATA));
@@ -195,7 +197,7 @@ void driver_create_qp(unsigned qp)
 
     context[1] = services[qp];
     context[7] = PD;
-    context[8] = 3 << 5;
+    context[8] = (qp == UD ? 5 : 3) << 5 | 30;
     context[9] = LOG_RECEIVES << 3 | 2;
     context[10] = LOG_SENDS << 3 | 2;
     context[15] = UAR;

@@ -80,6 +80,35 @@ static void identity(void)
     plain(CMD_DIAG_RPRT, 2, 0, 0);
 }
 
+/* The commands and fields that iPXE and older drivers use. */
+static void old_driver(void)
+{
+    uint8_t mtts[24] = {0}, rule[28] = {[5] = 7, [11] = 128, [20] = 0x80, [24] = 0x80};
+    uint8_t profile[PROFILE_SIZE];
+
+    play(STEP_BOOT);
+    memcpy(profile, guest.card->firmware.profile, sizeof(profile));
+    profile[0xd8] = 0; /* A0 steering */
+    plain(CMD_CLOSE_HCA, 0, 0, 0);
+    driver_command(CMD_INIT_HCA, 0, 0, INBOX, profile, sizeof(profile));
+    play(STEP_OPEN);
+    store_be64(mtts, DATA / PAGE * MTT_SIZE);
+    store_be64(mtts + 16, DATA | 1);
+    driver_command(CMD_WRITE_MTT, 0, 1, INBOX, mtts, sizeof(mtts));
+    driver_create_qp(ETHERNET);
+    for (unsigned at = 1; at < sizeof(rule); at += at == 1 ? 20 : 4)
+        store_be24(rule + at, FIRST_QPN + ETHERNET);
+    driver_command(CMD_SET_PORT, 1, 0x101, INBOX, rule, sizeof(rule));
+    for (int i = 0; i < 3; i++) {
+        driver_receive(ETHERNET);
+        put(0, 1);
+        put(60, 2);
+        put_bytes(i == 0 ? our_mac : i == 1 ? their_mac : group_mac, WIRE_MAC_SIZE);
+        play(STEP_FRAME);
+    }
+    EXPECT(driver_successes(CQ) == 3);
+}
+
 static void objects(void)
 {
     play(STEP_BOOT);
@@ -180,6 +209,7 @@ void target_make_seeds(void)
 {
     seed("up-and-down", up_and_down);
     seed("identity", identity);
+    seed("old-driver", old_driver);
     seed("objects", objects);
     seed("states", states);
     seed("changes", changes);

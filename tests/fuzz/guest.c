@@ -36,7 +36,7 @@ void guest_prepare(uint8_t *ram)
     struct link *link;
     int small = 1;
 
-    REQUIRE(card_create(our_mac, &settings, false, &guest.card) == 0);
+    REQUIRE(card_create(models, our_mac, &settings, false, &guest.card) == 0);
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, cable) == 0);
     setsockopt(cable[0], SOL_SOCKET, SO_SNDBUF, &small, sizeof(small));
     REQUIRE(ether_open_socket(&guest.card->shard->owner, cable[0], &link) == 0);

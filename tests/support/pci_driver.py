@@ -17,10 +17,16 @@ MAC, GID = bytes.fromhex("020000000001"), bytes.fromhex("00000000000000000000fff
 RC, UC, UD, MLX = 0, 1, 3, 7
 NOP, WRITE, SEND, LARGE_SEND, READ, FAST_REGISTER, INVALIDATE = 0, 8, 0xa, 0xe, 0x10, 0x19, 0x1b
 SIGNALED, SOLICITED, CHECKSUMS = 0xc, 0x2, 0x30
+PROFILE = [
+    (0, "B", 2), (0x30, "Q", ICM_QPS | 9), (0x48, "Q", ICM_SRQS | 9), (0x50, "Q", ICM_CQS | 9),
+    (0x80, "Q", ICM_EQS | 6), (0x97, "B", 4), (0xd0, "III", 7, 6, 1 << 27 | 7),
+    (0xf0, "QI", ICM_MPTS, 10), (0x100, "Q", ICM_MTTS), (0x12a, "B", 8)]
+A0_STEERING = [(0xd8, "B", 0)]
 
 OPCODES = dict(
     QUERY_DEV_CAP=0x3, QUERY_FW=0x4, INIT_HCA=0x7, CLOSE_HCA=0x8, INIT_PORT=0x9, SET_PORT=0xc,
-    SW2HW_MPT=0xd, HW2SW_MPT=0xf, MAP_EQ=0x12, SW2HW_EQ=0x13, HW2SW_EQ=0x14, SW2HW_CQ=0x16,
+    SW2HW_MPT=0xd, QUERY_MPT=0xe, WRITE_MTT=0x11, READ_MCG=0x25,
+    HW2SW_MPT=0xf, MAP_EQ=0x12, SW2HW_EQ=0x13, HW2SW_EQ=0x14, SW2HW_CQ=0x16,
     HW2SW_CQ=0x17, RST2INIT=0x19, INIT2RTR=0x1a, RTR2RTS=0x1b, TO_ERR=0x1e, TO_RST=0x21,
     QUERY_QP=0x22, WRITE_MCG=0x26, MGID_HASH=0x27, NOP=0x31, SW2HW_SRQ=0x35, SET_VLAN_FLTR=0x47,
     SET_MCAST_FLTR=0x48, RUN_FW=0xff6, UNMAP_ICM=0xff9, MAP_ICM=0xffa, MAP_ICM_AUX=0xffc,
@@ -140,7 +146,8 @@ class Driver(Machine):
         self.command(name, 1, given=struct.pack(">QQ", 0, address | log_pages))
         return address
 
-    def start(self, msix=True, protocol=2, mac=MAC, gid=GID):
+    def start(self, msix=True, roce_version=2, mac=MAC, gid=GID, profile=()):
+        """`profile` has more fields for INIT_HCA."""
         self.write(CONFIG, 0x9e, struct.pack("<H", msix << 15))
         self.give_pages("MAP_FA", 6)
         self.command("RUN_FW")
@@ -149,16 +156,14 @@ class Driver(Machine):
         self.icm = self.give_pages("MAP_ICM", 7)
         self.put(self.icm + ICM_MTTS, b"".join(struct.pack(">Q", address | 1)
                                                for address in range(0, MEMORY, PAGE)))
-        self.command("INIT_HCA", given=layout(
-            (0x30, "Q", ICM_QPS | 9), (0x48, "Q", ICM_SRQS | 9), (0x50, "Q", ICM_CQS | 9),
-            (0x80, "Q", ICM_EQS | 6), (0xd0, "III", 7, 6, 7), (0xf0, "QI", ICM_MPTS, 10),
-            (0x100, "Q", ICM_MTTS)))
+        self.command("INIT_HCA", given=layout(*PROFILE, *profile))
         self.command("SW2HW_MPT", KEY >> 8, given=layout((0, "IIIIQQ", 0x7f00, 0, KEY >> 8, PD, 0,
                                                           2 ** 64 - 1)))
         self.command("SET_PORT", 0x201, 1, layout((0, "H6s", 0x8000, mac)))
-        self.command("SET_PORT", 0xd01, 1, layout((0, "16s", gid), (27, "B", protocol)))
+        self.command("SET_PORT", 0xd01 if roce_version == 2 else 0x501, 1,
+                     layout((0, "16s", gid), (27, "B", roce_version & 2)))
         self.command("INIT_PORT", 1)
-        self.protocol = protocol
+        self.roce_version = roce_version
         self.eq = Eq(self, EQ, 6)
         self.command("MAP_EQ", EQ, given=2 ** 64 - 1 & ~(1 << 9))  # all but port changes
         return self
@@ -185,9 +190,9 @@ class Driver(Machine):
 
 
 class Ring:
-    def __init__(self, driver, number, log_size):
+    def __init__(self, driver, number, log_size, offset):
         self.driver, self.number, self.size, self.consumed = driver, number, 1 << log_size, 0
-        self.address = driver.allocate(32 * self.size)
+        self.address = driver.allocate(offset + 32 * self.size) + offset
 
     def peek(self, ahead=0):
         count = self.consumed + ahead
@@ -203,10 +208,10 @@ class Ring:
 
 
 class Eq(Ring):
-    def __init__(self, driver, number, log_size):
-        super().__init__(driver, number, log_size)
+    def __init__(self, driver, number, log_size, offset=0, fields=()):
+        super().__init__(driver, number, log_size, offset)
         driver.command("SW2HW_EQ", number, given=layout(
-            (2, "B", 9), (12, "B", log_size), (28, "I", mtt_of(self.address))))
+            (2, "B", 9), (8, "IB", offset, log_size), (28, "I", mtt_of(self.address)), *fields))
 
     def event(self):
         """The type, and the object's number."""
@@ -218,11 +223,11 @@ class Eq(Ring):
 
 
 class Cq(Ring):
-    def __init__(self, driver, log_size=6):
-        super().__init__(driver, next(driver.numbers), log_size)
+    def __init__(self, driver, log_size=6, offset=0, fields=()):
+        super().__init__(driver, next(driver.numbers), log_size, offset)
         self.record = driver.allocate()
-        self.context = layout((12, "I", log_size << 24 | UAR), (23, "B", EQ),
-                              (28, "I", mtt_of(self.address)), (56, "Q", self.record))
+        self.context = layout((8, "II", offset, log_size << 24 | UAR), (23, "B", EQ),
+                              (28, "I", mtt_of(self.address)), (56, "Q", self.record), *fields)
         driver.command("SW2HW_CQ", self.number, given=self.context)
 
     def take(self):
@@ -242,16 +247,17 @@ class Cq(Ring):
 class Qp:
     """In INIT, with 16 places of 64 bytes for sends, and 16 receives of one segment."""
 
-    def __init__(self, driver, service=RC, log_cq_size=6, fields=()):
-        self.driver, self.number, self.cq = driver, next(driver.numbers), Cq(driver, log_cq_size)
-        self.address, self.record = driver.allocate(), driver.allocate()
+    def __init__(self, driver, service=RC, log_cq_size=6, fields=(), offset=0, cq=None):
+        self.driver, self.number = driver, next(driver.numbers)
+        self.cq = cq or Cq(driver, log_cq_size)
+        self.address, self.record = driver.allocate(PAGE + offset) + offset, driver.allocate()
         self.sent = self.posted = 0
         driver.put(self.address, b"\xff" * 1024)
         self.fields = [
-            (0, "II", service << 16, PD), (8, "BBBB", 3 << 5, 4 << 3, 4 << 3 | 2, 0),
-            (11, "BI", 0x80 * (driver.protocol - 1), UAR), (32, "B", 20 << 3),
+            (0, "II", service << 16, PD), (8, "BBBB", 3 << 5 | 30, 4 << 3, 4 << 3 | 2, 0),
+            (11, "BI", 0x80 * (driver.roce_version - 1), UAR), (32, "B", 20 << 3),
             (112, "I", 7 << 16 | 7 << 13 | 1 << 11), (124, "I", self.cq.number),
-            (144, "II", 0xe000, 1 << 24), (156, "IQ", self.cq.number, self.record),
+            (144, "II", 0xe000 | offset, 1 << 24), (156, "IQ", self.cq.number, self.record),
             (204, "I", mtt_of(self.address)), *fields]
         driver.command("RST2INIT", self.number, given=self.mailbox())
 

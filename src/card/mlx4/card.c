@@ -57,8 +57,8 @@ static void receive_frame(struct adapter *adapter, const uint8_t *frame, size_t 
     port_receive(card_of_adapter(adapter), frame, size);
 }
 
-int card_create(const uint8_t mac[WIRE_MAC_SIZE], const struct settings *settings,
-                bool joins_fabric, struct card **result)
+int card_create(const struct model *model, const uint8_t mac[WIRE_MAC_SIZE],
+                const struct settings *settings, bool joins_fabric, struct card **result)
 {
     static const struct pci_function_ops ops = {pci_region_size, read_region, write_region,
                                                 reset_function,  serve_link,  run_function};
@@ -67,6 +67,7 @@ int card_create(const uint8_t mac[WIRE_MAC_SIZE], const struct settings *setting
 
     if (!card)
         return -ENOMEM;
+    card->model = model;
     memcpy(card->mac, mac, WIRE_MAC_SIZE);
     card->roce_port.mtu = WIRE_MAX_MTU;
     card->roce_port.gid_count = PORT_TABLE_SIZE;

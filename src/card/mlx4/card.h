@@ -21,11 +21,13 @@
 #include "card/mlx4/eq.h"
 #include "card/mlx4/firmware.h"
 #include "card/mlx4/icm.h"
+#include "card/mlx4/model.h"
 #include "card/mlx4/mpt.h"
 #include "card/mlx4/pci.h"
 #include "card/mlx4/port.h"
 #include "card/mlx4/statistics.h"
 #include "card/mlx4/steering.h"
+#include "card/mlx4/unmodelled.h"
 #include "card/pci/function.h"
 
 #include "adapter/adapter.h"
@@ -38,6 +40,7 @@ enum { MEMORY_GUEST = 1 };
 struct card {
     /* These survive a reset of the chip. */
     struct pci_function function;
+    const struct model *model;
     struct pci pci;
     struct shard *shard;
     struct link *link;
@@ -65,8 +68,8 @@ struct card {
 };
 
 /* Returns 0 or a negative errno. The settings must outlive the card. Call card_plug() next. */
-int card_create(const uint8_t mac[WIRE_MAC_SIZE], const struct settings *settings,
-                bool joins_fabric, struct card **card);
+int card_create(const struct model *model, const uint8_t mac[WIRE_MAC_SIZE],
+                const struct settings *settings, bool joins_fabric, struct card **card);
 void card_plug(struct card *card, struct link *link);
 void card_destroy(struct card *card);
 

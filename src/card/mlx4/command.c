@@ -24,18 +24,23 @@ struct command_kind {
     const char *name;
     command_handler *handle;
     enum phase earliest, latest;
-    uint16_t in_size, out_size;   /* of its mailboxes */
-    uint8_t variants_without_out; /* a bit for each opcode modifier */
+    uint16_t in_size, out_size;    /* of its mailboxes */
+    uint16_t variants_without_out; /* a bit for each opcode modifier */
+    bool may_omit_out;             /* by giving the address 0 */
 };
 
-#define COMMAND(name)  CMD_##name, #name
-#define ALWAYS         PHASE_RESET, PHASE_OPEN
-#define RUNNING        PHASE_RUNNING, PHASE_OPEN
-#define OPEN           PHASE_OPEN, PHASE_OPEN
-#define IN(size)       .in_size = (size)
-#define OUT(size)      .out_size = (size)
-#define NO_MAILBOX     .in_size = 0
-#define OUT_IF_0(size) OUT(size), .variants_without_out = 0xfe
+/* In place of a mailbox's size: that of a group's entry, which INIT_HCA sets. */
+#define GROUP_ENTRY UINT16_MAX
+
+#define COMMAND(name) CMD_##name, #name
+#define ALWAYS        PHASE_RESET, PHASE_OPEN
+#define RUNNING       PHASE_RUNNING, PHASE_OPEN
+#define OPEN          PHASE_OPEN, PHASE_OPEN
+#define IN(size)      .in_size = (size)
+#define OUT(size)     .out_size = (size)
+#define NO_MAILBOX    .in_size = 0
+#define OLD_CONTEXT(size, variants)                                                                \
+    OUT(size), .variants_without_out = (variants), .may_omit_out = true
 
 static const struct command_kind kinds[] = {
     {COMMAND(QUERY_FW), firmware_query, ALWAYS, OUT(256)},
@@ -43,7 +48,7 @@ static const struct command_kind kinds[] = {
     {COMMAND(RUN_FW), firmware_run, PHASE_RESET, PHASE_RESET, NO_MAILBOX},
     {COMMAND(UNMAP_FA), firmware_unmap_area, PHASE_RESET, PHASE_ICM_READY, NO_MAILBOX},
     {COMMAND(NOP), firmware_do_nothing, ALWAYS, NO_MAILBOX},
-    {COMMAND(MOD_STAT_CFG), firmware_configure, RUNNING, OUT(256), .variants_without_out = 0x03},
+    {COMMAND(MOD_STAT_CFG), firmware_configure, RUNNING, OUT(256), .variants_without_out = 0xfffb},
     {COMMAND(QUERY_DEV_CAP), firmware_query_capabilities, RUNNING, OUT(256)},
     {COMMAND(QUERY_ADAPTER), firmware_query_adapter, RUNNING, OUT(256)},
     {COMMAND(QUERY_PORT), port_query, RUNNING, OUT(256)},
@@ -61,23 +66,24 @@ static const struct command_kind kinds[] = {
 
     {COMMAND(SW2HW_MPT), mpt_create, OPEN, IN(MPT_SIZE)},
     {COMMAND(QUERY_MPT), mpt_query, OPEN, OUT(MPT_SIZE)},
-    {COMMAND(HW2SW_MPT), mpt_destroy, OPEN, OUT_IF_0(MPT_SIZE)},
+    {COMMAND(HW2SW_MPT), mpt_destroy, OPEN, OLD_CONTEXT(MPT_SIZE, 0xfffe)},
+    {COMMAND(WRITE_MTT), icm_write_mtt, OPEN, IN(MAILBOX_SIZE)},
     {COMMAND(SYNC_TPT), mpt_synchronise, OPEN, NO_MAILBOX},
 
     {COMMAND(SW2HW_EQ), eq_create, OPEN, IN(EQ_CONTEXT_SIZE)},
     {COMMAND(QUERY_EQ), eq_query, OPEN, OUT(EQ_CONTEXT_SIZE)},
-    {COMMAND(HW2SW_EQ), eq_destroy, OPEN, OUT_IF_0(EQ_CONTEXT_SIZE)},
+    {COMMAND(HW2SW_EQ), eq_destroy, OPEN, OLD_CONTEXT(EQ_CONTEXT_SIZE, 0xfffe)},
     {COMMAND(MAP_EQ), eq_map_events, OPEN, NO_MAILBOX},
 
     {COMMAND(SW2HW_CQ), cq_create, OPEN, IN(CQ_CONTEXT_SIZE)},
     {COMMAND(QUERY_CQ), cq_query, OPEN, OUT(CQ_CONTEXT_SIZE)},
     {COMMAND(MODIFY_CQ), cq_modify, OPEN, IN(CQ_CONTEXT_SIZE)},
-    {COMMAND(HW2SW_CQ), cq_destroy, OPEN, OUT_IF_0(CQ_CONTEXT_SIZE)},
+    {COMMAND(HW2SW_CQ), cq_destroy, OPEN, OLD_CONTEXT(CQ_CONTEXT_SIZE, 0xfffe)},
 
     {COMMAND(SW2HW_SRQ), srq_create, OPEN, IN(SRQ_CONTEXT_SIZE)},
     {COMMAND(QUERY_SRQ), srq_query, OPEN, OUT(SRQ_CONTEXT_SIZE)},
     {COMMAND(ARM_SRQ), srq_arm, OPEN, NO_MAILBOX},
-    {COMMAND(HW2SW_SRQ), srq_destroy, OPEN, OUT_IF_0(SRQ_CONTEXT_SIZE)},
+    {COMMAND(HW2SW_SRQ), srq_destroy, OPEN, OLD_CONTEXT(SRQ_CONTEXT_SIZE, 0xfffe)},
 
     {COMMAND(RST2INIT_QP), qp_create, OPEN, IN(QP_MAILBOX_SIZE)},
     {COMMAND(INIT2INIT_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
@@ -89,13 +95,13 @@ static const struct command_kind kinds[] = {
     {COMMAND(SQD2RTS_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
     {COMMAND(SQERR2RTS_QP), qp_modify, OPEN, IN(QP_MAILBOX_SIZE)},
     {COMMAND(2ERR_QP), qp_modify, OPEN, NO_MAILBOX},
-    {COMMAND(2RST_QP), qp_destroy, OPEN, OUT(QP_MAILBOX_SIZE), .variants_without_out = 0xfc},
+    {COMMAND(2RST_QP), qp_destroy, OPEN, OLD_CONTEXT(QP_MAILBOX_SIZE, 0xfffc)},
     {COMMAND(QUERY_QP), qp_query, OPEN, OUT(QP_MAILBOX_SIZE)},
     {COMMAND(CONF_SPECIAL_QP), qp_place_special, OPEN, NO_MAILBOX},
 
     {COMMAND(MGID_HASH), steering_hash, OPEN, IN(sizeof(struct wire_gid))},
-    {COMMAND(READ_MCG), steering_read, OPEN, OUT(MAILBOX_SIZE)},
-    {COMMAND(WRITE_MCG), steering_write, OPEN, IN(MAILBOX_SIZE)},
+    {COMMAND(READ_MCG), steering_read, OPEN, OUT(GROUP_ENTRY)},
+    {COMMAND(WRITE_MCG), steering_write, OPEN, IN(GROUP_ENTRY)},
 
     {COMMAND(INIT_PORT), port_open, OPEN, NO_MAILBOX},
     {COMMAND(CLOSE_PORT), port_close, OPEN, NO_MAILBOX},
@@ -184,10 +190,23 @@ static enum status find_mailbox(struct card *card, struct command *command, uint
     return STATUS_OK;
 }
 
+static uint32_t mailbox_size(const struct card *card, uint16_t size)
+{
+    return size == GROUP_ENTRY ? card->steering.entry_size : size;
+}
+
+static bool has_output(const struct command_kind *kind, const struct command *command)
+{
+    return kind->out_size && !(kind->variants_without_out >> command->variant & 1) &&
+           (command->result || !kind->may_omit_out);
+}
+
 static enum status execute(struct card *card, const struct command_kind *kind,
                            struct command *command)
 {
     enum phase phase = card->firmware.phase;
+    uint32_t in_size = mailbox_size(card, kind->in_size);
+    uint32_t out_size = mailbox_size(card, kind->out_size);
     uint8_t *in = NULL, *out = NULL;
     enum status status = STATUS_OK;
 
@@ -198,16 +217,16 @@ static enum status execute(struct card *card, const struct command_kind *kind,
         return command_refuse(command, STATUS_BAD_SYSTEM_STATE, "it is too late after %s",
                               next_commands[kind->latest]);
     if (kind->in_size)
-        status = find_mailbox(card, command, command->parameter, kind->in_size, false, &in);
-    if (!status && kind->out_size && !(kind->variants_without_out >> command->variant & 1))
-        status = find_mailbox(card, command, command->result, kind->out_size, true, &out);
+        status = find_mailbox(card, command, command->parameter, in_size, false, &in);
+    if (!status && has_output(kind, command))
+        status = find_mailbox(card, command, command->result, out_size, true, &out);
     if (status)
         return status;
     if (in)
-        memcpy(command->in, in, kind->in_size);
+        memcpy(command->in, in, in_size);
     status = kind->handle(card, command);
     if (out && !status)
-        memcpy(out, command->out, kind->out_size);
+        memcpy(out, command->out, out_size);
     return status;
 }
 

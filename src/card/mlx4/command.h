@@ -21,6 +21,7 @@ enum opcode {
     CMD_SW2HW_MPT = 0x0d,
     CMD_QUERY_MPT = 0x0e,
     CMD_HW2SW_MPT = 0x0f,
+    CMD_WRITE_MTT = 0x11,
     CMD_MAP_EQ = 0x12,
     CMD_SW2HW_EQ = 0x13,
     CMD_HW2SW_EQ = 0x14,

@@ -4,20 +4,29 @@ enum {
     CONTEXT_STATUS = 0,
     CONTEXT_FLAGS = 1,
     CONTEXT_STATE = 2,
+    CONTEXT_PAGE_OFFSET = 8,
     CONTEXT_LOG_SIZE = 12,
     CONTEXT_UAR = 13,
     CONTEXT_PERIOD = 16,
     CONTEXT_COUNT = 18,
-    CONTEXT_EQ = 23,
+    CONTEXT_EQ = 22,
     CONTEXT_PAGES = 24,
     CONTEXT_CONSUMED = 40,
     CONTEXT_PRODUCED = 44,
     CONTEXT_RECORD = 56,
 };
 
-enum { FLAG_IGNORE_OVERRUN = 1 << 1, FLAG_COLLAPSED = 1 << 2 };
+enum { FLAG_IGNORE_OVERRUN = 1 << 1, EQ_MASK = 0x1ff };
+enum { STATE_ARMED_SOLICITED = 6, STATE_ARMED = 9, STATE_FIRED = 10 };
 enum { STATUS_OVERFLOWED = 0x90, STATUS_WRITE_FAILED = 0xa0 };
 enum { NO_SEQUENCE = 0xff };
+
+static const struct unmodelled unmodelled[] = {
+    UNMODELLED(CONTEXT_STATUS, 1 << 18, "a collapsed CQ"),
+    UNMODELLED(CONTEXT_CONSUMED, WIRE_24_BITS, "a consumer counter that does not start at 0"),
+    UNMODELLED(CONTEXT_PRODUCED, WIRE_24_BITS, "a producer counter that does not start at 0"),
+    {0},
+};
 
 struct cq {
     uint32_t number, uar, eq;
@@ -40,7 +49,9 @@ static enum status take_buffer(struct card *card, struct command *command, struc
     if (log_size > LOG_MAX_EQES_OR_CQES)
         return command_refuse(command, STATUS_EXCEEDS_LIMIT, "2^%u entries is more than 2^%d",
                               log_size, LOG_MAX_EQES_OR_CQES);
-    *ring = guest_ring_from_context(command->in + CONTEXT_PAGES, log_size, RING_ENTRY_SIZE);
+    *ring = guest_ring_from_context(command->in + CONTEXT_PAGES,
+                                    ring_page_offset(command->in + CONTEXT_PAGE_OFFSET), log_size,
+                                    RING_ENTRY_SIZE);
     if (!guest_ring_take_over(card, ring, produced))
         return command_refuse(command, STATUS_BAD_PARAMETER, "the buffer of CQ %#x: %s",
                               command->modifier, card->diagnosis);
@@ -50,20 +61,26 @@ static enum status take_buffer(struct card *card, struct command *command, struc
 enum status cq_create(struct card *card, struct command *command)
 {
     const uint8_t *context = command->in;
+    unsigned state = context[CONTEXT_STATE] & 0xf;
     struct cq cq = {
         .number = command->modifier,
         .uar = load_be24(context + CONTEXT_UAR),
-        .eq = context[CONTEXT_EQ],
+        .eq = load_be16(context + CONTEXT_EQ) & EQ_MASK,
+        .arming = state == STATE_ARMED             ? HCA_ARMED
+                  : state == STATE_ARMED_SOLICITED ? HCA_ARMED_SOLICITED
+                                                   : HCA_UNARMED,
+        .sequence = NO_SEQUENCE,
         .record = load_be64(context + CONTEXT_RECORD) & ~7ULL,
         .since_solicited = UINT32_MAX,
         .fired_sequence = NO_SEQUENCE,
     };
     enum status status = context_check_free(card, command, &card->cqs, cq.number);
+    const char *defect = unmodelled_find(unmodelled, context) ?: pci_check_uar(card, cq.uar);
 
     if (status)
         return status;
-    if (context[CONTEXT_FLAGS] & FLAG_COLLAPSED)
-        return command_refuse(command, STATUS_BAD_PARAMETER, "collapsed CQs are not modelled");
+    if (defect)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "CQ %#x: %s", cq.number, defect);
     if (!dma_at(&card->function.dma, cq.record, sizeof(uint32_t), false))
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "the doorbell record at %#" PRIx64 " is not in the guest's memory",
@@ -92,8 +109,9 @@ static uint32_t unconsumed(struct card *card, const struct cq *cq)
 
 enum status cq_query(struct card *card, struct command *command)
 {
-    static const uint8_t states[] = {
-        [HCA_UNARMED] = 10, [HCA_ARMED_SOLICITED] = 6, [HCA_ARMED] = 9};
+    static const uint8_t states[] = {[HCA_UNARMED] = STATE_FIRED,
+                                     [HCA_ARMED_SOLICITED] = STATE_ARMED_SOLICITED,
+                                     [HCA_ARMED] = STATE_ARMED};
     const struct cq *cq = context_find(&card->cqs, command->modifier);
 
     if (!cq)
@@ -140,6 +158,7 @@ static enum status resize(struct card *card, struct command *command, struct cq 
                               cq->number, card->diagnosis);
     cq->produced++;
     cq->ring = ring;
+    memcpy(cq->context + CONTEXT_PAGE_OFFSET, command->in + CONTEXT_PAGE_OFFSET, sizeof(uint32_t));
     cq->context[CONTEXT_LOG_SIZE] = command->in[CONTEXT_LOG_SIZE];
     memcpy(cq->context + CONTEXT_PAGES, command->in + CONTEXT_PAGES, sizeof(uint64_t));
     return command_accept(command, "CQ %#x now has %u entries", cq->number, ring.size);

@@ -2,26 +2,37 @@
 
 enum {
     CONTEXT_STATUS = 0,
+    CONTEXT_FLAGS = 1,
     CONTEXT_STATE = 2,
+    CONTEXT_PAGE_OFFSET = 8,
     CONTEXT_LOG_SIZE = 12,
-    CONTEXT_VECTOR = 23,
+    CONTEXT_VECTOR = 22,
     CONTEXT_PAGES = 24,
     CONTEXT_CONSUMED = 40,
     CONTEXT_PRODUCED = 44,
 };
 
 enum { STATE_ARMED = 9, STATE_FIRED = 10, STATE_ALWAYS_ARMED = 11 };
-enum { STATUS_WRITE_FAILED = 0xa0 };
+enum { STATUS_WRITE_FAILED = 0xa0, FLAG_IGNORE_OVERRUN = 1 << 1, VECTOR_MASK = 0x3ff };
 enum { EQE_TYPE = 1, EQE_SUBTYPE = 3, EQE_NUMBER = 4 };
 
 #define TOP_BIT (1U << 31)
+
+static const struct unmodelled unmodelled[] = {
+    UNMODELLED(CONTEXT_STATUS, 1 << 18, "a collapsed EQ"),
+    UNMODELLED(CONTEXT_CONSUMED, WIRE_24_BITS, "a consumer counter that does not start at 0"),
+    UNMODELLED(CONTEXT_PRODUCED, WIRE_24_BITS, "a producer counter that does not start at 0"),
+    {0},
+};
 
 struct eq {
     uint32_t number;
     struct guest_ring ring;
     uint32_t produced, consumed;
-    uint8_t state, vector;
-    bool broken;
+    uint16_t vector;
+    uint8_t state;
+    bool broken, ignores_overrun;
+    bool asserts, is_awaited; /* as counted in struct events */
     uint8_t context[EQ_CONTEXT_SIZE];
 };
 
@@ -47,14 +58,20 @@ enum status eq_create(struct card *card, struct command *command)
     unsigned log_size = context[CONTEXT_LOG_SIZE] & 0x1f;
     struct eq eq = {
         .number = command->modifier,
-        .ring = guest_ring_from_context(context + CONTEXT_PAGES, log_size, RING_ENTRY_SIZE),
+        .ring = guest_ring_from_context(context + CONTEXT_PAGES,
+                                        ring_page_offset(context + CONTEXT_PAGE_OFFSET), log_size,
+                                        RING_ENTRY_SIZE),
         .state = context[CONTEXT_STATE] & 0xf,
-        .vector = context[CONTEXT_VECTOR],
+        .vector = load_be16(context + CONTEXT_VECTOR) & VECTOR_MASK,
+        .ignores_overrun = context[CONTEXT_FLAGS] & FLAG_IGNORE_OVERRUN,
     };
     enum status status = context_check_free(card, command, &card->eqs, eq.number);
+    const char *defect = unmodelled_find(unmodelled, context);
 
     if (status)
         return status;
+    if (defect)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "EQ %#x: %s", eq.number, defect);
     if (log_size > LOG_MAX_EQES_OR_CQES || eq.vector >= MSIX_VECTORS)
         return command_refuse(command, STATUS_EXCEEDS_LIMIT,
                               "2^%u entries on vector %u: the limits are 2^%d and %d", log_size,
@@ -70,7 +87,6 @@ enum status eq_create(struct card *card, struct command *command)
     status = context_add(command, &card->eqs, &eq, sizeof(eq));
     if (status)
         return status;
-    card->events.existing |= 1ULL << eq.number;
     return command_accept(command, "EQ %#x, %u entries, vector %u", eq.number, eq.ring.size,
                           eq.vector);
 }
@@ -95,16 +111,22 @@ enum status eq_query(struct card *card, struct command *command)
                           unconsumed(eq));
 }
 
+/* The EQ lets go of INTx, and the card waits no longer for its arming. */
+static void leave_line(struct card *card, struct eq *eq)
+{
+    card->events.asserting -= eq->asserts;
+    card->events.awaited -= eq->is_awaited;
+    eq->asserts = eq->is_awaited = false;
+}
+
 enum status eq_destroy(struct card *card, struct command *command)
 {
     enum status status = eq_query(card, command);
 
     if (status)
         return status;
+    leave_line(card, context_find(&card->eqs, command->modifier));
     context_remove(&card->eqs, command->modifier);
-    card->events.existing &= ~(1ULL << command->modifier);
-    card->events.asserting &= card->events.existing;
-    card->events.awaited &= card->events.existing;
     return STATUS_OK;
 }
 
@@ -129,10 +151,12 @@ static void interrupt_if_due(struct card *card, struct eq *eq)
         return;
     if (eq->state == STATE_ARMED)
         eq->state = STATE_FIRED;
-    if (pci_uses_msix(card))
+    if (pci_uses_msix(card)) {
         interrupts_raise_vector(&card->function.interrupts, eq->vector);
-    else
-        card->events.asserting |= 1ULL << eq->number;
+    } else {
+        card->events.asserting += !eq->asserts;
+        eq->asserts = true;
+    }
 }
 
 void eq_doorbell(struct card *card, uint32_t number, uint32_t value)
@@ -144,7 +168,7 @@ void eq_doorbell(struct card *card, uint32_t number, uint32_t value)
         log_error("doorbell for EQ %#x, which the card does not have", number);
         return;
     }
-    if (((eq->produced - consumed) & WIRE_24_BITS) > eq->ring.size) {
+    if (!eq->ignores_overrun && ((eq->produced - consumed) & WIRE_24_BITS) > eq->ring.size) {
         log_error("doorbell for EQ %#x ignored: consumer index %u, but the producer index is %u",
                   number, consumed, eq->produced & WIRE_24_BITS);
         return;
@@ -153,8 +177,7 @@ void eq_doorbell(struct card *card, uint32_t number, uint32_t value)
     eq->consumed = consumed;
     if (!(value & TOP_BIT))
         return;
-    card->events.asserting &= ~(1ULL << number);
-    card->events.awaited &= ~(1ULL << number);
+    leave_line(card, eq);
     if (!card->events.awaited)
         interrupts_release_line(&card->function.interrupts);
     if (eq->state == STATE_FIRED)
@@ -166,7 +189,16 @@ void eq_clear_line(struct card *card)
 {
     log_call("interrupt: INTx cleared");
     card->events.asserting = 0;
-    card->events.awaited = card->events.existing;
+    card->events.awaited = 0;
+    for (uint32_t number = 0; number < card->eqs.count; number++) {
+        struct eq *eq = context_find(&card->eqs, number);
+
+        if (eq) {
+            eq->asserts = false;
+            eq->is_awaited = true;
+            card->events.awaited++;
+        }
+    }
     interrupts_hold_line(&card->function.interrupts);
 }
 
@@ -182,7 +214,7 @@ static bool write_event(struct card *card, uint32_t number, const uint8_t *entry
     }
     if (eq->broken)
         return true;
-    if (unconsumed(eq) >= eq->ring.size) {
+    if (!eq->ignores_overrun && unconsumed(eq) >= eq->ring.size) {
         eq->broken = true;
         log_error("EQ %#x overflows and stops: no doorbell has consumed any of its last %u entries",
                   number, eq->ring.size);

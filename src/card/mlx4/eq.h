@@ -24,12 +24,10 @@ enum event_type {
 
 enum cq_error { CQ_OVERRUN = 1, CQ_ACCESS_VIOLATION = 2 };
 
-/* Each of the 64-bit sets has a bit for each EQ. */
 struct events {
-    uint8_t routes[EVENT_TYPES]; /* the EQ for each type, or 0 for none */
-    uint64_t existing;
-    uint64_t asserting; /* those that assert INTx */
-    uint64_t awaited;   /* those not armed again since INTx was cleared */
+    uint16_t routes[EVENT_TYPES]; /* the EQ for each type, or 0 for none */
+    uint32_t asserting;           /* how many EQs assert INTx */
+    uint32_t awaited;             /* how many have not been armed again since INTx was cleared */
 };
 
 command_handler eq_create, eq_query, eq_destroy, eq_map_events;

@@ -46,6 +46,10 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
         card_diagnose(qp->card, "its %zu bytes hold no Ethernet header", size);
         return HCA_LOCAL_LENGTH_ERROR;
     }
+    if (wqe->bytes[CONTROL_INSERT_VLAN] & CONTROL_INSERT_SERVICE_VLAN) {
+        card_diagnose(qp->card, "inserting a service VLAN is not modelled");
+        return HCA_LOCAL_OPERATION_ERROR;
+    }
     if (flags & WQE_IP_CHECKSUM)
         offload_fill_ip_checksum(&frame, bytes);
     if (flags & WQE_TRANSPORT_CHECKSUM)
@@ -63,7 +67,8 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
     }
     log_packet("QP %#x sent a frame of %zu bytes, ethertype 0x%04x", qp->number, size,
                frame.ethertype);
-    port_send(qp, bytes, size, is_roce);
+    port_send(qp, bytes, size,
+              (is_roce ? FRAME_IS_ROCE : 0) | (flags & WQE_FORCE_LOOPBACK ? FRAME_LOOPS_BACK : 0));
     return HCA_SUCCESS;
 }
 
@@ -196,7 +201,8 @@ static struct qp *find_receiver(struct card *card, uint32_t number)
 void ethernet_receive(struct card *card, const struct wire_frame *frame, const uint8_t *bytes,
                       size_t size)
 {
-    struct members members = steering_find_mac(&card->steering, bytes);
+    uint8_t chosen[sizeof(uint32_t)];
+    struct members members = steering_find_mac(card, bytes, chosen);
 
     if (!members.count || !port_admits_vlan(&card->port, frame->vlan_tag & WIRE_VLAN_ID_MASK) ||
         (wire_mac_is_multicast(bytes) && !port_admits_multicast(&card->port, bytes))) {

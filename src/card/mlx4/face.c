@@ -51,6 +51,10 @@ static struct request *request_at(struct qp *qp, uint32_t index)
     if (!qp->has_request || qp->request_index != index) {
         send_queue_read(&qp->sends, index, &qp->request.wqe);
         request_parse(&qp->request, qp->service, qp->card, qp->mac_index);
+        if (!qp->request.wqe.defect && qp->request.send.length > qp->message_limit) {
+            qp->request.wqe.defect = "it is longer than the MTU or msg_max of its QP's context";
+            qp->request.send.length = UINT32_MAX; /* the engine fails it as too long */
+        }
         qp->request_index = index;
         qp->has_request = true;
     }
@@ -234,6 +238,9 @@ static void complete_send(struct qp *qp, const struct hca_completion *completion
     uint8_t entry[RING_ENTRY_SIZE] = {[CQE_OPCODE] = CQE_IS_SEND | wqe_opcode(wqe)};
 
     store_be32(entry + CQE_LENGTH, completion->length);
+    if (completion->status == HCA_FLUSHED &&
+        wqe->bytes[CONTROL_OWNER] & CONTROL_NO_ERROR_COMPLETION)
+        return;
     if (completion->status)
         add_error(qp, true, wqe->counter, completion->status,
                   explain_send(qp, wqe, completion->status));

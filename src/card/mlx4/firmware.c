@@ -5,41 +5,61 @@
 #include "card/mlx4/srq.h"
 
 enum { AREA_PAGES = 64, COMMAND_INTERFACE = 3, LOG_MAX_COMMANDS = 4, ERROR_BUFFER_WORDS = 16 };
-enum { VERSION_MAJOR = 2, VERSION_MINOR = 42, VERSION_SUBMINOR = 5000 };
 
 /* Offsets in the profile. The low byte of a table's base holds the logarithm of its size. */
 enum {
+    PROFILE_VERSION = 0x00,
+    PROFILE_ROUTING = 0x10,
+    PROFILE_FLAGS = 0x14,
     PROFILE_QPS = 0x30,
     PROFILE_SRQS = 0x48,
     PROFILE_CQS = 0x50,
     PROFILE_WIDE_ENTRIES = 0x58,
     PROFILE_EQS = 0x80,
+    PROFILE_LOG_RESPONDER_DEPTH = 0x97,
     PROFILE_LOG_GROUP_SIZE = 0xd3,
     PROFILE_LOG_HASH_SIZE = 0xd7,
+    PROFILE_STEERING = 0xd8,
     PROFILE_LOG_GROUPS = 0xdb,
     PROFILE_MPTS = 0xf0,
+    PROFILE_WINDOWS = 0xf8,
     PROFILE_LOG_MPTS = 0xfb,
     PROFILE_MTTS = 0x100,
-    PROFILE_LOG_UAR_PAGES = 0x12b,
+    PROFILE_UARS = 0x128,
+    PROFILE_LOG_UARS = 0x12a,
+};
+
+enum { VERSION = 2, STEERS_BY_GROUP = 0x08, HAS_WINDOWS = 0x80 };
+
+static const struct unmodelled unmodelled[] = {
+    UNMODELLED(PROFILE_ROUTING, 0xe0000000, "routing"),
+    UNMODELLED(PROFILE_FLAGS, 1 << 1, "a big-endian host"),
+    UNMODELLED(PROFILE_FLAGS, 1 << 2, "quality of service"),
+    UNMODELLED(PROFILE_FLAGS, 1 << 3, "checksum offload for IPoIB"),
+    UNMODELLED(PROFILE_FLAGS, 1 << 6, "device-managed steering"),
+    UNMODELLED(PROFILE_FLAGS, 1 << 13, "RSS for IP fragments"),
+    UNMODELLED(PROFILE_WIDE_ENTRIES, UINT32_MAX, "a CQE or EQE of more than 32 bytes"),
+    UNMODELLED(PROFILE_STEERING, 0x07000000, "another hash function for groups"),
+    UNMODELLED(PROFILE_UARS, 0xff, "a UAR of more than 4096 bytes"),
+    {0},
 };
 
 enum status firmware_query(struct card *card, struct command *command)
 {
+    const uint16_t *version = card->model->firmware;
     uint8_t *out = command->out;
 
-    (void)card;
     store_be16(out + 0x00, AREA_PAGES);
-    store_be16(out + 0x02, VERSION_MAJOR);
-    store_be16(out + 0x04, VERSION_SUBMINOR);
-    store_be16(out + 0x06, VERSION_MINOR);
+    store_be16(out + 0x02, version[0]);
+    store_be16(out + 0x04, version[2]);
+    store_be16(out + 0x06, version[1]);
     store_be16(out + 0x0a, COMMAND_INTERFACE);
     out[0x0f] = LOG_MAX_COMMANDS;
     store_be64(out + 0x20, REGISTER_CLEAR_INTERRUPT);
     store_be64(out + 0x30, REGISTER_ERROR_BUFFER);
     store_be32(out + 0x38, ERROR_BUFFER_WORDS);
     return command_accept(command, "version %d.%d.%d, command interface %d, needs %d pages",
-                          VERSION_MAJOR, VERSION_MINOR, VERSION_SUBMINOR, COMMAND_INTERFACE,
-                          AREA_PAGES);
+                          version[0], version[1], version[2], COMMAND_INTERFACE, AREA_PAGES);
 }
 
 enum status firmware_map_area(struct card *card, struct command *command)
@@ -105,10 +125,15 @@ static enum status open_tables(struct card *card, struct command *command)
 
 enum status firmware_open(struct card *card, struct command *command)
 {
-    if (load_be32(command->in + PROFILE_WIDE_ENTRIES))
-        return command_refuse(command, STATUS_BAD_PARAMETER, "CQEs and EQEs have 32 bytes only");
-    if (command->in[PROFILE_LOG_UAR_PAGES])
-        return command_refuse(command, STATUS_BAD_PARAMETER, "a UAR has 4096 bytes only");
+    const uint8_t *in = command->in;
+    const char *defect = unmodelled_find(unmodelled, in);
+
+    if (!defect && in[PROFILE_VERSION] != VERSION)
+        defect = "its version is not 2";
+    if (!defect && in[PROFILE_STEERING] & STEERS_BY_GROUP && !card->model->steers_by_group)
+        defect = "this model has no B0 steering";
+    if (defect)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "%s", defect);
 
     enum status status = open_tables(card, command);
 
@@ -116,10 +141,14 @@ enum status firmware_open(struct card *card, struct command *command)
         card_close(card);
         return status;
     }
-    card->icm.mtts = load_be64(command->in + PROFILE_MTTS);
+    card->icm.mtts = load_be64(in + PROFILE_MTTS);
+    card->firmware.uar_count = 1U << (in[PROFILE_LOG_UARS] & 0xf);
+    card->firmware.responder_depth = 1U << (in[PROFILE_LOG_RESPONDER_DEPTH] & 7);
+    card->firmware.has_windows = in[PROFILE_WINDOWS] & HAS_WINDOWS;
+    card->steering.by_group = in[PROFILE_STEERING] & STEERS_BY_GROUP;
     card->statistics.at_start = *card->shard->hca.counters;
     port_init(card);
-    memcpy(card->firmware.profile, command->in, PROFILE_SIZE);
+    memcpy(card->firmware.profile, in, PROFILE_SIZE);
     card->firmware.phase = PHASE_OPEN;
     return command_accept(command,
                           "%u QPs, %u CQs, %u SRQs, %u EQs, %u MPTs, MTTs at ICM %#" PRIx64,

@@ -11,8 +11,9 @@ enum {
     LOG_MAX_QPS = 20,
     LOG_MAX_CQS = 18,
     LOG_MAX_SRQS = 18,
-    LOG_MAX_EQS = 6,
+    LOG_MAX_EQS = 9,
     LOG_MAX_MPTS = 20,
+    LOG_MAX_MTTS = 30,
     LOG_MAX_GROUPS = 16,
     LOG_MAX_PDS = 15,
     LOG_RESERVED_QPS = 6,
@@ -33,6 +34,8 @@ struct firmware {
     enum phase phase;
     uint64_t area_pages; /* given by MAP_FA */
     uint8_t profile[PROFILE_SIZE];
+    uint32_t uar_count, responder_depth; /* the limits that it sets */
+    bool has_windows;
     char description[64]; /* of the node; it need not end in a zero */
 };
 

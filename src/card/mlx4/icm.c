@@ -193,6 +193,30 @@ uint8_t *icm_at(struct card *card, uint64_t address, uint32_t size)
     return bytes;
 }
 
+/* The mailbox has the first entry's offset in the table, in bytes, and from byte 16 the entries. */
+enum status icm_write_mtt(struct card *card, struct command *command)
+{
+    enum { ENTRIES = 16, ROOM = (MAILBOX_SIZE - ENTRIES) / MTT_SIZE };
+    uint64_t first = load_be64(command->in);
+    uint32_t count = command->modifier;
+    uint8_t *places[ROOM];
+
+    if (count == 0 || count > ROOM || first % MTT_SIZE)
+        return command_refuse(command, STATUS_BAD_PARAMETER,
+                              "it takes 1 to %d entries at a multiple of 8, not %u at %#" PRIx64,
+                              ROOM, count, first);
+    for (uint32_t i = 0; i < count; i++) {
+        places[i] = icm_at(card, card->icm.mtts + first + i * MTT_SIZE, MTT_SIZE);
+        if (!places[i])
+            return command_refuse(command, STATUS_ICM_ERROR, "MTT entry %#" PRIx64 ": %s",
+                                  first / MTT_SIZE + i, card->diagnosis);
+    }
+    for (uint32_t i = 0; i < count; i++)
+        memcpy(places[i], command->in + ENTRIES + i * MTT_SIZE, MTT_SIZE);
+    return command_accept(command, "%u entries from %#" PRIx64 " on, the first %#" PRIx64, count,
+                          first / MTT_SIZE, load_be64(command->in + ENTRIES));
+}
+
 uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t position,
                     uint32_t *length, bool writing)
 {
@@ -220,12 +244,13 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
     return bytes;
 }
 
-struct guest_ring guest_ring_from_context(const uint8_t *field, unsigned log_entries,
-                                          uint32_t stride)
+struct guest_ring guest_ring_from_context(const uint8_t *field, uint32_t start,
+                                          unsigned log_entries, uint32_t stride)
 {
     return (struct guest_ring){
-        .pages.mtt = (uint64_t)field[3] << 32 | load_be32(field + 4),
-        .pages.log_size = LOG_PAGE_SIZE + (field[0] & 0x1f),
+        .pages.mtt = (uint64_t)field[3] << 32 | (load_be32(field + 4) & -MTT_SIZE),
+        .pages.log_size = LOG_PAGE_SIZE + MIN(field[0] & 0x3f, LOG_MAX_PAGE_SIZE - LOG_PAGE_SIZE),
+        .start = start,
         .size = 1U << log_entries,
         .stride = stride,
     };

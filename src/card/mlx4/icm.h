@@ -6,9 +6,10 @@
  */
 #pragma once
 
+#include "base/bytes.h"
 #include "card/mlx4/firmware.h"
 
-enum { LOG_PAGE_SIZE = 12, LOG_ICM_PAGES_PER_BLOCK = 10, MTT_SIZE = 8 };
+enum { LOG_PAGE_SIZE = 12, LOG_MAX_PAGE_SIZE = 43, LOG_ICM_PAGES_PER_BLOCK = 10, MTT_SIZE = 8 };
 
 struct icm {
     uint64_t size;
@@ -19,6 +20,7 @@ struct icm {
 };
 
 command_handler icm_set_size, icm_map_auxiliary, icm_unmap_auxiliary, icm_map, icm_unmap;
+command_handler icm_write_mtt;
 
 /* For MAP_FA and MAP_ICM_AUX: checks the pages that a command gives, and counts them. */
 enum status icm_accept_pages(struct card *card, struct command *command, uint64_t *pages);
@@ -45,9 +47,20 @@ struct guest_ring {
     uint32_t stride;
 };
 
-/* `field` is the eight bytes of a context that give its page size and its first MTT entry. */
-struct guest_ring guest_ring_from_context(const uint8_t *field, unsigned log_entries,
-                                          uint32_t stride);
+/*
+ * `field` is the eight bytes of a context that give its page size and its first MTT entry. `start`
+ * is its page offset, in bytes.
+ */
+struct guest_ring guest_ring_from_context(const uint8_t *field, uint32_t start,
+                                          unsigned log_entries, uint32_t stride);
+
+/* The defect of a ring whose entries could cross a page boundary, or NULL. */
+static inline const char *guest_ring_check_start(const struct guest_ring *ring)
+{
+    return ring->size && ring->start % ring->stride
+               ? "its page offset is not a multiple of its stride"
+               : NULL;
+}
 
 /* Returns entry `count` modulo the ring's size, or NULL after card_diagnose(). */
 uint8_t *guest_ring_entry(struct card *card, const struct guest_ring *ring, uint32_t count,
@@ -58,6 +71,12 @@ uint8_t *guest_ring_entry(struct card *card, const struct guest_ring *ring, uint
  * that bit equals (count / size) & 1.
  */
 enum { RING_ENTRY_SIZE = 32, RING_OWNER_BIT = 0x80 };
+
+/* Reads the word of a CQ's or EQ's context that says where in its first page the ring starts. */
+static inline uint32_t ring_page_offset(const uint8_t *field)
+{
+    return load_be32(field) & ((1 << LOG_PAGE_SIZE) - RING_ENTRY_SIZE);
+}
 
 /* Marks all entries, from `count` on, as not yet written. Returns false after card_diagnose(). */
 bool guest_ring_take_over(struct card *card, const struct guest_ring *ring, uint32_t count);

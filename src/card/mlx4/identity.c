@@ -6,6 +6,8 @@
 #include "card/mlx4/qp.h"
 #include "card/mlx4/srq.h"
 
+#include <stdio.h>
+
 #define BIT(number) (1ULL << (number))
 
 #define CAPABLE_OF_TRANSPORTS  (BIT(0) | BIT(1) | BIT(2)) /* RC, UC, UD */
@@ -25,6 +27,7 @@
 #define CAPABLE_OF_FAST_REGISTRATION BIT(11)
 #define CAPABLE_OF_ROCE_V2           BIT(19)
 
+enum { FLAGS = 0x40, EXTENSIONS = 0x94 };
 enum { RSS_TOEPLITZ = 0x10, ACK_DELAY = 15, MELLANOX_OUI = 0x0002c9 };
 
 static const struct capability {
@@ -46,6 +49,7 @@ static const struct capability {
     {0x20, 1, LOG_RESERVED_OTHERS << 4}, /* MTTs */
     {0x21, 1, 64},                       /* the logarithm of the largest region */
     {0x22, 1, LOG_RESERVED_MPTS},
+    {0x23, 1, LOG_MAX_MTTS},
     {0x29, 1, __builtin_ctz(HCA_MAX_REQUESTER_DEPTH)},
     {0x2b, 1, __builtin_ctz(HCA_MAX_RESPONDER_DEPTH)},
     {0x2d, 1, LOG_MAX_LARGE_SEND},
@@ -54,10 +58,10 @@ static const struct capability {
     {0x35, 1, ACK_DELAY},
     {0x37, 1, 1}, /* ports */
     {0x38, 1, __builtin_ctz(HCA_MAX_MESSAGE)},
-    {0x40, 8,
+    {FLAGS, 8,
      CAPABLE_OF_TRANSPORTS | CAPABLE_OF_SRQS | CAPABLE_OF_LARGE_SENDS | CAPABLE_OF_WINDOWS |
          CAPABLE_OF_ATOMICS | CAPABLE_OF_MULTICAST | CAPABLE_OF_ROCE | CAPABLE_OF_UDP_RSS |
-         CAPABLE_OF_STEERING | CAPABLE_OF_COUNTERS},
+         CAPABLE_OF_COUNTERS},
     {0x48, 1, 1 << 4}, /* one UAR is reserved, for the reserved EQs */
     {0x49, 1, LOG_UAR_AREA_SIZE - 20},
     {0x4b, 1, LOG_PAGE_SIZE},
@@ -81,24 +85,28 @@ static const struct capability {
     {0x8e, 2, 64},
     {0x90, 2, MTT_SIZE},
     {0x92, 2, MPT_SIZE},
-    {0x94, 4,
-     CAPABLE_OF_TYPE_2B_WINDOWS | CAPABLE_OF_INVALIDATION | CAPABLE_OF_FAST_REGISTRATION |
-         CAPABLE_OF_ROCE_V2},
+    {EXTENSIONS, 4,
+     CAPABLE_OF_TYPE_2B_WINDOWS | CAPABLE_OF_INVALIDATION | CAPABLE_OF_FAST_REGISTRATION},
     {0xa0, 8, BIT(LOG_MAX_ICM_SIZE)},
 };
 
 enum status firmware_query_capabilities(struct card *card, struct command *command)
 {
-    (void)card;
+    uint8_t *out = command->out;
+
     for (size_t i = 0; i < ARRAY_SIZE(capabilities); i++) {
         const struct capability *field = &capabilities[i];
         uint8_t bytes[8];
 
         store_be64(bytes, field->value);
-        memcpy(command->out + field->offset, bytes + sizeof(bytes) - field->size, field->size);
+        memcpy(out + field->offset, bytes + sizeof(bytes) - field->size, field->size);
     }
-    return command_accept(command, "one Ethernet port, flags %#" PRIx64 ", extensions %#x",
-                          load_be64(command->out + 0x40), load_be32(command->out + 0x94));
+    if (card->model->steers_by_group)
+        store_be64(out + FLAGS, load_be64(out + FLAGS) | CAPABLE_OF_STEERING);
+    if (card->model->has_roce_v2)
+        store_be32(out + EXTENSIONS, load_be32(out + EXTENSIONS) | CAPABLE_OF_ROCE_V2);
+    return command_accept(command, "one port, flags %#" PRIx64 ", extensions %#x",
+                          load_be64(out + FLAGS), load_be32(out + EXTENSIONS));
 }
 
 enum status firmware_query_adapter(struct card *card, struct command *command)
@@ -136,8 +144,8 @@ enum status firmware_configure_device(struct card *card, struct command *command
 {
     enum { UPDATE_ROCE_PORT = 1 << 3 };
 
-    (void)card;
-    if (command->variant || load_be32(command->in) != UPDATE_ROCE_PORT ||
+    if (!card->model->has_roce_v2 || command->variant ||
+        load_be32(command->in) != UPDATE_ROCE_PORT ||
         load_be16(command->in + 0x16) != WIRE_ROCE_UDP_PORT)
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "it can only set RoCE v2's UDP port, to %d", WIRE_ROCE_UDP_PORT);
@@ -157,7 +165,7 @@ static void describe_node(const struct card *card, uint8_t *data)
     store_be64(data + 12, guid_of(card));
     store_be64(data + 20, guid_of(card));
     store_be16(data + 28, 1); /* partitions */
-    store_be16(data + 30, PCI_DEVICE);
+    store_be16(data + 30, card->model->device_id);
     data[36] = 1; /* the port that was asked */
     store_be24(data + 37, MELLANOX_OUI);
 }
@@ -174,8 +182,11 @@ static const char *answer_attribute(struct card *card, const uint8_t *request, u
         return NULL;
     switch (attribute) {
     case NODE_DESCRIPTION:
-        strncpy((char *)data, description[0] ? description : "softhca ConnectX-3",
-                sizeof(card->firmware.description));
+        if (description[0])
+            memcpy(data, description, sizeof(card->firmware.description));
+        else
+            snprintf((char *)data, sizeof(card->firmware.description), "softhca %s",
+                     card->model->title);
         return "NodeDescription";
     case NODE_INFO:
         describe_node(card, data);

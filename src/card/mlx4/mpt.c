@@ -9,26 +9,38 @@ enum {
     MPT_PD = 12,
     MPT_START = 16,
     MPT_LENGTH = 24,
+    MPT_MTT_FLAGS = 40,
     MPT_MTT = 44,
     MPT_MTT_COUNT = 52,
     MPT_LOG_PAGE_SIZE = 56,
+    MPT_FIRST_BYTE = 60,
 };
 
 enum {
     FLAG_REGION = 1 << 8,
     FLAG_PHYSICAL = 1 << 9,
+    FLAG_LOCAL_READ = 1 << 10,
     FLAG_ACCESS_SHIFT = 11, /* local write, remote read, remote write, atomic */
     FLAG_BIND = 1 << 15,
     QP_FLAG_TYPE_2 = 1 << 7,
-    PD_MASK = 0x1ffff,
+    PD_FLAGS_INVALIDATION = 3 << 24, /* remote and local */
     PD_FLAG_FAST = 1 << 27,
     PD_FLAG_REMOTE = 1 << 28, /* a fast registration may grant remote access */
+    MTT_FLAG_LENGTH_BIT_64 = 1 << 22,
+    MTT_FLAG_FIRST_BYTE = 1 << 23, /* MPT_FIRST_BYTE says where in its page the region starts */
+    SIZE_MASK = 0x1fffff,
 };
 
 /* The state is in the high four bits of an entry's first byte. */
 enum { STATE_MASK = 0xf0, STATE_VALID = 0x00, STATE_FREE = 0x30, STATE_SOFTWARE = 0xf0 };
 
-enum { MAX_LOG_PAGE_SIZE = 43 };
+static const struct unmodelled unmodelled[] = {
+    UNMODELLED(MPT_FLAGS, 1 << 16, "address translation by the bus (ATS)"),
+    UNMODELLED(MPT_PD, 3 << 29, "data integrity (DIF)"),
+    UNMODELLED(MPT_MTT_FLAGS, 0xf, "repeating an MTT entry"),
+    UNMODELLED(MPT_MTT_FLAGS, 1 << 21, "block mode"),
+    {0},
+};
 
 _Static_assert(1 << LOG_MAX_MPTS <= TABLES_MAX_KEYS, "every MPT has a key");
 
@@ -91,16 +103,17 @@ static uint8_t *entry_in_icm(struct card *card, uint32_t index)
 
 static bool check_page_size(struct card *card, uint32_t log_size)
 {
-    return (log_size >= LOG_PAGE_SIZE && log_size <= MAX_LOG_PAGE_SIZE) ||
+    return (log_size >= LOG_PAGE_SIZE && log_size <= LOG_MAX_PAGE_SIZE) ||
            card_diagnose(card, "pages cannot have 2^%u bytes", log_size);
 }
 
+/* `offset` is that of the first byte in its page. */
 static void place_region(struct hca_key *key, const struct mpt *mpt, uint64_t start,
-                         uint64_t length)
+                         uint64_t length, uint64_t offset)
 {
     key->iova = start;
     key->length = length;
-    key->base = mpt->physical ? start : start % (1ULL << mpt->pages.log_size);
+    key->base = mpt->physical ? start : offset % (1ULL << mpt->pages.log_size);
     hca_key_publish(key);
 }
 
@@ -111,22 +124,49 @@ static enum hca_key_kind kind_of(const uint8_t *entry)
     return load_be32(entry + MPT_QP_FLAGS) & QP_FLAG_TYPE_2 ? HCA_KEY_WINDOW_2 : HCA_KEY_WINDOW_1;
 }
 
+/* Returns a defect, or NULL. */
+static const char *check_entry(const struct card *card, const uint8_t *entry, bool has_memory)
+{
+    enum hca_key_kind kind = kind_of(entry);
+    uint32_t flags = load_be32(entry + MPT_FLAGS);
+
+    if (!(flags & FLAG_REGION) && !card->firmware.has_windows)
+        return "INIT_HCA has not enabled windows";
+    if (flags & FLAG_REGION && load_be32(entry + MPT_QP_FLAGS) & QP_FLAG_TYPE_2)
+        return "a region that is bound to a QP is not modelled";
+    if (has_memory && !(flags & FLAG_LOCAL_READ))
+        return "a region without local read access is not modelled";
+    if ((kind == HCA_KEY_FAST_REGION || kind == HCA_KEY_WINDOW_2) &&
+        ~load_be32(entry + MPT_PD) & PD_FLAGS_INVALIDATION)
+        return "a key of this kind must enable both local and remote invalidation";
+    if (load_be32(entry + MPT_MTT_FLAGS) & MTT_FLAG_LENGTH_BIT_64 &&
+        (load_be64(entry + MPT_START) || load_be64(entry + MPT_LENGTH)))
+        return "with bit 64 of its length set, its start and the rest of its length must be 0";
+    return unmodelled_find(unmodelled, entry);
+}
+
 /* Fills a free key from an entry. Returns false after card_diagnose(). */
 static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
 {
     uint32_t flags = load_be32(entry + MPT_FLAGS), pd = load_be32(entry + MPT_PD);
-    uint32_t log_page_size = load_be32(entry + MPT_LOG_PAGE_SIZE);
+    uint32_t log_page_size = load_be32(entry + MPT_LOG_PAGE_SIZE) & SIZE_MASK;
+    uint32_t mtt_flags = load_be32(entry + MPT_MTT_FLAGS);
+    uint64_t start = load_be64(entry + MPT_START);
     bool has_memory = flags & FLAG_REGION && (entry[0] & STATE_MASK) != STATE_FREE;
     struct hca_key *key = &card->shard->hca.keys.entries[index];
     struct mpt *mpt = &card->mpts.entries[index];
+    const char *defect = check_entry(card, entry, has_memory);
 
+    if (defect)
+        return card_diagnose(card, "%s", defect);
     if (hca_key_slot(&card->shard->hca.keys, key_of(entry)) != index)
         return card_diagnose(card, "its key field, %#x, does not end in its index",
                              load_be32(entry + MPT_KEY));
     if (has_memory && !(flags & FLAG_PHYSICAL) && !check_page_size(card, log_page_size))
         return false;
     *mpt = (struct mpt){
-        .pages = {load_be64(entry + MPT_MTT), log_page_size},
+        .pages = {load_be64(entry + MPT_MTT) & ((1ULL << 40) - MTT_SIZE),
+                  flags & FLAG_PHYSICAL ? LOG_PAGE_SIZE : log_page_size},
         .mtt_count = load_be32(entry + MPT_MTT_COUNT),
         .physical = flags & FLAG_PHYSICAL,
         .may_be_remote = pd & PD_FLAG_REMOTE,
@@ -137,11 +177,15 @@ static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
         .access =
             decode_access(flags >> FLAG_ACCESS_SHIFT) | (flags & FLAG_BIND ? HCA_MAY_BIND : 0),
         .key = key_of(entry),
-        .pd = pd & PD_MASK,
+        .pd = pd & WIRE_24_BITS,
         .handle = index,
     };
     if (has_memory)
-        place_region(key, mpt, load_be64(entry + MPT_START), load_be64(entry + MPT_LENGTH));
+        place_region(key, mpt, start,
+                     mtt_flags & MTT_FLAG_LENGTH_BIT_64 ? UINT64_MAX
+                                                        : load_be64(entry + MPT_LENGTH),
+                     mtt_flags & MTT_FLAG_FIRST_BYTE ? load_be32(entry + MPT_FIRST_BYTE) & SIZE_MASK
+                                                     : start);
     return true;
 }
 
@@ -205,7 +249,8 @@ enum status mpt_query(struct card *card, struct command *command)
     command->out[0] = key->valid ? STATE_VALID : STATE_FREE;
     store_be32(command->out + MPT_KEY, key->key >> 8 | key->key << 24);
     store_be64(command->out + MPT_START, key->iova);
-    store_be64(command->out + MPT_LENGTH, key->length);
+    if (!(load_be32(command->out + MPT_MTT_FLAGS) & MTT_FLAG_LENGTH_BIT_64))
+        store_be64(command->out + MPT_LENGTH, key->length);
     return command_accept(command, "key %#x", key->key);
 }
 
@@ -317,6 +362,8 @@ bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment)
     if (access & HCA_REMOTE_ACCESS && !mpt->may_be_remote)
         return card_diagnose(card, "the MPT entry of key %#x does not allow remote access",
                              new_key);
+    if (load_be32(segment + 32))
+        return card_diagnose(card, "an offset for the first byte is not modelled");
     if (!check_page_size(card, log_page_size))
         return false;
 
@@ -331,6 +378,6 @@ bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment)
     mpt->pages.log_size = log_page_size;
     key->key = new_key;
     key->access = access;
-    place_region(key, mpt, start, length);
+    place_region(key, mpt, start, length, start);
     return true;
 }

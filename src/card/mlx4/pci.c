@@ -14,17 +14,15 @@ enum {
     CAPABILITY_EXPRESS = 0x60,
     CAPABILITY_MSIX = 0x9c,
     EXPRESS_VERSION = 2,
-    LINK_8_GT_X8 = PCI_EXP_LNKSTA_CLS_8_0GB | PCI_EXP_LNKSTA_NLW_X8,
     MSIX_CONTROL = CAPABILITY_MSIX + PCI_MSIX_FLAGS,
 };
 
-/* Configuration space is little-endian. What is not listed reads as zero. */
+/* Configuration space is little-endian. pci_reset() adds what depends on the model. */
 static const struct config_field {
     uint8_t offset, size;
     uint32_t initial, writable;
 } config_fields[] = {
     {PCI_VENDOR_ID, 2, PCI_VENDOR, 0},
-    {PCI_DEVICE_ID, 2, PCI_DEVICE, 0},
     {PCI_COMMAND, 2, 0, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER | PCI_COMMAND_INTX_DISABLE},
     {PCI_STATUS, 2, PCI_STATUS_CAP_LIST, 0},
     {PCI_CLASS_DEVICE, 2, 0x0200 /* Ethernet */, 0},
@@ -52,9 +50,9 @@ static const struct config_field {
     {CAPABILITY_EXPRESS + PCI_EXP_FLAGS, 2, EXPRESS_VERSION, 0},
     {CAPABILITY_EXPRESS + PCI_EXP_DEVCAP, 4, PCI_EXP_DEVCAP_RBER, 0},
     {CAPABILITY_EXPRESS + PCI_EXP_DEVCTL, 2, PCI_EXP_DEVCTL_READRQ_512B, 0x7fff},
-    {CAPABILITY_EXPRESS + PCI_EXP_LNKCAP, 4, LINK_8_GT_X8, 0},
+    {CAPABILITY_EXPRESS + PCI_EXP_LNKCAP, 4, PCI_EXP_LNKSTA_NLW_X8, 0},
     {CAPABILITY_EXPRESS + PCI_EXP_LNKCTL, 2, 0, PCI_EXP_LNKCTL_CCC},
-    {CAPABILITY_EXPRESS + PCI_EXP_LNKSTA, 2, LINK_8_GT_X8, 0},
+    {CAPABILITY_EXPRESS + PCI_EXP_LNKSTA, 2, PCI_EXP_LNKSTA_NLW_X8, 0},
 };
 
 uint32_t pci_region_size(uint32_t region)
@@ -81,6 +79,16 @@ void pci_reset(struct card *card)
         for (unsigned byte = 0; byte < field->size; byte++)
             card->pci.config[field->offset + byte] = field->initial >> 8 * byte;
     }
+    store_le16(card->pci.config + PCI_DEVICE_ID, card->model->device_id);
+    card->pci.config[CAPABILITY_EXPRESS + PCI_EXP_LNKCAP] |= card->model->express_speed;
+    card->pci.config[CAPABILITY_EXPRESS + PCI_EXP_LNKSTA] |= card->model->express_speed;
+}
+
+const char *pci_check_uar(const struct card *card, uint32_t uar)
+{
+    return uar < MIN(card->firmware.uar_count, UAR_COUNT)
+               ? NULL
+               : "its UAR is past those of INIT_HCA, or of BAR 2";
 }
 
 bool pci_is_bus_master(const struct card *card)
@@ -147,7 +155,7 @@ static void write_register(struct card *card, uint32_t offset, uint32_t value)
         card->pci.owned = value;
     } else if (offset == REGISTER_SEMAPHORE) {
         card->pci.semaphore_held = value;
-    } else if (offset == REGISTER_RESET && value == 1) {
+    } else if (offset == REGISTER_RESET && value & 1) {
         log_call("reset: by the driver");
         card_reset(card);
         card->pci.semaphore_held = false;

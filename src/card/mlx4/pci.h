@@ -4,7 +4,6 @@
 #include "base/util.h"
 
 #define PCI_VENDOR 0x15b3
-#define PCI_DEVICE 0x1003
 
 /* Registers in BAR 0. A driver knows where the first four are, and QUERY_FW tells it the others. */
 enum {
@@ -36,6 +35,9 @@ struct pci {
     bool owned, semaphore_held;
     uint32_t cq_doorbells[UAR_COUNT]; /* the first word, until the second comes */
 };
+
+/* The defect of a context that names a UAR, or NULL. */
+const char *pci_check_uar(const struct card *card, uint32_t uar);
 
 /* Regions are numbered as in VFIO. The size of one that the card lacks is 0. */
 uint32_t pci_region_size(uint32_t region);

@@ -56,17 +56,17 @@ static bool send_on_wire(struct card *card, uint8_t *frame, size_t size)
     return true;
 }
 
-void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce)
+void port_send(struct qp *qp, uint8_t *frame, size_t size, unsigned flags)
 {
     struct card *card = qp->card;
-    bool sent = false;
+    bool is_roce = flags & FRAME_IS_ROCE, sent = false;
 
     if (!card->port.open) {
         log_call("QP %#x sends a frame, but the port is closed", qp->number);
     } else if (is_too_long(card, size, is_roce)) {
         log_error("QP %#x loses a frame: with its FCS it has %zu bytes, and the port's MTU is %u",
                   qp->number, size + WIRE_FCS_SIZE, card->port.mtu);
-    } else if (is_roce && port_has_mac(&card->port, frame)) {
+    } else if (flags & FRAME_LOOPS_BACK || (is_roce && port_has_mac(&card->port, frame))) {
         sent = loop_back(qp, frame, size);
     } else {
         if (is_roce && wire_mac_is_multicast(frame))
@@ -84,16 +84,17 @@ void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce)
 static void deliver(struct card *card, const uint8_t *bytes, size_t size, uint32_t sender)
 {
     struct wire_frame frame;
+    bool is_whole = wire_frame_parse(&frame, bytes, size) == 0;
+    bool is_roce = is_whole && wire_frame_roce_version(&frame, bytes);
 
-    if (wire_frame_parse(&frame, bytes, size) < 0 ||
-        is_too_long(card, size, wire_frame_roce_version(&frame, bytes))) {
+    if (!is_whole || is_too_long(card, size, is_roce)) {
         log_packet("port: dropping a frame of %zu bytes, for its length", size);
         card->statistics.bad_lengths++;
         return;
     }
     if (sender == FROM_THE_WIRE)
         statistics_count_frame(&card->statistics.received, bytes, size);
-    if (!roce_receive(card, &frame, bytes, size, sender) && sender == FROM_THE_WIRE)
+    if (!roce_receive(card, &frame, bytes, size, sender) && (sender == FROM_THE_WIRE || !is_roce))
         ethernet_receive(card, &frame, bytes, size);
 }
 

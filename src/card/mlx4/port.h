@@ -43,6 +43,7 @@ enum status port_check_number(struct command *command);
 
 void port_init(struct card *card);
 bool port_admits_vlan(const struct card_port *port, uint16_t id);
+int port_find_mac(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE]); /* or -1 */
 bool port_has_mac(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE]);
 bool port_admits_multicast(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE]);
 bool port_find_vlan(const struct card_port *port, unsigned index, uint16_t *id);
@@ -62,8 +63,10 @@ bool port_is_congested(const struct card *card, const uint8_t *destination);
 
 struct qp;
 
+enum frame_flag { FRAME_IS_ROCE = 1 << 0, FRAME_LOOPS_BACK = 1 << 1 /* whatever its address */ };
+
 /* Sends a frame, whose buffer must have room for padding. RoCE for this port is looped back. */
-void port_send(struct qp *qp, uint8_t *frame, size_t size, bool is_roce);
+void port_send(struct qp *qp, uint8_t *frame, size_t size, unsigned flags);
 
 /* Takes a frame from the link. */
 void port_receive(struct card *card, const uint8_t *frame, size_t size);

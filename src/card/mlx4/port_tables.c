@@ -7,7 +7,14 @@
 enum { DEFAULT_MTU = 1500 + WIRE_ETHERNET_SIZE + WIRE_VLAN_SIZE + WIRE_FCS_SIZE };
 
 /* What SET_PORT sets: the second byte of its input modifier. */
-enum { SET_GENERAL = 0x0, SET_MACS = 0x2, SET_VLANS = 0x3, SET_V1_GIDS = 0x5, SET_GIDS = 0xd };
+enum {
+    SET_GENERAL = 0x0,
+    SET_RECEIVERS = 0x1,
+    SET_MACS = 0x2,
+    SET_VLANS = 0x3,
+    SET_V1_GIDS = 0x5,
+    SET_GIDS = 0xd
+};
 
 static uint64_t mac_value(const uint8_t mac[WIRE_MAC_SIZE])
 {
@@ -35,7 +42,7 @@ enum status port_check_number(struct command *command)
 
 enum status port_query(struct card *card, struct command *command)
 {
-    enum { LINK_UP = 0x80, TYPE_ETHERNET = 0x02, MTU_4096 = 5, SPEED_40_GBIT = 0x40, WIDTH_4X = 2 };
+    enum { LINK_UP = 0x80, TYPE_ETHERNET = 0x02, MTU_4096 = 5, WIDTH_4X = 2 };
     bool up = port_has_carrier(card) && !card->roce_port.is_disabled;
     uint8_t *out = command->out;
 
@@ -44,7 +51,7 @@ enum status port_query(struct card *card, struct command *command)
     out[0x00] = TYPE_ETHERNET | (up ? LINK_UP : 0);
     out[0x01] = MTU_4096;
     store_be16(out + 0x02, MAX_PORT_MTU - WIRE_ETHERNET_SIZE - 2 * WIRE_VLAN_SIZE - WIRE_FCS_SIZE);
-    out[0x05] = SPEED_40_GBIT;
+    out[0x05] = card->model->ethernet_speed;
     out[0x06] = WIDTH_4X;
     out[0x07] = LOG_PORT_TABLE_SIZE << 4; /* GIDs, and one P_Key */
     out[0x0a] = LOG_PORT_TABLE_SIZE << 4 | LOG_PORT_TABLE_SIZE;
@@ -73,8 +80,16 @@ enum status port_close(struct card *card, struct command *command)
 static enum status set_general(struct card_port *port, struct command *command)
 {
     enum { SETS_MTU = 1 };
+    static const struct unmodelled unmodelled[] = {
+        UNMODELLED(0, 1 << 9, "ignoring the FCS"),
+        UNMODELLED(0, 1 << 7, "skipping a service VLAN"),
+        {0},
+    };
+    const char *defect = unmodelled_find(unmodelled, command->in);
     uint16_t mtu = command->in[3] & SETS_MTU ? load_be16(command->in + 6) : port->mtu;
 
+    if (defect)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "%s", defect);
     if (mtu > MAX_PORT_MTU)
         return command_refuse(command, STATUS_BAD_PARAMETER, "MTU %u is over %d", mtu,
                               MAX_PORT_MTU);
@@ -146,12 +161,16 @@ enum status port_set(struct card *card, struct command *command)
     switch (subject) {
     case SET_GENERAL:
         return set_general(&card->port, command);
+    case SET_RECEIVERS:
+        return steering_set_rule(card, command);
     case SET_MACS:
         return set_macs(card, command);
     case SET_VLANS:
         return set_vlans(&card->port, command);
     case SET_V1_GIDS:
     case SET_GIDS:
+        if (subject == SET_GIDS && !card->model->has_roce_v2)
+            return command_refuse(command, STATUS_BAD_PARAMETER, "this model has no RoCE v2");
         return set_gids(&card->roce_port, command, subject == SET_GIDS);
     default:
         return command_refuse(command, STATUS_BAD_PARAMETER, "setting %#x is not modelled",
@@ -204,24 +223,29 @@ bool port_admits_vlan(const struct card_port *port, uint16_t id)
            port->vlan_filter[VLAN_FILTER_SIZE - 1 - id / 8] >> id % 8 & 1;
 }
 
-static bool is_listed(const uint64_t *list, uint32_t count, uint64_t value)
+static int find_in(const uint64_t *list, uint32_t count, uint64_t value)
 {
     for (uint32_t i = 0; i < count; i++) {
         if (list[i] == value)
-            return true;
+            return i;
     }
-    return false;
+    return -1;
+}
+
+int port_find_mac(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE])
+{
+    return find_in(port->macs, PORT_TABLE_SIZE, MAC_VALID | mac_value(mac));
 }
 
 bool port_has_mac(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE])
 {
-    return is_listed(port->macs, PORT_TABLE_SIZE, MAC_VALID | mac_value(mac));
+    return port_find_mac(port, mac) >= 0;
 }
 
 bool port_admits_multicast(const struct card_port *port, const uint8_t mac[WIRE_MAC_SIZE])
 {
     return !port->filters_multicast || port->multicast_count > MAX_MULTICAST_MACS ||
-           is_listed(port->multicast_macs, port->multicast_count, mac_value(mac));
+           find_in(port->multicast_macs, port->multicast_count, mac_value(mac)) >= 0;
 }
 
 bool port_find_vlan(const struct card_port *port, unsigned index, uint16_t *id)

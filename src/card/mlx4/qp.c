@@ -33,6 +33,7 @@ enum {
     CONTEXT_SEND_PSN = 121,
     CONTEXT_SEND_CQ = 125,
     CONTEXT_ENTROPY = 128,
+    CONTEXT_RESPONDER = 144,
     CONTEXT_RESPONDER_DEPTH = 145,
     CONTEXT_ACCESS = 146,
     CONTEXT_RNR_TIMER = 148,
@@ -44,12 +45,15 @@ enum {
     CONTEXT_SRQ = 173,
     CONTEXT_RQ_COUNTER = 180,
     CONTEXT_SQ_COUNTER = 182,
+    CONTEXT_RATE_LIMIT = 188,
     CONTEXT_ETHERNET_FLAGS = 192,
     CONTEXT_PAGES = 200,
+    CONTEXT_FIBRE_CHANNEL = 208,
 };
 
 enum { IS_RSS = 0x20, PATH_HAS_VLAN = 0x40, MAY_REGISTER = 0x08, KEEPS_VLAN = 0x40 };
 enum { MAY_READ = 0x80, MAY_WRITE = 0x40, MAY_ATOMIC = 0x20 };
+enum { PAGE_OFFSET_MASK = 0xfc0, LOG_MESSAGE_MASK = 0x1f, MIGRATION_MASK = 0x18, MIGRATED = 0x18 };
 enum { ROCE_MODE_V2 = 2, SECOND_PORT = 0x40, STATE_DRAINING = 7 };
 
 #define NOTIFY_WHEN_DRAINED (1U << 31)
@@ -85,7 +89,30 @@ static const struct field {
     {HCA_ATTR_SEND_PSN, 0, CONTEXT_ENTROPY, 2, 0xff},
 };
 
-#define OPTION_COUNTER OPTION(20)
+#define OPTION_ALTERNATE_PATH OPTION(0)
+#define OPTION_MIGRATION      OPTION(10)
+#define OPTION_COUNTER        OPTION(20)
+#define OPTION_VLAN_STRIPPING OPTION(21)
+
+static const struct unmodelled unmodelled[] = {
+    UNMODELLED(PATH_FLAGS, 1U << 31, "forced loopback"),
+    UNMODELLED(PATH_FLAGS, 1 << 29, "a service VLAN"),
+    UNMODELLED(PATH_FLAGS, 1 << 26, "hiding the VLAN from CQEs"),
+    UNMODELLED(PATH_FLAGS, 3 << 24, "checking the source of looped frames"),
+    UNMODELLED(PATH_FLAGS, 0x77 << 16, "blocking frames by their VLAN tag"),
+    UNMODELLED(PATH_FLAGS, 1 << 14, "turning the P_Key check off"),
+    UNMODELLED(PATH_SCHEDULE, 1 << 13, "forcing the source MAC"),
+    UNMODELLED(PATH_SCHEDULE, 1, "forcing the VLAN of received frames"),
+    UNMODELLED(CONTEXT_RESPONDER, 0xff000000, "another physical function"),
+    UNMODELLED(CONTEXT_RESPONDER, 1 << 3, "forcing the physical port"),
+    UNMODELLED(CONTEXT_HAS_SRQ, 7 << 28, "tunnel offload"),
+    UNMODELLED(CONTEXT_RATE_LIMIT, 0xffff0000, "a rate limit"),
+    UNMODELLED(CONTEXT_ETHERNET_FLAGS, 1 << 29, "receiving the FCS"),
+    UNMODELLED(CONTEXT_ETHERNET_FLAGS, 1 << 25, "receiving into the CQE or WQE"),
+    UNMODELLED(CONTEXT_ETHERNET_FLAGS, 0x99000000, "reliable multicast or header separation"),
+    UNMODELLED(CONTEXT_FIBRE_CHANNEL + 4, 1U << 31, "Fibre Channel"),
+    {0},
+};
 
 static const struct transition {
     enum hca_qp_state from, to; /* HCA_STATES stands for any state */
@@ -175,6 +202,9 @@ static const char *decode_attributes(const struct card *card, const uint8_t *con
     };
     if (mask & HCA_ATTR_PKEY && context[PATH_PKEY_INDEX])
         return "the port has only P_Key index 0";
+    if (mask & HCA_ATTR_RESPONDER_DEPTH &&
+        attributes->responder_depth > card->firmware.responder_depth)
+        return "its responder depth is over that of INIT_HCA";
     return mask & HCA_ATTR_PATH ? decode_path(card, context, &attributes->path) : NULL;
 }
 
@@ -222,7 +252,29 @@ static uint32_t merge(uint8_t *context, const uint8_t *mailbox, uint32_t require
     }
     if (options & OPTION_COUNTER)
         context[PATH_COUNTER] = mailbox[QP_CONTEXT_AT + PATH_COUNTER];
+    if (options & OPTION_VLAN_STRIPPING)
+        context[CONTEXT_ETHERNET_FLAGS] = mailbox[QP_CONTEXT_AT + CONTEXT_ETHERNET_FLAGS];
     return mask;
+}
+
+/* Returns a defect of what a transition's mailbox asks for, or NULL. */
+static const char *check_mailbox(const uint8_t *mailbox)
+{
+    const uint8_t *context = mailbox + QP_CONTEXT_AT;
+    uint32_t options = load_be32(mailbox);
+
+    if (options & OPTION_ALTERNATE_PATH ||
+        (options & OPTION_MIGRATION && (context[CONTEXT_RSS_FLAG] & MIGRATION_MASK) != MIGRATED))
+        return "an alternate path is not modelled";
+    return unmodelled_find(unmodelled, context);
+}
+
+/* The longest message. A datagram must also fit in one packet. */
+static uint32_t message_limit(const struct qp *qp)
+{
+    uint32_t limit = 1U << (qp->context[CONTEXT_MTU] & LOG_MESSAGE_MASK);
+
+    return qp->service == SERVICE_UD ? MIN(limit, 128U << (qp->context[CONTEXT_MTU] >> 5)) : limit;
 }
 
 static enum status make_transition(struct card *card, struct command *command, struct qp *qp)
@@ -235,12 +287,13 @@ static enum status make_transition(struct card *card, struct command *command, s
     hca_qp_transition(qp->engine.hca.type, hca_qp_state(&qp->engine.hca), to, &required, &optional);
     memcpy(context, qp->context, sizeof(context));
 
-    /* A UD QP's context has a path only to name its source MAC, so the engine does not get it. */
-    uint32_t mask =
-        merge(context, command->in, required | (to == HCA_RTR ? HCA_ATTR_PATH : 0), optional) &
-        (required | optional);
+    /* The engine takes no path or MTU for a UD QP, but the card needs its source MAC and limit. */
+    uint32_t mask = merge(context, command->in,
+                          required | (to == HCA_RTR ? HCA_ATTR_PATH | HCA_ATTR_MTU : 0), optional) &
+                    (required | optional);
     const char *defect = decode_attributes(card, context, mask, &attributes);
 
+    defect = check_mailbox(command->in) ?: defect;
     attributes.notify_drained = command->modifier & NOTIFY_WHEN_DRAINED;
     if (!defect && hca_qp_modify(&qp->engine.hca, to, &attributes,
                                  mask | (optional & HCA_ATTR_NOTIFY_DRAINED)))
@@ -251,6 +304,8 @@ static enum status make_transition(struct card *card, struct command *command, s
     qp->entropy = load_be16(context + CONTEXT_ENTROPY);
     qp->mac_index = context[PATH_MAC_INDEX];
     qp->counter = context[PATH_COUNTER];
+    qp->keeps_vlan = context[CONTEXT_ETHERNET_FLAGS] & KEEPS_VLAN;
+    qp->message_limit = message_limit(qp);
     describe_attributes(command, qp, mask);
     qp_watch(qp);
     return STATUS_OK;
@@ -258,8 +313,9 @@ static enum status make_transition(struct card *card, struct command *command, s
 
 static struct guest_ring guest_ring_of_shape(const uint8_t *context, uint8_t shape)
 {
-    return guest_ring_from_context(context + CONTEXT_PAGES, shape >> 3 & 0xf,
-                                   SEGMENT_SIZE << (shape & 7));
+    return guest_ring_from_context(context + CONTEXT_PAGES,
+                                   load_be32(context + CONTEXT_RESPONDER) & PAGE_OFFSET_MASK,
+                                   shape >> 3 & 0xf, SEGMENT_SIZE << (shape & 7));
 }
 
 /* Both queues share a buffer, and the larger stride comes first. Returns a defect or NULL. */
@@ -271,14 +327,14 @@ static const char *lay_out_queues(struct qp *qp)
     if (!qp->has_srq)
         *receives = guest_ring_of_shape(qp->context, qp->context[CONTEXT_RQ_SHAPE]);
     if (receives->stride > sends->stride)
-        sends->start = receives->size * receives->stride;
+        sends->start += receives->size * receives->stride;
     else
-        receives->start = sends->size * sends->stride;
+        receives->start += sends->size * sends->stride;
     if (MAX(sends->size, receives->size) > 1 << LOG_MAX_WQES)
         return "a queue has more WQEs than QUERY_DEV_CAP allows";
     if (sends->stride < MIN_SEND_STRIDE || receives->stride > MAX_RECEIVE_WQE_SIZE)
         return "its send stride is under 64 bytes, or its receive stride over 512";
-    return NULL;
+    return guest_ring_check_start(sends) ?: guest_ring_check_start(receives);
 }
 
 /* Reads the RSS part of a context. Returns a defect or NULL. */
@@ -295,6 +351,8 @@ static const char *read_rss(struct rss *rss, const uint8_t *context)
         .udp_base = load_be24(context + 53),
     };
     memcpy(rss->key, context + 12, sizeof(rss->key));
+    if (context[11] & ~0x3f)
+        return "hashing the inner headers of a tunnel is not modelled";
     if (log_count > LOG_MAX_RSS_QPS)
         return "its RSS table is larger than QUERY_DEV_CAP allows";
     return (context[10] & 3) == TOEPLITZ ? NULL : "its RSS hash function is not Toeplitz (1)";
@@ -313,11 +371,12 @@ static const char *read_context(struct qp *qp)
     qp->srq = load_be24(context + CONTEXT_SRQ);
     qp->record = load_be64(context + CONTEXT_RECORD);
     qp->may_register = context[CONTEXT_RNR_RETRY] & MAY_REGISTER;
-    qp->keeps_vlan = context[CONTEXT_ETHERNET_FLAGS] & KEEPS_VLAN;
     qp->spreads = context[CONTEXT_RSS_FLAG] & IS_RSS;
     if (qp->service != SERVICE_RC && qp->service != SERVICE_UC && qp->service != SERVICE_UD &&
         qp->service != SERVICE_MLX)
         return "its service type is not RC (0), UC (1), UD (3) or MLX (7)";
+    if (load_be32(context + CONTEXT_RQ_COUNTER))
+        return "a WQE counter that does not start at 0 is not modelled";
     if (qp->spreads && qp->service != SERVICE_MLX)
         return "RSS needs service type MLX";
     return qp->spreads ? read_rss(&qp->rss, context + CONTEXT_RSS) : lay_out_queues(qp);
@@ -343,7 +402,7 @@ static void describe_queues(struct command *command, const struct qp *qp)
 static enum status set_up(struct card *card, struct command *command, struct qp *qp)
 {
     static struct hca_route lossy_route = {.lossy = true};
-    const char *defect = read_context(qp);
+    const char *defect = read_context(qp) ?: pci_check_uar(card, qp->uar);
 
     if (defect)
         return command_refuse(command, STATUS_BAD_PARAMETER, "QP %#x: %s", qp->number, defect);

@@ -23,6 +23,7 @@ struct qp {
     enum service service;
     uint32_t uar, send_cq, receive_cq, srq;
     uint64_t record; /* the bus address of the count of receives posted */
+    uint32_t message_limit;
     uint16_t entropy;
     uint8_t mac_index, counter;
     bool has_srq, may_register, keeps_vlan;

@@ -29,6 +29,18 @@ static const struct operation {
     [WQE_INVALIDATE] = {"local invalidate", HCA_INVALIDATE, 0, INVALIDATE_SIZE},
 };
 
+static const struct unmodelled unmodelled[] = {
+    UNMODELLED(CONTROL_OWNER, 3 << 27, "checksumming the inner headers of a tunnel"),
+    {0},
+};
+
+static const struct unmodelled unmodelled_for_transports[] = {
+    UNMODELLED(CONTROL_FLAGS - 3, WQE_FORCE_LOOPBACK, "forced loopback on this service type"),
+    UNMODELLED(CONTROL_FLAGS - 3, WQE_IP_CHECKSUM | WQE_TRANSPORT_CHECKSUM,
+               "checksum offload on this service type"),
+    {0},
+};
+
 const char *request_name(const struct request *request)
 {
     const char *name = operations[wqe_opcode(&request->wqe)].name;
@@ -40,7 +52,7 @@ const char *request_name(const struct request *request)
 static const char *parse_datagram(struct request *request, const uint8_t *segment,
                                   const struct card *card, unsigned mac_index)
 {
-    enum { HAS_VLAN = 0x20, PORT_MASK = 0x03 };
+    enum { FORCE_LOOPBACK = 0x80, HAS_VLAN = 0x20, PORT_MASK = 0x03 };
     struct wire_path *path = &request->path;
     uint32_t flow = load_be32(segment + 12);
 
@@ -59,6 +71,8 @@ static const char *parse_datagram(struct request *request, const uint8_t *segmen
     request->send.datagram.qkey = load_be32(segment + 36);
     if ((segment[0] & PORT_MASK) != PORT_NUMBER)
         return "its address vector does not name port 1";
+    if (segment[0] & FORCE_LOOPBACK)
+        return "forced loopback in an address vector is not modelled";
     return port_fill_source(card, segment[9], mac_index, path);
 }
 
@@ -133,7 +147,12 @@ static const char *parse_segments(struct request *request, enum service service,
     enum hca_qp_type type = service_type(service);
     bool is_datagram = service == SERVICE_UD && operation->operation == HCA_SEND;
     uint32_t data = CONTROL_SEGMENT_SIZE + (is_datagram ? DATAGRAM_SIZE : operation->header_size);
+    const char *defect = unmodelled_find(unmodelled, wqe->bytes);
 
+    if (!defect && service != SERVICE_MLX)
+        defect = unmodelled_find(unmodelled_for_transports, wqe->bytes);
+    if (defect)
+        return defect;
     if (!operation->name)
         return "this card does not have its opcode";
     if (!hca_qp_supports(type, operation->operation, operation->flags) ||
@@ -148,9 +167,7 @@ static const char *parse_segments(struct request *request, enum service service,
         return NULL;
     }
     parse_header(&request->send, header);
-
-    const char *defect = is_datagram ? parse_datagram(request, header, card, mac_index) : NULL;
-
+    defect = is_datagram ? parse_datagram(request, header, card, mac_index) : NULL;
     return defect || operation->operation >= HCA_INVALIDATE ? defect : parse_data(request, data);
 }
 

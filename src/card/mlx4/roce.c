@@ -17,7 +17,7 @@ int roce_transmit(struct link_flow *flow, const struct wire_path *path,
     if (port_is_congested(qp->card, path->remote_mac))
         return -EAGAIN;
     port_send(qp, frame, wire_frame_encode(path, source_port, packet, pieces, piece_count, frame),
-              true);
+              FRAME_IS_ROCE);
     return 0;
 }
 

@@ -35,9 +35,11 @@ enum {
 };
 
 enum { CONTROL_OPCODE_MASK = 0x1f, CONTROL_SIZE_MASK = 0x3f, CONTROL_FENCE = 0x40 };
-enum { CONTROL_INSERT_CUSTOMER_VLAN = 0x40 };
+enum { CONTROL_INSERT_CUSTOMER_VLAN = 0x40, CONTROL_INSERT_SERVICE_VLAN = 0x80 };
+enum { CONTROL_NO_ERROR_COMPLETION = 0x20 }; /* beside the ownership bit */
 
 enum control_flag {
+    WQE_FORCE_LOOPBACK = 1 << 0,
     WQE_SOLICITED = 1 << 1, /* on an MLX QP: the frame is not RoCE, and needs no ICRC */
     WQE_SIGNALED = 3 << 2,
     WQE_IP_CHECKSUM = 1 << 4,

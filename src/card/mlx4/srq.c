@@ -3,6 +3,7 @@
 enum {
     CONTEXT_LOG_SIZE = 0,
     CONTEXT_LOG_STRIDE = 4,
+    CONTEXT_PAGE_OFFSET = 8, /* in units of 64 bytes */
     CONTEXT_PAGES = 16,
     CONTEXT_PD = 25,
     CONTEXT_LIMIT = 28,
@@ -12,6 +13,12 @@ enum {
 };
 
 enum { WQE_NEXT = 2, END_OF_LIST_KEY = 0x100 };
+
+static const struct unmodelled unmodelled[] = {
+    UNMODELLED(CONTEXT_LIMIT, 0xffff, "a count of WQEs that does not start at 0"),
+    UNMODELLED(CONTEXT_TAKEN - 2, 0xffff, "a WQE counter that does not start at 0"),
+    {0},
+};
 
 struct srq {
     struct guest_ring ring;
@@ -48,15 +55,21 @@ enum status srq_create(struct card *card, struct command *command)
 {
     const uint8_t *context = command->in;
     struct srq srq = {
-        .ring = guest_ring_from_context(context + CONTEXT_PAGES, context[CONTEXT_LOG_SIZE] & 0xf,
-                                        SEGMENT_SIZE << (context[CONTEXT_LOG_STRIDE] & 7)),
-        .record = load_be64(context + CONTEXT_RECORD),
+        .ring = guest_ring_from_context(
+            context + CONTEXT_PAGES, (context[CONTEXT_PAGE_OFFSET] & 0x3f) * 64,
+            context[CONTEXT_LOG_SIZE] & 0xf, SEGMENT_SIZE << (context[CONTEXT_LOG_STRIDE] & 7)),
+        .record = load_be64(context + CONTEXT_RECORD) & ~3ULL,
+        .limit = load_be16(context + CONTEXT_LIMIT),
         .pd = load_be24(context + CONTEXT_PD),
     };
     enum status status = context_check_free(card, command, &card->srqs, command->modifier);
+    const char *defect = unmodelled_find(unmodelled, context) ?: guest_ring_check_start(&srq.ring);
 
     if (status)
         return status;
+    if (defect)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "SRQ %#x: %s", command->modifier,
+                              defect);
     if (srq.ring.size > 1 << LOG_MAX_WQES || srq.ring.stride > MAX_RECEIVE_WQE_SIZE)
         return command_refuse(command, STATUS_EXCEEDS_LIMIT,
                               "%u WQEs of %u bytes: the limits are %d and %d", srq.ring.size,

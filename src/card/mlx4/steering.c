@@ -12,6 +12,12 @@ enum { MIN_LOG_ENTRY_SIZE = 6, MAX_LOG_ENTRY_SIZE = 12 };
 /* An Ethernet group has a made-up GID. These are the offsets and flags in it. */
 enum { GID_PORT = 5, GID_STEERING = 7, GID_MAC = 10, STEER_UNICAST = 1 << 1 };
 
+static const struct unmodelled unmodelled[] = {
+    UNMODELLED(ENTRY_PROTOCOL, 1U << 31, "a protocol other than GIDs (0) and Ethernet (1)"),
+    UNMODELLED(ENTRY_PROTOCOL, 1 << 24, "removing members by a flag"),
+    {0},
+};
+
 enum status steering_open(struct steering *steering, struct command *command, unsigned log_count,
                           unsigned log_hash_size, unsigned log_entry_size)
 {
@@ -119,9 +125,12 @@ enum status steering_write(struct card *card, struct command *command)
     struct steering *steering = &card->steering;
     uint32_t room = (steering->entry_size - ENTRY_MEMBERS) / sizeof(uint32_t);
     uint8_t **place = find_place(steering, command);
+    const char *defect = unmodelled_find(unmodelled, command->in);
 
     if (!place)
         return STATUS_BAD_INDEX;
+    if (defect)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "%s", defect);
     if (members_of(command->in).count > room)
         return command_refuse(command, STATUS_EXCEEDS_LIMIT, "an entry holds %u QPs, not %u", room,
                               members_of(command->in).count);
@@ -131,6 +140,41 @@ enum status steering_write(struct card *card, struct command *command)
         return command_refuse(command, STATUS_INTERNAL_ERROR, "out of memory");
     memcpy(*place, command->in, steering->entry_size);
     return describe(command, *place);
+}
+
+enum status steering_set_rule(struct card *card, struct command *command)
+{
+    enum { MULTICAST_TO_ONE_QP = 2 };
+    static const struct unmodelled parts[] = {
+        UNMODELLED(4, 0x0700, "steering by VLAN"),
+        UNMODELLED(4, 0x0003, "steering by priority"),
+        UNMODELLED(24, 1 << 29, "steering multicast by VLAN"),
+        {0},
+    };
+    const uint8_t *in = command->in;
+    const char *defect = unmodelled_find(parts, in);
+    struct steering_rule rule = {
+        .is_set = true,
+        .base_qp = load_be24(in + 1),
+        .index_mask = (1U << (in[5] & 0xf)) - 1,
+        .missing_index = in[11],
+        .is_promiscuous = in[20] >> 7,
+        .promiscuous_qp = load_be24(in + 21),
+        .has_multicast_qp = in[24] >> 6 == MULTICAST_TO_ONE_QP,
+        .multicast_qp = load_be24(in + 25),
+    };
+
+    if (!defect && card->steering.by_group)
+        defect = "INIT_HCA has chosen B0 steering, and this is for A0";
+    if (defect)
+        return command_refuse(command, STATUS_BAD_PARAMETER, "%s", defect);
+    card->steering.rule = rule;
+    command_accept(command, "the table's MACs go to the QPs from %#x", rule.base_qp);
+    if (rule.is_promiscuous)
+        command_add(command, ", all other unicast too");
+    if (rule.has_multicast_qp)
+        command_add(command, ", and multicast to QP %#x", rule.multicast_qp);
+    return STATUS_OK;
 }
 
 static struct members find(const struct steering *steering, const struct wire_gid *gid,
@@ -157,9 +201,35 @@ struct members steering_find_gid(const struct steering *steering, const struct w
     return find(steering, gid, PROTOCOL_GID);
 }
 
-struct members steering_find_mac(const struct steering *steering, const uint8_t mac[WIRE_MAC_SIZE])
+static struct members only(uint32_t qpn, uint8_t chosen[sizeof(uint32_t)])
 {
+    store_be32(chosen, qpn & WIRE_24_BITS);
+    return (struct members){1, chosen};
+}
+
+static struct members follow_rule(const struct steering_rule *rule, int index,
+                                  uint8_t chosen[sizeof(uint32_t)])
+{
+    if (!rule->is_set || (index < 0 && !rule->is_promiscuous))
+        return members_of(NULL);
+    if (index < 0)
+        index = rule->missing_index;
+    return only(index < PORT_TABLE_SIZE ? rule->base_qp + (index & rule->index_mask)
+                                        : rule->promiscuous_qp,
+                chosen);
+}
+
+struct members steering_find_mac(const struct card *card, const uint8_t mac[WIRE_MAC_SIZE],
+                                 uint8_t chosen[sizeof(uint32_t)])
+{
+    const struct steering *steering = &card->steering;
     bool unicast = !wire_mac_is_multicast(mac);
+
+    if (unicast && !steering->by_group)
+        return follow_rule(&steering->rule, port_find_mac(&card->port, mac), chosen);
+    if (!unicast && steering->rule.has_multicast_qp)
+        return only(steering->rule.multicast_qp, chosen);
+
     struct wire_gid gid = {
         {[GID_PORT] = PORT_NUMBER, [GID_STEERING] = unicast ? STEER_UNICAST : 0}};
 
