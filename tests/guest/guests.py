@@ -13,6 +13,7 @@ from processes import GROUP, USER, Process
 HERE = Path(__file__).resolve().parent
 TIMEOUT = 300  # seconds; emulation on a busy machine is slow
 MODULES = "mlx4_core mlx4_en mlx4_ib ib_uverbs rdma_ucm"
+SOCKETS = "/usr/bin/python3 -S /run/bin/sockets.py"
 TCP_LISTENS = "grep -qs ':4853 [0:]* 0A' /proc/net/tcp{,6}"  # on port 18515
 CM_LISTENS = "[[ $(rdma resource show cm_id) == *LISTEN* ]]"
 
@@ -33,6 +34,15 @@ def make_initrd(path):
             shutil.copy(HERE / file, root)
         path.write_bytes(subprocess.check_output(
             "find . | cpio --quiet -o -H newc -R 0:0", shell=True, cwd=root))
+
+
+def machine_with_card(parts, socket, console, memory):
+    """The start of a QEMU command."""
+    card = {"driver": "vfio-user-pci", "socket": {"type": "unix", "path": str(socket)}}
+    return [parts / "qemu/run", "-accel", "tcg", "-cpu", "max", "-nodefaults", "-display", "none",
+            "-M", "q35,memory-backend=memory,graphics=off",
+            "-object", f"memory-backend-memfd,id=memory,size={memory},share=on",
+            "-device", json.dumps(card), "-serial", f"file:{console}"]
 
 
 class Job:
@@ -102,15 +112,11 @@ class Guest:
 
     def power_on(self):
         parts = self.parts()
-        card = {"driver": "vfio-user-pci", "socket": {"type": "unix", "path": str(self.socket)}}
         shares = {"host": "/,readonly=on,multidevs=remap", "jobs": self.directory,
                   "kernel": f"{parts}/kernel,readonly=on",
                   "programs": f"{self.fabric.build.directory},readonly=on"}
         command = [
-            parts / "qemu/run", "-accel", "tcg", "-cpu", "max", "-smp", self.cpus,
-            "-nodefaults", "-display", "none", "-M", "q35,memory-backend=memory",
-            "-object", "memory-backend-memfd,id=memory,size=768M,share=on",
-            "-device", json.dumps(card), "-serial", f"file:{self.console}",
+            *machine_with_card(parts, self.socket, self.console, "768M"), "-smp", self.cpus,
             "-kernel", parts / "kernel/vmlinux", "-initrd", self.directory / "initrd",
             # The checks that are turned off here fail whenever the host is busy.
             "-append", "console=ttyS0 loglevel=5 mitigations=off cryptomgr.notests "
@@ -177,8 +183,9 @@ class Guest:
 class FabricGuest(Guest):
     """Its card is on a machine's fabric, and QEMU too is run by that machine's ordinary user."""
 
-    def __init__(self, machine, name, address):
-        super().__init__(machine, name, address, card_options=["--fabric", machine.path])
+    def __init__(self, machine, name, address, card_options=()):
+        super().__init__(machine, name, address,
+                         card_options=["--fabric", machine.path, *card_options])
 
     def parts(self):
         """That user may be unable to reach the cache, so it is mounted in the machine."""

@@ -2,6 +2,7 @@
 
     sockets.py receive tcp|smc ADDRESS SIZE     sockets.py join GROUP ADDRESS COUNT
     sockets.py send tcp|smc ADDRESS SIZE        sockets.py tell GROUP ADDRESS COUNT
+    sockets.py offer FILE ADDRESS PORT
 """
 import random
 import socket
@@ -63,7 +64,21 @@ def tell(group, address, count):
             speaker.sendto(pattern(size), (group, PORT))
 
 
+def offer(file, address, port):
+    """Answers one TFTP read request (RFC 1350) with the file, whatever name it asks for."""
+    with open(file, "rb") as source, socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind((address, port))
+        client = server.recvfrom(2000)[1]
+        for number in range(1, 1 << 16):
+            data, block = source.read(512), number.to_bytes(2, "big")
+            server.sendto(b"\0\3" + block + data, client)
+            while server.recv(2000) != b"\0\4" + block:  # the client repeats itself after a loss
+                server.sendto(b"\0\3" + block + data, client)
+            if len(data) < 512:
+                break
+
+
 if __name__ == "__main__":
     action, first, second, number = sys.argv[1:]
-    actions = {"receive": receive, "send": send, "join": join, "tell": tell}
+    actions = {"receive": receive, "send": send, "join": join, "tell": tell, "offer": offer}
     actions[action](first, second, int(number))

@@ -6,12 +6,11 @@ import re
 import pytest
 
 from fabrics import Fabric
-from guests import CM_LISTENS, Guest, cabled_pair, rping, tcp_pair, wait_all
+from guests import CM_LISTENS, SOCKETS, Guest, cabled_pair, rping, tcp_pair, wait_all
 from machines import Cluster
 from network import Unavailable
 
 MIB = 1 << 20
-PYTHON = "/usr/bin/python3 -S /run/bin/sockets.py"
 # At the level of a warning: what mlx4_en and SMC say on any card, and what a busy host causes.
 CHATTER = re.compile(r"Port 1: (Using \d+ [RT]X rings|Initializing port)"
                      r"|smc: +(adding|removing|ib device|SMC-R lg)"
@@ -96,9 +95,9 @@ def statistics(guest):
 
 
 def transfer(receiver, sender, kind, size):
-    receiving = receiver.start(f"{PYTHON} receive {kind} {receiver.address} {size}")
+    receiving = receiver.start(f"{SOCKETS} receive {kind} {receiver.address} {size}")
     receiving.wait_for_output("listening")
-    assert sender.run(f"{PYTHON} send {kind} {receiver.address} {size}") == "verified\n"
+    assert sender.run(f"{SOCKETS} send {kind} {receiver.address} {size}") == "verified\n"
     receiving.wait()
 
 
@@ -127,9 +126,9 @@ def test_udp_multicast_reaches_only_members(pair):
     a, b = pair
 
     def tell(group, count):
-        a.run(f"{PYTHON} tell {group} {a.address} {count}")
+        a.run(f"{SOCKETS} tell {group} {a.address} {count}")
 
-    member = b.start(f"{PYTHON} join 239.1.2.3 {b.address} 50")
+    member = b.start(f"{SOCKETS} join 239.1.2.3 {b.address} 50")
     member.wait_for_output("joined")
     member.wait_for(lambda: "heard" in member.output or tell("239.1.2.3", 0))
     tell("239.1.2.3", 50)

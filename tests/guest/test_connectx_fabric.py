@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from guests import CM_LISTENS, FabricGuest, rping, wait_all
+from ipxe import fetch_with_ipxe
 from machines import Peer, lone_machine
 from network import Unavailable
 
@@ -121,6 +122,13 @@ def test_two_guests_ping_and_rping(guests):
     a, b = guests
     a.run(f"ping -c 3 -i 0.2 -w 120 -s 1400 {b.address}")
     assert rping(a, b, count=5).count("ping data") == 5
+
+
+@pytest.mark.parametrize("release, model, address", [
+    ("bookworm", "connectx", "192.0.2.111"), ("trixie", "connectx-3", "192.0.2.112")])
+def test_ipxe_fetches_a_file_over_ethernet(guest, release, model, address):
+    console, complaints = fetch_with_ipxe(guest, release, address, ["--model", model])
+    assert "Link:up" in console and complaints == ""
 
 
 def test_dropped_packets_are_sent_again(guest, host):
