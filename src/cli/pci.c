@@ -30,6 +30,7 @@ static const char help[] =
     "  --log LEVEL     on standard error: quiet, errors, calls or packets (errors)\n"
     "  --pcap FILE     capture the port's frames\n"
     "  --fault RULE    inject a fault; see 'softhca fault --help'\n"
+    "  --strict        complete commands late, and interrupt when there is nothing to find\n"
     "  --seed N, --time-scale FACTOR   as for 'softhca run'\n"
     "  -h, --help      print this help\n"
     "\n"
@@ -64,19 +65,13 @@ static void take_setting(const char *name, char *value)
 static struct options parse_options(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"socket", required_argument, NULL, 's'},
-        {"fabric", required_argument, NULL, 'f'},
-        {"cable", required_argument, NULL, 'c'},
-        {"tap", required_argument, NULL, 't'},
-        {"mac", required_argument, NULL, 'm'},
-        {"log", required_argument, NULL, 'l'},
-        {"pcap", required_argument, NULL, 'l'},
-        {"fault", required_argument, NULL, 'l'},
-        {"seed", required_argument, NULL, 'l'},
-        {"time-scale", required_argument, NULL, 'l'},
-        {"model", required_argument, NULL, 'o'},
-        {"help", no_argument, NULL, 'h'},
-        {0},
+        {"socket", required_argument, NULL, 's'}, {"fabric", required_argument, NULL, 'f'},
+        {"cable", required_argument, NULL, 'c'},  {"tap", required_argument, NULL, 't'},
+        {"mac", required_argument, NULL, 'm'},    {"log", required_argument, NULL, 'l'},
+        {"pcap", required_argument, NULL, 'l'},   {"fault", required_argument, NULL, 'l'},
+        {"seed", required_argument, NULL, 'l'},   {"time-scale", required_argument, NULL, 'l'},
+        {"strict", no_argument, NULL, 'l'},       {"model", required_argument, NULL, 'o'},
+        {"help", no_argument, NULL, 'h'},         {0},
     };
     struct options options = {.model = models};
 

@@ -86,6 +86,19 @@ def test_commands_out_of_order(bench):
     bench.says("too late after INIT_HCA")
 
 
+def test_a_command_is_complete_at_once(driver):
+    driver.post(0x65)
+    assert not driver.is_busy() and driver.status == 0x02
+
+
+def test_a_driver_that_overlooks_an_entry_is_told_where_it_is(bench, driver):
+    driver.command("NOP", event=True)
+    driver.eq.acknowledge()
+    assert "again and again" not in bench.card.stderr
+    driver.eq.acknowledge()
+    bench.says("software owns its entry 0: that is in place 0, where the ownership bit 0 means new")
+
+
 def test_bad_commands(bench, driver):
     cq, qp = Cq(driver), Qp(driver)
     driver.command("UNMAP_ICM", 1, given=ICM_CQS + PAGE * 2)

@@ -6,8 +6,8 @@
 
 #include <linux/vfio.h>
 
-/* These two stand for many commands, and so keep mutations from breaking most stories early. */
-enum { STEP_BOOT = GUEST_STEPS, STEP_OPEN, STEP_KINDS };
+/* The first two stand for many commands, and so keep mutations from breaking most stories early. */
+enum { STEP_BOOT = GUEST_STEPS, STEP_OPEN, STEP_STRICT, STEP_KINDS };
 
 const unsigned target_kinds = STEP_KINDS;
 
@@ -27,6 +27,8 @@ void target_step(unsigned kind, struct input *input)
         driver_boot();
     else if (kind == STEP_OPEN)
         driver_open();
+    else if (kind == STEP_STRICT)
+        guest_make_strict();
     else
         guest_step(kind, input);
 }
@@ -107,6 +109,21 @@ static void old_driver(void)
         play(STEP_FRAME);
     }
     EXPECT(driver_successes(CQ) == 3);
+}
+
+static void late_commands(void)
+{
+    play(STEP_BOOT);
+    play(STEP_OPEN);
+    play(STEP_STRICT);
+    for (int i = 0; i <= MAX_COMMANDS; i++)
+        plain(CMD_NOP, WITH_EVENT, 0, 0);
+    EXPECT(guest.card->hcr.count == MAX_COMMANDS + 1);
+    PLAY(STEP_TIME, 30);
+    EXPECT(guest.card->hcr.count == 0);
+    driver_write_register(VFIO_PCI_BAR0_REGION_INDEX, REGISTER_CLEAR_INTERRUPT + 4,
+                          1 << INTERRUPT_PIN_BIT);
+    driver_write_register(VFIO_PCI_BAR2_REGION_INDEX, UAR_SIZE + DOORBELL_EQ, 1U << 31 | 2);
 }
 
 static void objects(void)
@@ -210,6 +227,7 @@ void target_make_seeds(void)
     seed("up-and-down", up_and_down);
     seed("identity", identity);
     seed("old-driver", old_driver);
+    seed("late-commands", late_commands);
     seed("objects", objects);
     seed("states", states);
     seed("changes", changes);

@@ -15,6 +15,7 @@ static struct {
     uint32_t sent[QPS], received[QPS];
 } run;
 
+static struct settings settings;
 static struct dma own_memory;
 static struct ether_queue far_end;
 static int cable[2];
@@ -32,7 +33,6 @@ static void add_region(uint64_t address, size_t size, bool writable)
 /* Memory from the heap has AddressSanitizer's guards around it, which a mapping would lack. */
 void guest_prepare(uint8_t *ram)
 {
-    static const struct settings settings;
     struct link *link;
     int small = 1;
 
@@ -53,6 +53,7 @@ void guest_prepare(uint8_t *ram)
 void guest_start(void)
 {
     memset(&run, 0, sizeof(run));
+    settings.strict = false;
     memset(guest.ram, 0, RAM_SIZE);
     if (own_memory.count)
         memset(own_memory.regions[1].bytes, 0, STUB_SIZE);
@@ -61,6 +62,11 @@ void guest_start(void)
     fuzz_clock = 0;
     guest.card->next_watch = 0;
     interrupts_release_line(&guest.card->function.interrupts);
+}
+
+void guest_make_strict(void)
+{
+    settings.strict = true;
 }
 
 void guest_run_card(void)
@@ -154,6 +160,8 @@ static void execute(uint16_t opcode, uint8_t flags, uint32_t modifier, uint64_t 
     note_state(&before.state, modifier);
     pci_write(guest.card, VFIO_PCI_BAR0_REGION_INDEX, REGISTER_COMMAND, hcr, sizeof(hcr));
     pci_read(guest.card, VFIO_PCI_BAR0_REGION_INDEX, REGISTER_COMMAND, hcr, sizeof(hcr));
+    if (settings.strict)
+        return; /* it completes in a later step */
     REQUIRE(!(load_be32(hcr + 24) & GO));
     guest.status = hcr[24];
     guest.result = load_be64(hcr + 12);

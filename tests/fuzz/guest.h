@@ -66,6 +66,7 @@ void guest_step(enum guest_step kind, struct input *input);
 void guest_finish(void);
 
 /* Lets the card work, as its server does after each message. */
+void guest_make_strict(void); /* until the end of this input */
 void guest_run_card(void);
 
 /* The driver plays steps, so that what it does can be a seed. */

@@ -13,6 +13,7 @@ from processes import GROUP, USER, Process
 HERE = Path(__file__).resolve().parent
 TIMEOUT = 300  # seconds; emulation on a busy machine is slow
 MODULES = "mlx4_core mlx4_en mlx4_ib ib_uverbs rdma_ucm"
+PORT = "/sys/class/infiniband/mlx4_0/ports/1"
 SOCKETS = "/usr/bin/python3 -S /run/bin/sockets.py"
 TCP_LISTENS = "grep -qs ':4853 [0:]* 0A' /proc/net/tcp{,6}"  # on port 18515
 CM_LISTENS = "[[ $(rdma resource show cm_id) == *LISTEN* ]]"
@@ -156,7 +157,7 @@ class Guest:
         self.start("echo b >/proc/sysrq-trigger")
         self.boots += 1
 
-    def start_drivers(self, core_options=""):
+    def start_drivers(self, core_options="", roce_version=2):
         """The job ends when the link is up and the address has its GIDs."""
         return self.start(f"""
             modprobe mlx4_core {core_options}
@@ -165,7 +166,7 @@ class Guest:
             ip address add {self.address}/24 dev eth0
             ip link set eth0 up
             until [[ $(ip link show eth0) == *"state UP"* ]]; do sleep 0.1; done
-            until grep -qs v2 /sys/class/infiniband/mlx4_0/ports/1/gid_attrs/types/3; do
+            until grep -qs v{roce_version} {PORT}/gid_attrs/types/{2 * roce_version - 1}; do
                 sleep 0.1
             done""")
 
@@ -173,8 +174,8 @@ class Guest:
         return self.start("rmmod mlx4_ib mlx4_en mlx4_core")
 
     def gid_index(self, version, ipv4=True):
-        entries = self.run("""
-            cd /sys/class/infiniband/mlx4_0/ports/1
+        entries = self.run(f"""
+            cd {PORT}
             for i in 0 1 2 3; do echo $(<gids/$i) $(<gid_attrs/types/$i); done""").splitlines()
         return next(i for i, entry in enumerate(entries)
                     if entry.endswith(f"v{version}") and entry.startswith("0000") == ipv4)

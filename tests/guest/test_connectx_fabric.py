@@ -7,13 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from guests import CM_LISTENS, FabricGuest, rping, wait_all
+from guests import CM_LISTENS, PORT, FabricGuest, rping, wait_all
 from ipxe import fetch_with_ipxe
 from machines import Peer, lone_machine
 from network import Unavailable
 
 RPING = "-C 20 -S 20000 -V -v"
-PORT = "/sys/class/infiniband/mlx4_0/ports/1"
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +128,21 @@ def test_two_guests_ping_and_rping(guests):
 def test_ipxe_fetches_a_file_over_ethernet(guest, release, model, address):
     console, complaints = fetch_with_ipxe(guest, release, address, ["--model", model])
     assert "Link:up" in console and complaints == ""
+
+
+def test_linux_drives_the_first_connectx_under_strict(guest, host):
+    """That model has A0 steering and RoCE v1."""
+    old = FabricGuest(host, "c", "192.0.2.103", ["--model", "connectx", "--strict"])
+    for options in "msi_x=0", "":
+        old.start_drivers(options, roce_version=1).wait()
+        old.run(f"ping -c 3 -i 0.2 -w 120 {guest.address}")
+        assert old.run("read_with_events 20") == "20 READs\n"
+        old.stop_drivers().wait()
+    assert not re.search("WARNING|BUG|Call Trace|nobody cared|timed out", old.run("dmesg"))
+    lines = old.card.stderr.splitlines()
+    assert [line for line in lines if "finds no entry that software owns" not in line] == []
+    assert "shares the INTx line" in old.card.stderr and "an earlier pass" in old.card.stderr
+    old.qemu.close()
 
 
 def test_dropped_packets_are_sent_again(guest, host):

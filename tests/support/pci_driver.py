@@ -127,16 +127,25 @@ class Driver(Machine):
         self.inbox, self.outbox = self.allocate(), self.allocate()
         self.write(CONFIG, 4, b"\x06\x00")  # memory and bus mastering
 
-    def attempt(self, name, modifier=0, variant=0, given=0, event=False):
-        """Returns the status. `given` is a mailbox's bytes, or the input parameter."""
+    def post(self, name, modifier=0, variant=0, given=0, event=False, token=0x1234):
+        """Starts a command. `given` is a mailbox's bytes, or the input parameter."""
         if not isinstance(given, int):
             given = self.put(self.inbox, given)
         self.toggle ^= 1
         go = 1 << 23 | event << 22 | self.toggle << 21 | variant << 12 | OPCODES.get(name, name)
-        self.write(BAR0, HCR, struct.pack(">QIQII", given, modifier, self.outbox, 0x1234 << 16, go))
+        self.write(BAR0, HCR, struct.pack(">QIQII", given, modifier, self.outbox, token << 16, go))
+
+    def is_busy(self):
         self.result, _, last = struct.unpack(">QII", self.read(BAR0, HCR + 12, 16))
-        assert last >> 21 & 5 == self.toggle
-        return last >> 24
+        assert last >> 21 & 1 == self.toggle
+        self.status = last >> 24
+        return bool(last >> 23 & 1)
+
+    def attempt(self, *arguments, **keywords):
+        """Returns the status."""
+        self.post(*arguments, **keywords)
+        wait_until(lambda: not self.is_busy(), "the command")
+        return self.status
 
     def command(self, *arguments, **keywords):
         assert self.attempt(*arguments, **keywords) == 0

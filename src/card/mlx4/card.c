@@ -128,6 +128,8 @@ void card_close(struct card *card)
     mpts_close(card);
     steering_close(&card->steering);
     memset(&card->events, 0, sizeof(card->events));
+    memset(&card->strays, 0, sizeof(card->strays));
+    card->function.interrupts.line_pulsed = false;
     memset(&card->port, 0, sizeof(card->port));
     memset(card->roce_port.gids, 0, sizeof(card->roce_port.gids));
     port_set_carrier(&card->roce_port, false);
@@ -139,7 +141,7 @@ void card_reset(struct card *card)
     card_close(card);
     icm_clear(&card->icm);
     memset(&card->firmware, 0, sizeof(card->firmware));
-    memset(&card->command_register, 0, sizeof(card->command_register));
+    memset(&card->hcr, 0, sizeof(card->hcr));
     card->function.interrupts.pending_vectors = 0;
 }
 
@@ -190,6 +192,7 @@ uint64_t card_run(struct card *card, uint64_t now)
 {
     struct hca *hca = &card->shard->hca;
     bool is_busy = shard_receive(card->shard);
+    uint64_t next_command = hcr_run(card, now), next_stray = strays_run(card, now);
 
     if (card->firmware.phase == PHASE_OPEN)
         run_engine(card);
@@ -204,7 +207,7 @@ uint64_t card_run(struct card *card, uint64_t now)
     if (is_busy || hca_has_work(hca) || !list_is_empty(&hca->owing_acks) ||
         ether_queue_size(&card->port.loopback))
         return 0;
-    return MIN(MIN(next_watch, next_timer), line);
+    return MIN(MIN(MIN(next_watch, next_timer), line), MIN(next_command, next_stray));
 }
 
 bool card_diagnose(struct card *card, const char *format, ...)

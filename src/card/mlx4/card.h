@@ -9,8 +9,7 @@
  * Invariants:
  *   - The guest is not trusted. What is read from its memory is copied first and checked second.
  *   - Objects name each other by number, so a driver may free any of them at any time.
- *   - A command is complete when its register write returns, and one that is refused changes
- *     nothing.
+ *   - A command is carried out in one step, and one that is refused changes nothing.
  *   - The ownership bit of a CQE or EQE is written after the rest of the entry.
  *
  * All of this happens on one thread, so there is no lock.
@@ -20,6 +19,7 @@
 #include "card/mlx4/command.h"
 #include "card/mlx4/eq.h"
 #include "card/mlx4/firmware.h"
+#include "card/mlx4/hcr.h"
 #include "card/mlx4/icm.h"
 #include "card/mlx4/model.h"
 #include "card/mlx4/mpt.h"
@@ -27,6 +27,7 @@
 #include "card/mlx4/port.h"
 #include "card/mlx4/statistics.h"
 #include "card/mlx4/steering.h"
+#include "card/mlx4/strays.h"
 #include "card/mlx4/unmodelled.h"
 #include "card/pci/function.h"
 
@@ -49,7 +50,7 @@ struct card {
     struct hca_memory memory_kinds[HCA_MEMORY_KINDS];
     uint8_t mac[WIRE_MAC_SIZE];
 
-    struct command_register command_register;
+    struct hcr hcr;
     struct firmware firmware;
     struct icm icm;
 
@@ -57,6 +58,7 @@ struct card {
     struct context_table qps, cqs, srqs, eqs;
     struct mpts mpts;
     struct events events;
+    struct strays strays;
     struct steering steering;
     struct card_port port;
     struct statistics statistics;
@@ -72,6 +74,12 @@ int card_create(const struct model *model, const uint8_t mac[WIRE_MAC_SIZE],
                 const struct settings *settings, bool joins_fabric, struct card **card);
 void card_plug(struct card *card, struct link *link);
 void card_destroy(struct card *card);
+
+/* Whether it is to be as awkward as hardware may be. */
+static inline bool card_is_strict(const struct card *card)
+{
+    return card->shard->adapter->config.settings->strict;
+}
 
 /* Forgets all that the driver set up. */
 void card_reset(struct card *card);

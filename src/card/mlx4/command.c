@@ -7,18 +7,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-enum { HCR_INPUT = 0x00, HCR_MODIFIER = 0x08, HCR_OUTPUT = 0x0c, HCR_TOKEN = 0x14, HCR_GO = 0x18 };
-
-/* The fields of the register's last word. */
-enum {
-    OPCODE_MASK = 0xfff,
-    VARIANT_SHIFT = 12,
-    TOGGLE_BIT = 1 << 21,
-    EVENT_BIT = 1 << 22,
-    GO_BIT = 1 << 23,
-    STATUS_SHIFT = 24,
-};
-
 struct command_kind {
     enum opcode opcode;
     const char *name;
@@ -230,7 +218,7 @@ static enum status execute(struct card *card, const struct command_kind *kind,
     return status;
 }
 
-static enum status execute_and_explain(struct card *card, struct command *command)
+enum status command_execute(struct card *card, struct command *command)
 {
     const struct command_kind *kind = find_kind(command->opcode);
 
@@ -248,38 +236,4 @@ static enum status execute_and_explain(struct card *card, struct command *comman
     else
         log_call("command %s: %s", kind->name, command->words);
     return status;
-}
-
-void command_write(struct card *card, uint32_t offset, uint32_t value)
-{
-    uint8_t *hcr = card->command_register.bytes;
-
-    if (offset != HCR_GO) {
-        store_be32(hcr + offset, value);
-        return;
-    }
-    if (!(value & GO_BIT))
-        return;
-
-    bool toggle = value & TOGGLE_BIT;
-    uint16_t token = load_be16(hcr + HCR_TOKEN);
-    struct command command = {
-        .opcode = value & OPCODE_MASK,
-        .variant = value >> VARIANT_SHIFT & 0xf,
-        .modifier = load_be32(hcr + HCR_MODIFIER),
-        .parameter = load_be64(hcr + HCR_INPUT),
-        .result = load_be64(hcr + HCR_OUTPUT),
-    };
-
-    if (toggle == card->command_register.toggle)
-        log_error("command %#x has the toggle bit %d again: it starts at 1 and flips each time",
-                  command.opcode, toggle);
-
-    enum status status = execute_and_explain(card, &command);
-
-    card->command_register.toggle = toggle;
-    store_be64(hcr + HCR_OUTPUT, command.result);
-    store_be32(hcr + HCR_GO, (uint32_t)status << STATUS_SHIFT | (value & (GO_BIT - 1)));
-    if (value & EVENT_BIT)
-        eq_report_command(card, token, status, command.result);
 }

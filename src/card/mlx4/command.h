@@ -1,10 +1,9 @@
-/* The command register (HCR), and the interface of the handlers of firmware commands. */
+/* Firmware commands, and the interface of their handlers. */
 #pragma once
 
 #include "base/util.h"
 
-#define MAILBOX_SIZE          4096
-#define COMMAND_REGISTER_SIZE 28
+#define MAILBOX_SIZE 4096
 
 struct card;
 
@@ -88,11 +87,6 @@ enum status {
     STATUS_BAD_SIZE = 0x40,
 };
 
-struct command_register {
-    uint8_t bytes[COMMAND_REGISTER_SIZE];
-    bool toggle; /* of the last command */
-};
-
 struct command {
     enum opcode opcode;
     uint8_t variant;    /* the opcode modifier */
@@ -116,5 +110,5 @@ enum status command_refuse(struct command *command, enum status status, const ch
 /* Adds to the log's line about a command that was accepted. */
 void command_add(struct command *command, const char *format, ...) PRINTF_LIKE(2, 3);
 
-/* Writes a word of the register. With the go bit, the command is complete on return. */
-void command_write(struct card *card, uint32_t offset, uint32_t value);
+/* Carries out a command whose first five fields are set, and logs the outcome. */
+enum status command_execute(struct card *card, struct command *command);

@@ -31,6 +31,8 @@ struct eq {
     uint32_t produced, consumed;
     uint16_t vector;
     uint8_t state;
+    uint32_t armed_at; /* the consumer index of the last doorbell that armed it */
+    uint8_t misses;    /* such doorbells in a row that left all its entries untaken */
     bool broken, ignores_overrun;
     bool asserts, is_awaited; /* as counted in struct events */
     uint8_t context[EQ_CONTEXT_SIZE];
@@ -156,7 +158,40 @@ static void interrupt_if_due(struct card *card, struct eq *eq)
     } else {
         card->events.asserting += !eq->asserts;
         eq->asserts = true;
+        strays_note_assertion(card);
     }
+}
+
+/* An entry may arrive just after the handler has looked. That does not happen twice to one entry.
+ */
+static void explain_miss(struct eq *eq)
+{
+    if (eq->misses < UINT8_MAX && ++eq->misses == 2)
+        log_error("EQ %#x is armed again and again, though software owns its entry %u: that is in "
+                  "place %u, where the ownership bit %u means new on this lap",
+                  eq->number, eq->consumed, eq->consumed % eq->ring.size,
+                  !!(eq->consumed & eq->ring.size));
+}
+
+static void arm(struct card *card, struct eq *eq)
+{
+    bool was_awaited = eq->is_awaited;
+
+    if (eq->consumed != eq->armed_at) {
+        eq->armed_at = eq->consumed;
+        eq->misses = 0;
+        strays_note_taking(card, eq->vector, !unconsumed(eq));
+    } else if (unconsumed(eq)) {
+        explain_miss(eq);
+    }
+    leave_line(card, eq);
+    if (!card->events.awaited)
+        interrupts_release_line(&card->function.interrupts);
+    if (!card->events.awaited && was_awaited)
+        strays_end_pass(card);
+    if (eq->state == STATE_FIRED)
+        eq->state = STATE_ARMED;
+    interrupt_if_due(card, eq);
 }
 
 void eq_doorbell(struct card *card, uint32_t number, uint32_t value)
@@ -175,18 +210,14 @@ void eq_doorbell(struct card *card, uint32_t number, uint32_t value)
     }
     log_call("doorbell: EQ %#x consumed to %u%s", number, consumed, value & TOP_BIT ? ", arm" : "");
     eq->consumed = consumed;
-    if (!(value & TOP_BIT))
-        return;
-    leave_line(card, eq);
-    if (!card->events.awaited)
-        interrupts_release_line(&card->function.interrupts);
-    if (eq->state == STATE_FIRED)
-        eq->state = STATE_ARMED;
-    interrupt_if_due(card, eq);
+    if (value & TOP_BIT)
+        arm(card, eq);
 }
 
 void eq_clear_line(struct card *card)
 {
+    bool has_entries = false;
+
     log_call("interrupt: INTx cleared");
     card->events.asserting = 0;
     card->events.awaited = 0;
@@ -197,8 +228,10 @@ void eq_clear_line(struct card *card)
             eq->asserts = false;
             eq->is_awaited = true;
             card->events.awaited++;
+            has_entries |= unconsumed(eq) > 0;
         }
     }
+    strays_begin_pass(card, has_entries);
     interrupts_hold_line(&card->function.interrupts);
 }
 

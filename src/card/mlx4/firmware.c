@@ -4,7 +4,7 @@
 #include "card/mlx4/qp.h"
 #include "card/mlx4/srq.h"
 
-enum { AREA_PAGES = 64, COMMAND_INTERFACE = 3, LOG_MAX_COMMANDS = 4, ERROR_BUFFER_WORDS = 16 };
+enum { AREA_PAGES = 64, COMMAND_INTERFACE = 3, ERROR_BUFFER_WORDS = 16 };
 
 /* Offsets in the profile. The low byte of a table's base holds the logarithm of its size. */
 enum {

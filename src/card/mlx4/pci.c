@@ -101,10 +101,15 @@ bool pci_uses_msix(const struct card *card)
     return load_le16(card->pci.config + MSIX_CONTROL) & PCI_MSIX_FLAGS_ENABLE;
 }
 
+bool pci_uses_line(const struct card *card)
+{
+    return !pci_uses_msix(card) &&
+           !(load_le16(card->pci.config + PCI_COMMAND) & PCI_COMMAND_INTX_DISABLE);
+}
+
 bool pci_line_is_asserted(const struct card *card)
 {
-    return card->events.asserting && !pci_uses_msix(card) &&
-           !(load_le16(card->pci.config + PCI_COMMAND) & PCI_COMMAND_INTX_DISABLE);
+    return card->events.asserting && pci_uses_line(card);
 }
 
 static void write_config(struct pci *pci, uint32_t offset, uint8_t value)
@@ -138,7 +143,7 @@ static bool is_command_register(uint32_t offset)
 static uint32_t read_register(struct card *card, uint32_t offset)
 {
     if (is_command_register(offset))
-        return load_be32(card->command_register.bytes + (offset - REGISTER_COMMAND));
+        return hcr_read(card, offset - REGISTER_COMMAND);
     if (offset == REGISTER_OWNER)
         return take(&card->pci.owned, "ownership");
     if (offset == REGISTER_SEMAPHORE)
@@ -149,7 +154,7 @@ static uint32_t read_register(struct card *card, uint32_t offset)
 static void write_register(struct card *card, uint32_t offset, uint32_t value)
 {
     if (is_command_register(offset)) {
-        command_write(card, offset - REGISTER_COMMAND, value);
+        hcr_write(card, offset - REGISTER_COMMAND, value);
     } else if (offset == REGISTER_OWNER) {
         log_call("ownership: %s", value ? "taken" : "given up");
         card->pci.owned = value;

@@ -52,4 +52,5 @@ void pci_reset(struct card *card);
 
 bool pci_is_bus_master(const struct card *card);
 bool pci_uses_msix(const struct card *card);
+bool pci_uses_line(const struct card *card);
 bool pci_line_is_asserted(const struct card *card);

@@ -77,15 +77,22 @@ void interrupts_release_line(struct interrupts *interrupts)
     interrupts->line_quiet_until = 0;
 }
 
+void interrupts_pulse_line(struct interrupts *interrupts)
+{
+    interrupts->line_pulsed = true;
+}
+
 uint64_t interrupts_drive_line(struct interrupts *interrupts, bool asserted, uint64_t now)
 {
     if (interrupts->line_quiet_until == TIME_NEVER)
         interrupts->line_quiet_until = now + LINE_HOLD_TIME;
-    if (!asserted || interrupts->line_masked || interrupts->line_fd < 0)
+    if (!(asserted || interrupts->line_pulsed) || interrupts->line_masked ||
+        interrupts->line_fd < 0)
         return TIME_NEVER;
     if (now < interrupts->line_quiet_until)
         return interrupts->line_quiet_until;
     interrupts->line_masked = true;
+    interrupts->line_pulsed = false;
     interrupts->line_quiet_until = now + LINE_HOLD_TIME; /* gives the handler time to run */
     log_call("interrupt: INTx");
     eventfd_write(interrupts->line_fd, 1);

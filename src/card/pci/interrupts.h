@@ -17,6 +17,7 @@ struct interrupts {
     int line_fd;
     int unmask_fd; /* with KVM, the line is unmasked through this eventfd */
     bool line_masked;
+    bool line_pulsed;          /* it is due one signal, whether it is asserted or not */
     uint64_t line_quiet_until; /* TIME_NEVER if a hold starts at the next look at the time */
 };
 
@@ -39,6 +40,9 @@ void interrupts_mask_line(struct interrupts *interrupts, bool masked);
  */
 void interrupts_hold_line(struct interrupts *interrupts);
 void interrupts_release_line(struct interrupts *interrupts);
+
+/* Signals the line once, as soon as it may, although the card does not assert it. */
+void interrupts_pulse_line(struct interrupts *interrupts);
 
 /* Signals the line if that is due. Returns when to call again, or TIME_NEVER. */
 uint64_t interrupts_drive_line(struct interrupts *interrupts, bool asserted, uint64_t now);
