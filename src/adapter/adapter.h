@@ -297,6 +297,9 @@ void adapter_end_intrusion(uint32_t taken);
 /* Whether a card of this process's fabric has the address. Needs no lock. */
 bool process_sees_card(const struct wire_gid *gid);
 
+/* NULL while it has no adapter. */
+const struct node_table *process_nodes(void);
+
 /* Whether a node of this process's fabric has shown the address. Needs no lock. */
 bool process_sees_node(const struct wire_gid *gid);
 

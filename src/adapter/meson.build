@@ -12,6 +12,8 @@ adapter = static_library(
     'cm/id.c',
     'cm/ports.c',
     'cm/service.c',
+    'cm/site.c',
+    'cm/subnet.c',
     'delegating.c',
     'faults.c',
     'injection.c',

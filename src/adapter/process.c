@@ -149,10 +149,16 @@ bool process_sees_card(const struct wire_gid *gid)
     return false;
 }
 
-bool process_sees_node(const struct wire_gid *gid)
+const struct node_table *process_nodes(void)
 {
     struct adapter *adapter = running;
-    const struct node_table *table = adapter ? adapter->fabric.residence.table : NULL;
+
+    return adapter ? adapter->fabric.residence.table : NULL;
+}
+
+bool process_sees_node(const struct wire_gid *gid)
+{
+    const struct node_table *table = process_nodes();
     unsigned device;
 
     return table && (nodes_with_address(table, gid) >= 0 ||

@@ -1,6 +1,6 @@
 /* softhca counters: what the processes of a fabric have done, summed for each device. */
 #include "cli/cli.h"
-#include "fabric/fabric.h"
+#include "cli/nodes.h"
 
 #include <jansson.h>
 #include <stdio.h>
@@ -9,10 +9,13 @@
 
 static int print_help(const struct setting *fabric_option)
 {
-    puts("Usage: softhca counters [--fabric NAME] [--json]\n"
-         "Print each device's counters, summed over a fabric's processes, past and present.\n");
+    puts("Usage: softhca counters [--fabric NAME] [--node NAME] [--json]\n"
+         "Print each device's counters, summed over a fabric's processes, past and present.\n"
+         "If it has nodes, each one's follow.\n");
     print_option(fabric_option);
-    puts("  --json\n"
+    puts("  --node NAME\n"
+         "      only those of this node\n"
+         "  --json\n"
          "      print an object of devices, each an object of counters");
     return EXIT_SUCCESS;
 }
@@ -44,30 +47,70 @@ static json_t *describe_devices(const struct port_counters totals[COUNTER_SLOTS]
     return devices;
 }
 
-static void print_text(json_t *devices)
+static void print_text(const char *node, json_t *devices)
 {
     const char *device_name, *name;
     json_t *device, *value;
 
     json_object_foreach (devices, device_name, device) {
-        puts(device_name);
+        printf("%s%s%s\n", device_name, node ? " on " : "", node ?: "");
         json_object_foreach (device, name, value)
             printf("  %-24s %" JSON_INTEGER_FORMAT "\n", name, json_integer_value(value));
     }
 }
 
+/* The sums over the nodes from `first` up to `end`. */
+static json_t *describe_sums(const char *path, unsigned first, unsigned end, unsigned device_count)
+{
+    struct port_counters totals[COUNTER_SLOTS] = {0};
+
+    for (unsigned node = first; node < end; node++)
+        if (fabric_add_counters(path, node, totals))
+            exit(EXIT_FAILURE); /* it has said why */
+    return describe_devices(totals, device_count);
+}
+
+static void print_counters(const char *path, const struct settings *settings, bool json)
+{
+    const struct node_table *table = view_nodes(path);
+    unsigned first = *settings->node ? require_node(table, settings->node) : 0;
+    unsigned end = *settings->node ? first + 1 : nodes_count(table);
+    json_t *all = describe_sums(path, first, end, settings->devices), *nodes = json_object(),
+           *devices;
+    char copy[NODE_NAME_SIZE];
+    const char *name;
+
+    for (unsigned node = 0; !*settings->node && nodes_are_worth_showing(table) && node < end;
+         node++)
+        json_object_set_new(nodes, nodes_name(table, node, copy),
+                            describe_sums(path, node, node + 1, settings->devices));
+    if (json) {
+        if (json_object_size(nodes))
+            json_object_set(all, "nodes", nodes);
+        json_dumpf(all, stdout, JSON_INDENT(2));
+        putchar('\n');
+    } else {
+        print_text(NULL, all);
+        json_object_foreach (nodes, name, devices)
+            print_text(name, devices);
+    }
+    json_decref(nodes);
+    json_decref(all);
+}
+
 int counters_main(int argc, char **argv)
 {
     const struct setting *fabric_option = find_option("--fabric");
-    struct port_counters totals[COUNTER_SLOTS];
+    char path[PATH_MAX];
     struct settings settings;
     bool json = false;
 
     for (int at = 1; at < argc;) {
         if (is_help(argv[at]))
             return print_help(fabric_option);
-        if (find_option(argv[at]) == fabric_option) {
-            at = take_option(fabric_option, argv, at);
+        if (find_option(argv[at]) == fabric_option ||
+            find_option(argv[at]) == find_option("--node")) {
+            at = take_option(find_option(argv[at]), argv, at);
         } else if (strcmp(argv[at], "--json") == 0) {
             json = true;
             at++;
@@ -76,17 +119,8 @@ int counters_main(int argc, char **argv)
         }
     }
     load_settings(&settings);
-    if (fabric_read_counters(&settings, totals) != 0)
+    if (fabric_directory(&settings, path))
         return EXIT_FAILURE; /* it has said why */
-
-    json_t *devices = describe_devices(totals, settings.devices);
-
-    if (json) {
-        json_dumpf(devices, stdout, JSON_INDENT(2));
-        putchar('\n');
-    } else {
-        print_text(devices);
-    }
-    json_decref(devices);
+    print_counters(path, &settings, json);
     return EXIT_SUCCESS;
 }

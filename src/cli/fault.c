@@ -1,5 +1,6 @@
 /* softhca fault: rules for the processes of a running fabric. */
 #include "cli/cli.h"
+#include "cli/nodes.h"
 #include "debug/capture.h"
 #include "debug/fault_rules.h"
 #include "fabric/rule_file.h"
@@ -18,13 +19,14 @@ static const char help[] =
     "Apply fault rules to the processes of a running fabric.\n\n"
     "A rule is a kind, then any conditions, joined by commas: drop=0.01,op=write\n\n"
     "  drop[=P]  duplicate[=P]  reorder[=P]  corrupt[=P]  delay=TIME    packets\n"
-    "  partition[=PID|=ADDRESS]                     cut it off, or each process\n"
+    "  partition[=PID|=ADDRESS|=NODE]               cut it off, or each process\n"
     "  port-down  port-up  qp-fatal  cq-fatal  srq-fatal  device-fatal  events\n"
     "  error=STATUS                                 a request fails: rem_access_err, ...\n"
     "  fail=VERB[,errno=NAME]                       a call fails: ibv_reg_mr, ...\n"
-    "  clear                                        forget all rules, and bring ports up\n\n"
-    "  pid=N  device=N  qp=N  op=send|write|read|atomic|ack|response|cm   where\n"
-    "  nth=N  every=N  count=N  chance=P                                  when\n";
+    "  clear[,node=NAME]                            forget all rules, or a node's; bring ports "
+    "up\n\n"
+    "  node=NAME  pid=N  device=N  qp=N  op=send|write|read|atomic|ack|response|cm   where\n"
+    "  nth=N  every=N  count=N  chance=P                                             when\n";
 
 void check_fault_rules(const char *text)
 {
@@ -64,6 +66,19 @@ static void knock(const struct fabric *fabric, int member)
     if (poll(&door, 1, PATIENCE_MS) == 0)
         log_line("process %d does not answer; it takes the rule when it runs again", process);
     close(door.fd);
+}
+
+/* A misspelt name would make a rule that silently does nothing. */
+static void check_nodes(const struct fabric *fabric, const char *text)
+{
+    const struct node_table *table = view_nodes(fabric->path);
+    struct fault_rules rules = {0};
+    char problem[FAULT_PROBLEM_SIZE];
+
+    fault_rules_parse(&rules, text, problem);
+    for (const struct fault_rule *rule = rules.rules; rule < rules.rules + rules.count; rule++)
+        if (*rule->node || *rule->side_node)
+            require_node(table, *rule->node ? rule->node : rule->side_node);
 }
 
 static void publish(const struct fabric *fabric, char *text)
@@ -117,6 +132,7 @@ int fault_main(int argc, char **argv)
             "no process is running in fabric '%s'; 'softhca run --fault' starts one "
             "with a rule",
             settings.fabric);
+    check_nodes(&fabric, text);
     publish(&fabric, text);
     return EXIT_SUCCESS;
 }

@@ -86,17 +86,19 @@ static json_t *last_error(const struct hca_qp_shared *qp)
 
 static json_t *describe_qp(const struct tables *tables, const struct hca_qp_shared *qp)
 {
+    const struct wire_path *path = &qp->attributes.path;
     char gid[WIRE_GID_TEXT_SIZE];
     json_t *object = json_pack("{si ss ss so si so}", "qpn", qp->qpn, "type",
                                hca_qp_type_name(qp->type), "state", hca_qp_state_name(qp->state),
                                "device", device_name(tables, qp->attributes.port), "expected_psn",
                                sequence_psn(sequence_load(qp)), "last_error", last_error(qp));
 
-    if (qp->attributes.path.protocol) {
+    if (path->protocol)
         set_number(object, "peer_qpn", qp->attributes.peer_qpn);
-        json_object_set_new(object, "peer_gid",
-                            json_string(wire_gid_format(&qp->attributes.path.remote, gid)));
-    }
+    if (path->protocol == WIRE_INFINIBAND)
+        set_number(object, "peer_lid", path->remote_lid);
+    if (path->protocol && wire_path_has_grh(path))
+        json_object_set_new(object, "peer_gid", json_string(wire_gid_format(&path->remote, gid)));
     if (qp->gauges.has_queues)
         add_gauges(object, &qp->gauges);
     return object;

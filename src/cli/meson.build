@@ -4,6 +4,7 @@ cli_sources = files(
   'helpers.c',
   'inspect.c',
   'main.c',
+  'nodes.c',
   'options.c',
   'pci.c',
   'preload.c',

@@ -3,7 +3,7 @@
 #include "base/numbers.h"
 #include "cli/cli.h"
 #include "cli/inspect.h"
-#include "fabric/fabric.h"
+#include "cli/nodes.h"
 
 #include <stdio.h>
 #include <time.h>
@@ -29,6 +29,7 @@ static const struct column {
 
 struct sample {
     pid_t process;
+    unsigned node;
     uint64_t time;
     uint64_t values[ARRAY_SIZE(columns)];
 };
@@ -43,12 +44,13 @@ static int print_help(const struct setting *fabric_option)
     return EXIT_SUCCESS;
 }
 
-static struct sample take_sample(const struct fabric *fabric, int member, pid_t process)
+static struct sample take_sample(const struct fabric *fabric, unsigned node, int member,
+                                 pid_t process)
 {
-    struct sample sample = {.process = process, .time = clock_now()};
+    struct sample sample = {.process = process, .node = node, .time = clock_now()};
     struct port_counters devices[COUNTER_SLOTS];
 
-    fabric_read_member_counters(fabric->path, 0, member, devices);
+    fabric_read_member_counters(fabric->path, node, member, devices);
     for (size_t i = 0; i < ARRAY_SIZE(columns); i++) {
         const size_t *at = columns[i].counters;
 
@@ -60,17 +62,17 @@ static struct sample take_sample(const struct fabric *fabric, int member, pid_t 
     return sample;
 }
 
-static void print_rates(const struct sample *growth)
+static void print_rates(const struct node_table *table, const struct sample *growth)
 {
     double seconds = (double)growth->time / SECOND;
-    char name[32], state;
+    char name[NODE_NAME_SIZE], state;
 
     inspect_status(growth->process, name, &state);
     printf("%8d %-15s", growth->process, name);
     for (size_t i = 0; i < ARRAY_SIZE(columns); i++)
         printf(" %10.*f", columns[i].unit > 1,
                (double)growth->values[i] / columns[i].unit / seconds);
-    putchar('\n');
+    printf("  %s\n", nodes_name(table, growth->node, name));
 }
 
 /*
@@ -80,6 +82,7 @@ static void print_rates(const struct sample *growth)
 static void sample_all(const struct fabric *fabric)
 {
     static struct sample samples[FABRIC_MAX_MEMBERS], sums[FABRIC_MAX_MEMBERS];
+    const struct node_table *table = view_nodes(fabric->path);
     struct sample *end = sums;
     pid_t process;
 
@@ -87,19 +90,21 @@ static void sample_all(const struct fabric *fabric)
         struct sample before = samples[member], *sum = sums;
         const struct sample *now = &samples[member];
 
-        samples[member] = take_sample(fabric, member, process);
-        if (!before.time || before.process != process)
+        samples[member] = take_sample(fabric, nodes_of_member(table, member), member, process);
+        if (!before.time || before.process != process || before.node != now->node)
             continue;
         /* Processes in other pid namespaces all have the number 0. */
         while (sum < end && (!process || sum->process != process))
             sum++;
         if (sum == end)
-            *end++ = (struct sample){.process = process, .time = now->time - before.time};
+            *end++ = (struct sample){
+                .process = process, .node = now->node, .time = now->time - before.time};
         for (size_t i = 0; i < ARRAY_SIZE(columns); i++)
             sum->values[i] += now->values[i] - before.values[i];
     }
     for (const struct sample *sum = sums; sum < end; sum++)
-        print_rates(sum);
+        print_rates(table, sum);
+    nodes_end_view(table);
 }
 
 static double read_interval(const char *value)
@@ -146,7 +151,7 @@ int top_main(int argc, char **argv)
         printf("%s%8s %-15s", isatty(STDOUT_FILENO) ? CLEAR_SCREEN : "", "PID", "COMMAND");
         for (size_t i = 0; i < ARRAY_SIZE(columns); i++)
             printf(" %10s", columns[i].title);
-        putchar('\n');
+        puts("  NODE");
     }
     return EXIT_SUCCESS;
 }

@@ -1,6 +1,8 @@
 #include "conform/device.h"
 
+#include <ifaddrs.h>
 #include <netinet/in.h>
+#include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -63,6 +65,33 @@ static int best_gid_index(void)
     return best;
 }
 
+static bool leads_to_port(struct sockaddr *address)
+{
+    struct rdma_cm_id *id;
+
+    if (rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP))
+        return false;
+
+    bool is_ours = rdma_bind_addr(id, address) == 0 && id->verbs && id->port_num == target->port &&
+                   strcmp(ibv_get_device_name(id->verbs->device), target->name) == 0;
+
+    rdma_destroy_id(id);
+    return is_ours;
+}
+
+/* An InfiniBand GID holds no IP address, so this tries those of the interfaces. */
+static void find_ipoib_address(void)
+{
+    struct ifaddrs *all;
+
+    MUST_SYS(getifaddrs(&all));
+    for (const struct ifaddrs *one = all; one && target->address.ss_family == AF_UNSPEC;
+         one = one->ifa_next)
+        if (one->ifa_addr && one->ifa_addr->sa_family == AF_INET && leads_to_port(one->ifa_addr))
+            memcpy(&target->address, one->ifa_addr, sizeof(struct sockaddr_in));
+    freeifaddrs(all);
+}
+
 void device_open(void)
 {
     struct ibv_gid_entry entry;
@@ -82,6 +111,8 @@ void device_open(void)
         fail("%s has no GID at index %d", target->name, target->gid_index);
     if (target->address.ss_family == AF_UNSPEC)
         gid_address(&entry, &target->address);
+    if (target->address.ss_family == AF_UNSPEC && entry.gid_type == IBV_GID_TYPE_IB)
+        find_ipoib_address();
     dev.gid = entry.gid;
     dev.mtu = (size_t)128 << dev.port.active_mtu;
     dev.pd = MADE(ibv_alloc_pd(dev.context));

@@ -16,6 +16,7 @@ conform_sources = files(
   'checks/events.c',
   'checks/flush.c',
   'checks/huge.c',
+  'checks/infiniband.c',
   'checks/inline.c',
   'checks/last_wqe.c',
   'checks/memory.c',

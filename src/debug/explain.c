@@ -47,16 +47,6 @@ const char *explain_subnet(const struct port *port, const struct wire_path *path
     }
 }
 
-static const char *explain_pkeys(uint16_t ours, uint16_t theirs, char *text, size_t size)
-{
-    const char *why = !(ours & ~WIRE_FULL_MEMBER) || !(theirs & ~WIRE_FULL_MEMBER)
-                          ? "a pkey_index names an empty entry"
-                      : (ours ^ theirs) & ~WIRE_FULL_MEMBER ? "the partitions differ"
-                                                            : "both are limited members";
-
-    return SAY("its P_Key is %#06x, and ours %#06x: %s", theirs, ours, why);
-}
-
 /* Returns NULL if each QP's address leads to the other. */
 static const char *explain_lids(const struct failure_scene *scene, char *text, size_t size)
 {
@@ -102,7 +92,8 @@ static const char *explain_silence(const struct failure_scene *scene, char *text
     if (scene->port->subnet && explain_lids(scene, text, size))
         return text;
     if (acceptance == HCA_WRONG_PKEY)
-        return explain_pkeys(ours->pkey, theirs->pkey, text, size);
+        return hca_explain(
+            &(struct hca_diagnosis){HCA_CAUSE_WRONG_PKEY, {ours->pkey, theirs->pkey}}, text, size);
     if (!scene->port->subnet && !wire_gid_equal(&ours->path.remote, &theirs->path.local) &&
         scene->their_device != theirs->port)
         return SAY("dgid %s is not an address of its device",

@@ -158,6 +158,12 @@ static bool is_among(const struct wire_gid *address, const struct wire_gid *list
     return count;
 }
 
+bool nodes_namespace_has(const struct node_table *table, unsigned node,
+                         const struct wire_gid *address)
+{
+    return is_among(address, table->nodes[node].addresses, NODE_ADDRESSES);
+}
+
 int nodes_with_address(const struct node_table *table, const struct wire_gid *address)
 {
     int found = -ENOENT;
@@ -166,8 +172,7 @@ int nodes_with_address(const struct node_table *table, const struct wire_gid *ad
         const struct node *node = &table->nodes[i];
 
         if ((found < 0 || node->entry > table->nodes[found].entry) &&
-            (is_among(address, node->gids, NODE_GIDS) ||
-             is_among(address, node->addresses, NODE_ADDRESSES)))
+            (is_among(address, node->gids, NODE_GIDS) || nodes_namespace_has(table, i, address)))
             found = (int)i;
     }
     return found;
@@ -434,4 +439,16 @@ int nodes_view(const char *path, const struct node_table **table)
 void nodes_end_view(const struct node_table *table)
 {
     munmap((void *)table, sizeof(*table));
+}
+
+bool nodes_read_subnet(const char *path, struct subnet *subnet)
+{
+    int nodes = open_file(path, FABRIC_NODES_FILE, O_RDONLY);
+    int fd = open_file(path, FABRIC_SUBNET_FILE, O_RDONLY);
+    bool is_read = !is_held(nodes, NODES_LAYER_BYTE + LAYER_ROCE) &&
+                   pread(fd, subnet, sizeof(*subnet), 0) == sizeof(*subnet);
+
+    descriptor_close(fd);
+    descriptor_close(nodes);
+    return is_read;
 }

@@ -59,6 +59,9 @@ void residence_publish(const struct residence *residence, const struct wire_gid 
 int nodes_view(const char *path, const struct node_table **table);
 void nodes_end_view(const struct node_table *table);
 
+/* Copies the subnet. Returns false if there is none, or if the fabric is in use with RoCE. */
+bool nodes_read_subnet(const char *path, struct subnet *subnet);
+
 static inline unsigned nodes_count(const struct node_table *table)
 {
     unsigned count = table->count;
@@ -85,6 +88,10 @@ const char *nodes_name(const struct node_table *table, unsigned node, char name[
 /* These return a node's number, or -ENOENT. */
 int nodes_with_key(const struct node_table *table, uint64_t key);
 int nodes_with_name(const struct node_table *table, const char *name);
+
+/* Whether a node's namespace has the address, as that node last saw it. */
+bool nodes_namespace_has(const struct node_table *table, unsigned node,
+                         const struct wire_gid *address);
 
 /* The one entered last, among those whose first device or whose namespace has the address. */
 int nodes_with_address(const struct node_table *table, const struct wire_gid *address);

@@ -20,6 +20,13 @@ static const char *right_name(uint64_t rights)
     return "no";
 }
 
+static const char *why_pkeys_differ(uint16_t a, uint16_t b)
+{
+    if (!(a & ~WIRE_FULL_MEMBER) || !(b & ~WIRE_FULL_MEMBER))
+        return "a pkey_index names an empty entry";
+    return (a ^ b) & ~WIRE_FULL_MEMBER ? "the partitions differ" : "both are limited members";
+}
+
 const char *hca_explain(const struct hca_diagnosis *diagnosis, char *text, size_t size)
 {
     unsigned long long a = diagnosis->numbers[0], b = diagnosis->numbers[1],
@@ -65,12 +72,15 @@ const char *hca_explain(const struct hca_diagnosis *diagnosis, char *text, size_
         return SAY("no receive was posted");
     case HCA_CAUSE_UNKNOWN_SRQ:
         return SAY("SRQ %#llx is not in the QP's XRC domain", a);
+    case HCA_CAUSE_WRONG_PKEY:
+        return SAY("a packet had P_Key 0x%04llx, and the QP has 0x%04llx: %s", a, b,
+                   why_pkeys_differ(a, b));
     case HCA_CAUSE_WRONG_QKEY:
         return SAY("a datagram had Q_Key %#llx, and the QP has %#llx", a, b);
     case HCA_CAUSE_WRONG_PSN:
         return SAY("PSN %#llx arrived where %#llx was expected", a, b);
     case HCA_CAUSE_WRONG_SOURCE:
-        return SAY("a packet came from another address than the QP's dgid");
+        return SAY("a packet came from another address than the QP's dgid or dlid");
     case HCA_CAUSE_MALFORMED:
         return SAY("the request is malformed, or not for this type of QP");
     case HCA_CAUSE_COMPLETION_LOST:

@@ -25,6 +25,7 @@ enum hca_cause {
     HCA_CAUSE_RECEIVE_TOO_SMALL, /* length, room */
     HCA_CAUSE_NO_RECEIVE,
     HCA_CAUSE_UNKNOWN_SRQ, /* number */
+    HCA_CAUSE_WRONG_PKEY,  /* seen, ours */
     HCA_CAUSE_WRONG_QKEY,  /* seen, expected */
     HCA_CAUSE_WRONG_PSN,   /* seen, expected */
     HCA_CAUSE_WRONG_SOURCE,

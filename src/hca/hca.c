@@ -221,13 +221,16 @@ OUT_OF_LINE int qp_transmit(struct hca_qp *qp, const struct wire_path *path,
     return 0;
 }
 
-static RARE bool count_refusal(struct hca_qp *qp, enum hca_acceptance acceptance)
+static RARE bool count_refusal(struct hca_qp *qp, enum hca_acceptance acceptance, uint16_t pkey)
 {
     if (acceptance == HCA_WRONG_SOURCE) {
         qp->counters->wrong_source++;
         hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_SOURCE, 0, 0, 0);
     } else if (acceptance == HCA_WRONG_PKEY) {
         qp->counters->pkey_violations++;
+        hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_WRONG_PKEY, pkey, qp_attributes(qp)->pkey, 0);
+        if (!hca_qp_is_reliable(qp)) /* a reliable sender will explain it */
+            explain_dropped_message(qp);
     } else {
         qp->counters->no_receiver++;
     }
@@ -249,7 +252,7 @@ ALWAYS_INLINE bool hca_admits(struct hca_qp *qp, const struct wire_packet *packe
     enum hca_acceptance acceptance = hca_accept(qp->shared, offer);
 
     if (unlikely(acceptance))
-        return count_refusal(qp, acceptance);
+        return count_refusal(qp, acceptance, packet->pkey);
     return offer.transport != WIRE_UD || (path && !packet->reference && !packet->burst_mtu);
 }
 

@@ -4,7 +4,6 @@
 #include <errno.h>
 
 enum {
-    PERMISSIVE_LID = 0xffff, /* RoCE has no LIDs */
     ACK_DELAY = 15,
     MAX_RETRY_COUNT = 7,
 };
@@ -54,7 +53,13 @@ static void put_request(struct wire_cm *message, struct cm_connection *connectio
     message->retry_count = connection->attributes.retry_count;
     message->sender_timeout = message->receiver_timeout = CM_RESPONSE_TIMEOUT;
     message->max_cm_retries = CM_MAX_RETRIES;
-    message->sender_lid = message->receiver_lid = PERMISSIVE_LID;
+    message->sender_lid = message->receiver_lid = WIRE_PERMISSIVE_LID; /* RoCE has no LIDs */
+    if (path->protocol == WIRE_INFINIBAND) {
+        message->sender_lid = path->local_lid;
+        message->receiver_lid = path->remote_lid;
+        message->rate = path->rate;
+        message->is_subnet_local = !path->has_grh;
+    }
     message->sender_gid = path->local;
     message->receiver_gid = path->remote;
     message->flow_label = path->flow_label;
@@ -72,7 +77,7 @@ int cm_connect(struct cm *cm, const struct cm_route *route, const struct cm_requ
     struct wire_cm message = {
         .kind = is_lookup ? WIRE_CM_SIDR_REQ : WIRE_CM_REQ,
         .service = request->service,
-        .pkey = WIRE_DEFAULT_PKEY,
+        .pkey = wire_path_pkey(&route->path),
     };
 
     if (request->type == HCA_XRC_RECEIVE || !put_data(&message, request->offer.data))

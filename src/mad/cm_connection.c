@@ -65,7 +65,7 @@ struct cm_connection *cm_find_request(struct cm *cm, const struct cm_route *rout
 
         if (connection->peer_id == message->sender_id &&
             connection->transaction == message->transaction &&
-            wire_gid_equal(&connection->route.path.remote, &route->path.remote))
+            wire_paths_lead_together(&connection->route.path, &route->path))
             return connection;
     }
     return NULL;
@@ -103,7 +103,7 @@ struct cm_connection *cm_connection_new(struct cm *cm, const struct cm_route *ro
     connection->max_wait = wire_timeout(CM_RESPONSE_TIMEOUT);
     connection->attributes = (struct hca_qp_attributes){
         .receive_psn = cm->owner->random(cm) & WIRE_24_BITS,
-        .pkey = WIRE_DEFAULT_PKEY,
+        .pkey = wire_path_pkey(&route->path),
         .port = route->path.port,
         .path = route->path,
     };

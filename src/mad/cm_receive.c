@@ -88,6 +88,13 @@ static void take_req(struct cm_connection *connection, const struct wire_cm *req
     path->service_level = req->service_level;
     if (req->hop_limit)
         path->hop_limit = req->hop_limit;
+    /* The datagram itself need not have had a GRH. */
+    if (path->protocol == WIRE_INFINIBAND) {
+        path->remote = req->sender_gid;
+        path->rate = req->rate;
+        path->hop_limit = req->hop_limit;
+        path->has_grh = req->hop_limit > 1;
+    }
     connection->attributes.path = *path;
     connection->attributes.mtu = 128 << req->mtu;
     connection->attributes.timeout = req->ack_timeout;
@@ -103,7 +110,10 @@ static int check_req(struct cm *cm, const struct wire_path *path, const struct w
         return WIRE_REJ_INVALID_TRANSPORT;
     if (req->mtu == 0 || 128 << req->mtu > WIRE_MAX_MTU)
         return WIRE_REJ_INVALID_MTU;
-    if (!wire_gid_equal(&req->sender_gid, &path->remote) ||
+    if (path->protocol == WIRE_INFINIBAND &&
+        (req->sender_lid != path->remote_lid || req->receiver_lid != path->local_lid))
+        return WIRE_REJ_INVALID_LID;
+    if (!wire_path_leads_to(path, &req->sender_gid, req->sender_lid) ||
         !wire_gid_equal(&req->receiver_gid, &path->local))
         return WIRE_REJ_INVALID_GID;
     return end_stale_connection(cm, req->guid, req->qpn) ? WIRE_REJ_STALE : 0;
@@ -256,7 +266,7 @@ static struct cm_connection *addressee(struct cm *cm, const struct cm_route *rou
 
     struct cm_connection *connection = cm_find(cm, message->receiver_id);
 
-    if (!connection || !wire_gid_equal(&connection->route.path.remote, &route->path.remote))
+    if (!connection || !wire_paths_lead_together(&connection->route.path, &route->path))
         return NULL;
     if (connection->has_peer_qp)
         return connection->peer_id == message->sender_id ? connection : NULL;

@@ -5,6 +5,7 @@ mad = static_library(
     'cm_connection.c',
     'cm_receive.c',
     'gsi.c',
+    'sa_client.c',
   ),
   link_with: [hca, port],
   kwargs: layer,

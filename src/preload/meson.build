@@ -2,6 +2,7 @@ preload_sources = files(
   'closing.c',
   'heap_calls.c',
   'mapping_calls.c',
+  'names.c',
   'paths.c',
   'process.c',
   'rdma_cm.c',

@@ -7,7 +7,7 @@
 #include <infiniband/sa.h>
 #include <infiniband/verbs.h>
 
-enum { PORT_NUMBER = 1, SELECTOR_EXACTLY = 2, SELECTOR_SHIFT = 6, REVERSIBLE = 1 << 7 };
+enum { PORT_NUMBER = 1 };
 
 static enum ibv_mtu mtu_code(uint16_t bytes)
 {
@@ -22,14 +22,20 @@ static void describe_path(const struct wire_path *path, struct ib_uverbs_ah_attr
     address->grh.hop_limit = path->hop_limit;
     address->grh.traffic_class = path->traffic_class;
     address->sl = path->service_level;
-    address->is_global = true;
+    address->is_global = wire_path_has_grh(path);
     address->port_num = PORT_NUMBER;
+    if (path->protocol != WIRE_INFINIBAND)
+        return;
+    address->dlid = path->remote_lid;
+    address->src_path_bits = path->path_bits;
+    address->static_rate = path->rate;
 }
 
 /* Copies the whole field of private data, because a message does not say how much of it is used. */
-static uint8_t copy_private_data(const struct wire_cm *message, uint8_t *to)
+static uint8_t copy_private_data(const struct cm_notice *notice, uint8_t *to)
 {
-    size_t header = wire_cm_is_request(message) ? WIRE_CM_IP_SIZE : 0;
+    const struct wire_cm *message = &notice->message;
+    size_t header = wire_cm_is_request(message) ? cm_id_header_size(notice->id) : 0;
     size_t length = message->kind ? wire_cm_private_size(message->kind) - header : 0;
 
     memcpy(to, message->private_data + header, length);
@@ -38,8 +44,8 @@ static uint8_t copy_private_data(const struct wire_cm *message, uint8_t *to)
 
 static void describe_datagram_notice(const struct cm_notice *notice, struct rdma_ucm_ud_param *ud)
 {
-    ud->private_data_len = copy_private_data(&notice->message, ud->private_data);
-    if (notice->group) {
+    ud->private_data_len = copy_private_data(notice, ud->private_data);
+    if (notice->type == CM_GROUP_JOINED) {
         describe_path(&notice->group->path, &ud->ah_attr);
         ud->qp_num = WIRE_MULTICAST_QPN;
         ud->qkey = CM_QKEY;
@@ -61,9 +67,11 @@ static uint8_t depth_to_offer(uint8_t asked)
     return process_settings()->profile ? asked : MIN(asked, HCA_MAX_RESPONDER_DEPTH);
 }
 
-static void describe_connection_notice(const struct wire_cm *message,
+static void describe_connection_notice(const struct cm_notice *notice,
                                        struct rdma_ucm_conn_param *connection)
 {
+    const struct wire_cm *message = &notice->message;
+
     if (message->kind == WIRE_CM_REQ || message->kind == WIRE_CM_REP) {
         connection->qp_num = message->qpn ? message->qpn : message->xrc_qpn;
         connection->responder_resources = depth_to_offer(message->requester_depth);
@@ -75,7 +83,7 @@ static void describe_connection_notice(const struct wire_cm *message,
     } else if (message->kind != WIRE_CM_REJ) {
         return;
     }
-    connection->private_data_len = copy_private_data(message, connection->private_data);
+    connection->private_data_len = copy_private_data(notice, connection->private_data);
 }
 
 void rdma_cm_describe_notice(const struct cm_notice *notice, struct rdma_ucm_event_resp *event)
@@ -91,103 +99,129 @@ void rdma_cm_describe_notice(const struct cm_notice *notice, struct rdma_ucm_eve
     else if (subject->type == HCA_UD)
         describe_datagram_notice(notice, &event->param.ud);
     else
-        describe_connection_notice(&notice->message, &event->param.conn);
+        describe_connection_notice(notice, &event->param.conn);
+}
+
+/* As far as the id has come. Its `count` is 1 once it has a route. */
+static struct wire_path_record record_of(const struct cm_id *id)
+{
+    const struct cm_connection *connection = id->type == HCA_UD ? NULL : id->connection;
+    const struct wire_path *path = &id->path;
+    struct wire_path_record record = {0};
+
+    if (!id->device)
+        return record;
+    record.pkey = wire_path_pkey(path) ?: port_record(&id->device->port)->pkeys[0];
+    record.sgid = path->local;
+    if (id->state >= CM_ID_HAS_ADDRESS)
+        record.dgid = path->remote;
+    if (id->state < CM_ID_HAS_ROUTE)
+        return record;
+    record.count = record.is_reversible = 1;
+    record.flow_label = path->flow_label;
+    record.hop_limit = path->hop_limit;
+    record.traffic_class = path->traffic_class;
+    record.service_level = path->service_level;
+    record.mtu = mtu_code(connection ? connection->attributes.mtu : id->mtu ?: id->device->port.mtu);
+    record.lifetime = MAX(cm_id_ack_timeout(id), 1) - 1; /* half of the round trip */
+    record.mtu_selector = record.lifetime_selector = WIRE_SA_EXACTLY;
+    if (path->protocol == WIRE_INFINIBAND) {
+        record.service = cm_id_remote_service(id);
+        record.slid = path->local_lid;
+        record.dlid = path->remote_lid;
+        record.rate = path->rate;
+        record.rate_selector = WIRE_SA_EXACTLY;
+    }
+    return record;
 }
 
 void rdma_cm_describe_route(const struct cm_id *id, struct rdma_ucm_query_route_resp *route)
 {
-    struct ib_user_path_rec *record = &route->ib_route[0];
-    const struct cm_connection *connection = id->type == HCA_UD ? NULL : id->connection;
+    struct wire_path_record record = record_of(id);
 
     cm_address_to_socket(&id->local, &route->src_addr);
     cm_address_to_socket(&id->remote, &route->dst_addr);
     route->ibdev_index = -1; /* so that librdmacm goes by the GUID */
-    if (!id->device)
-        return;
-    route->node_guid = htobe64(id->device->guid);
-    route->port_num = PORT_NUMBER;
-    record->pkey = htobe16(WIRE_DEFAULT_PKEY);
-    memcpy(record->sgid, &id->path.local, sizeof(record->sgid));
-    if (id->state >= CM_ID_HAS_ADDRESS)
-        memcpy(record->dgid, &id->path.remote, sizeof(record->dgid));
-    if (id->state < CM_ID_HAS_ROUTE)
-        return;
-    route->num_paths = record->numb_path = 1;
-    record->reversible = true;
-    record->flow_label = htobe32(id->path.flow_label);
-    record->hop_limit = id->path.hop_limit;
-    record->traffic_class = id->path.traffic_class;
-    record->sl = id->path.service_level;
-    record->mtu = mtu_code(connection ? connection->attributes.mtu : id->device->port.mtu);
-    record->packet_life_time = MAX(cm_id_ack_timeout(id), 1) - 1; /* half of the round trip */
-    record->mtu_selector = record->packet_life_time_selector = SELECTOR_EXACTLY;
+    route->node_guid = id->device ? htobe64(id->device->guid) : 0;
+    route->port_num = id->device ? PORT_NUMBER : 0;
+    route->num_paths = record.count;
+    route->ib_route[0] = (struct ib_user_path_rec){
+        .dlid = htobe16(record.dlid),
+        .slid = htobe16(record.slid),
+        .flow_label = htobe32(record.flow_label),
+        .reversible = record.is_reversible,
+        .mtu = record.mtu,
+        .pkey = htobe16(record.pkey),
+        .hop_limit = record.hop_limit,
+        .traffic_class = record.traffic_class,
+        .numb_path = record.count,
+        .sl = record.service_level,
+        .mtu_selector = record.mtu_selector,
+        .rate_selector = record.rate_selector,
+        .rate = record.rate,
+        .packet_life_time_selector = record.lifetime_selector,
+        .packet_life_time = record.lifetime,
+    };
+    memcpy(route->ib_route[0].sgid, &record.sgid, sizeof(record.sgid));
+    memcpy(route->ib_route[0].dgid, &record.dgid, sizeof(record.dgid));
 }
 
 /* These two return the size of what they wrote. */
-static uint16_t widen_ip(const struct sockaddr_in6 *ip, struct __kernel_sockaddr_storage *to)
+static uint16_t widen_gid(const struct wire_gid *gid, uint16_t pkey, uint64_t service,
+                          struct __kernel_sockaddr_storage *to)
 {
-    memcpy(to, ip, sizeof(*ip));
-    if (ip->sin6_family == AF_UNSPEC)
-        return 0;
-    return ip->sin6_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(*ip);
-}
-
-static uint16_t widen_gid(const uint8_t *gid, __be16 pkey, struct __kernel_sockaddr_storage *to)
-{
-    struct sockaddr_ib address = {.sib_family = AF_IB, .sib_pkey = pkey};
+    struct sockaddr_ib address = {.sib_family = AF_IB,
+                                  .sib_pkey = htobe16(pkey),
+                                  .sib_sid = htobe64(service),
+                                  .sib_sid_mask = UINT64_MAX};
 
     memcpy(&address.sib_addr, gid, sizeof(address.sib_addr));
     memcpy(to, &address, sizeof(address));
     return sizeof(address);
 }
 
-static void pack_path(const struct ib_user_path_rec *path, struct ib_path_rec_data *data)
+static uint16_t widen(const struct cm_address *address, uint64_t service,
+                      struct __kernel_sockaddr_storage *to)
 {
-    struct ibv_path_record record = {
-        .flowlabel_hoplimit = htobe32(be32toh(path->flow_label) << 8 | path->hop_limit),
-        .tclass = path->traffic_class,
-        .reversible_numpath = (path->reversible ? REVERSIBLE : 0) | path->numb_path,
-        .pkey = path->pkey,
-        .qosclass_sl = htobe16(path->sl),
-        .mtu = path->mtu_selector << SELECTOR_SHIFT | path->mtu,
-        .packetlifetime =
-            path->packet_life_time_selector << SELECTOR_SHIFT | path->packet_life_time,
-    };
+    struct sockaddr_in6 ip;
 
-    memcpy(&record.dgid, path->dgid, sizeof(record.dgid));
-    memcpy(&record.sgid, path->sgid, sizeof(record.sgid));
-    data->flags = IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL;
-    memcpy(data->path_rec, &record, sizeof(record));
+    if (address->family == AF_IB)
+        return widen_gid(&address->ip, address->pkey, service, to);
+    cm_address_to_socket(address, &ip);
+    memcpy(to, &ip, sizeof(ip));
+    if (ip.sin6_family == AF_UNSPEC)
+        return 0;
+    return ip.sin6_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(ip);
 }
 
 /* The same route, a part at a time. */
 int rdma_cm_describe_part(const struct cm_id *id, uint32_t part, union rdma_cm_answer *answer)
 {
-    struct rdma_ucm_query_route_resp route = {0};
-    const struct ib_user_path_rec *path = &route.ib_route[0];
+    struct wire_path_record record = record_of(id);
     struct rdma_ucm_query_addr_resp *ends = &answer->ends;
+    uint64_t ours = wire_cm_service(id->space, id->local.port), theirs = cm_id_remote_service(id);
 
-    rdma_cm_describe_route(id, &route);
     switch (part) {
     case RDMA_USER_CM_QUERY_PATH:
-        answer->paths.count = route.num_paths;
-        pack_path(path, &answer->paths.first);
+        answer->paths.count = record.count;
+        answer->paths.first.flags = RDMA_CM_PATH_FLAGS;
+        wire_path_record_encode(&record, (uint8_t *)answer->paths.first.path_rec);
         return 0;
     case RDMA_USER_CM_QUERY_ADDR:
-        ends->src_size = widen_ip(&route.src_addr, &ends->src_addr);
-        ends->dst_size = widen_ip(&route.dst_addr, &ends->dst_addr);
+        ends->src_size = widen(&id->local, ours, &ends->src_addr);
+        ends->dst_size = widen(&id->remote, theirs, &ends->dst_addr);
         break;
     case RDMA_USER_CM_QUERY_GID:
-        ends->src_size = widen_gid(path->sgid, path->pkey, &ends->src_addr);
-        ends->dst_size = widen_gid(path->dgid, path->pkey, &ends->dst_addr);
+        ends->src_size = widen_gid(&record.sgid, record.pkey, ours, &ends->src_addr);
+        ends->dst_size = widen_gid(&record.dgid, record.pkey, theirs, &ends->dst_addr);
         break;
     default:
         return -ENOSYS;
     }
-    ends->node_guid = route.node_guid;
-    ends->port_num = route.port_num;
-    ends->pkey = path->pkey;
-    ends->ibdev_index = route.ibdev_index;
+    ends->node_guid = id->device ? htobe64(id->device->guid) : 0;
+    ends->port_num = id->device ? PORT_NUMBER : 0;
+    ends->pkey = htobe16(record.pkey);
+    ends->ibdev_index = -1;
     return 0;
 }
 
@@ -234,6 +268,7 @@ int rdma_cm_describe_qp(struct cm_id *id, uint32_t state, struct ib_uverbs_qp_at
     qp->qp_state = state;
     qp->qp_access_flags = attributes.access;
     qp->port_num = PORT_NUMBER;
+    qp->pkey_index = attributes.pkey_index;
     qp->qkey = attributes.qkey;
     qp->rq_psn = attributes.receive_psn;
     qp->sq_psn = attributes.send_psn;

@@ -3,7 +3,10 @@
 #include "base/errno_names.h"
 #include "base/log.h"
 
+#include <endian.h>
 #include <errno.h>
+#include <infiniband/ib.h>
+#include <infiniband/sa.h>
 #include <infiniband/verbs.h>
 #include <stdlib.h>
 
@@ -24,6 +27,7 @@ union arguments {
     struct rdma_ucm_bind wide_bind;
     struct rdma_ucm_resolve_ip resolve;
     struct rdma_ucm_resolve_addr wide_resolve;
+    struct rdma_ucm_resolve_route route;
     struct rdma_ucm_query query;
     struct rdma_ucm_connect connect;
     struct rdma_ucm_listen listen;
@@ -94,27 +98,72 @@ static int destroy_id(struct call *call)
     return 0;
 }
 
-static int bind_ip(struct call *call)
+/*
+ * The *wide* commands have room for AF_IB addresses. librdmacm tries such an address when it
+ * starts, in ucma_set_af_ib_support(), and avoids these commands if that fails, as it does on RoCE.
+ * But its other threads use them until it knows.
+ */
+static int read_address(struct cm_address *address, const void *socket, size_t size)
 {
-    struct cm_address address;
-    int error = cm_address_from_socket(&address, &call->in.bind.addr);
+    struct sockaddr_in6 ip;
+    struct sockaddr_ib ib;
 
-    return error ? error : cm_id_bind(call->id, &address);
+    memcpy(&ip, socket, sizeof(ip));
+    if (ip.sin6_family != AF_IB || size < sizeof(ib) || !cm_default_device()->port.subnet)
+        return cm_address_from_socket(address, &ip);
+    memcpy(&ib, socket, sizeof(ib));
+    *address = (struct cm_address){.port = be64toh(ib.sib_sid & ib.sib_sid_mask),
+                                   .family = AF_IB,
+                                   .pkey = be16toh(ib.sib_pkey),
+                                   .service = be64toh(ib.sib_sid),
+                                   .service_mask = be64toh(ib.sib_sid_mask)};
+    memcpy(&address->ip, &ib.sib_addr, sizeof(address->ip));
+    return 0;
 }
 
-static int resolve_ip(struct call *call)
+static int bind_to(struct call *call, const void *socket, size_t size)
+{
+    struct cm_address address;
+
+    return read_address(&address, socket, size) ?: cm_id_bind(call->id, &address);
+}
+
+static int bind_ip(struct call *call)
+{
+    return bind_to(call, &call->in.bind.addr, sizeof(call->in.bind.addr));
+}
+
+static int bind_wide(struct call *call)
+{
+    return bind_to(call, &call->in.wide_bind.addr, sizeof(call->in.wide_bind.addr));
+}
+
+static int resolve(struct call *call, const void *from, const void *to, size_t size)
 {
     struct cm_address source, destination;
 
-    if (cm_address_from_socket(&source, &call->in.resolve.src_addr) < 0 ||
-        cm_address_from_socket(&destination, &call->in.resolve.dst_addr) < 0)
+    if (read_address(&source, from, size) < 0 || read_address(&destination, to, size) < 0)
         return -EINVAL;
     return cm_id_resolve_address(call->id, &source, &destination);
 }
 
+static int resolve_ip(struct call *call)
+{
+    const struct rdma_ucm_resolve_ip *in = &call->in.resolve;
+
+    return resolve(call, &in->src_addr, &in->dst_addr, sizeof(in->dst_addr));
+}
+
+static int resolve_wide(struct call *call)
+{
+    const struct rdma_ucm_resolve_addr *in = &call->in.wide_resolve;
+
+    return resolve(call, &in->src_addr, &in->dst_addr, sizeof(in->dst_addr));
+}
+
 static int resolve_route(struct call *call)
 {
-    return cm_id_resolve_route(call->id);
+    return cm_id_resolve_route(call->id, call->in.route.timeout_ms * MILLISECOND);
 }
 
 static int query_route(struct call *call)
@@ -205,6 +254,24 @@ static int get_event(struct call *call)
     return 0;
 }
 
+/* Takes the first record that is for both directions, as Linux's ucma_set_ib_path() does. */
+static int set_path(struct cm_id *id, const uint8_t *bytes, size_t size)
+{
+    struct ibv_path_data data;
+
+    if (size % sizeof(data))
+        return -EINVAL;
+    for (size_t at = 0; bytes && at < size; at += sizeof(data)) {
+        memcpy(&data, bytes + at, sizeof(data));
+
+        struct wire_path_record record = wire_path_record_decode((const uint8_t *)&data.path);
+
+        if (data.flags == RDMA_CM_PATH_FLAGS)
+            return cm_id_set_route(id, &record);
+    }
+    return bytes ? -EINVAL : -EFAULT;
+}
+
 static int set_option(struct call *call)
 {
     static const struct {
@@ -219,6 +286,9 @@ static int set_option(struct call *call)
     const struct rdma_ucm_set_option *in = &call->in.option;
     const uint8_t *bytes = (const void *)(uintptr_t)in->optval;
 
+    if (in->level == RDMA_OPTION_IB && in->optname == RDMA_OPTION_IB_PATH &&
+        cm_default_device()->port.subnet)
+        return set_path(call->id, bytes, in->optlen);
     if (in->level != RDMA_OPTION_ID || in->optname >= ARRAY_SIZE(options))
         return -ENOSYS;
     if (in->optlen != options[in->optname].size)
@@ -240,21 +310,36 @@ static int notify(struct call *call)
     return cm_data_arrived(call->id->connection);
 }
 
-static int join_group(struct call *call)
+static int join(struct call *call, const void *socket, size_t size, uint64_t user, bool only_sends)
 {
     struct cm_address address;
     struct cm_group *group;
 
-    if (cm_address_from_socket(&address, &call->in.join.addr) < 0)
+    if (read_address(&address, socket, size) < 0 || address.family == AF_UNSPEC)
         return -EINVAL;
 
-    int error = cm_id_join(call->id, &address, &group);
+    int error = cm_id_join(call->id, &address, only_sends, &group);
 
     if (error)
         return error;
-    group->user = call->in.join.uid;
+    group->user = user;
     call->out.number = group->handle;
     return 0;
+}
+
+static int join_group(struct call *call)
+{
+    return join(call, &call->in.join.addr, sizeof(call->in.join.addr), call->in.join.uid, false);
+}
+
+static int join_wide(struct call *call)
+{
+    const struct rdma_ucm_join_mcast *in = &call->in.wide_join;
+
+    if (in->join_flags >= RDMA_MC_JOIN_FLAG_RESERVED)
+        return -EINVAL;
+    return join(call, &in->addr, sizeof(in->addr), in->uid,
+                in->join_flags == RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER);
 }
 
 static int leave_group(struct call *call)
@@ -284,53 +369,12 @@ static int migrate_id(struct call *call)
     return 0;
 }
 
-/*
- * The *wide* commands have room for AF_IB addresses. librdmacm tries such an address when it
- * starts, in ucma_set_af_ib_support(), and avoids these commands if that fails. But its other
- * threads use them until it knows.
- */
-static struct sockaddr_in6 narrow(const struct __kernel_sockaddr_storage *wide)
-{
-    struct sockaddr_in6 address;
-
-    memcpy(&address, wide, sizeof(address));
-    return address;
-}
-
-static int bind_wide(struct call *call)
-{
-    struct rdma_ucm_bind_ip in = {.addr = narrow(&call->in.wide_bind.addr)};
-
-    call->in.bind = in;
-    return bind_ip(call);
-}
-
-static int resolve_wide(struct call *call)
-{
-    struct rdma_ucm_resolve_ip in = {.src_addr = narrow(&call->in.wide_resolve.src_addr),
-                                     .dst_addr = narrow(&call->in.wide_resolve.dst_addr)};
-
-    call->in.resolve = in;
-    return resolve_ip(call);
-}
-
-static int join_wide(struct call *call)
-{
-    struct rdma_ucm_join_ip_mcast in = {.uid = call->in.wide_join.uid,
-                                        .addr = narrow(&call->in.wide_join.addr)};
-
-    if (call->in.wide_join.join_flags >= RDMA_MC_JOIN_FLAG_RESERVED)
-        return -EINVAL;
-    call->in.join = in;
-    return join_group(call);
-}
-
 static int query_wide(struct call *call)
 {
     return rdma_cm_describe_part(call->id, call->in.query.option, &call->out.query);
 }
 
-/* Only an InfiniBand subnet has an administrator to ask. */
+/* Looking a service up by name, in the administrator's records, is not offered. */
 static int resolve_service(struct call *call)
 {
     return call->id->device && call->id->state == CM_ID_BOUND ? -EOPNOTSUPP : -EINVAL;

@@ -14,6 +14,9 @@ enum { RDMA_CM_RESOLVE_SERVICE = RDMA_USER_CM_CMD_JOIN_MCAST + 1, RDMA_CM_WRITE_
  */
 int rdma_cm_execute(struct cm_channel *channel, const void *bytes, size_t size);
 
+/* What a path record is for, where librdmacm and the kernel pass one. */
+#define RDMA_CM_PATH_FLAGS (IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL)
+
 union rdma_cm_answer {
     struct rdma_ucm_query_addr_resp ends;
     struct {

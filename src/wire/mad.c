@@ -41,9 +41,11 @@ static const struct wire_field req[] = {
     FIELD(sender_gid, 56, 0, GID_BITS),
     FIELD(receiver_gid, 72, 0, GID_BITS),
     FIELD(flow_label, 88, 0, 20),
+    FIELD(rate, 91, 2, 6),
     FIELD(traffic_class, 92, 0, 8),
     FIELD(hop_limit, 93, 0, 8),
     FIELD(service_level, 94, 0, 4),
+    FIELD(is_subnet_local, 94, 4, 1),
     FIELD(ack_timeout, 95, 0, 5),
 };
 

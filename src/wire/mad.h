@@ -40,6 +40,7 @@ enum wire_cm_reason {
     WIRE_REJ_INVALID_TRANSPORT = 9,
     WIRE_REJ_STALE = 10,
     WIRE_REJ_INVALID_GID = 12,
+    WIRE_REJ_INVALID_LID = 13,
     WIRE_REJ_INVALID_MTU = 26,
     WIRE_REJ_CONSUMER = 28,
     WIRE_REJ_VENDOR_OPTION = 35,
@@ -83,6 +84,7 @@ struct wire_cm {
     struct wire_gid sender_gid, receiver_gid;
     uint32_t flow_label;
     uint8_t traffic_class, hop_limit, service_level;
+    uint8_t rate, is_subnet_local;
 
     uint8_t private_data[WIRE_CM_MAX_PRIVATE];
 };

@@ -156,10 +156,10 @@ static void execute(struct input *input)
 
 static struct wire_path path_from(bool is_stranger)
 {
-    struct wire_gid loopback = wire_gid_from_ipv4((uint8_t[]){127, 0, 0, 1});
+    struct cm_address loopback = {.ip = wire_gid_from_ipv4((uint8_t[]){127, 0, 0, 1})};
     struct wire_path path;
 
-    REQUIRE(cm_find_path(cm_default_device(), &loopback, &loopback, &path) == 0);
+    REQUIRE(cm_start_path(cm_default_device(), &loopback, &path) == 0);
     if (is_stranger)
         path.remote = wire_gid_from_ipv4((uint8_t[]){192, 0, 2, 99});
     return path;

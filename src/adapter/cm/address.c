@@ -62,8 +62,13 @@ bool cm_ip_is_any(const struct wire_gid *ip)
 
 bool cm_ip_is_loopback(const struct wire_gid *ip)
 {
-    return wire_gid_is_ipv4(ip) ? ip->bytes[IPV4_AT] == IN_LOOPBACKNET
-                                : memcmp(ip, &in6addr_loopback, sizeof(*ip)) == 0;
+    const struct node_table *table = process_nodes();
+    unsigned device;
+
+    if (!wire_gid_is_ipv4(ip))
+        return memcmp(ip, &in6addr_loopback, sizeof(*ip)) == 0;
+    return ip->bytes[IPV4_AT] == IN_LOOPBACKNET &&
+           (!table || nodes_with_named_address(table, ip, &device) < 0);
 }
 
 bool cm_ip_names_later_device(const struct wire_gid *ip)
@@ -112,6 +117,40 @@ const struct device *cm_device_of(const struct wire_gid *ip)
     return device;
 }
 
+const struct device *cm_device_at(const struct wire_path *path)
+{
+    unsigned count;
+    const struct device *devices = process_devices(&count);
+
+    if (path->protocol != WIRE_INFINIBAND)
+        return device_with_gid(&path->local);
+    for (unsigned index = 0; index < count; index++)
+        if (subnet_port_has_lid(port_record(&devices[index].port), path->local_lid))
+            return &devices[index];
+    return NULL;
+}
+
+unsigned cm_pkey_index(const struct port *port, uint16_t pkey)
+{
+    int index = port_match_pkey(port, pkey | WIRE_FULL_MEMBER);
+
+    return MAX(index, 0);
+}
+
+static int find_device_with_port_gid(const struct wire_gid *gid, const struct device **device)
+{
+    unsigned count;
+    const struct device *devices = process_devices(&count);
+
+    *device = NULL;
+    if (!devices->port.subnet)
+        return -EAFNOSUPPORT;
+    for (unsigned index = 0; index < count; index++)
+        if (port_find_gid(&devices[index].port, gid, WIRE_INFINIBAND) >= 0)
+            *device = &devices[index];
+    return *device || cm_ip_is_any(gid) || cm_ip_is_loopback(gid) ? 0 : -ENODEV;
+}
+
 /*
  * Libraries advertise an address to their peers if a bind to it yields a device. So loopback yields
  * none, as in Linux's rdma_bind_addr_dst(), unless it is all that the device has. With --net the
@@ -123,11 +162,12 @@ int cm_device_to_bind(const struct cm_address *address, const struct device **de
     const struct device *owner = device_with_gid(ip), *first = cm_default_device();
     uint32_t scope = wire_gid_is_link_local(ip) ? address->scope : 0;
 
+    if (address->family == AF_IB)
+        return find_device_with_port_gid(ip, device);
     /* A link-local address needs a scope, as in Linux's cma_check_linklocal(). */
     if (wire_gid_is_link_local(ip) && !scope)
         return -EINVAL;
-    if (owner && (port_find_gid(&owner->port, ip, WIRE_ROCE_V2) < 0 ||
-                  (scope && scope != owner->interface_index)))
+    if (owner && (device_find_address(owner, ip) < 0 || (scope && scope != owner->interface_index)))
         owner = NULL;
     *device = owner;
     if (owner || cm_ip_is_any(ip) || cm_ip_is_loopback(ip))
@@ -172,28 +212,47 @@ static int unreachable(const struct wire_gid *ip, const char *why)
     return -ENETUNREACH;
 }
 
-int cm_find_path(const struct device *device, const struct wire_gid *source,
-                 const struct wire_gid *destination, struct wire_path *path)
+/* The address of a device of another node that is most like `ip`. */
+static struct wire_gid address_at(struct cm_site site, const struct wire_gid *ip)
+{
+    const struct node *node = &process_nodes()->nodes[site.node];
+    struct port_gid best = {0};
+
+    if (site.device)
+        return *ip;
+    for (unsigned index = 0; index < NODE_GIDS; index++) {
+        struct port_gid entry = {node->gids[index], WIRE_ROCE_V2};
+
+        if (likeness(&entry, ip) > likeness(&best, ip))
+            best = entry;
+    }
+    return best.gid;
+}
+
+static int find_roce_path(const struct device *device, const struct wire_gid *source,
+                          const struct wire_gid *destination, struct cm_site site,
+                          struct wire_path *path)
 {
     bool is_group = wire_gid_is_multicast(destination);
-    const struct device *target = is_group ? NULL : cm_device_of(destination);
     bool is_same_family = wire_gid_is_ipv4(source) == wire_gid_is_ipv4(destination);
-    bool is_card = !target && !is_group && process_sees_card(destination);
-    bool is_remote = !target && !is_group && !is_card;
+    bool is_remote = site.node < 0 && !is_group && !process_sees_card(destination);
 
     if (is_remote && !*process_settings()->net)
         return unreachable(destination, "it is not on this host, so --net is needed");
     if (is_remote && device != cm_default_device())
         return unreachable(destination, "only the first device is on the network");
-    *path = (struct wire_path){0};
     if (port_start_path(&device->port,
                         cm_gid_index_for(device, is_same_family ? source : destination), path) < 0)
         return unreachable(destination, "the device has no address");
     path->hop_limit = IP_ROUTE_HOP_LIMIT;
     path->remote = *destination;
-    if (target) {
+    if (site.is_ours) {
+        const struct device *target = cm_default_device() + site.device;
+
         path->remote = target->port.gids[cm_gid_index_for(target, destination)].gid;
         memcpy(path->remote_mac, target->port.mac, WIRE_MAC_SIZE);
+    } else if (site.node >= 0) {
+        path->remote = address_at(site, destination);
     } else if (!is_group && !wire_gid_equal(source, destination) &&
                !wire_gid_equal(source, &path->local)) {
         return unreachable(destination, "the source address is not one of the device's");
@@ -202,5 +261,45 @@ int cm_find_path(const struct device *device, const struct wire_gid *source,
         return unreachable(destination, "the device has no address of that family");
     if (is_remote && ip_route_is_missing(device, path))
         return unreachable(destination, "the interface has no route to it");
+    return 0;
+}
+
+int cm_start_path(const struct device *device, const struct cm_address *source,
+                  struct wire_path *path)
+{
+    struct cm_site here = {.device = device->port.index, .is_ours = true};
+
+    *path = (struct wire_path){0};
+    if (!device->port.subnet)
+        return find_roce_path(device, &source->ip, &source->ip, here, path);
+
+    int gid_index = port_find_gid(&device->port, &source->ip, WIRE_INFINIBAND);
+
+    path->pkey = source->pkey;
+    return port_start_path(&device->port, MAX(gid_index, 0), path);
+}
+
+int cm_find_path(const struct device *device, const struct cm_address *source,
+                 const struct cm_address *destination, struct cm_site site, struct wire_path *path)
+{
+    const struct subnet *subnet = device->port.subnet;
+    const struct wire_gid *ip = &destination->ip;
+
+    *path = (struct wire_path){0};
+    if (!subnet)
+        return find_roce_path(device, &source->ip, ip, site, path);
+    cm_start_path(device, source, path);
+    path->pkey = destination->pkey;
+    if (destination->family == AF_IB || wire_gid_is_multicast(ip)) {
+        path->remote = cm_ip_is_loopback(ip) ? path->local : *ip;
+        return 0;
+    }
+
+    const struct subnet_link *link =
+        site.node < 0 ? NULL : subnet_link_of(subnet, site.node, site.device);
+
+    if (!link)
+        return unreachable(ip, "no node of this fabric has an InfiniBand device with that address");
+    path->remote = subnet_gid(&link->adapter, 0);
     return 0;
 }

@@ -1,6 +1,7 @@
 #include "adapter/cm/id.h"
 
 #include "adapter/cm/ports.h"
+#include "adapter/cm/subnet.h"
 
 #include <assert.h>
 #include <errno.h>
@@ -92,6 +93,7 @@ static void free_id(struct cm_id *id)
 {
     if (id->connection)
         cm_release(id->connection);
+    cm_subnet_cancel(id);
     cm_port_release(id);
     list_for_each (node, &id->spare_notices)
         free(cm_notice_at(node));
@@ -223,43 +225,69 @@ struct cm_notice *cm_id_take_notice(struct cm_channel *channel)
     return notice;
 }
 
+void cm_group_notify(struct cm_group *group, enum cm_notice_type type, int status)
+{
+    if (group->notice)
+        withdraw_notice(group->notice);
+    group->notice = cm_id_notify(group->id, type, status);
+    group->notice->group = group;
+}
+
 /*
  * RoCE has no subnet administrator to ask: the group's GID is its IP address. See Linux's
- * cma_iboe_set_mgid(), and rdma_join_multicast() for the checks.
+ * cma_iboe_set_mgid().
  */
-int cm_id_join(struct cm_id *id, const struct cm_address *address, struct cm_group **result)
+static int join_on_roce(struct cm_group *group, const struct cm_address *address)
 {
-    struct wire_path path;
+    const struct cm_id *id = group->id;
+    int error =
+        cm_find_path(id->device, &id->local, address, (struct cm_site){.node = -1}, &group->path);
 
+    group->path.traffic_class = id->type_of_service;
+    if (!error)
+        cm_group_notify(group, CM_GROUP_JOINED, 0);
+    return error;
+}
+
+/* The checks are those of Linux's rdma_join_multicast(). */
+int cm_id_join(struct cm_id *id, const struct cm_address *address, bool only_sends,
+               struct cm_group **result)
+{
     if ((id->state != CM_ID_BOUND && id->state != CM_ID_HAS_ADDRESS) || !id->device ||
-        id->type != HCA_UD || !wire_gid_is_multicast(&address->ip))
+        id->type != HCA_UD)
         return -EINVAL;
 
-    int error = cm_find_path(id->device, &id->local.ip, &address->ip, &path);
+    bool is_on_subnet = id->device->port.subnet;
 
-    if (error)
-        return error;
-    path.traffic_class = id->type_of_service;
+    if (!wire_gid_is_multicast(&address->ip) && !(is_on_subnet && cm_ip_is_any(&address->ip)))
+        return -EINVAL;
 
     struct cm_group *group = malloc(sizeof(*group));
 
     if (!group)
         return -ENOMEM;
-    *group = (struct cm_group){.id = id, .path = path};
+    *group = (struct cm_group){.id = id};
     if (cm_id_reserve_notices(id, 1) < 0 || handle_take(&groups, group, &group->handle) < 0) {
         free(group);
         return -ENOMEM;
     }
     list_append(&id->groups, &group->node);
-    group->notice = cm_id_notify(id, CM_GROUP_JOINED, 0);
-    *result = group->notice->group = group;
-    return 0;
+
+    int error =
+        is_on_subnet ? cm_subnet_join(group, address, only_sends) : join_on_roce(group, address);
+
+    if (error)
+        cm_group_leave(group);
+    else
+        *result = group;
+    return error;
 }
 
 void cm_group_leave(struct cm_group *group)
 {
     if (group->notice)
         withdraw_notice(group->notice);
+    cm_subnet_leave(group);
     list_remove(&group->node);
     handle_free(&groups, group->handle);
     free(group);

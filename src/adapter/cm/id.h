@@ -1,6 +1,6 @@
 /*
  * The ids of Linux's RDMA connection manager, which are to connections what sockets are: they bind
- * to IP addresses and ports, listen, connect, and join multicast groups.
+ * to addresses and ports, listen, connect, and join multicast groups.
  *
  * Callers hold the first shard's lock. Functions return 0 or the negative errno that Linux would.
  */
@@ -9,6 +9,7 @@
 #include "adapter/cm/address.h"
 #include "adapter/cm/channel.h"
 #include "mad/cm.h"
+#include "wire/sa.h"
 
 /* A connection raises at most three notices: the answer, the disconnection, and TIMEWAIT_EXIT. */
 #define CM_CONNECTION_NOTICES 3
@@ -49,6 +50,10 @@ struct cm_id {
     struct cm_address local, remote;
     const struct device *device; /* NULL until an address decides it */
     struct wire_path path;
+    int remote_node;             /* where its IP address has led; or negative */
+    struct cm_path_query *query; /* while the administrator is being asked */
+    uint16_t mtu;                /* these two are of the route */
+    uint8_t packet_lifetime;
     struct cm_connection *connection;
     struct cm_holding *holding; /* its claim on its port */
     struct list port_node;
@@ -70,9 +75,16 @@ struct cm_group {
     uint32_t reported;
     struct cm_id *id;
     struct wire_path path;
-    struct cm_notice *notice; /* until the program takes it */
+    struct cm_notice *notice;         /* until the program takes it */
+    struct cm_membership *membership; /* on InfiniBand */
     struct list node;
 };
+
+/* How much of a request's private data is the connection manager's own. */
+static inline size_t cm_id_header_size(const struct cm_id *id)
+{
+    return id->local.family == AF_IB ? 0 : WIRE_CM_IP_SIZE;
+}
 
 /* id.c: an id's life, and its notices. */
 
@@ -97,7 +109,11 @@ int cm_id_write_notice(struct cm_id *id, uint32_t type, int status, uint64_t arg
 /* Hands the program its next notice, or returns NULL. The caller frees it. */
 struct cm_notice *cm_id_take_notice(struct cm_channel *channel);
 
-int cm_id_join(struct cm_id *id, const struct cm_address *address, struct cm_group **group);
+int cm_id_join(struct cm_id *id, const struct cm_address *address, bool only_sends,
+               struct cm_group **group);
+
+/* Queues a notice that was reserved, in place of one that the program has not taken. */
+void cm_group_notify(struct cm_group *group, enum cm_notice_type type, int status);
 void cm_group_leave(struct cm_group *group);
 struct cm_group *cm_group_find(uint32_t handle);
 
@@ -112,7 +128,12 @@ int cm_id_listen(struct cm_id *id, uint32_t backlog);
 /* `source` may be of no family. The outcome comes as a notice. */
 int cm_id_resolve_address(struct cm_id *id, const struct cm_address *source,
                           const struct cm_address *destination);
-int cm_id_resolve_route(struct cm_id *id);
+int cm_id_resolve_route(struct cm_id *id, uint64_t patience);
+
+/* On InfiniBand, takes the program's own path record in place of resolving. */
+int cm_id_set_route(struct cm_id *id, const struct wire_path_record *record);
+uint64_t cm_id_remote_service(const struct cm_id *id);
+
 int cm_id_connect(struct cm_id *id, const struct cm_offer *offer, uint8_t retry_count);
 int cm_id_qp_attributes(struct cm_id *id, enum hca_qp_state state,
                         struct hca_qp_attributes *attributes, uint32_t *mask);

@@ -109,13 +109,26 @@ static int clash_here(const struct cm_id *id, uint32_t row, uint32_t terms)
     return error;
 }
 
+/* Nodes have ports of their own, except at the addresses of a namespace that they share. */
+static bool competes(const struct residence *residence, const struct roster_walk *walk,
+                     uint32_t terms)
+{
+    const struct node_table *table = residence->table;
+    unsigned node = nodes_of_member(table, walk->member);
+
+    return node == residence->node ||
+           (table->nodes[node].namespace == table->nodes[residence->node].namespace &&
+            !((terms | walk->value) & IS_WILDCARD));
+}
+
 static int clash_elsewhere(uint32_t row, uint32_t terms)
 {
     const struct member *self = &cm_service_shard()->member;
     int error = 0;
 
     for (struct roster_walk walk = {.row = row}; !error && roster_next(self->fabric, self, &walk);)
-        error = clash(terms, walk.value);
+        if (competes(&self->fabric->residence, &walk, terms))
+            error = clash(terms, walk.value);
     return error;
 }
 
@@ -266,13 +279,37 @@ struct cm_id *cm_port_find(uint64_t service, const struct wire_gid *ip)
     return found;
 }
 
-int cm_port_holder(const struct shard *shard, uint64_t service, const struct wire_gid *ip)
+/* Finds the next entry of a walk whose holder would get a request for the address. */
+static bool next_holder(const struct shard *shard, const struct member *except,
+                        const struct wire_gid *ip, struct roster_walk *walk)
+{
+    while (roster_next(shard->member.fabric, except, walk))
+        if (!(walk->value & IS_SHARED) && covers(walk->value, ip))
+            return true;
+    return false;
+}
+
+int cm_port_holder(const struct shard *shard, unsigned node, uint64_t service,
+                   const struct wire_gid *ip)
 {
     int row = row_of(service);
 
     for (struct roster_walk walk = {.row = row};
-         row >= 0 && roster_next(shard->member.fabric, &shard->member, &walk);)
-        if (!(walk.value & IS_SHARED) && covers(walk.value, ip))
+         row >= 0 && next_holder(shard, &shard->member, ip, &walk);)
+        if (nodes_of_member(shard->member.fabric->residence.table, walk.member) == node)
             return walk.member;
     return -ENOENT;
+}
+
+void cm_port_survey(uint64_t service, const struct wire_gid *ip, uint8_t claims[FABRIC_MAX_NODES])
+{
+    const struct shard *shard = cm_service_shard();
+    int row = row_of(service);
+
+    for (struct roster_walk walk = {.row = row}; row >= 0 && next_holder(shard, NULL, ip, &walk);) {
+        uint8_t *claim =
+            &claims[nodes_of_member(shard->member.fabric->residence.table, walk.member)];
+
+        *claim = MAX(*claim, walk.value & IS_WILDCARD ? 1 : 2);
+    }
 }

@@ -1,4 +1,4 @@
-/* The connection manager's ports, which all processes of a fabric share. */
+/* The connection manager's ports, which all processes of a node share. */
 #pragma once
 
 #include "adapter/cm/id.h"
@@ -25,5 +25,9 @@ void cm_port_forget(struct cm_id *id);
 /* This process's id that listens for a service at an address, or is only bound there; or NULL. */
 struct cm_id *cm_port_find(uint64_t service, const struct wire_gid *ip);
 
-/* The other member of the fabric that has the service at the address, or -ENOENT. */
-int cm_port_holder(const struct shard *shard, uint64_t service, const struct wire_gid *ip);
+/* The other member that has the service at the address on a node, or -ENOENT. */
+int cm_port_holder(const struct shard *shard, unsigned node, uint64_t service,
+                   const struct wire_gid *ip);
+
+/* Marks the nodes that have the service at the address: with 2, or with 1 if by a wildcard. */
+void cm_port_survey(uint64_t service, const struct wire_gid *ip, uint8_t claims[FABRIC_MAX_NODES]);

@@ -1,6 +1,7 @@
 #include "adapter/cm/service.h"
 
 #include "adapter/cm/ports.h"
+#include "adapter/cm/subnet.h"
 #include "adapter/route.h"
 #include "node/ip_route.h"
 
@@ -13,7 +14,7 @@ enum {
     /* A route's peer is a member, or NETWORK, or with --link udp a member plus BY_NETWORK. */
     NETWORK = -1,
     BY_NETWORK = FABRIC_MAX_MEMBERS,
-    UNDECIDED = 2 * FABRIC_MAX_MEMBERS, /* a member that is yet to be found */
+    UNDECIDED = 2 * FABRIC_MAX_MEMBERS, /* plus a node, where a member is yet to be found */
     ID_RANDOM_BITS = 8 + FABRIC_BLOCK_BITS,
     /* A datagram from the network that one member passes to another is marked by its size. */
     FORWARDED_SIZE = GSI_MAX_DATAGRAM,
@@ -142,23 +143,47 @@ static bool awaits_burial(int member)
            (peer && shm_peer_has_died(peer));
 }
 
+/* `gid` is the port's on InfiniBand, at which an AF_IB id may be; otherwise NULL. */
+static int find_holder(const struct shard *shard, const struct wire_cm *request, unsigned node,
+                       const struct wire_gid *gid)
+{
+    struct wire_cm_ip ip;
+    int member = wire_cm_ip_decode(&ip, request->private_data) == 0
+                     ? cm_port_holder(shard, node, request->service, &ip.destination)
+                     : -ENOENT;
+
+    return member < 0 && gid ? cm_port_holder(shard, node, request->service, gid) : member;
+}
+
+static bool is_for_us(const struct wire_cm *request, unsigned node, const struct wire_gid *gid)
+{
+    struct wire_cm_ip ip;
+
+    return node == self.shard->adapter->fabric.residence.node &&
+           ((wire_cm_ip_decode(&ip, request->private_data) == 0 &&
+             cm_port_find(request->service, &ip.destination)) ||
+            (gid && cm_port_find(request->service, gid)));
+}
+
 /*
- * A request for this host goes to whoever has the port. If nobody does, it waits for one retry, as
+ * A request for a node goes to whoever has the port. If nobody does, it waits for one retry, as
  * some servers close their listener and open another while the client dials. Then it comes to us,
  * and we reject it.
  */
 static bool aim(struct cm_connection *connection, const struct wire_cm *request)
 {
     struct cm_route *route = &connection->route;
-    struct wire_cm_ip ip;
+    const struct wire_gid *gid =
+        route->path.protocol == WIRE_INFINIBAND ? &route->path.remote : NULL;
+    uint64_t node = route->peer - UNDECIDED;
 
-    if (route->peer != UNDECIDED || wire_cm_ip_decode(&ip, request->private_data) < 0)
+    if (node >= FABRIC_MAX_NODES)
         return true;
 
-    int member = cm_port_holder(self.shard, request->service, &ip.destination);
+    int member = find_holder(self.shard, request, node, gid);
 
     if (member < 0) {
-        if (connection->retries == 0 && !cm_port_find(request->service, &ip.destination))
+        if (connection->retries == 0 && !is_for_us(request, node, gid))
             return false;
         member = self.shard->member.number;
     }
@@ -219,29 +244,48 @@ static int peer_behind(const struct wire_cm *message, const struct wire_path *pa
     return member < 0 || awaits_burial(member) ? NETWORK : watched_by_network(member);
 }
 
+/* A LID that nobody has leads to our own node, and the subnet then drops what is sent. */
+static uint64_t peer_of(const struct cm_id *id)
+{
+    const struct port *port = &id->device->port;
+    int card = route_card_on(self.shard, &id->path);
+
+    if (card >= 0 && (port->subnet || id->remote_node < 0))
+        return card;
+    if (!port->subnet)
+        return id->remote_node < 0 ? NETWORK : UNDECIDED + id->remote_node;
+
+    int number = subnet_port_with_lid(port->subnet, id->path.remote_lid);
+
+    return UNDECIDED + port->subnet->links[number > 0 ? number : port->switch_port].node;
+}
+
 int cm_service_connect(struct cm_id *id, const struct cm_request *request)
 {
-    int card = route_card_at(self.shard, &id->path.remote);
-    struct cm_route route = {
-        .path = id->path,
-        .guid = id->device->guid,
-        .peer = device_with_gid(&id->path.remote) ? UNDECIDED
-                : card >= 0                       ? card
-                                                  : NETWORK,
-    };
+    struct cm_route route = {.path = id->path, .guid = id->device->guid, .peer = peer_of(id)};
 
     return cm_connect(started_manager(), &route, request, &id->connection);
 }
 
+static int find_receiver(struct shard *shard, const struct wire_cm *message, unsigned node,
+                         const struct wire_gid *gid)
+{
+    return wire_cm_is_request(message)
+               ? find_holder(shard, message, node, gid)
+               : shm_block_owner(&shard->shm, message->receiver_id >> ID_RANDOM_BITS);
+}
+
 int cm_receiver_of(struct shard *shard, const struct wire_cm *message)
 {
-    struct wire_cm_ip ip;
+    return find_receiver(shard, message, shard->adapter->fabric.residence.node, NULL);
+}
 
-    if (!wire_cm_is_request(message))
-        return shm_block_owner(&shard->shm, message->receiver_id >> ID_RANDOM_BITS);
-    if (wire_cm_ip_decode(&ip, message->private_data) < 0)
-        return -ENOENT;
-    return cm_port_holder(shard, message->service, &ip.destination);
+int cm_receiver_on_subnet(struct shard *shard, const struct wire_cm *message,
+                          const struct subnet_link *link)
+{
+    struct wire_gid gid = subnet_gid(&link->adapter, 0);
+
+    return find_receiver(shard, message, link->node, &gid);
 }
 
 /* Returns whether a message from the network was for another member, which now has it. */
@@ -258,19 +302,40 @@ static bool pass_on(const struct wire_cm *message, const uint8_t *mad, const str
     return send_mad(member, wire_path_reverse(path), forwarded, sizeof(forwarded));
 }
 
+/* Makes the path on which a message came fit for the answer, and for a QP. */
+static void complete_path(const struct device *device, const struct wire_cm *message,
+                          struct wire_path *path)
+{
+    path->port = device->port.index;
+    if (path->protocol != WIRE_INFINIBAND) {
+        path->gid_index = cm_gid_index_for(device, &path->local);
+        path->hop_limit = IP_ROUTE_HOP_LIMIT;
+        return;
+    }
+
+    int gid_index = port_find_gid(&device->port, &message->receiver_gid, WIRE_INFINIBAND);
+
+    /* A request that nobody takes comes back to its sender, who rejects it in the port's name. */
+    if (gid_index >= 0 || !cm_device_at(path))
+        path->local = message->receiver_gid;
+    else
+        path->local = port_gid(&device->port, 0).gid;
+    path->gid_index = MAX(gid_index, 0);
+}
+
 static void receive(struct mad_agent *agent, const uint8_t *mad, size_t size,
                     const struct wire_path *path)
 {
     int member = path->member - 1;
     bool is_forwarded = member != NETWORK && size == FORWARDED_SIZE;
-    const struct device *device = device_with_gid(&path->local);
+    const struct device *device = cm_device_at(path);
     struct wire_cm message;
 
     (void)agent;
     /* The member may have seen a new address of the host before we did. */
     if (!device && member != NETWORK) {
         interface_follow(self.shard->adapter);
-        device = device_with_gid(&path->local);
+        device = cm_device_at(path);
     }
     /* A member with more devices than we have may name one that we lack. */
     if (!device && member != NETWORK)
@@ -285,9 +350,7 @@ static void receive(struct mad_agent *agent, const uint8_t *mad, size_t size,
     int peer = is_forwarded || member == NETWORK ? peer_behind(&message, path) : member;
     struct cm_route route = {*path, device->guid, peer};
 
-    route.path.port = device->port.index;
-    route.path.gid_index = cm_gid_index_for(device, &path->local);
-    route.path.hop_limit = IP_ROUTE_HOP_LIMIT;
+    complete_path(device, &message, &route.path);
     log_message("receives", &message);
     if (message.kind == WIRE_CM_DREQ || message.kind == WIRE_CM_DREP)
         catch_up_other_shards();
@@ -338,4 +401,5 @@ void cm_service_attach(struct shard *shard)
     shard_add_service(shard, &self.service);
     self.agent = (struct mad_agent){.management_class = WIRE_CM_CLASS, .receive = receive};
     gsi_add_agent(&shard->adapter->gsi, &self.agent);
+    cm_subnet_attach(shard);
 }

@@ -6,7 +6,7 @@
  * first shard, and finds the member of the fabric that each message is for.
  *
  * Invariants:
- *   - No two ids of a fabric hold a port on terms that clash, in whichever processes they are.
+ *   - No two ids of a node hold a port on terms that clash, in whichever processes they are.
  *   - The top bits of a communication id are a block of QP numbers, so an id leads to its member.
  *   - A notice is allocated before the step that causes it, so no event is lost for lack of memory.
  *   - When a member dies, every exchange with it ends as if it had released its ids.
@@ -37,5 +37,10 @@ void cm_service_settle(void);
 /* From the kernel's generator: a peer sees these, and must learn nothing from them. */
 uint64_t cm_service_random(void);
 
-/* The member that a message to this host is for, or -ENOENT. Any shard may ask, a card's too. */
+/*
+ * The member that a message to this node is for, or -ENOENT; and the same for a message to a port
+ * of the subnet. Any shard may ask, a card's too.
+ */
 int cm_receiver_of(struct shard *shard, const struct wire_cm *message);
+int cm_receiver_on_subnet(struct shard *shard, const struct wire_cm *message,
+                          const struct subnet_link *link);
