@@ -9,7 +9,7 @@ EXPLANATIONS = {
     "peer_has_wrong_qpn": r"its dest_qp_num is 0x42, not this QP",
     "wrong_psn": r"its rq_psn is 0, and our sq_psn 0x500",
     "stale_psn": r"its rq_psn is 0x500, and our sq_psn 0",
-    "no_grh": r"on RoCE an address needs is_global and a GID",
+    "no_grh": r"on RoCE an address needs is_global and a GID.*--link-layer infiniband",
     "peer_not_ready": r"it is still in INIT: bring it to RTR",
     "peer_in_error": r"in pid \d+: it is in ERR",
     "peer_dead": r"retries exceeded: QP \w+ was in pid \d+, which has ended",

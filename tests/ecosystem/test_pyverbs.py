@@ -47,7 +47,9 @@ def answer_for_rdma_tool(fabric):
 
 
 @pytest.mark.unsanitized
-def test_suite_passes(fabric, tmp_path):
+@pytest.mark.parametrize("mode", ["default", "infiniband"])
+def test_suite_passes(make_fabric, mode, tmp_path):
+    fabric = make_fabric(mode)
     unpack(find_suite(tmp_path), fabric.directory / "tests")
     answer_for_rdma_tool(fabric)
     report = fabric.run("/usr/bin/python3", "tests/run_tests.py", "--dev", "softhca0", "-v",

@@ -23,6 +23,7 @@ test_programs = {
   'net_peer': [ibverbs, threads],
   'read_with_events': [ibverbs],
   'refuse_direct_copy': [],
+  'unjoined_group': [ibverbs],
   'zero_copy_cases': [ibverbs, threads],
 }
 
@@ -94,6 +95,12 @@ executable(
   'reconnect',
   meson.project_source_root() / 'examples/reconnect.c',
   dependencies: [ibverbs, rdmacm, threads],
+)
+
+executable(
+  'replicas',
+  meson.project_source_root() / 'examples/cluster/replicas.c',
+  dependencies: [ibverbs, rdmacm],
 )
 
 # The tutorial's test compiles its own copy. This one is for `make lint`.

@@ -34,7 +34,8 @@ static void join_and(enum ibv_wr_opcode opcode, uint32_t length)
 
 static void send_datagram(uint32_t qkey, uint32_t room)
 {
-    open_both(IBV_QPT_UD);
+    if (a.qp->qp_type != IBV_QPT_UD)
+        open_both(IBV_QPT_UD);
     join_both();
 
     struct request request = make_request(&a, IBV_WR_SEND, 64);
@@ -94,6 +95,52 @@ MISTAKE(no_grh)
 {
     a.attr.ah_attr.is_global = 0;
     puts(strerror(join(&a, b.card)));
+}
+
+MISTAKE(wrong_lid)
+{
+    b.card.lid = 77;
+    join_and(IBV_WR_RDMA_WRITE, 8);
+}
+
+MISTAKE(lid_of_another_port)
+{
+    b.card.lid--;
+    join_and(IBV_WR_RDMA_WRITE, 8);
+}
+
+MISTAKE(peer_has_wrong_lid)
+{
+    a.card.lid = 77;
+    join_and(IBV_WR_RDMA_WRITE, 8);
+}
+
+MISTAKE(wrong_gid_with_lid)
+{
+    a.attr.ah_attr.is_global = 1;
+    wrong_gid();
+}
+
+MISTAKE(wrong_pkey)
+{
+    b.attr.pkey_index = 1;
+    REQUIRE(!move_to(&b, IBV_QPS_INIT, IBV_QP_PKEY_INDEX));
+    join_and(IBV_WR_RDMA_WRITE, 8);
+}
+
+MISTAKE(datagram_to_wrong_lid)
+{
+    open_both(IBV_QPT_UD);
+    b.card.lid = 77;
+    send_datagram(QKEY, 128);
+}
+
+MISTAKE(datagram_with_wrong_pkey)
+{
+    open_both(IBV_QPT_UD);
+    a.attr.pkey_index = 1;
+    REQUIRE(!move_to(&a, IBV_QPS_INIT, IBV_QP_PKEY_INDEX));
+    send_datagram(QKEY, 128);
 }
 
 MISTAKE(missing_attribute)
@@ -364,6 +411,13 @@ int main(int argc, char **argv)
         M(wrong_psn),
         M(stale_psn),
         M(no_grh),
+        M(wrong_lid),
+        M(lid_of_another_port),
+        M(peer_has_wrong_lid),
+        M(wrong_gid_with_lid),
+        M(wrong_pkey),
+        M(datagram_to_wrong_lid),
+        M(datagram_with_wrong_pkey),
         M(missing_attribute),
         M(peer_not_ready),
         M(peer_in_error),

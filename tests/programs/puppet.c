@@ -1,6 +1,7 @@
 /*
  * A requester that obeys the words on its input, one line of output each, and a responder in a
- * child process. `send`, `write` and `read` move 64 KiB and verify it; `atomic` adds one.
+ * child process. `send`, `write` and `read` move 64 KiB and verify it; `atomic` adds one. PEER_NODE
+ * puts the responder on another node.
  */
 #include "base/errno_names.h"
 #include "rig.h"
@@ -159,6 +160,8 @@ int main(void)
 
     line = ends[!child];
     close(ends[!!child]);
+    if (!child && getenv("PEER_NODE"))
+        setenv("SOFTHCA_NODE", getenv("PEER_NODE"), 1);
     meet();
     if (child) {
         setlinebuf(stdout);

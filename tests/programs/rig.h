@@ -26,6 +26,7 @@ struct card {
     union ibv_gid gid;
     uint32_t qpn, rkey;
     uint64_t address;
+    uint16_t lid;
 };
 
 struct end {
@@ -68,6 +69,18 @@ static inline void register_buffer(struct end *end, struct ibv_pd *pd, unsigned 
     end->card.rkey = end->mr->rkey;
 }
 
+/* On InfiniBand the address is a LID alone. */
+static inline void find_address(struct end *end)
+{
+    struct ibv_port_attr port;
+
+    REQUIRE(!ibv_query_port(end->context, 1, &port));
+    if (port.link_layer == IBV_LINK_LAYER_INFINIBAND)
+        end->attr.ah_attr.is_global = end->attr.ah_attr.grh.sgid_index = 0;
+    REQUIRE(!ibv_query_gid(end->context, 1, end->attr.ah_attr.grh.sgid_index, &end->card.gid));
+    end->card.lid = port.lid;
+}
+
 /* Leaves the QP in INIT. */
 static inline void open_end(struct end *end, enum ibv_qp_type type, bool has_srq)
 {
@@ -103,7 +116,7 @@ static inline void open_end(struct end *end, enum ibv_qp_type type, bool has_srq
     REQUIRE(!ibv_modify_qp(end->qp, &end->attr,
                            IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT |
                                (type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS)));
-    REQUIRE(!ibv_query_gid(end->context, 1, GID_INDEX, &end->card.gid));
+    find_address(end);
     register_buffer(end, end->pd, ALL_RIGHTS);
     end->card.qpn = end->qp->qp_num;
     end->card.address = (uintptr_t)end->buffer;
@@ -128,6 +141,7 @@ static inline int join(struct end *end, struct card peer)
     end->peer = peer;
     end->attr.dest_qp_num = peer.qpn;
     end->attr.ah_attr.grh.dgid = peer.gid;
+    end->attr.ah_attr.dlid = peer.lid;
     if (end->qp->qp_type == IBV_QPT_UD)
         return move_to(end, IBV_QPS_RTR, 0) ?: move_to(end, IBV_QPS_RTS, IBV_QP_SQ_PSN);
     return move_to(end, IBV_QPS_RTR,

@@ -57,6 +57,8 @@ class Fabric:
         }
         if mode == "ring":
             self.environment["SOFTHCA_LINK"] = "ring"
+        if mode == "infiniband":
+            self.environment["SOFTHCA_LINK_LAYER"] = "infiniband"
         if mode == "zero-copy" or os.environ.get("SOFTHCA_ZERO_COPY") == "1":
             self.environment["SOFTHCA_ZERO_COPY"] = "1"
         if build.sanitizer:
@@ -87,30 +89,38 @@ class Fabric:
     def softhca(self, *arguments, check=True, **spawn_arguments):
         return self.spawn("softhca", *arguments, **spawn_arguments).wait(check)
 
-    def pair(self, server, client=None, ready=None, timeout=TIMEOUT, **start_arguments):
+    def pair(self, server, client=None, ready=None, timeout=TIMEOUT, nodes=(None, None),
+             env=None, **start_arguments):
         """Runs a server and then a client to success, and returns both processes.
 
         "{port}" in an argument becomes a free TCP port. The client is by default the server's
         command and 127.0.0.1. It starts once that port is listened on, or `ready(server)` holds.
+        Each may be on a node.
         """
         port = free_port()
 
-        def start(command):
+        def start(command, node):
             words = [str(word).replace("{port}", str(port)) for word in command]
-            return self.start(*words, **start_arguments)
+            on_node = {"SOFTHCA_NODE": node} if node else {}
+            return self.start(*words, env={**(env or {}), **on_node}, **start_arguments)
 
-        first = start(server)
+        first = start(server, nodes[0])
         if ready:
             first.wait_for(lambda: ready(first))
         else:
             first.wait_for_listener(port)
-        second = start(client or [*server, "127.0.0.1"]).wait(False, timeout)
+        second = start(client or [*server, "127.0.0.1"], nodes[1]).wait(False, timeout)
         assert second.has_succeeded, f"{second}\n\nits server: {first}"
         return first.wait(timeout=timeout), second
 
-    def counters(self, device="softhca0"):
-        """The sums over all processes of the fabric, past and present, by name."""
-        return json.loads(self.softhca("counters", "--json").stdout)[device]
+    def counters(self, device="softhca0", node=None):
+        """The sums over all processes of the fabric or of a node, past and present, by name."""
+        chosen = ["--node", node] if node else []
+        return json.loads(self.softhca("counters", "--json", *chosen).stdout)[device]
+
+    def nodes(self):
+        listing = json.loads(self.softhca("ps", "--json").stdout)
+        return {node["name"]: node for node in listing["nodes"]}
 
     def close(self):
         for process in self.processes:

@@ -27,6 +27,7 @@ ANSWERS = {
     "cm/peer-killed-with-living-child": "disconnected",
     "datagram/longer-than-mtu.ud": "local length error",
     "device/every-gid-carries-traffic.*": "0; 1; 2; 3",
+    "infiniband/completion-names-the-source.ud": "LMC 0",
     "odp/capability-bits.rc": "send srq write read atomic atomic-write",
     "odp/capability-bits.uc": "send srq write",
     "odp/capability-bits.ud": "send srq",
@@ -69,12 +70,14 @@ def conform(fabric, *arguments):
     return results(fabric.start(*CONFORM, *arguments))
 
 
-def complaint(check):
+def complaint(check, lacks):
     """What is wrong with a check's result on softhca, if anything."""
     def is_among(patterns):
         return [pattern for pattern in patterns if fnmatch.fnmatch(check["name"], pattern)]
 
     if check["result"] == "skip" and is_among(host_excuses()):
+        return None
+    if check["result"] == "skip" and check["detail"] in lacks:
         return None
     if check["result"] != "pass":
         return f"{check['result']}: {check['detail']}\n    {check['rule']}"
@@ -84,17 +87,28 @@ def complaint(check):
     return None
 
 
-def assert_all_pass(checks):
-    complaints = [f"{check['name']}: {text}" for check in checks if (text := complaint(check))]
+def assert_all_pass(checks, lacks=("no InfiniBand port",)):
+    complaints = [f"{check['name']}: {text}" for check in checks
+                  if (text := complaint(check, lacks))]
     assert checks
     assert not complaints, "\n".join(complaints)
 
 
-@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize("group", [group for group in GROUPS if group != "infiniband"])
 def test_group(each_fabric, group):
     assert_all_pass(conform(each_fabric, group))
     if each_fabric.mode != "default":
         assert each_fabric.counters()["direct_bytes"] == 0
+
+
+def test_on_infiniband(make_fabric):
+    """Only an external manager makes partitions: see tests/infiniband/test_opensm.py."""
+    checks = {check["name"]: check for check in conform(make_fabric("infiniband"))}
+    for name, check in checks.items():
+        if name.startswith("device/every-gid-carries-traffic"):
+            assert check["detail"] == "0"
+            check["detail"] = "0; 1; 2; 3"
+    assert_all_pass(checks.values(), lacks=("no second partition", "no limited membership"))
 
 
 def test_with_zero_copy(make_fabric):
