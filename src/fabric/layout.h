@@ -93,6 +93,9 @@ struct node_table {
 /* An InfiniBand fabric has a struct subnet in this file. */
 #define FABRIC_SUBNET_FILE "subnet-6"
 
+/* An empty file. A manager's issm descriptor has a lock on the byte of its port of the switch. */
+#define FABRIC_MANAGERS_FILE "managers"
+
 /* Each node has a file of counters, with a record for each member, RECORD_SIZE apart. */
 #define FABRIC_RECORDS_FILE "records-6.%u"
 #define RECORD_SIZE         65536
@@ -290,9 +293,11 @@ struct greeting {
 ASSERT_SIZE(roster_entry, 16);
 ASSERT_SIZE(node, 480);
 ASSERT_SIZE(node_table, 8232 + FABRIC_MAX_NODES * 480);
-ASSERT_SIZE(subnet_port, 352);
-ASSERT_SIZE(subnet_link, 80 + 2 * 352);
-ASSERT_SIZE(subnet, 16 + (1 + SUBNET_PORTS) * 784 + WIRE_FIRST_MLID + SUBNET_GROUPS * 32);
+ASSERT_SIZE(subnet_port, 504);
+ASSERT_SIZE(subnet_link, 88 + 2 * 504);
+ASSERT_SIZE(subnet_groups, 8 + SUBNET_GROUPS * 52 + SUBNET_JOINS * 16);
+ASSERT_SIZE(subnet, 32 + (1 + SUBNET_PORTS) * 1096 + WIRE_FIRST_MLID + SUBNET_GROUPS * 32 +
+                        sizeof(struct subnet_groups));
 ASSERT_SIZE(port_counters, 296);
 ASSERT_SIZE(udp_seat, 1024);
 ASSERT_SIZE(udp_table, 32 + UDP_MAX_SEATS * 1024);

@@ -98,13 +98,7 @@ unsigned port_pkey_count(const struct port *port)
 
 int port_match_pkey(const struct port *port, uint16_t pkey)
 {
-    const uint16_t *pkeys = port_record(port)->pkeys;
-    int found = -ENOENT;
-
-    for (int index = (int)port_pkey_count(port) - 1; index >= 0; index--)
-        if (wire_pkeys_match(pkey, pkeys[index]) && (found < 0 || pkeys[index] >= pkeys[found]))
-            found = index;
-    return found;
+    return subnet_match_pkey(port_record(port), pkey);
 }
 
 int port_start_path(const struct port *port, unsigned gid_index, struct wire_path *path)
@@ -128,7 +122,11 @@ bool port_takes(const struct port *port, struct wire_path *arrival)
 {
     const struct subnet_port *record = port_record(port);
 
-    if (!subnet_port_has_lid(record, arrival->local_lid))
+    /* A directed packet has no LID, so its sender names the port by a GID that is not on the wire.
+     */
+    if (arrival->local_lid == WIRE_PERMISSIVE_LID
+            ? subnet_find_gid(record, &arrival->local) < 0
+            : !subnet_port_has_lid(record, arrival->local_lid))
         return false;
 
     int gid_index = arrival->has_grh ? subnet_find_gid(record, &arrival->local) : 0;

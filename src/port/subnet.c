@@ -33,6 +33,21 @@ int subnet_find_gid(const struct subnet_port *port, const struct wire_gid *gid)
     return -ENOENT;
 }
 
+int subnet_match_pkey(const struct subnet_port *port, uint16_t pkey)
+{
+    int found = -ENOENT;
+
+    for (int index = 0; index < SUBNET_PKEYS; index++) {
+        if (!wire_pkeys_match(pkey, port->pkeys[index]))
+            continue;
+        if (port->pkeys[index] & WIRE_FULL_MEMBER)
+            return index;
+        if (found < 0)
+            found = index;
+    }
+    return found;
+}
+
 enum physical_state subnet_physical_state(const struct subnet_link *link,
                                           const struct subnet_port *port)
 {
@@ -114,6 +129,7 @@ static void reset_port(struct subnet_port *port, uint64_t guid, uint32_t capabil
         .capabilities = capabilities,
         .downs = port->downs,
         .reregistrations = port->reregistrations,
+        .capability_changes = port->capability_changes,
         .mtu = WIRE_MAX_MTU,
         .state = PORT_DOWN,
         .pkeys = {WIRE_DEFAULT_PKEY},
@@ -132,6 +148,26 @@ static void reset_link(struct subnet *subnet, unsigned number, uint64_t guid)
         subnet_retrain(subnet, number);
 }
 
+/* IPoIB needs this group, and does not make it. The values are OpenSM's defaults. */
+static void make_broadcast_group(struct subnet *subnet)
+{
+    struct wire_member_record record = {
+        .mgid = wire_broadcast_mgid(WIRE_DEFAULT_PKEY),
+        .qkey = 0x0b1b,
+        .mlid = WIRE_FIRST_MLID,
+        .pkey = WIRE_DEFAULT_PKEY,
+        .mtu_selector = WIRE_SA_EXACTLY,
+        .mtu = wire_mtu_code(2048),
+        .rate_selector = WIRE_SA_EXACTLY,
+        .rate = WIRE_RATE_10_GBPS,
+        .lifetime_selector = WIRE_SA_EXACTLY,
+        .lifetime = SUBNET_PACKET_LIFETIME,
+        .scope = WIRE_LINK_LOCAL_SCOPE,
+    };
+
+    wire_member_record_encode(&record, subnet->groups.records[0]);
+}
+
 void subnet_start(struct subnet *subnet, bool has_external_manager)
 {
     struct subnet_port *management = &subnet->links[0].at_switch;
@@ -141,6 +177,9 @@ void subnet_start(struct subnet *subnet, bool has_external_manager)
     subnet->top_lid = 0;
     memset(subnet->routes, NO_PORT, sizeof(subnet->routes));
     memset(subnet->multicast, 0, sizeof(subnet->multicast));
+    memset(&subnet->groups, 0, sizeof(subnet->groups));
+    subnet->switch_notes = (struct subnet_switch_notes){0};
+    make_broadcast_group(subnet);
     reset_port(management, SWITCH_GUID,
                PORT_SENDS_TRAPS | PORT_HAS_SYSTEM_GUID | PORT_HAS_EXTENDED_SPEEDS |
                    (has_external_manager ? 0 : PORT_IS_MANAGER));
@@ -161,6 +200,7 @@ int subnet_plug(struct subnet *subnet, const struct subnet_link *adapter, uint64
     }
     if (vacant > 0) {
         memcpy(&subnet->links[vacant], adapter, offsetof(struct subnet_link, adapter));
+        subnet->links[vacant].revision = subnet->links[vacant].device_id = 1;
         reset_link(subnet, vacant, guid);
     }
     return vacant;
@@ -173,6 +213,9 @@ void subnet_unplug(struct subnet *subnet, unsigned number)
     reset_link(subnet, number, 0);
     for (unsigned index = 0; index < SUBNET_GROUPS; index++)
         subnet->multicast[index].words[number / 64] &= ~(1ULL << number % 64);
+    for (unsigned index = 0; index < SUBNET_JOINS; index++)
+        if (subnet->groups.joins[index].port == number)
+            subnet->groups.joins[index].state = 0;
 }
 
 void subnet_retrain(struct subnet *subnet, unsigned number)

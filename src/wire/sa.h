@@ -11,13 +11,45 @@
 #define WIRE_SA_VERSION 2
 
 /* After the common header come RMPP's, then the administrator's own, and then the records. */
+#define WIRE_SA_KEY_AT        36
+#define WIRE_SA_STRIDE_AT     44 /* from one record to the next, in units of 8 bytes */
 #define WIRE_SA_COMPONENTS_AT 48
 #define WIRE_SA_DATA_AT       56
 
 #define WIRE_PATH_RECORD_SIZE   64
 #define WIRE_MEMBER_RECORD_SIZE 52
 
-enum wire_sa_attribute { WIRE_SA_PATH = 0x35, WIRE_SA_MEMBER = 0x38 };
+enum wire_sa_attribute {
+    WIRE_SA_NODE = 0x11,
+    WIRE_SA_PORT = 0x12,
+    WIRE_SA_LANE_MAP = 0x13,
+    WIRE_SA_SWITCH = 0x14,
+    WIRE_SA_ROUTES = 0x15,
+    WIRE_SA_MULTICAST_ROUTES = 0x17,
+    WIRE_SA_MANAGER = 0x18,
+    WIRE_SA_LINK = 0x20,
+    WIRE_SA_GUIDS = 0x30,
+    WIRE_SA_SERVICE = 0x31,
+    WIRE_SA_PKEYS = 0x33,
+    WIRE_SA_PATH = 0x35,
+    WIRE_SA_ARBITRATION = 0x36,
+    WIRE_SA_MEMBER = 0x38,
+    WIRE_SA_SUBSCRIPTION = 0xf3,
+};
+
+enum wire_sa_status {
+    WIRE_SA_NO_RESOURCES = 0x100,
+    WIRE_SA_BAD_REQUEST = 0x200,
+    WIRE_SA_NO_RECORDS = 0x300,
+    WIRE_SA_TOO_MANY_RECORDS = 0x400,
+    WIRE_SA_BAD_GID = 0x500,
+    WIRE_SA_TOO_FEW_COMPONENTS = 0x600,
+};
+
+#define WIRE_LINK_LOCAL_SCOPE 2
+
+/* Codes of rates, which are not in the order of their speeds. */
+enum wire_rate { WIRE_RATE_10_GBPS = 3, WIRE_RATE_100_GBPS = 16 };
 
 enum wire_sa_selector { WIRE_SA_GREATER, WIRE_SA_LESS, WIRE_SA_EXACTLY, WIRE_SA_BEST };
 
