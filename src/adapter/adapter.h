@@ -124,6 +124,7 @@ struct adapter {
     struct watch interface;  /* for the kernel's news of addresses */
     struct gsi gsi;
     struct shard_qp management_qps[MAX_DEVICES];
+    struct management *management; /* NULL on RoCE */
 
     struct port_counters own_counters; /* of a card that is on no fabric */
     struct list node;                  /* for process.c */

@@ -72,7 +72,8 @@ static void deliver_by_path(struct shard *shard, const struct wire_packet *packe
     bool is_for_us = find_port(shard, &arrival);
 
     arrival.member = member + 1;
-    if (packet->dest_qpn == WIRE_GSI_QPN) {
+    if (packet->dest_qpn == WIRE_GSI_QPN ||
+        (!packet->dest_qpn && is_for_us && arrival.protocol == WIRE_INFINIBAND)) {
         deliver_management(shard, packet, &arrival);
         return;
     }

@@ -32,7 +32,9 @@ static const struct link_peer *destination_of(struct shard_qp *qp, const struct 
 
     if (qp->hca.type != HCA_UD || shard->adapter->config.is_card)
         return qp->flow.peer;
-    if (qp->hca.shared->qpn == WIRE_GSI_QPN)
+    if (qp->hca.shared->qpn <= WIRE_GSI_QPN && path->protocol == WIRE_INFINIBAND && !path->member)
+        peer = shm_peer_of_member(&shard->shm, shard->member.number); /* management_send() asks */
+    else if (qp->hca.shared->qpn == WIRE_GSI_QPN)
         peer = shm_peer_of_member(&shard->shm, path->member - 1);
     else if (wire_path_is_to_group(path))
         peer = shm_peer_of_member(&shard->shm, shard->member.number);

@@ -2,6 +2,7 @@
 #define HCA_USUAL /* one is defined here */
 
 #include "adapter/injection.h"
+#include "adapter/management/management.h"
 #include "adapter/xrc/xrc.h"
 #include "base/clock.h"
 #include "debug/explain.h"
@@ -257,12 +258,16 @@ static int send_datagram(struct link_flow *flow, const struct wire_path *path,
     return error == -EHOSTUNREACH ? unreachable(qp_of_flow(flow), path) : discard(shard, path);
 }
 
-/* Its path names a member, or else it is for the network. */
+/* Its path names a member. Otherwise it is for the network, or on InfiniBand for an agent. */
 int route_management_datagram(struct link_flow *flow, const struct wire_path *path,
                               const struct wire_packet *packet, const struct iovec *pieces,
                               unsigned count)
 {
     struct shard *shard = shard_of_qp(qp_of_flow(flow));
+
+    if (path->protocol == WIRE_INFINIBAND && !path->member)
+        return management_send(shard, path, packet, pieces, count);
+
     struct link *link = path->member ? &shard->shm.link : shard->network;
     int card;
     bool has_link = path->member ? !trace(shard, path, &card) : !path->port && shard->network;

@@ -1,5 +1,6 @@
 /* A shard's life, and what it does for all its links and services. */
 #include "adapter/injection.h"
+#include "adapter/management/management.h"
 #include "adapter/progress.h"
 #include "adapter/xrc/xrc.h"
 #include "link/udp/link.h"
@@ -136,7 +137,7 @@ static int open_management(struct shard *shard)
 
         route_prepare_qp(shard, qp, HCA_UD);
         qp->flow.send = route_management_datagram;
-        error = gsi_open_port(&adapter->gsi, port, &qp->hca);
+        error = gsi_open_port(&adapter->gsi, port, WIRE_GSI_QPN, &qp->hca);
     }
     return error;
 }
@@ -171,7 +172,7 @@ int shard_start(struct shard *shard, struct adapter *adapter, uint64_t seed)
     shard->hca.counters = shard->owner.counters;
     if (error || (error = numbers_claim_block(shard)) ||
         (!adapter->config.is_card && (error = start_networking(shard))) ||
-        (!shard->index && (error = injection_init(shard))))
+        (!shard->index && (error = management_start(shard) ?: injection_init(shard))))
         return error;
     return progress_start(shard);
 }
@@ -185,6 +186,7 @@ void shard_stop(struct shard *shard)
     watchdog_close(shard);
     watch_set_close(&shard->owner.watches);
     hca_destroy(&shard->hca);
+    management_stop(shard);
 }
 
 void shard_add_link(struct shard *shard, struct link *link)

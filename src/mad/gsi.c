@@ -11,6 +11,7 @@ enum { MAD_CLASS_AT = 1, BUFFER_KEY = 1 };
 struct letter {
     struct list node;
     struct wire_path path;
+    uint32_t qpn;
     size_t size;
     uint8_t bytes[];
 };
@@ -75,13 +76,13 @@ void gsi_init(struct gsi *gsi, struct hca *hca, struct port *const *ports)
     gsi->receive = (struct hca_receive){.sge_count = 1, .sges = &gsi->sge};
 }
 
-int gsi_open_port(struct gsi *gsi, unsigned port, struct hca_qp *qp)
+int gsi_open_port(struct gsi *gsi, unsigned port, uint32_t qpn, struct hca_qp *qp)
 {
     struct hca_qp_attributes attributes = {
-        .port = port, .pkey = WIRE_DEFAULT_PKEY, .qkey = WIRE_GSI_QKEY};
-    struct hca_qp_config config = {.shared = &gsi->states[port],
+        .port = port, .pkey = WIRE_DEFAULT_PKEY, .qkey = qpn ? WIRE_GSI_QKEY : 0};
+    struct hca_qp_config config = {.shared = &gsi->states[qpn][port],
                                    .type = HCA_UD,
-                                   .qpn = WIRE_GSI_QPN,
+                                   .qpn = qpn,
                                    .port_mtu = WIRE_MAX_MTU,
                                    .port = port};
     int error = hca_qp_init(gsi->hca, qp, &config);
@@ -98,7 +99,7 @@ int gsi_open_port(struct gsi *gsi, unsigned port, struct hca_qp *qp)
         error = hca_qp_modify(qp, to, &attributes, required);
     }
     qp->counters = &gsi->counters;
-    gsi->qps[port] = qp;
+    gsi->qps[qpn][port] = qp;
     hca_qp_doorbell(qp);
     return error;
 }
@@ -108,38 +109,60 @@ void gsi_add_agent(struct gsi *gsi, struct mad_agent *agent)
     list_append(&gsi->agents, &agent->node);
 }
 
-/* QP1 is in every partition that its port is in. */
+/* QP1 is in every partition that its port is in. QP0 checks no key. */
+static bool admit(struct gsi *gsi, const struct wire_packet *packet, struct wire_path *path)
+{
+    const struct port *port = gsi->ports[path->port];
+    struct hca_qp_attributes *attributes = &gsi->states[packet->dest_qpn][path->port].attributes;
+    struct wire_packet checked = *packet;
+
+    if (packet->dest_qpn) {
+        int index = port_match_pkey(port, packet->pkey);
+
+        if (index < 0)
+            return false;
+        attributes->pkey = port_record(port)->pkeys[index];
+    } else {
+        checked.pkey = attributes->pkey = WIRE_DEFAULT_PKEY;
+        checked.qkey = attributes->qkey;
+    }
+    if (port->subnet)
+        path->pkey = attributes->pkey;
+    gsi->received = 0;
+    /* QP0 must outlast a packet that is too long, as QP1 does. */
+    if (packet->dest_qpn || packet->length == WIRE_MAD_SIZE)
+        hca_receive(gsi->qps[packet->dest_qpn][path->port], &checked, path, NULL);
+    return true;
+}
+
 void gsi_receive(struct gsi *gsi, const struct wire_packet *packet, const struct wire_path *arrival)
 {
     struct wire_path copy = *arrival, *path = &copy;
     struct port_counters *counters = &gsi->hca->counters[path->port];
-    const struct port *port = gsi->ports[path->port];
-    int pkey_index = port_match_pkey(port, packet->pkey);
     uint8_t bytes[GSI_MAX_DATAGRAM];
 
-    if (pkey_index < 0) {
+    if (!admit(gsi, packet, path)) {
         counters->pkey_violations++;
         return;
     }
-    gsi->states[path->port].attributes.pkey = port_record(port)->pkeys[pkey_index];
-    if (port->subnet)
-        path->pkey = port_record(port)->pkeys[pkey_index];
-    gsi->received = 0;
-    hca_receive(gsi->qps[path->port], packet, path, NULL);
     if (!gsi->received) {
         counters->port_rcv_errors++;
         return;
     }
-    counters->cm_received_messages++;
 
     /* A copy, since an agent may cause the next datagram to be received. */
     size_t size = gsi->received - WIRE_GRH_SIZE;
 
     memcpy(bytes, gsi->buffer + WIRE_GRH_SIZE, size);
+    if (gsi->users && size == WIRE_MAD_SIZE &&
+        gsi->users->take(gsi->users, bytes, path, packet->source_qpn))
+        return;
     list_for_each (node, &gsi->agents) {
         struct mad_agent *agent = container_of(node, struct mad_agent, node);
 
-        if (size > MAD_CLASS_AT && bytes[MAD_CLASS_AT] == agent->management_class) {
+        if (packet->dest_qpn && size > MAD_CLASS_AT &&
+            bytes[MAD_CLASS_AT] == agent->management_class) {
+            counters->cm_received_messages += agent->management_class == WIRE_CM_CLASS;
             agent->receive(agent, bytes, size, path);
             return;
         }
@@ -148,20 +171,21 @@ void gsi_receive(struct gsi *gsi, const struct wire_packet *packet, const struct
 }
 
 /* A request that the link refuses has not started, so it can be taken back. */
-static bool send_now(struct gsi *gsi, const struct wire_path *path, const uint8_t *bytes,
-                     size_t size)
+static bool send_now(struct gsi *gsi, const struct wire_path *path, uint32_t qpn,
+                     const uint8_t *bytes, size_t size)
 {
+    unsigned from = MIN(qpn, WIRE_GSI_QPN);
     struct hca_send send = {
         .operation = HCA_SEND,
         .flags = HCA_SIGNALED,
         .length = size,
         .inline_data = bytes,
-        .datagram = {path, WIRE_GSI_QPN, WIRE_GSI_QKEY},
+        .datagram = {path, qpn, qpn ? WIRE_GSI_QKEY : 0},
     };
 
-    gsi->states[path->port].attributes.pkey = wire_path_pkey(path);
+    gsi->states[from][path->port].attributes.pkey = wire_path_pkey(path);
     gsi->offer = &send;
-    hca_qp_doorbell(gsi->qps[path->port]);
+    hca_qp_doorbell(gsi->qps[from][path->port]);
 
     bool is_sent = !gsi->offer;
 
@@ -199,9 +223,15 @@ static void free_tray(struct gsi *gsi, struct tray *tray)
 
 bool gsi_send(struct gsi *gsi, const struct wire_path *path, const uint8_t *bytes, size_t size)
 {
+    return gsi_send_to(gsi, path, WIRE_GSI_QPN, bytes, size);
+}
+
+bool gsi_send_to(struct gsi *gsi, const struct wire_path *path, uint32_t qpn, const uint8_t *bytes,
+                 size_t size)
+{
     struct tray *tray = tray_of(gsi, path->member);
 
-    if (!tray && send_now(gsi, path, bytes, size))
+    if (!tray && send_now(gsi, path, qpn, bytes, size))
         return true;
 
     struct letter *letter = gsi->waiting < MAX_WAITING ? malloc(sizeof(*letter) + size) : NULL;
@@ -217,6 +247,7 @@ bool gsi_send(struct gsi *gsi, const struct wire_path *path, const uint8_t *byte
         return false;
     }
     letter->path = *path;
+    letter->qpn = qpn;
     letter->size = size;
     memcpy(letter->bytes, bytes, size);
     list_append(&tray->letters, &letter->node);
@@ -230,7 +261,7 @@ static bool send_waiting(struct gsi *gsi, struct tray *tray)
     list_for_each (node, &tray->letters) {
         const struct letter *letter = container_of(node, struct letter, node);
 
-        if (!send_now(gsi, &letter->path, letter->bytes, letter->size))
+        if (!send_now(gsi, &letter->path, letter->qpn, letter->bytes, letter->size))
             return false;
         free_letter(gsi, node);
     }

@@ -5,7 +5,8 @@
  * QP1, the general services interface, is a real UD QP of the engine, one for each port. So its
  * packets pass the same checks, links, faults and capture as any other's. This file is its face: it
  * keeps one receive posted, and hands each datagram to the *agent* for its management class. The
- * connection manager (cm.h) is the protocol behind one such agent.
+ * connection manager (cm.h) is the protocol behind one such agent. On InfiniBand QP0 is another
+ * such QP, for subnet management. The agents that need no process are in agents.h.
  *
  * Every process of a fabric has a QP1 at the same addresses, so a path names the member that it
  * leads to. A datagram that finds no room waits in that member's *tray*, and holds up no other.
@@ -29,15 +30,23 @@ struct mad_agent {
                     const struct wire_path *path);
 };
 
+/* The agents that a program has registered. They see each datagram first, and say if it is theirs.
+ */
+struct gsi_users {
+    bool (*take)(struct gsi_users *users, const uint8_t mad[WIRE_MAD_SIZE],
+                 const struct wire_path *path, uint32_t source_qpn);
+};
+
 struct gsi {
     struct hca *hca;
     struct port *const *ports;
     struct list agents, trays;
-    unsigned waiting; /* in all trays */
+    struct gsi_users *users; /* or NULL */
+    unsigned waiting;        /* in all trays */
 
     struct hca_face face;
-    struct hca_qp *qps[HCA_MAX_PORTS];
-    struct hca_qp_shared states[HCA_MAX_PORTS];
+    struct hca_qp *qps[2][HCA_MAX_PORTS]; /* by their numbers */
+    struct hca_qp_shared states[2][HCA_MAX_PORTS];
     struct port_counters
         counters; /* never read: a port counts its programs' traffic without QP1's */
 
@@ -52,16 +61,22 @@ struct gsi {
 
 /* The first readies a zeroed struct gsi. The second sets up `qp`, and returns 0 or -ENOMEM. */
 void gsi_init(struct gsi *gsi, struct hca *hca, struct port *const *ports);
-int gsi_open_port(struct gsi *gsi, unsigned port, struct hca_qp *qp);
+int gsi_open_port(struct gsi *gsi, unsigned port, uint32_t qpn, struct hca_qp *qp);
 
 void gsi_add_agent(struct gsi *gsi, struct mad_agent *agent);
 
-/* Takes a packet for QP1 of `path->port`. On InfiniBand an agent finds the port's P_Key that it
- * matched in its path. */
+/*
+ * Takes a packet for QP0 or QP1 of `path->port`. On InfiniBand an agent finds the port's P_Key that
+ * it matched in its path.
+ */
 void gsi_receive(struct gsi *gsi, const struct wire_packet *packet, const struct wire_path *path);
 
 /* Returns false if the datagram has had to wait. The owner must then call gsi_advance() soon. */
 bool gsi_send(struct gsi *gsi, const struct wire_path *path, const uint8_t *bytes, size_t size);
+
+/* The same to any QP. What is for a QP0 leaves from ours. */
+bool gsi_send_to(struct gsi *gsi, const struct wire_path *path, uint32_t qpn, const uint8_t *bytes,
+                 size_t size);
 
 /* Sends what waits. Returns when to call again, or TIME_NEVER. */
 uint64_t gsi_advance(struct gsi *gsi, uint64_t now);
