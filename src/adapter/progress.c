@@ -19,6 +19,10 @@ uint64_t progress_advance(struct shard *shard, uint64_t now)
     bool must_retry = shard->owner.retry_at <= now;
     uint64_t deadline = TIME_NEVER, next;
 
+    if (unlikely(shard->has_subnet_news)) {
+        shard->has_subnet_news = false;
+        adapter_follow_subnet(shard->adapter);
+    }
     if (must_retry)
         shard->owner.retry_at = TIME_NEVER;
     list_for_each (node, &shard->links)
@@ -42,6 +46,8 @@ uint64_t progress_advance(struct shard *shard, uint64_t now)
         deadline = next;
     progress_flush_network(shard);
     shard->owner.deadline_changed = false;
+    if (unlikely(shard->has_subnet_news))
+        deadline = now;
     next = hca_advance(&shard->hca, now);
     return MIN(MIN(deadline, next), shard->owner.retry_at);
 }

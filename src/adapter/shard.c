@@ -31,7 +31,9 @@ static void answer_knock(struct shard *shard)
     if (shard->index)
         return;
     faults_catch_up(shard);
-    adapter_follow_subnet(shard->adapter);
+    /* Following takes in callers, and the link is in the midst of doing that. */
+    shard->has_subnet_news = true;
+    shard_deadline_changed(shard);
 }
 
 static void notified(struct link_owner *owner, const struct greeting *greeting)

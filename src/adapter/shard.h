@@ -126,6 +126,7 @@ struct shard {
      */
     bool is_inherited;
 
+    bool has_subnet_news;
     struct member member;
     struct random random; /* seeded by the kernel */
     uint32_t home_block;  /* the first block that it held */

@@ -18,6 +18,7 @@ KNOWN_SKIPS = re.compile("|".join([
     "access flags (258|514) is not",  # regions for the FLUSH operation
     "[Ii]mport",
     "[Hh]uge pages",
+    "is InfiniBand , skip RoCE test",
 ]))
 
 

@@ -108,7 +108,8 @@ def test_on_infiniband(make_fabric):
         if name.startswith("device/every-gid-carries-traffic"):
             assert check["detail"] == "0"
             check["detail"] = "0; 1; 2; 3"
-    assert_all_pass(checks.values(), lacks=("no second partition", "no limited membership"))
+    assert_all_pass(checks.values(),
+                    lacks=("no RoCE port", "no second partition", "no limited membership"))
 
 
 def test_with_zero_copy(make_fabric):
