@@ -415,6 +415,11 @@ struct device *process_devices(unsigned *count)
     return devices;
 }
 
+const struct residence *process_residence(void)
+{
+    return &home;
+}
+
 const struct device *device_with_gid(const struct wire_gid *gid)
 {
     if (!process_devices(NULL))

@@ -30,6 +30,9 @@ struct device {
 /* As many as the settings ask for. NULL with errno on failure. Safe from any thread. */
 struct device *process_devices(unsigned *count);
 
+/* Once there are devices. Its table is NULL unless they depend on the fabric. */
+const struct residence *process_residence(void);
+
 bool device_is_on_network(const struct device *device);
 
 /* The index in `port.gids` of an IP address, or -ENOENT. */

@@ -1,4 +1,5 @@
 /* What a device and its port say about themselves. */
+#include "adapter/management/management.h"
 #include "base/clock.h"
 #include "node/identity.h"
 #include "verbs/context.h"
@@ -126,6 +127,10 @@ static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port
 {
     const struct port *ours = port_of(context);
     const struct subnet_port *record = port_record(ours);
+
+    if (record->capabilities & PORT_IS_MANAGER)
+        manager_marks_check(process_residence());
+
     struct ibv_port_attr all = {
         .state = (enum ibv_port_state)port_state(ours),
         .max_mtu = IBV_MTU_4096,
