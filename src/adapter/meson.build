@@ -23,6 +23,7 @@ adapter = static_library(
     'management/claims.c',
     'management/routing.c',
     'management/service.c',
+    'management/users.c',
     'moves.c',
     'multicast.c',
     'numbers.c',

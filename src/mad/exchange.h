@@ -24,6 +24,7 @@ struct mad_message {
     uint64_t timeout; /* for each try; 0 if no response is expected */
     uint32_t retries;
     uint8_t receipt[MAD_RECEIPT_SIZE]; /* the sender's own, for when the message comes back */
+    uint8_t agent;                     /* the owner's, to tell its exchanges apart */
     bool has_timed_out;
 
     uint64_t deadline;

@@ -10,8 +10,8 @@
 #include "base/descriptor.h"
 #include "base/log.h"
 #include "base/portable.h"
+#include "preload/devices.h"
 #include "preload/preload.h"
-#include "preload/rdma_cm.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -51,7 +51,7 @@ EXPORT int close(int fd)
 {
     if (fd < 0 || !must_take_care())
         return next_close()(fd);
-    rdma_cm_close_range(fd, fd);
+    devices_close_range(fd, fd);
     descriptors_lock();
     descriptors_forget_exposed(fd, fd);
 
@@ -72,7 +72,7 @@ static int close_around_ours(unsigned first, unsigned last, int flags,
 {
     int result = 0;
 
-    rdma_cm_close_range(first, last);
+    devices_close_range(first, last);
     descriptors_lock();
     for (unsigned from = first; result == 0 && from <= last;) {
         int kept = descriptor_first_kept(from, last);
@@ -129,7 +129,7 @@ static void note_replaced(int fd)
 static int replace_with_care(int from, int to, int flags)
 {
     if (fcntl(from, F_GETFD) >= 0 && !(flags & ~O_CLOEXEC))
-        rdma_cm_close_range(to, to);
+        devices_close_range(to, to);
     descriptors_lock();
 
     bool is_kept = descriptor_first_kept(to, to) >= 0;

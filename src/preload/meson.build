@@ -1,5 +1,6 @@
 preload_sources = files(
   'closing.c',
+  'devices.c',
   'heap_calls.c',
   'mapping_calls.c',
   'names.c',
@@ -8,9 +9,11 @@ preload_sources = files(
   'rdma_cm.c',
   'reading.c',
   'tree.c',
+  'umad.c',
   'view.c',
   'view_counters.c',
   'view_pci.c',
+  'view_port.c',
 )
 
 # They must end in a tail call, which any instrumentation would prevent.

@@ -6,8 +6,8 @@
 #undef _TIME_BITS
 
 #include "base/descriptor.h"
+#include "preload/devices.h"
 #include "preload/preload.h"
-#include "preload/rdma_cm.h"
 #include "preload/view.h"
 #include "preload/view_counters.h"
 
@@ -28,14 +28,14 @@
     return failure
 
 /*
- * Refreshes a counter's file. A relative path may lead to one, so only the last part is compared.
+ * Refreshes a live file. A relative path may lead to one, so only the last part is compared.
  */
 static int opened(int fd, const char *path, int flags)
 {
-    if (fd < 0 || (flags & (O_ACCMODE | O_PATH)) != O_RDONLY || !view_names_counter(path))
+    if (fd < 0 || (flags & (O_ACCMODE | O_PATH)) != O_RDONLY || !view_names_live_file(path))
         return fd;
 
-    int error = view_refresh_counter(fd);
+    int error = view_refresh(fd);
 
     if (!is_shortage(-error))
         return fd;
@@ -45,9 +45,8 @@ static int opened(int fd, const char *path, int flags)
 
 static FILE *opened_stream(FILE *stream, const char *path, const char *mode)
 {
-    int error = stream && *mode == 'r' && view_names_counter(path)
-                    ? view_refresh_counter(fileno(stream))
-                    : 0;
+    int error =
+        stream && *mode == 'r' && view_names_live_file(path) ? view_refresh(fileno(stream)) : 0;
 
     if (!is_shortage(-error))
         return stream;
@@ -79,8 +78,9 @@ static FILE *opened_stream(FILE *stream, const char *path, const char *mode)
     int name parameters                                                                            \
     {                                                                                              \
         read_mode;                                                                                 \
-        if (unlikely(view_is_rdma_cm(path)) && !(flags & (O_PATH | O_DIRECTORY)))                  \
-            return rdma_cm_open(flags);                                                            \
+        int fd;                                                                                    \
+        if (unlikely(device_opens(path, flags, &fd)))                                              \
+            return fd;                                                                             \
         LOCATE_OR_RETURN(path, -1);                                                                \
         return opened(next_##name()(__VA_ARGS__), path, flags);                                    \
     }

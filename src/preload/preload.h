@@ -4,7 +4,7 @@
  * for everything that does not concern the adapter.
  *
  *   paths.c, reading.c, view*.c   the devices' files in /sys and /dev
- *   rdma_cm.c                     the descriptors of /dev/infiniband/rdma_cm
+ *   devices.c, rdma_cm.c, umad.c  the descriptors of /dev/infiniband/rdma_cm, umadN and issmN
  *   closing.c                     keeps the library's own descriptors open
  *   mapping_calls.c, heap_calls.c keep registered pages for their regions
  *   process.c                     fork handlers, scheduling and mlockall()
@@ -16,7 +16,7 @@
  *   - Until the program uses RDMA, a stand-in starts no adapter and no thread.
  *   - A call that does not concern the adapter has libc's result and libc's errno.
  *
- * This folder has no lock of its own, not even for the view. rdma_cm.c takes the first shard's
+ * This folder has no lock of its own, not even for the view. devices.c takes the first shard's
  * lock, and closing.c the descriptors' lock. The memory calls leave locking to memory/changes.h.
  * The library's own calls of libc pass through the stand-ins too, perhaps with those locks held.
  */

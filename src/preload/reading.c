@@ -1,6 +1,6 @@
 /*
- * Stand-ins for the calls that read a file from its start, so that the view's counters are fresh.
- * Any other descriptor costs them one load.
+ * Stand-ins for the calls that read a file from its start, so that the view's live files are
+ * fresh. read() also serves the devices. Any other descriptor costs them a few loads.
  */
 
 /* These would rename the very functions that are defined here. */
@@ -8,6 +8,7 @@
 #undef _FORTIFY_SOURCE
 #undef _TIME_BITS
 
+#include "preload/devices.h"
 #include "preload/preload.h"
 #include "preload/view_counters.h"
 
@@ -40,8 +41,22 @@ static int descriptor_of(FILE *stream)
     NEXT(name)                                                                                     \
     type name parameters                                                                           \
     {                                                                                              \
-        if (unlikely(view_may_be_counter(fd)) && (starts_over))                                    \
-            view_refresh_counter(fd);                                                              \
+        if (unlikely(view_may_be_live(fd)) && (starts_over))                                       \
+            view_refresh(fd);                                                                      \
+        return next_##name()(__VA_ARGS__);                                                         \
+    }
+
+#define FORWARD_READ(name, parameters, fits, ...)                                                  \
+    EXPORT ssize_t name parameters;                                                                \
+    NEXT(name)                                                                                     \
+    ssize_t name parameters                                                                        \
+    {                                                                                              \
+        ssize_t result;                                                                            \
+                                                                                                   \
+        if (unlikely((fits) && device_reads(fd, out, length, &result)))                            \
+            return result;                                                                         \
+        if (unlikely(view_may_be_live(fd)) && is_at_start(fd))                                     \
+            view_refresh(fd);                                                                      \
         return next_##name()(__VA_ARGS__);                                                         \
     }
 
@@ -58,11 +73,11 @@ static int descriptor_of(FILE *stream)
 
 /* NOLINTBEGIN(readability-redundant-declaration): libc's headers declare only some of them */
 
-FORWARD(ssize_t, read, (int fd, void *out, size_t length), fd, is_at_start(fd), fd, out, length)
+FORWARD_READ(read, (int fd, void *out, size_t length), true, fd, out, length)
 FORWARD(ssize_t, readv, (int fd, const struct iovec *pieces, int count), fd, is_at_start(fd), fd,
         pieces, count)
 
-/* stdio's reads bypass our stand-ins, so a stream's counter is refreshed when it seeks to 0. */
+/* stdio's reads bypass our stand-ins, so a stream's file is refreshed when it seeks to 0. */
 FORWARD(void, rewind, (FILE * stream), descriptor_of(stream), true, stream)
 FORWARD(int, fseek, (FILE * stream, long at, int whence), descriptor_of(stream),
         at == 0 && whence == SEEK_SET, stream, at, whence)
@@ -72,8 +87,8 @@ FORWARD_WITH_SIZE()
 FORWARD_WITH_SIZE(64)
 FORWARD(ssize_t, preadv64v2, (int fd, const struct iovec *pieces, int count, off64_t at, int flags),
         fd, at == 0, fd, pieces, count, at, flags)
-FORWARD(ssize_t, __read_chk, (int fd, void *out, size_t length, size_t room), fd, is_at_start(fd),
-        fd, out, length, room)
+FORWARD_READ(__read_chk, (int fd, void *out, size_t length, size_t room), length <= room, fd, out,
+             length, room)
 FORWARD(ssize_t, __pread_chk, (int fd, void *out, size_t length, off_t at, size_t room), fd,
         at == 0, fd, out, length, at, room)
 FORWARD(ssize_t, __pread64_chk, (int fd, void *out, size_t length, off64_t at, size_t room), fd,

@@ -10,23 +10,22 @@
 #include "preload/tree.h"
 #include "preload/view_counters.h"
 #include "preload/view_pci.h"
-#include "wire/packet.h"
+#include "preload/view_port.h"
 
 #include <infiniband/verbs.h>
+#include <rdma/ib_user_mad.h>
 #include <rdma/ib_user_verbs.h>
 #include <rdma/rdma_user_cm.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-/* The character devices are links to /dev/null, so these are its numbers. */
 #define NODE_TARGET "/dev/null"
-#define NODE_MAJOR  "1"
-#define NODE_MINOR  "3"
 
 /* A space stands for the end of a component, and a dollar for the end of the path. */
 static const char *const covered[] = {
     "/dev/infiniband ",
     "/sys/class/infiniband ",
+    "/sys/class/infiniband_mad ",
     "/sys/class/infiniband_verbs ",
     "/sys/class/misc/rdma_cm ",
     "/sys/class/pci_bus/" PCI_BUS " ",
@@ -79,76 +78,35 @@ bool view_covers(const char *path)
     return false;
 }
 
-bool view_is_rdma_cm(const char *path)
+const char *view_device_name(const char *path)
 {
-    const char *rest = is_null(path) ? NULL : match(path, "/dev/infiniband/rdma_cm");
-
-    return rest && !*rest;
-}
-
-/* Groups of four digits, as sysfs writes GUIDs and GIDs. */
-static void hex_file(struct tree *tree, const char *name, const void *bytes, size_t size)
-{
-    char text[sizeof(struct wire_gid) / 2 * 5 + 1] = "";
-
-    for (size_t i = 0; i < size / 2; i++)
-        snprintf(text + 5 * i, sizeof(text) - 5 * i, ":%04x",
-                 load_be16((const uint8_t *)bytes + 2 * i));
-    tree_file(tree, name, "%s", text + 1);
-}
-
-static void describe_gid(struct tree *tree, const char *port, const struct device *device,
-                         unsigned index)
-{
-    const struct port_gid *entry = &device->port.gids[index];
-    char name[12];
-
-    snprintf(name, sizeof(name), "%u", index);
-    tree_enter(tree, "%s/gids", port);
-    hex_file(tree, name, &entry->gid, sizeof(entry->gid));
-    if (wire_gid_is_zero(&entry->gid))
-        return;
-    tree_enter(tree, "%s/gid_attrs/types", port);
-    tree_file(tree, name, entry->protocol == WIRE_ROCE_V1 ? "IB/RoCE v1" : "RoCE v2");
-    tree_enter(tree, "%s/gid_attrs/ndevs", port);
-    tree_file(tree, name, "%s", device->interface);
+    return is_null(path) ? NULL : match(path, "/dev/infiniband/");
 }
 
 static void describe_port(struct tree *tree, const char *function, const struct device *device)
 {
-    bool is_up = device->port.is_up;
     char port[128];
 
     snprintf(port, sizeof(port), "sys/%s/infiniband/%s/ports/%d", function, device->name,
              DEVICE_PORT);
-    tree_enter(tree, "%s", port);
-    tree_file(tree, "state", is_up ? "4: ACTIVE" : "1: DOWN");
-    tree_file(tree, "phys_state", is_up ? "5: LinkUp" : "3: Disabled");
-    tree_file(tree, "link_layer", "Ethernet");
-    tree_file(tree, "rate", "%d Gb/sec (4X EDR)", IDENTITY_GBPS);
-    tree_file(tree, "cap_mask", "0x%08x", identity_port_capabilities(&device->port));
-    tree_file(tree, "lid", "0x0");
-    tree_file(tree, "lid_mask_count", "0");
-    tree_file(tree, "sm_lid", "0x0");
-    tree_file(tree, "sm_sl", "0");
+    view_describe_port(tree, port, device);
     view_describe_counters(tree, port);
-    tree_enter(tree, "%s/pkeys", port);
-    tree_file(tree, "0", "%#x", WIRE_DEFAULT_PKEY);
-    for (unsigned index = 0; index < DEVICE_GIDS; index++)
-        describe_gid(tree, port, device, index);
 }
 
 static void describe_adapter(struct tree *tree, const char *function, const struct device *device)
 {
+    const struct port *port = &device->port;
     uint8_t guid[sizeof(device->guid)];
+    char text[VIEW_TEXT_SIZE];
 
     store_be64(guid, device->guid);
     tree_enter(tree, "sys/%s/infiniband/%s", function, device->name);
     tree_link(tree, "device", "../../../%s", strrchr(function, '/') + 1);
-    hex_file(tree, "node_guid", guid, sizeof(guid));
-    hex_file(tree, "sys_image_guid", guid, sizeof(guid));
+    tree_file(tree, "node_guid", "%s", view_format_hex(guid, sizeof(guid), text));
+    tree_file(tree, "sys_image_guid", "%s", text);
     tree_file(tree, "node_type", "%d: CA", IBV_NODE_CA);
-    tree_file(tree, "node_desc", "%s", device->name);
+    tree_file(tree, "node_desc", "%.*s", SUBNET_TEXT_SIZE,
+              port->subnet ? port->subnet->links[port->switch_port].description : device->name);
     tree_file(tree, "fw_ver", IDENTITY_FIRMWARE);
     tree_file(tree, "hw_rev", "%#x", IDENTITY_HARDWARE);
     tree_file(tree, "hca_type", IDENTITY_BOARD);
@@ -159,23 +117,38 @@ static void describe_adapter(struct tree *tree, const char *function, const stru
     tree_link(tree, device->name, "../../%s/infiniband/%s", function, device->name);
 }
 
-static void describe_uverbs(struct tree *tree, const char *function, const struct device *device)
+/* Ends in the device's own directory. */
+static void describe_character_device(struct tree *tree, const char *function,
+                                      const struct device *device, const char *class,
+                                      const char *prefix)
 {
     char name[16];
 
-    snprintf(name, sizeof(name), "uverbs%u", device->port.index);
-    tree_enter(tree, "sys/%s/infiniband_verbs/%s", function, name);
-    tree_link(tree, "device", "../../../%s", strrchr(function, '/') + 1);
-    tree_file(tree, "ibdev", "%s", device->name);
-    tree_file(tree, "abi_version", "1");
-    tree_file(tree, "dev", NODE_MAJOR ":" NODE_MINOR);
-    tree_file(tree, "uevent", "MAJOR=" NODE_MAJOR "\nMINOR=" NODE_MINOR "\nDEVNAME=infiniband/%s",
-              name);
-    tree_link(tree, "subsystem", "../../../../../class/infiniband_verbs");
-    tree_enter(tree, "sys/class/infiniband_verbs");
-    tree_link(tree, name, "../../%s/infiniband_verbs/%s", function, name);
+    snprintf(name, sizeof(name), "%s%u", prefix, device->port.index);
+    tree_enter(tree, "sys/class/%s", class);
+    tree_link(tree, name, "../../%s/%s/%s", function, class, name);
     tree_enter(tree, "dev/infiniband");
     tree_link(tree, name, NODE_TARGET);
+    tree_enter(tree, "sys/%s/%s/%s", function, class, name);
+    tree_link(tree, "device", "../../../%s", strrchr(function, '/') + 1);
+    tree_file(tree, "ibdev", "%s", device->name);
+    tree_file(tree, "dev", "%d:%d", VIEW_NODE_MAJOR, VIEW_NODE_MINOR);
+    tree_file(tree, "uevent", "MAJOR=%d\nMINOR=%d\nDEVNAME=infiniband/%s", VIEW_NODE_MAJOR,
+              VIEW_NODE_MINOR, name);
+    tree_link(tree, "subsystem", "../../../../../class/%s", class);
+}
+
+static void describe_character_devices(struct tree *tree, const char *function,
+                                       const struct device *device)
+{
+    static const char *const for_management[] = {"umad", "issm"};
+
+    describe_character_device(tree, function, device, "infiniband_verbs", "uverbs");
+    tree_file(tree, "abi_version", "1");
+    for (size_t i = 0; device->port.subnet && i < ARRAY_SIZE(for_management); i++) {
+        describe_character_device(tree, function, device, "infiniband_mad", for_management[i]);
+        tree_file(tree, "port", "%d", DEVICE_PORT);
+    }
 }
 
 static void describe(struct tree *tree, const struct device *devices, unsigned count)
@@ -187,6 +160,10 @@ static void describe(struct tree *tree, const struct device *devices, unsigned c
     tree_file(tree, "uevent", "DEVNAME=infiniband/rdma_cm\nDEVMODE=0666");
     tree_enter(tree, "sys/class/infiniband_verbs");
     tree_file(tree, "abi_version", "%d", IB_USER_VERBS_ABI_VERSION);
+    if (devices->port.subnet) {
+        tree_enter(tree, "sys/class/infiniband_mad");
+        tree_file(tree, "abi_version", "%d", IB_USER_MAD_ABI_VERSION);
+    }
     view_describe_bus(tree);
     for (unsigned i = 0; i < count; i++) {
         char function[48];
@@ -195,7 +172,7 @@ static void describe(struct tree *tree, const struct device *devices, unsigned c
         view_describe_function(tree, function, &devices[i]);
         describe_adapter(tree, function, &devices[i]);
         describe_port(tree, function, &devices[i]);
-        describe_uverbs(tree, function, &devices[i]);
+        describe_character_devices(tree, function, &devices[i]);
     }
 }
 
@@ -205,7 +182,7 @@ static uint64_t state_of(const struct device *devices, unsigned count)
     uint64_t state[] = {hash_bytes(devices->port.gids, DEVICE_GIDS * sizeof(struct port_gid)),
                         devices->interface_index, 0};
 
-    for (unsigned i = 0; i < count; i++)
+    for (unsigned i = 0; i < count && !devices->port.subnet; i++)
         state[2] |= (uint64_t)devices[i].port.is_up << i;
     return hash_numbers(state, ARRAY_SIZE(state));
 }

@@ -8,9 +8,14 @@
 
 #include <limits.h>
 
+/* The character devices are links to /dev/null, so these are its numbers. */
+enum { VIEW_NODE_MAJOR = 1, VIEW_NODE_MINOR = 3 };
+
 /* Whether a path, which may be NULL, is in those parts. Makes no call, and needs no set-up. */
 bool view_covers(const char *path);
-bool view_is_rdma_cm(const char *path);
+
+/* Likewise: what follows /dev/infiniband/ in a path, or NULL. */
+const char *view_device_name(const char *path);
 
 /*
  * Where a covered path really is; the path itself if there can be no view. Keeps errno, unless a

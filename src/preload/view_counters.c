@@ -4,6 +4,7 @@
 #include "base/file_growth.h"
 #include "fabric/fabric.h"
 #include "preload/view_pci.h"
+#include "preload/view_port.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -66,7 +67,7 @@ static const struct counter_file {
     /* clang-format on */
 };
 
-_Atomic uint64_t view_counter_marks[VIEW_MARKS / 64];
+_Atomic uint64_t view_live_marks[VIEW_MARKS / 64];
 
 void view_describe_counters(struct tree *tree, const char *port)
 {
@@ -86,19 +87,19 @@ static const struct counter_file *file_named(const char *path)
     return NULL;
 }
 
-bool view_names_counter(const char *path)
+bool view_names_live_file(const char *path)
 {
-    return file_named(path);
+    return file_named(path) || view_names_port_file(path);
 }
 
-static void mark(int fd, bool is_counter)
+static void mark(int fd, bool is_live)
 {
     unsigned index = MIN((unsigned)fd, VIEW_MARKS - 1);
 
-    if (is_counter)
-        view_counter_marks[index / 64] |= 1ULL << index % 64;
+    if (is_live)
+        view_live_marks[index / 64] |= 1ULL << index % 64;
     else if (index < VIEW_MARKS - 1)
-        view_counter_marks[index / 64] &= ~(1ULL << index % 64);
+        view_live_marks[index / 64] &= ~(1ULL << index % 64);
 }
 
 static uint64_t counter_at(const struct port_counters *counters, int offset)
@@ -115,7 +116,7 @@ static unsigned long long value_of(const struct counter_file *file,
     return (whole - MIN(whole, part)) / file->unit;
 }
 
-/* The file is this reader's alone, as sysfs's buffer is. Its name tells which counter it holds. */
+/* The file is this reader's alone, as sysfs's buffer is. Its name tells which it stands for. */
 static int write_afresh(const char *path, const char *text)
 {
     ssize_t length = strlen(text);
@@ -145,8 +146,10 @@ static int replace(int fd, int fresh)
     return error;
 }
 
-/* Which counter a descriptor shows, or NULL. Sets `path` to that file's place in /sys. */
-static const struct counter_file *identify(int fd, char path[PATH_MAX])
+enum origin { NOT_LIVE, IN_TREE, IN_MEMORY };
+
+/* What a descriptor has. Sets `path` to that file's place in /sys. */
+static enum origin identify(int fd, char path[PATH_MAX])
 {
     char link[32];
 
@@ -159,39 +162,58 @@ static const struct counter_file *identify(int fd, char path[PATH_MAX])
     const char *start = strstr(path, FUNCTION_PREFIX) ?: "";
 
     length = (ssize_t)strcspn(start, " "); /* " (deleted)" may follow */
+
+    enum origin origin = start[length] ? IN_MEMORY : IN_TREE;
+
     memmove(path, start, length);
     path[length] = '\0';
 
-    const struct counter_file *file = file_named(path);
+    bool is_live = view_names_live_file(path);
 
-    mark(fd, file);
-    return file;
+    mark(fd, is_live);
+    return is_live ? origin : NOT_LIVE;
+}
+
+/* Leaves the text empty if the descriptor is good as it is. */
+static int read_now(const char *path, enum origin origin, char text[VIEW_TEXT_SIZE])
+{
+    const struct counter_file *file = file_named(path);
+    unsigned long index = strtoul(path + strlen(FUNCTION_PREFIX), NULL, 16) % MAX_DEVICES;
+    struct port_counters totals[COUNTER_SLOTS];
+    char in_tree[VIEW_TEXT_SIZE];
+
+    if (file) {
+        int error = fabric_read_counters(process_settings(), totals);
+
+        snprintf(text, VIEW_TEXT_SIZE, "%llu", value_of(file, &totals[index]));
+        return error;
+    }
+
+    const struct device *devices = process_devices(NULL);
+
+    /* libibumad reads every P_Key many times over, and nearly all are blank. */
+    if (!devices || !view_read_port_file(&devices[index], path, text, in_tree) ||
+        (origin == IN_TREE && strcmp(text, in_tree) == 0))
+        *text = '\0';
+    return 0;
 }
 
 static OUT_OF_LINE int refresh(int fd)
 {
-    char path[PATH_MAX], text[32];
-    struct port_counters totals[COUNTER_SLOTS];
-    const struct counter_file *file = identify(fd, path);
+    char path[PATH_MAX], text[VIEW_TEXT_SIZE + 1] = "";
+    enum origin origin = identify(fd, path);
+    int error = origin && process_settings() ? read_now(path, origin, text) : 0;
 
-    if (!file || !process_settings())
-        return 0;
-
-    int error = fabric_read_counters(process_settings(), totals);
-
-    if (error)
+    if (error || !*text)
         return error;
-
-    unsigned long device = strtoul(path + strlen(FUNCTION_PREFIX), NULL, 16) % MAX_DEVICES;
-
-    snprintf(text, sizeof(text), "%llu\n", value_of(file, &totals[device]));
+    memcpy(text + strlen(text), "\n", sizeof("\n"));
 
     int fresh = write_afresh(path, text);
 
     return fresh < 0 ? fresh : replace(fd, fresh);
 }
 
-int view_refresh_counter(int fd)
+int view_refresh(int fd)
 {
     int saved_errno = errno, cancel_state;
     bool growth = file_growth_begin();
@@ -206,12 +228,12 @@ int view_refresh_counter(int fd)
     return error;
 }
 
-bool view_stat_counter(int fd, struct stat *status)
+bool view_stat_live_file(int fd, struct stat *status)
 {
     char path[PATH_MAX];
     int saved_errno = errno;
-    bool is_counter = identify(fd, path) && stat(path, status) == 0;
+    bool is_live = identify(fd, path) && stat(path, status) == 0;
 
     errno = saved_errno;
-    return is_counter;
+    return is_live;
 }

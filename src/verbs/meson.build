@@ -1,5 +1,6 @@
 verbs_rdma_cm_sources = files('rdma_cm_answers.c', 'rdma_cm_commands.c')
-verbs_sources = verbs_rdma_cm_sources + files(
+verbs_umad_sources = files('umad.c')
+verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'advice.c',
   'ah.c',
   'async.c',
