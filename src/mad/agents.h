@@ -23,6 +23,7 @@ struct agent_call {
     uint64_t now;
     bool ignores_key; /* a driver may ask its own card so */
 
+    void *owner;
     void (*read_counters)(const struct agent_call *call, const struct subnet_link *link,
                           struct port_counters *counters);
     bool (*is_alive)(const struct agent_call *call, uint64_t life);

@@ -86,7 +86,8 @@ void tallies_reset(const struct agent_call *call, uint32_t number, unsigned mask
 {
     uint64_t totals[PORT_TALLIES];
 
-    read_totals(call, number, totals);
+    if (mask)
+        read_totals(call, number, totals);
     for (unsigned i = 0; i < PORT_TALLIES; i++)
         if (mask >> i & 1)
             agent_port(call, number)->notes.baselines[i] = totals[i];

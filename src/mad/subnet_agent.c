@@ -9,7 +9,8 @@ enum {
     PORTS_IN_MASK = 16,
     HIGHEST_PRIORITY = 15,
     MASTER = 3,
-    HIDES_KEY = 1, /* levels of protection */
+    MANAGER_KEY = 1, /* the usual SM_Key: a manager ignores one that has another */
+    HIDES_KEY = 1,   /* levels of protection */
     NEEDS_KEY_TO_READ = 2,
 };
 
@@ -72,7 +73,7 @@ static uint16_t set_switch(struct agent_call *call, uint32_t modifier, const uin
     (void)modifier;
     if (info.top_lid >= WIRE_FIRST_MLID)
         return WIRE_MAD_BAD_VALUE;
-    call->has_news = subnet->top_lid != info.top_lid;
+    call->has_news = subnet->top_lid != info.top_lid || info.has_port_state_change;
     subnet->top_lid = info.top_lid;
     subnet->switch_notes.lifetime = info.lifetime;
     memcpy(subnet->switch_notes.default_ports, info.default_ports, sizeof(info.default_ports));
@@ -211,8 +212,10 @@ static uint16_t set_groups(struct agent_call *call, uint32_t modifier, const uin
 /* The internal manager outranks any other, so one that starts beside it stands by. */
 static uint16_t get_manager(const struct agent_call *call, uint32_t modifier, uint8_t *data)
 {
-    struct wire_manager_info info = {
-        .guid = agent_port(call, 0)->guids[0], .priority = HIGHEST_PRIORITY, .state = MASTER};
+    struct wire_manager_info info = {.guid = agent_port(call, 0)->guids[0],
+                                     .key = MANAGER_KEY,
+                                     .priority = HIGHEST_PRIORITY,
+                                     .state = MASTER};
 
     (void)modifier;
     if (call->subnet->has_external_manager)

@@ -72,8 +72,8 @@ int issm_open(unsigned index, int flags)
     if (fd < 0)
         return fail_minus_one(-fd);
     if (!port->subnet->has_external_manager)
-        log_line("the fabric %s manages itself, so this manager can only stand by; to put it in "
-                 "charge, start the fabric's programs with --sm external",
+        log_line("the fabric %s manages itself, and needs no other subnet manager; to put this "
+                 "one in charge, start the fabric's programs with --sm external",
                  process_residence()->path);
     errno = saved_errno;
     return fd;

@@ -69,10 +69,8 @@ static const struct wire_field switch_fields[] = {
 };
 
 static const struct wire_field manager_fields[] = {
-    MANAGER(guid, 0, 0, 64),
-    MANAGER(activity, 16, 0, 32),
-    MANAGER(priority, 20, 0, 4),
-    MANAGER(state, 20, 4, 4),
+    MANAGER(guid, 0, 0, 64),     MANAGER(key, 8, 0, 64),   MANAGER(activity, 16, 0, 32),
+    MANAGER(priority, 20, 0, 4), MANAGER(state, 20, 4, 4),
 };
 
 void wire_directed_route_encode(const struct wire_directed_route *route, uint8_t *mad)

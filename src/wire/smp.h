@@ -62,7 +62,7 @@ struct wire_switch_info {
 };
 
 struct wire_manager_info {
-    uint64_t guid;
+    uint64_t guid, key;
     uint32_t activity;
     uint8_t priority, state;
 };

@@ -30,7 +30,9 @@ struct management {
     struct mad_exchange administrator;
 
     /* What the managers on our ports have been told. */
-    uint32_t trapped_clears[MAX_DEVICES];
+    struct link_news {
+        uint32_t changes, clears;
+    } trapped_links[MAX_DEVICES];
     uint32_t trapped_capabilities[1 + SUBNET_PORTS];
     uint32_t trap_count;
 

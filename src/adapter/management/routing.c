@@ -20,7 +20,6 @@ struct journey {
 
 struct execution {
     struct agent_call call;
-    struct shard *shard;
     bool is_locked;
 };
 
@@ -34,14 +33,13 @@ static void read_counters(const struct agent_call *call, const struct subnet_lin
 {
     struct port_counters totals[COUNTER_SLOTS] = {0};
 
-    fabric_add_counters(residence_of(container_of(call, struct execution, call)->shard)->path,
-                        link->node, totals);
+    fabric_add_counters(residence_of(call->owner)->path, link->node, totals);
     *counters = totals[link->slot % COUNTER_SLOTS];
 }
 
 static bool is_alive(const struct agent_call *call, uint64_t life)
 {
-    const struct shard *shard = container_of(call, struct execution, call)->shard;
+    const struct shard *shard = call->owner;
 
     return fabric_owner(shard->member.fabric, CLAIM_ROSTER, life, life) >= 0;
 }
@@ -57,9 +55,9 @@ static struct execution begin(struct shard *shard, const struct wire_mad_header 
                                            .requester = requester,
                                            .life = shard->member.life,
                                            .now = clock_now(),
+                                           .owner = shard,
                                            .read_counters = read_counters,
                                            .is_alive = is_alive},
-                                  .shard = shard,
                                   .is_locked = agent_may_write(request)};
 
     if (is_administered ? request->attribute == WIRE_SA_PORT
@@ -73,9 +71,9 @@ static struct execution begin(struct shard *shard, const struct wire_mad_header 
 static void finish(const struct execution *execution)
 {
     if (execution->call.has_news)
-        residence_announce(residence_of(execution->shard));
+        residence_announce(residence_of(execution->call.owner));
     else if (execution->is_locked)
-        residence_unlock(residence_of(execution->shard));
+        residence_unlock(residence_of(execution->call.owner));
 }
 
 static bool ask_port(struct execution *execution, uint8_t mad[WIRE_MAD_SIZE])
@@ -320,8 +318,9 @@ static int dispatch(struct journey *journey)
         return journey->to ? pass_to(journey, card) : lose(journey);
     if (journey->path.member)
         return pass_to(journey, journey->path.member - 1);
-    if (journey->header.method == WIRE_MAD_TRAP_REPRESS && is_for_port_agent(&journey->header))
-        return 0;
+    if (journey->header.method == WIRE_MAD_TRAP_REPRESS &&
+        !(journey->header.transaction >> TRANSACTION_AGENT_SHIFT))
+        return 0; /* it is for one of our own traps */
     if (wire_mad_is_response(&journey->header)) {
         int member =
             card >= 0 ? card : (int)(journey->header.transaction >> TRANSACTION_MEMBER_SHIFT) - 1;

@@ -101,7 +101,7 @@ static bool send_trap(struct management *management, const struct port *port, un
                                      .management_class = WIRE_SUBNET_CLASS,
                                      .class_version = WIRE_SMP_VERSION,
                                      .method = WIRE_MAD_TRAP,
-                                     .transaction = ++management->trap_count,
+                                     .transaction = management->trap_count + 1,
                                      .attribute = WIRE_SMP_NOTICE};
     uint8_t mad[WIRE_MAD_SIZE] = {0};
     unsigned target;
@@ -109,6 +109,7 @@ static bool send_trap(struct management *management, const struct port *port, un
     if (!issuer->lid || subnet_trace(port->subnet, end, &to.path, PORT_INIT, &target) ||
         target != port->switch_port)
         return false;
+    management->trap_count++;
     wire_mad_header_encode(&header, mad);
     wire_notice_encode(trap, end ? WIRE_NODE_ADAPTER : WIRE_NODE_SWITCH, issuer->lid,
                        issuer->capabilities, mad + WIRE_SMP_DATA_AT);
@@ -130,15 +131,16 @@ static uint32_t capability_stamp(const struct subnet *subnet, unsigned end)
     return subnet_end(subnet, end)->capabilities ^ subnet_end(subnet, end)->capability_changes << 2;
 }
 
-/* The switch reports a change of its links once, until the manager has cleared the last. */
+/* After a trap of the switch, its next waits until the manager has cleared PortStateChange. */
 static void send_traps(struct management *management, const struct port *port)
 {
     const struct subnet *subnet = port->subnet;
-    uint32_t clears = subnet->state_change_clears + 1;
+    struct link_news now = {subnet->link_changes, subnet->state_change_clears + 1};
+    struct link_news *trapped = &management->trapped_links[port->index];
 
-    if (subnet->has_port_state_change && management->trapped_clears[port->index] != clears &&
+    if (trapped->changes != now.changes && trapped->clears != now.clears &&
         send_trap(management, port, 0, WIRE_TRAP_LINK_STATE))
-        management->trapped_clears[port->index] = clears;
+        *trapped = now;
     for (unsigned end = 1; end <= SUBNET_PORTS; end++)
         if (end != port->switch_port &&
             management->trapped_capabilities[end] != capability_stamp(subnet, end))
@@ -196,6 +198,8 @@ int management_start(struct shard *shard)
     mad_exchange_init(&management->administrator);
     list_init(&management->answers);
     note_capabilities(management, adapter->fabric.residence.subnet);
+    for (unsigned index = 0; index < MAX_DEVICES; index++)
+        management->trapped_links[index].changes = adapter->fabric.residence.subnet->link_changes;
     shard_add_service(shard, &management->service);
 
     /* Others must be able to tell that we live, since our joins of groups lapse with us. */
