@@ -1,9 +1,10 @@
-fuzz_shared = files('driver.c', 'fuzz.c', 'guest.c', 'mutator.c')
+fuzz_shared = files('driver.c', 'fuzz.c', 'guest.c', 'lone_adapter.c', 'mutator.c')
 fuzz_targets = [
   'bridge',
   'cm',
   'fault_rules',
   'firmware',
+  'management',
   'packets',
   'rdma_cm',
   'vfio_user',
@@ -28,7 +29,7 @@ endif
 # Only the product's branches guide the search.
 harness = {'c_args': '-fno-sanitize=fuzzer-no-link', 'include_directories': src}
 fuzz_library = static_library('fuzz', fuzz_shared, kwargs: harness)
-rdma_cm_commands = static_library('rdma_cm_commands', verbs_rdma_cm_sources, kwargs: layer)
+devices = static_library('devices', verbs_rdma_cm_sources + verbs_umad_sources, kwargs: layer)
 
 fuzzers = []
 foreach name : fuzz_targets
@@ -41,7 +42,7 @@ foreach name : fuzz_targets
       '-Wl,--undefined=LLVMFuzzerCustomMutator',
       '-Wl,--wrap=clock_now',
     ],
-    link_with: [fuzz_library, rdma_cm_commands, card],
+    link_with: [fuzz_library, devices, card],
     kwargs: harness,
   )
 endforeach

@@ -1,8 +1,6 @@
-/*
- * Commands to the rdma_cm device, and forged datagrams to its ids. The adapter is a real one, alone
- * in a fabric of its own and off the network. Its thread is locked out, and its clock is ours.
- */
+/* Commands to the rdma_cm device, and forged datagrams to its ids. */
 #include "fuzz.h"
+#include "lone_adapter.h"
 
 #include "adapter/adapter.h"
 #include "adapter/cm/service.h"
@@ -12,7 +10,6 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -71,7 +68,6 @@ static struct {
     uint32_t event;
 } run;
 
-static char fabric[PATH_MAX];
 static struct shard *shard;
 static struct cm_channel channels[CHANNELS];
 
@@ -92,10 +88,7 @@ static uint32_t word_at(const uint8_t *bytes)
 static uint64_t settle(void)
 {
     cm_service_settle();
-    do
-        shard_flush(shard);
-    while (shard_receive(shard));
-    return shard_settle(shard, fuzz_clock);
+    return lone_adapter_settle();
 }
 
 static void learn(uint32_t command, const uint8_t *response)
@@ -187,57 +180,16 @@ static void forge_datagram(struct input *input)
     gsi_receive(&shard->adapter->gsi,
                 &(struct wire_packet){.opcode = WIRE_UD | WIRE_SEND_ONLY,
                                       .pkey = WIRE_DEFAULT_PKEY,
+                                      .dest_qpn = WIRE_GSI_QPN,
                                       .qkey = WIRE_GSI_QKEY,
                                       .payload = mad,
                                       .length = sizeof(mad)},
                 &path);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)
-{
-    (void)status;
-    (void)type;
-    (void)place;
-    return remove(path);
-}
-
-static void remove_fabric(void)
-{
-    nftw(fabric, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
-    shard_leave(shard);
-}
-
-/* A member reaches itself as it does any peer, and only its thread can answer the greeting. */
-static void meet_self(void)
-{
-    const struct shm_peer *self = shm_peer_of_member(&shard->shm, shard->member.number);
-
-    for (int waited = 0; self && !self->base.tables; waited++) {
-        REQUIRE(waited < 30000);
-        shard_leave(shard);
-        usleep(1000);
-        shard_enter(shard);
-    }
-}
-
-static void ignore_change(struct adapter *adapter, const struct port *port, enum port_event event)
-{
-    (void)adapter, (void)port, (void)event;
-}
-
 void target_prepare(void)
 {
-    static const struct adapter_face face = {.port_event = ignore_change};
-
-    for (const struct setting *setting = setting_table; setting->option; setting++)
-        unsetenv(setting->variable);
-    snprintf(fabric, sizeof(fabric), "%s/softhca-fuzz-XXXXXX", getenv("TMPDIR") ?: "/tmp");
-    REQUIRE(mkdtemp(fabric) && setenv("SOFTHCA_FABRIC", fabric, 1) == 0);
-    REQUIRE(setenv("SOFTHCA_DEVICES", "2", 1) == 0);
-    shard = process_open_shard(&face);
-    REQUIRE(shard && !shard->network);
-    atexit(remove_fabric);
-    meet_self();
+    shard = lone_adapter_start("roce");
     cm_service_attach(shard);
     for (int i = 0; i < CHANNELS; i++)
         REQUIRE(cm_channel_init(&channels[i], O_NONBLOCK) == 0);
