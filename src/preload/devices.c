@@ -160,13 +160,11 @@ static int index_in(const char *name, const char *prefix)
     return -ENOENT;
 }
 
-bool device_opens(const char *path, int flags, int *fd)
+/* Out of line, since other paths may be opened by a signal handler with little stack. */
+static OUT_OF_LINE bool open_by_name(const char *name, int flags, int *fd)
 {
-    const char *name = flags & (O_PATH | O_DIRECTORY) ? NULL : view_device_name(path);
     int index;
 
-    if (likely(!name))
-        return false;
     if (strcmp(name, "rdma_cm") == 0)
         *fd = open_device(&rdma_cm_device, 0, flags);
     else if ((index = index_in(name, "umad")) >= 0)
@@ -176,6 +174,13 @@ bool device_opens(const char *path, int flags, int *fd)
     else
         return false;
     return true;
+}
+
+bool device_opens(const char *path, int flags, int *fd)
+{
+    const char *name = flags & (O_PATH | O_DIRECTORY) ? NULL : view_device_name(path);
+
+    return unlikely(name) && open_by_name(name, flags, fd);
 }
 
 static int find_queue(const struct device_call *call, int fd, struct event_queue **queue)

@@ -32,7 +32,8 @@
  */
 static int opened(int fd, const char *path, int flags)
 {
-    if (fd < 0 || (flags & (O_ACCMODE | O_PATH)) != O_RDONLY || !view_names_live_file(path))
+    if (fd < 0 || (flags & (O_ACCMODE | O_PATH | O_DIRECTORY)) != O_RDONLY ||
+        !view_names_live_file(path))
         return fd;
 
     int error = view_refresh(fd);
