@@ -187,11 +187,7 @@ static void read_greetings(struct watch *watch)
         part_from(shm_link_of(peer), peer->base.member);
         return;
     }
-    /*
-     * It only knocked, and waits for our hang-up: see fabric/rule_file.h. The owner may look for
-     * callers meanwhile, and must not find this one again.
-     */
-    relist(peer, NULL);
+    /* It only knocked, and waits for our hang-up: see fabric/rule_file.h. */
     upcalls_of(peer)->notified(peer->base.link->owner, NULL);
     free_peer(peer);
 }
@@ -360,9 +356,8 @@ void shm_accept_callers(struct shm_link *link)
     unsigned calls = atomic_load(&fabric_of(link)->residence.table->calls);
     int saved_errno = errno, cancel_state;
 
-    if (calls == link->calls_seen || link->is_accepting)
+    if (calls == link->calls_seen)
         return;
-    link->is_accepting = true;
     link->calls_seen = calls;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     do {
@@ -370,7 +365,6 @@ void shm_accept_callers(struct shm_link *link)
         list_for_each (node, &link->strangers)
             read_greetings(&shm_peer_at(node)->socket);
     } while (!link->listener_rests_until && accept_one(link));
-    link->is_accepting = false;
     pthread_setcancelstate(cancel_state, NULL);
     errno = saved_errno;
 }

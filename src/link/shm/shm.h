@@ -90,7 +90,6 @@ struct shm_link {
     int spare_descriptor;          /* given up to turn a caller away, when there is no other */
     uint64_t listener_rests_until; /* it ran out of descriptors; otherwise 0 */
     unsigned calls_seen; /* the fabric's count of connections, when we last took up all ours */
-    bool is_accepting;   /* the answer to a knock must not free the strangers that we walk */
     uint64_t congested_since, congested_until, congestion_delay; /* see shm_is_congested() */
     struct random random;
 
