@@ -97,7 +97,9 @@ CHECK(every_gid_carries_traffic, PAIR | RC | UD,
     struct ibv_gid_entry entry;
 
     for (int index = 0; index < 4; index++) {
-        if (ibv_query_gid_ex(dev.context, target->port, index, &entry, 0))
+        /* On InfiniBand, Linux lists an unused entry as the subnet's prefix without a GUID. */
+        if (ibv_query_gid_ex(dev.context, target->port, index, &entry, 0) ||
+            !entry.gid.global.interface_id)
             continue;
 
         struct end *end = OPEN();

@@ -299,6 +299,8 @@ CHECK(connect_by_gid, PAIR,
     ON (B) {
         struct cm_event request = expect_cm_event(channel, RDMA_CM_EVENT_CONNECT_REQUEST, 0);
 
+        /* Linux's cma_format_hdr() writes its version over the first byte. */
+        fill(request.data, 1, 7);
         expect_private_data(&request, 92, 7);
         EXPECT_EQ(rdma_get_peer_addr(request.event.id)->sa_family, AF_IB);
         OPEN(.id = request.event.id);
