@@ -272,6 +272,15 @@ static void close_link(struct link *link)
     free(bridge_of(link));
 }
 
+int bridge_join_cards(struct shard *shard)
+{
+    shard->member.fabric->residence.table->has_had_card = true;
+
+    int token = shard->shm.link.ops->join(&shard->shm.link, &shm_all_cards);
+
+    return MIN(token, 0);
+}
+
 int bridge_open(struct shard *shard, struct link **link)
 {
     static const struct link_ops ops = {.send_frame = send_frame,
@@ -282,13 +291,12 @@ int bridge_open(struct shard *shard, struct link **link)
 
     if (!process_devices(NULL))
         return -errno;
-    shard->member.fabric->residence.table->has_had_card = true;
 
-    int token = shard->shm.link.ops->join(&shard->shm.link, &shm_all_cards);
-    struct bridge *bridge = token < 0 ? NULL : calloc(1, sizeof(*bridge));
+    int error = bridge_join_cards(shard);
+    struct bridge *bridge = error ? NULL : calloc(1, sizeof(*bridge));
 
     if (!bridge)
-        return token < 0 ? token : -ENOMEM;
+        return error ?: -ENOMEM;
     bridge->link = (struct link){.ops = &ops, .owner = &shard->owner};
     bridge->shard = shard;
     bridge_cm_init(&bridge->cm, shard, take_packet);

@@ -1,6 +1,6 @@
 /*
- * The link by which a card sits on a fabric. A card sends and takes frames, and a process packets,
- * so the bridge turns one into the other:
+ * The link by which a card sits on a RoCE fabric. A card sends and takes frames, and a process
+ * packets, so the bridge turns one into the other:
  *
  *   - RoCE for an address of the host, or for a group, goes on as a packet. Its QP number leads to
  *     the process; for QP1, the connection manager's port or id does (bridge_cm.h).
@@ -13,6 +13,9 @@
 #pragma once
 
 #include "adapter/adapter.h"
+
+/* Lets the fabric know that the shard is a card's. Returns 0 or a negative errno. */
+int bridge_join_cards(struct shard *shard);
 
 /* For a card's shard that is on a fabric. Returns 0 or a negative errno. */
 int bridge_open(struct shard *shard, struct link **link);

@@ -5,6 +5,7 @@ adapter = static_library(
     'arrival.c',
     'bridge.c',
     'bridge_cm.c',
+    'bridge_subnet.c',
     'calls.c',
     'cm/address.c',
     'cm/channel.c',

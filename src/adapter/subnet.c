@@ -32,6 +32,8 @@ void shard_qp_follow_subnet(struct shard_qp *qp)
     if (path->protocol != WIRE_INFINIBAND || qp->hca.type == HCA_UD)
         return;
     port_start_path(port, path->gid_index, path);
+    if (shard_of_qp(qp)->adapter->config.is_card) /* its QPs have no flows */
+        return;
     if (path->local_lid == former_lid && !qp->flow.peer == !!port_trace(port, path, &to))
         return;
     hca_qp_finish_delegated(&qp->hca);

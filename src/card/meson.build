@@ -12,6 +12,8 @@ card = static_library(
     'mlx4/hcr.c',
     'mlx4/icm.c',
     'mlx4/identity.c',
+    'mlx4/infiniband.c',
+    'mlx4/infiniband_port.c',
     'mlx4/model.c',
     'mlx4/mpt.c',
     'mlx4/pci.c',

@@ -1,7 +1,6 @@
-/* softhca pci: a ConnectX-3 for a QEMU guest. */
+/* softhca pci: a ConnectX for a QEMU guest. */
 #include "cli/cli.h"
 
-#include "adapter/bridge.h"
 #include "adapter/faults.h"
 #include "base/random.h"
 #include "card/mlx4/card.h"
@@ -19,11 +18,13 @@
 
 static const char help[] =
     "Usage: softhca pci --socket PATH [OPTION...]\n"
-    "Serve a ConnectX-3 to a QEMU guest (10.1 or later) over vfio-user, until interrupted.\n"
+    "Serve a ConnectX to a QEMU guest (10.1 or later) over vfio-user, until interrupted.\n"
     "\n"
     "  --socket PATH   where QEMU connects\n"
     "  --model NAME    connectx-3 (the default), or connectx, the first generation\n"
     "  --fabric NAME   plug the port into a fabric, with its programs and other cards\n"
+    "  --link-layer roce|infiniband    the fabric's; the port is Ethernet or InfiniBand (roce)\n"
+    "  --node NAME, --sm internal|external   as for 'softhca run'\n"
     "  --cable PATH    plug the port into another 'softhca pci' that is given the same PATH\n"
     "  --tap NAME      plug the port into an existing tap\n"
     "  --mac ADDRESS   the port's MAC address (default: one made from the socket's path)\n"
@@ -65,13 +66,23 @@ static void take_setting(const char *name, char *value)
 static struct options parse_options(int argc, char **argv)
 {
     static const struct option known[] = {
-        {"socket", required_argument, NULL, 's'}, {"fabric", required_argument, NULL, 'f'},
-        {"cable", required_argument, NULL, 'c'},  {"tap", required_argument, NULL, 't'},
-        {"mac", required_argument, NULL, 'm'},    {"log", required_argument, NULL, 'l'},
-        {"pcap", required_argument, NULL, 'l'},   {"fault", required_argument, NULL, 'l'},
-        {"seed", required_argument, NULL, 'l'},   {"time-scale", required_argument, NULL, 'l'},
-        {"strict", no_argument, NULL, 'l'},       {"model", required_argument, NULL, 'o'},
-        {"help", no_argument, NULL, 'h'},         {0},
+        {"socket", required_argument, NULL, 's'},
+        {"fabric", required_argument, NULL, 'f'},
+        {"cable", required_argument, NULL, 'c'},
+        {"tap", required_argument, NULL, 't'},
+        {"mac", required_argument, NULL, 'm'},
+        {"log", required_argument, NULL, 'l'},
+        {"pcap", required_argument, NULL, 'l'},
+        {"fault", required_argument, NULL, 'l'},
+        {"seed", required_argument, NULL, 'l'},
+        {"time-scale", required_argument, NULL, 'l'},
+        {"strict", no_argument, NULL, 'l'},
+        {"link-layer", required_argument, NULL, 'l'},
+        {"node", required_argument, NULL, 'l'},
+        {"sm", required_argument, NULL, 'l'},
+        {"model", required_argument, NULL, 'o'},
+        {"help", no_argument, NULL, 'h'},
+        {0},
     };
     struct options options = {.model = models};
 
@@ -181,7 +192,7 @@ static int plug_and_serve(struct card *card, const struct options *options)
 {
     struct link_owner *owner = &card->shard->owner;
     struct link *link;
-    int error = options->has_fabric ? bridge_open(card->shard, &link)
+    int error = options->has_fabric ? card_open_bridge(card, &link)
                 : options->cable    ? ether_open_cable(owner, options->cable, &link)
                 : options->tap      ? ether_open_tap(owner, options->tap, &link)
                                     : ether_open_nothing(owner, &link);
@@ -223,6 +234,10 @@ int pci_main(int argc, char **argv)
 
     load_settings(&settings);
     log_level = settings.log;
+    if (settings.link_layer == LAYER_INFINIBAND && !options.has_fabric)
+        die(EXIT_USAGE, "an InfiniBand port needs --fabric NAME, which has the switch");
+    if (*settings.node && !options.has_fabric)
+        die(EXIT_USAGE, "--node needs --fabric NAME");
     choose_mac(&options, mac);
     if (*settings.faults)
         check_card_rules(settings.faults);

@@ -59,3 +59,27 @@ size_t wire_infiniband_encode(const struct wire_path *path, const struct wire_pa
     store_le16(bytes + size, variant_crc(bytes, size));
     return size + WIRE_VCRC_SIZE;
 }
+
+int wire_infiniband_decode(const uint8_t *bytes, size_t size, struct wire_path *path,
+                           struct wire_packet *packet)
+{
+    unsigned next = size < WIRE_LRH_SIZE ? 0 : bytes[1] & 3;
+    size_t start = WIRE_LRH_SIZE + (next == NEXT_IS_GRH ? WIRE_GRH_SIZE : 0);
+    const uint8_t *grh = bytes + WIRE_LRH_SIZE;
+
+    if (next < NEXT_IS_BTH || size < start + WIRE_ICRC_SIZE ||
+        (load_be16(bytes + 4) & 0x7ffU) * 4 != size)
+        return -EBADMSG;
+    *path = (struct wire_path){.protocol = WIRE_INFINIBAND, .service_level = bytes[1] >> 4};
+    path->remote_lid = load_be16(bytes + 2);
+    path->local_lid = load_be16(bytes + 6);
+    path->has_grh = next == NEXT_IS_GRH;
+    if (path->has_grh) {
+        path->traffic_class = load_be32(grh) >> 20;
+        path->flow_label = load_be32(grh) & 0xfffff;
+        path->hop_limit = grh[7];
+        memcpy(&path->local, grh + 8, sizeof(path->local));
+        memcpy(&path->remote, grh + 24, sizeof(path->remote));
+    }
+    return wire_decode(packet, bytes + start, size - start - WIRE_ICRC_SIZE);
+}

@@ -14,3 +14,10 @@
 size_t wire_infiniband_encode(const struct wire_path *path, const struct wire_packet *packet,
                               const struct iovec *pieces, unsigned piece_count,
                               uint8_t bytes[WIRE_MAX_INFINIBAND_SIZE]);
+
+/*
+ * Reads a packet up to the end of its ICRC, which is not checked, and the path on which it leaves.
+ * Returns 0 or -EBADMSG.
+ */
+int wire_infiniband_decode(const uint8_t *bytes, size_t size, struct wire_path *path,
+                           struct wire_packet *packet);

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import struct
-import subprocess
 import time
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from scapy.layers.inet import IP, UDP
 from scapy.layers.inet6 import ICMPv6ND_NA, ICMPv6ND_NS, ICMPv6NDOptDstLLAddr, IPv6
 from scapy.layers.l2 import ARP, Dot1Q, Ether
 
+from card_peer import SIZE, Program, pattern
 from machines import gid_of, lone_machine
 from network import Unavailable
 from pci_driver import (
@@ -24,7 +24,7 @@ from processes import wait_until
 
 HOST, HOST_MAC, EVERYBODY = "192.0.2.1", "02:00:00:00:00:01", "ff:ff:ff:ff:ff:ff"
 GROUP, GROUP_MAC = "239.1.2.3", "01:00:5e:01:02:03"
-SIZE, GRH, QKEY, GSI_QKEY, ANY_QP = 1 << 16, 40, 0x1111, 0x80010000, 0xffffff
+GRH, QKEY, GSI_QKEY, ANY_QP = 40, 0x1111, 0x80010000, 0xffffff
 RAW, FETCH_ADD, ERR = SIGNALED | SOLICITED, 0x12, 6
 FLUSHED, REMOTE_ACCESS, NO_ANSWER = 0x05, 0x13, 0x15
 REQ, REJ, REP, RTU, DREQ, DREP, SIDR_REQ, SIDR_REP = 0x10, *range(0x12, 0x19)
@@ -37,10 +37,6 @@ def gid(address):
 
 def octets(mac):
     return bytes.fromhex(mac.replace(":", ""))
-
-
-def pattern(seed, size=SIZE):
-    return bytes((i % 251 + seed) % 256 for i in range(size))
 
 
 class Card(Driver):
@@ -78,29 +74,6 @@ class Card(Driver):
     def send_datagram(self, qp, address, mac, qpn, data):
         qp.post(SEND, datagram(gid(address), octets(mac), qpn, QKEY) +
                 pointer(self.put(self.buffer, data), len(data)))
-
-
-class Program:
-    """A running tests/programs/card_peer."""
-
-    def __init__(self, machine, kind, **arguments):
-        self.process = machine.start("card_peer", kind, stdin=subprocess.PIPE, **arguments)
-        self.lines = 0
-        self.qpn, self.buffer, self.key = map(int, self.answer().split())
-
-    def answer(self):
-        self.lines += 1
-        self.process.wait_for(lambda: self.process.stdout.count("\n") >= self.lines)
-        return self.process.stdout.splitlines()[self.lines - 1]
-
-    def do(self, *lines):
-        """Returns the answer to the last line."""
-        self.process.popen.stdin.write("".join(f"{line}\n" for line in lines).encode())
-        self.process.popen.stdin.flush()
-        return [self.answer() for _ in lines][-1]
-
-    def contents(self, size=SIZE):
-        return bytes.fromhex(self.do(f"show {size}"))
 
 
 class Connection:

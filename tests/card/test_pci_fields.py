@@ -5,9 +5,9 @@ import pytest
 from scapy.layers.l2 import Ether
 
 from pci_driver import (
-    A0_STEERING, BAR0, CONFIG, EQ, GID, ICM_MTTS, KEY, MAC, MEMORY, MLX, NOP, PAGE, PD, PROFILE,
-    READ, RESET, SEND, SIGNALED, SOLICITED, UD, WRITE, Cq, Eq, Qp, datagram, inline, layout, mtt_of,
-    pointer, remote)
+    A0_STEERING, BAR0, CONFIG, EQ, GID, ICM_MPTS, ICM_MTTS, KEY, MAC, MEMORY, MLX, NOP, PAGE, PD,
+    PROFILE, READ, RESET, SEND, SIGNALED, SOLICITED, UD, WRITE, Cq, Eq, Qp, datagram, inline,
+    layout, mtt_of, pointer, remote)
 
 REGION, PHYSICAL = 0x7d00, 0x200
 OTHER_MAC, GROUP_MAC = MAC[:5] + b"\7", bytes.fromhex("01005e000001")
@@ -82,6 +82,32 @@ def test_a_region_may_say_where_its_first_byte_is(driver):
         0x101, (16, "QQ", 0, 8), (40, "IQ", 1 << 23, mtt_of(page)), (60, "I", 100)))
     qp.post(WRITE, remote(2, 0x10100) + inline(b"here"))
     assert qp.cq.syndrome() == 0 and driver.get(page + 102, 4) == b"here"
+
+
+def test_an_empty_region_is_mapped_by_editing_its_entry(driver):
+    """As OFED's FMRs are. A mapping may last until SYNC_TPT."""
+    (qp, peer), entry = driver.connected_pair(), driver.icm + ICM_MPTS + 0x101 * 64
+    pages = [driver.put(driver.allocate(), b"page %d" % number) for number in range(3)]
+    driver.command("SW2HW_MPT", 0x101, given=region(0x101))
+
+    def map_page(number):
+        index = 0x101 + 0x400 * (number + 1)
+        driver.put(entry, region(index, (16, "QQ", 0, 6), (44, "Q", mtt_of(pages[number])))[:64])
+        return index << 8
+
+    buffer = peer.post_receive()
+    qp.post(SEND, pointer(0, 6, map_page(0)))
+    assert qp.cq.syndrome() == 0 and driver.get(buffer, 6) == b"page 0"
+    driver.put(peer.address + 1024 + 16, pointer(0, 6, map_page(1)))
+    driver.put(peer.record, struct.pack(">I", 2))
+    qp.post(SEND, inline(b"sent"))
+    assert qp.cq.syndrome() == 0 and driver.get(pages[1], 6) == b"sent 1"
+    qp.post(READ, remote(0, key := map_page(2)) + pointer(buffer, 6))
+    assert qp.cq.syndrome() == 0 and driver.get(buffer, 6) == b"page 2"
+    driver.put(entry, b"\xf0")
+    driver.command("SYNC_TPT")
+    qp.post(READ, remote(0, key) + pointer(buffer, 6))
+    assert qp.cq.syndrome() == 0x13
 
 
 def test_queues_start_at_their_page_offsets(driver):

@@ -5,6 +5,7 @@
  * input, and answers with one line:
  *
  *   connect GID QPN ADDRESS KEY         takes the QP to RTS; for UD, says where datagrams go
+ *   lid LID                             before `connect` or `attach`, on InfiniBand
  *   attach GID                          joins a multicast group
  *   fill SEED                           writes a pattern into the buffer
  *   show LENGTH                         prints the start of the buffer in hexadecimal
@@ -19,6 +20,7 @@
 
 static struct end end;
 static struct ibv_ah *ah;
+static uint16_t other_lid;
 
 static const char *next_word(void)
 {
@@ -43,7 +45,7 @@ static union ibv_gid next_gid(void)
 
 static void connect_qp(void)
 {
-    struct card peer = {.gid = next_gid()};
+    struct card peer = {.gid = next_gid(), .lid = other_lid};
 
     peer.qpn = next_number();
     peer.address = next_number();
@@ -71,10 +73,12 @@ static void obey(const char *word)
 {
     if (strcmp(word, "connect") == 0) {
         connect_qp();
+    } else if (strcmp(word, "lid") == 0) {
+        other_lid = next_number();
     } else if (strcmp(word, "attach") == 0) {
         union ibv_gid group = next_gid();
 
-        REQUIRE(!ibv_attach_mcast(end.qp, &group, 0));
+        REQUIRE(!ibv_attach_mcast(end.qp, &group, other_lid));
     } else if (strcmp(word, "fill") == 0) {
         for (size_t i = 0, seed = next_number(); i < BUFFER_SIZE; i++)
             end.buffer[i] = i % 251 + seed;

@@ -25,12 +25,13 @@ A0_STEERING = [(0xd8, "B", 0)]
 
 OPCODES = dict(
     QUERY_DEV_CAP=0x3, QUERY_FW=0x4, INIT_HCA=0x7, CLOSE_HCA=0x8, INIT_PORT=0x9, SET_PORT=0xc,
-    SW2HW_MPT=0xd, QUERY_MPT=0xe, WRITE_MTT=0x11, READ_MCG=0x25,
+    SW2HW_MPT=0xd, QUERY_MPT=0xe, WRITE_MTT=0x11, READ_MCG=0x25, SYNC_TPT=0x2f,
     HW2SW_MPT=0xf, MAP_EQ=0x12, SW2HW_EQ=0x13, HW2SW_EQ=0x14, SW2HW_CQ=0x16,
     HW2SW_CQ=0x17, RST2INIT=0x19, INIT2RTR=0x1a, RTR2RTS=0x1b, TO_ERR=0x1e, TO_RST=0x21,
     QUERY_QP=0x22, WRITE_MCG=0x26, MGID_HASH=0x27, NOP=0x31, SW2HW_SRQ=0x35, SET_VLAN_FLTR=0x47,
     SET_MCAST_FLTR=0x48, RUN_FW=0xff6, UNMAP_ICM=0xff9, MAP_ICM=0xffa, MAP_ICM_AUX=0xffc,
-    SET_ICM_SIZE=0xffd, MAP_FA=0xfff, CONF_SPECIAL_QP=0x23)
+    SET_ICM_SIZE=0xffd, MAP_FA=0xfff, CONF_SPECIAL_QP=0x23, MAD_IFC=0x24, QUERY_PORT=0x43,
+    CLOSE_PORT=0xa, SET_NODE=0x5a)
 
 
 def layout(*fields):
@@ -156,7 +157,16 @@ class Driver(Machine):
         return address
 
     def start(self, msix=True, roce_version=2, mac=MAC, gid=GID, profile=()):
-        """`profile` has more fields for INIT_HCA."""
+        self.open(msix, profile)
+        self.command("SET_PORT", 0x201, 1, layout((0, "H6s", 0x8000, mac)))
+        self.command("SET_PORT", 0xd01 if roce_version == 2 else 0x501, 1,
+                     layout((0, "16s", gid), (27, "B", roce_version & 2)))
+        self.command("INIT_PORT", 1)
+        self.roce_version = roce_version
+        return self
+
+    def open(self, msix=True, profile=()):
+        """Leaves the port closed. `profile` has more fields for INIT_HCA."""
         self.write(CONFIG, 0x9e, struct.pack("<H", msix << 15))
         self.give_pages("MAP_FA", 6)
         self.command("RUN_FW")
@@ -168,14 +178,9 @@ class Driver(Machine):
         self.command("INIT_HCA", given=layout(*PROFILE, *profile))
         self.command("SW2HW_MPT", KEY >> 8, given=layout((0, "IIIIQQ", 0x7f00, 0, KEY >> 8, PD, 0,
                                                           2 ** 64 - 1)))
-        self.command("SET_PORT", 0x201, 1, layout((0, "H6s", 0x8000, mac)))
-        self.command("SET_PORT", 0xd01 if roce_version == 2 else 0x501, 1,
-                     layout((0, "16s", gid), (27, "B", roce_version & 2)))
-        self.command("INIT_PORT", 1)
-        self.roce_version = roce_version
+        self.roce_version = 1
         self.eq = Eq(self, EQ, 6)
         self.command("MAP_EQ", EQ, given=2 ** 64 - 1 & ~(1 << 9))  # all but port changes
-        return self
 
     def doorbell(self, offset, *words, uar=UAR):
         self.write(BAR2, uar * PAGE + offset, struct.pack(f">{len(words)}I", *words))
@@ -256,8 +261,8 @@ class Cq(Ring):
 class Qp:
     """In INIT, with 16 places of 64 bytes for sends, and 16 receives of one segment."""
 
-    def __init__(self, driver, service=RC, log_cq_size=6, fields=(), offset=0, cq=None):
-        self.driver, self.number = driver, next(driver.numbers)
+    def __init__(self, driver, service=RC, log_cq_size=6, fields=(), offset=0, cq=None, number=0):
+        self.driver, self.number = driver, number or next(driver.numbers)
         self.cq = cq or Cq(driver, log_cq_size)
         self.address, self.record = driver.allocate(PAGE + offset) + offset, driver.allocate()
         self.sent = self.posted = 0

@@ -1,7 +1,8 @@
 #include "card/mlx4/card.h"
 
-#include "card/mlx4/qp.h"
-#include "card/mlx4/roce.h"
+#include "adapter/bridge.h"
+#include "adapter/bridge_subnet.h"
+#include "card/mlx4/infiniband.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -57,6 +58,18 @@ static void receive_frame(struct adapter *adapter, const uint8_t *frame, size_t 
     port_receive(card_of_adapter(adapter), frame, size);
 }
 
+static void port_event(struct adapter *adapter, const struct port *port, enum port_event event)
+{
+    (void)port;
+    infiniband_report(card_of_adapter(adapter), event);
+}
+
+static void receive_packet(struct adapter *adapter, const struct wire_packet *packet,
+                           const struct wire_path *path)
+{
+    infiniband_receive(card_of_adapter(adapter), packet, path);
+}
+
 int card_create(const struct model *model, const uint8_t mac[WIRE_MAC_SIZE],
                 const struct settings *settings, bool joins_fabric, struct card **result)
 {
@@ -68,19 +81,21 @@ int card_create(const struct model *model, const uint8_t mac[WIRE_MAC_SIZE],
     if (!card)
         return -ENOMEM;
     card->model = model;
+    card->layer = settings->link_layer == LAYER_INFINIBAND ? &infiniband_layer : &ethernet_layer;
     memcpy(card->mac, mac, WIRE_MAC_SIZE);
-    card->roce_port.mtu = WIRE_MAX_MTU;
-    card->roce_port.gid_count = PORT_TABLE_SIZE;
+    card->base_port.mtu = WIRE_MAX_MTU;
+    card->base_port.gid_count = PORT_TABLE_SIZE;
     card->memory_kinds[MEMORY_GUEST].locate = mpt_locate;
     card->face = (struct adapter_face){.hca = qp_face,
                                        .port_changed = port_changed,
-                                       .transmit = roce_transmit,
+                                       .port_event = port_event,
+                                       .transmit = card->layer->transmit,
                                        .receive_frame = receive_frame};
 
     int error = adapter_create(&(struct adapter_config){.face = &card->face,
                                                         .settings = settings,
                                                         .memory_kinds = card->memory_kinds,
-                                                        .ports = {&card->roce_port},
+                                                        .ports = {&card->base_port},
                                                         .port_count = 1,
                                                         .is_card = true,
                                                         .joins_fabric = joins_fabric},
@@ -100,6 +115,20 @@ int card_create(const struct model *model, const uint8_t mac[WIRE_MAC_SIZE],
     pci_reset(card);
     *result = card;
     return 0;
+}
+
+uint64_t card_guid(const struct card *card)
+{
+    return load_be64(wire_gid_link_local(card->mac).bytes + 8);
+}
+
+int card_open_bridge(struct card *card, struct link **link)
+{
+    struct bridged_card self = {card_guid(card), card->model->device_id, receive_packet};
+
+    return card->shard->adapter->fabric.residence.subnet
+               ? bridge_subnet_open(card->shard, self, link)
+               : bridge_open(card->shard, link);
 }
 
 void card_plug(struct card *card, struct link *link)
@@ -131,8 +160,10 @@ void card_close(struct card *card)
     memset(&card->strays, 0, sizeof(card->strays));
     card->function.interrupts.line_pulsed = false;
     memset(&card->port, 0, sizeof(card->port));
-    memset(card->roce_port.gids, 0, sizeof(card->roce_port.gids));
-    port_set_carrier(&card->roce_port, false);
+    memset(card->base_port.gids, 0, sizeof(card->base_port.gids));
+    port_set_carrier(&card->base_port, false);
+    if (card->link)
+        card->layer->follow_carrier(card);
     memset(&card->statistics, 0, sizeof(card->statistics));
 }
 
@@ -176,7 +207,7 @@ static void run_engine(struct card *card)
 {
     struct hca *hca = &card->shard->hca;
 
-    port_follow_carrier(card);
+    card->layer->follow_carrier(card);
     hca_run(hca);
 
     bool made_room = port_deliver_loopback(card);

@@ -1,10 +1,11 @@
 /*
- * This folder is a ConnectX-3 with one Ethernet port. It is a face of the adapter whose queues are
- * in a guest's memory: it turns the driver's commands and WQEs into calls of the engine, and the
- * engine's completions and events into CQEs and EQEs. Its formats follow Linux 6.1's mlx4 drivers.
+ * This folder is a ConnectX with one port, for Ethernet or InfiniBand (layer.h). It is a face of
+ * the adapter whose queues are in a guest's memory: it turns the driver's commands and WQEs into
+ * calls of the engine, and the engine's completions and events into CQEs and EQEs. Its formats
+ * follow the mlx4 drivers of Linux, OFED and iPXE.
  *
  * The server (card/pci/server.h) passes it the guest's accesses (pci.h), and its link passes it
- * frames (port.h). After each of those, card_run() does the work that has become due.
+ * frames (port.h) or packets (infiniband.h). After each, card_run() does the work that is due.
  *
  * Invariants:
  *   - The guest is not trusted. What is read from its memory is copied first and checked second.
@@ -21,6 +22,7 @@
 #include "card/mlx4/firmware.h"
 #include "card/mlx4/hcr.h"
 #include "card/mlx4/icm.h"
+#include "card/mlx4/layer.h"
 #include "card/mlx4/model.h"
 #include "card/mlx4/mpt.h"
 #include "card/mlx4/pci.h"
@@ -42,10 +44,11 @@ struct card {
     /* These survive a reset of the chip. */
     struct pci_function function;
     const struct model *model;
+    const struct layer *layer;
     struct pci pci;
     struct shard *shard;
     struct link *link;
-    struct port roce_port;
+    struct port base_port;
     struct adapter_face face;
     struct hca_memory memory_kinds[HCA_MEMORY_KINDS];
     uint8_t mac[WIRE_MAC_SIZE];
@@ -74,6 +77,11 @@ int card_create(const struct model *model, const uint8_t mac[WIRE_MAC_SIZE],
                 const struct settings *settings, bool joins_fabric, struct card **card);
 void card_plug(struct card *card, struct link *link);
 void card_destroy(struct card *card);
+
+/* Opens the link to its fabric, for card_plug(). Returns 0 or a negative errno. */
+int card_open_bridge(struct card *card, struct link **link);
+
+uint64_t card_guid(const struct card *card);
 
 /* Whether it is to be as awkward as hardware may be. */
 static inline bool card_is_strict(const struct card *card)

@@ -50,6 +50,7 @@ static const struct command_kind kinds[] = {
     {COMMAND(QUERY_HCA), firmware_query_profile, RUNNING, OUT(PROFILE_SIZE)},
     {COMMAND(CLOSE_HCA), firmware_close, OPEN, NO_MAILBOX},
     {COMMAND(MAD_IFC), firmware_answer_mad, OPEN, IN(256), OUT(256)},
+    {COMMAND(SET_NODE), firmware_set_node, OPEN, IN(SUBNET_TEXT_SIZE)},
     {COMMAND(CONFIG_DEV), firmware_configure_device, OPEN, IN(128)},
 
     {COMMAND(SW2HW_MPT), mpt_create, OPEN, IN(MPT_SIZE)},

@@ -60,6 +60,7 @@ enum opcode {
     CMD_SET_MCAST_FLTR = 0x48,
     CMD_DUMP_ETH_STATS = 0x49,
     CMD_QUERY_IF_STAT = 0x54,
+    CMD_SET_NODE = 0x5a,
     CMD_RUN_FW = 0xff6,
     CMD_UNMAP_ICM = 0xff9,
     CMD_MAP_ICM = 0xffa,

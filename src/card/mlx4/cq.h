@@ -7,12 +7,12 @@
 
 /* A CQE. */
 enum {
-    CQE_QPN = 0,       /* with CQE_HAS_VLAN */
-    CQE_IMMEDIATE = 4, /* or the invalidated key, or the RSS hash */
-    CQE_SOURCE = 8,    /* a datagram's QP, with CQE_HAS_GRH */
-    CQE_VLAN_TAG = 12,
-    CQE_SOURCE_MAC = 14,
-    CQE_IP_STATUS = 16, /* on an Ethernet QP */
+    CQE_QPN = 0,         /* with CQE_HAS_VLAN */
+    CQE_IMMEDIATE = 4,   /* or the invalidated key, the RSS hash, or a P_Key index */
+    CQE_SOURCE = 8,      /* a datagram's QP, with CQE_HAS_GRH and path bits */
+    CQE_VLAN_TAG = 12,   /* or the service level */
+    CQE_SOURCE_MAC = 14, /* or LID */
+    CQE_IP_STATUS = 16,  /* on an Ethernet QP */
     CQE_LENGTH = 20,
     CQE_WQE_INDEX = 24,
     CQE_CHECKSUM = 26,

@@ -52,6 +52,7 @@ static const char *const event_names[] = {
     [EVENT_SRQ_FATAL] = "fatal error on SRQ",
     [EVENT_LAST_WQE] = "last WQE reached on QP",
     [EVENT_SRQ_LIMIT] = "limit reached on SRQ",
+    [EVENT_PORT_MANAGEMENT] = "change by the manager on port",
 };
 
 enum status eq_create(struct card *card, struct command *command)
@@ -330,5 +331,15 @@ void eq_report_port(struct card *card, bool up)
         [12] = PORT_NUMBER << 4,
     };
 
+    route(card, entry, PORT_NUMBER);
+}
+
+void eq_report_port_management(struct card *card, uint8_t subtype,
+                               const uint8_t data[PORT_MANAGEMENT_DATA_SIZE])
+{
+    uint8_t entry[RING_ENTRY_SIZE] = {
+        [EQE_TYPE] = EVENT_PORT_MANAGEMENT, [EQE_SUBTYPE] = subtype, [7] = PORT_NUMBER};
+
+    memcpy(entry + 8, data, PORT_MANAGEMENT_DATA_SIZE);
     route(card, entry, PORT_NUMBER);
 }

@@ -19,6 +19,7 @@ enum event_type {
     EVENT_SRQ_FATAL = 0x12,
     EVENT_LAST_WQE = 0x13,
     EVENT_SRQ_LIMIT = 0x14,
+    EVENT_PORT_MANAGEMENT = 0x1d,
     EVENT_TYPES = 64,
 };
 
@@ -41,3 +42,8 @@ void eq_report_completion(struct card *card, uint32_t eq, uint32_t cq);
 void eq_report_cq_error(struct card *card, uint32_t cq, enum cq_error error);
 void eq_report_command(struct card *card, uint16_t token, enum status status, uint64_t result);
 void eq_report_port(struct card *card, bool up);
+
+/* `data` is what follows the port's number in the entry. */
+enum { PORT_MANAGEMENT_DATA_SIZE = 20 };
+void eq_report_port_management(struct card *card, uint8_t subtype,
+                               const uint8_t data[PORT_MANAGEMENT_DATA_SIZE]);

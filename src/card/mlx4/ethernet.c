@@ -7,30 +7,6 @@
 
 enum { MACS_SIZE = 2 * WIRE_MAC_SIZE };
 
-/* Copies the data segments from `offset` on. `size` gives the room, and returns what was used. */
-static enum hca_status gather(struct qp *qp, struct wqe *wqe, uint32_t offset, uint8_t *bytes,
-                              size_t *size)
-{
-    size_t room = *size;
-
-    *size = 0;
-    for (struct segment segment; wqe_next_segment(wqe, &offset, &segment);) {
-        uint32_t length = segment.sge.length;
-
-        if (length > room - *size) {
-            card_diagnose(qp->card, "it has more than %zu bytes of data", room);
-            return HCA_LOCAL_LENGTH_ERROR;
-        }
-        if (segment.inline_data)
-            memcpy(bytes + *size, segment.inline_data, length);
-        else if (length && !mpt_copy(qp->card, &segment.sge, qp->engine.hca.shared->pd,
-                                     bytes + *size, length, false))
-            return HCA_LOCAL_PROTECTION_ERROR;
-        *size += length;
-    }
-    return wqe->defect ? HCA_LOCAL_OPERATION_ERROR : HCA_SUCCESS;
-}
-
 /*
  * Adds the checksums and VLAN tag that the control segment asks for, and sends the frame. The
  * buffer must have room for a tag before `bytes`.
@@ -86,8 +62,8 @@ static enum hca_status send_large(struct qp *qp, struct wqe *wqe, uint8_t *frame
         return HCA_LOCAL_OPERATION_ERROR;
     }
 
-    enum hca_status status =
-        gather(qp, wqe, ALIGN_UP(HEADERS + segment.header_size, SEGMENT_SIZE), payload, &size);
+    enum hca_status status = request_gather(
+        qp, wqe, ALIGN_UP(HEADERS + segment.header_size, SEGMENT_SIZE), payload, &size);
 
     for (; !status && !segment.is_last; segment.offset += step, segment.index++) {
         segment.size = MIN(step, size - segment.offset);
@@ -111,7 +87,7 @@ enum hca_status ethernet_send(struct qp *qp, struct wqe *wqe)
     if (wqe_opcode(wqe) == WQE_LARGE_SEND)
         return send_large(qp, wqe, frame);
 
-    enum hca_status status = gather(qp, wqe, CONTROL_SEGMENT_SIZE, frame, &size);
+    enum hca_status status = request_gather(qp, wqe, CONTROL_SEGMENT_SIZE, frame, &size);
 
     return status ? status : finish_frame(qp, wqe, frame, size);
 }

@@ -1,6 +1,6 @@
 /* The engine's calls to the card: they fetch WQEs, and write completions and events. */
 #include "card/mlx4/cq.h"
-#include "card/mlx4/ethernet.h"
+#include "card/mlx4/qp.h"
 
 static const uint8_t syndromes[] = {
     [HCA_LOCAL_LENGTH_ERROR] = 0x01,
@@ -50,11 +50,12 @@ static struct request *request_at(struct qp *qp, uint32_t index)
 {
     if (!qp->has_request || qp->request_index != index) {
         send_queue_read(&qp->sends, index, &qp->request.wqe);
-        request_parse(&qp->request, qp->service, qp->card, qp->mac_index);
+        request_parse(&qp->request, qp);
         if (!qp->request.wqe.defect && qp->request.send.length > qp->message_limit) {
             qp->request.wqe.defect = "it is longer than the MTU or msg_max of its QP's context";
             qp->request.send.length = UINT32_MAX; /* the engine fails it as too long */
         }
+        mpt_follow_list(qp->card, qp->request.sges, qp->request.send.sge_count);
         qp->request_index = index;
         qp->has_request = true;
     }
@@ -112,7 +113,7 @@ static enum hca_status execute(struct hca_qp *engine, uint32_t index)
             status = HCA_BIND_ERROR;
         }
     } else if (wqe_opcode(wqe) != WQE_NOP) {
-        status = ethernet_send(qp, wqe);
+        status = qp->card->layer->send_built(qp, wqe);
     }
     if (status)
         hca_diagnose(&qp->engine.hca.shared->diagnosis, HCA_CAUSE_UNMAPPED, 0, 0, 0);
@@ -150,8 +151,22 @@ bool qp_take_receive(struct qp *qp)
 
 static const struct hca_receive *claim_receive(struct hca_qp *engine, uint32_t srq_number)
 {
+    struct qp *qp = qp_of(engine);
+
     (void)srq_number;
-    return qp_take_receive(qp_of(engine)) ? &qp_of(engine)->receive.request : NULL;
+    if (!qp_take_receive(qp))
+        return NULL;
+    mpt_follow_list(qp->card, qp->receive.sges, qp->receive.request.sge_count);
+    return &qp->receive.request;
+}
+
+void qp_receive(struct qp *qp, const struct wire_packet *packet, const struct wire_path *path,
+                size_t size)
+{
+    statistics_count_for_qp(&qp->card->statistics, qp->counter, RECEIVED, size);
+    if (wire_traits[packet->opcode] & (WIRE_HAS_RETH | WIRE_HAS_ATOMIC_ETH))
+        mpt_follow(qp->card, packet->rkey);
+    hca_receive(&qp->engine.hca, packet, path, NULL);
 }
 
 /* A QP works on one receive at a time. */
@@ -250,7 +265,6 @@ static void complete_send(struct qp *qp, const struct hca_completion *completion
 
 static void complete_receive(struct qp *qp, const struct hca_completion *completion)
 {
-    const struct wire_path *path = completion->path;
     uint8_t entry[RING_ENTRY_SIZE] = {[CQE_OPCODE] = CQE_RECEIVED};
 
     if (completion->status) {
@@ -263,12 +277,7 @@ static void complete_receive(struct qp *qp, const struct hca_completion *complet
                                                                        : CQE_RECEIVED_INVALIDATE;
         store_be32(entry + CQE_IMMEDIATE, completion->immediate);
     }
-    if (path) {
-        store_be32(entry + CQE_QPN, path->has_vlan ? CQE_HAS_VLAN : 0);
-        store_be32(entry + CQE_SOURCE, CQE_HAS_GRH | completion->source_qpn);
-        store_be16(entry + CQE_VLAN_TAG, wire_vlan_tag(path));
-        memcpy(entry + CQE_SOURCE_MAC, path->remote_mac, WIRE_MAC_SIZE);
-    }
+    qp->card->layer->describe_source(qp, completion, entry);
     store_be32(entry + CQE_LENGTH, completion->length);
     qp_complete_receive(qp, entry, completion->flags & HCA_SOLICITED);
 }

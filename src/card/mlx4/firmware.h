@@ -44,4 +44,5 @@ command_handler firmware_open, firmware_query_profile, firmware_close, firmware_
 
 /* In identity.c. */
 command_handler firmware_query_capabilities, firmware_query_adapter, firmware_answer_mad;
-command_handler firmware_configure, firmware_configure_device;
+command_handler firmware_set_node, firmware_answer_ethernet_mad, firmware_configure,
+    firmware_configure_device;

@@ -10,16 +10,18 @@
 
 #define BIT(number) (1ULL << (number))
 
-#define CAPABLE_OF_TRANSPORTS  (BIT(0) | BIT(1) | BIT(2)) /* RC, UC, UD */
-#define CAPABLE_OF_SRQS        BIT(6)
-#define CAPABLE_OF_LARGE_SENDS BIT(15)
-#define CAPABLE_OF_WINDOWS     BIT(16)
-#define CAPABLE_OF_ATOMICS     BIT(18)
-#define CAPABLE_OF_MULTICAST   BIT(21)
-#define CAPABLE_OF_ROCE        BIT(30)
-#define CAPABLE_OF_UDP_RSS     BIT(40)
-#define CAPABLE_OF_STEERING    (BIT(41) | BIT(42)) /* "B0": unicast and multicast, by MCG entries */
-#define CAPABLE_OF_COUNTERS    BIT(48)
+#define CAPABLE_OF_TRANSPORTS   (BIT(0) | BIT(1) | BIT(2)) /* RC, UC, UD */
+#define CAPABLE_OF_SRQS         BIT(6)
+#define CAPABLE_OF_KEY_COUNTERS (BIT(8) | BIT(9)) /* of P_Key and Q_Key violations */
+#define CAPABLE_OF_LARGE_SENDS  BIT(15)
+#define CAPABLE_OF_WINDOWS      BIT(16)
+#define CAPABLE_OF_ATOMICS      BIT(18)
+#define CAPABLE_OF_MULTICAST    BIT(21)
+#define CAPABLE_OF_ROCE         BIT(30)
+#define CAPABLE_OF_UDP_RSS      BIT(40)
+#define CAPABLE_OF_STEERING     (BIT(41) | BIT(42)) /* "B0": unicast and multicast, by MCG entries */
+#define CAPABLE_OF_COUNTERS     BIT(48)
+#define CAPABLE_OF_PORT_EVENTS  BIT(59) /* for what a subnet manager changes */
 
 /* In the word of memory management extensions. */
 #define CAPABLE_OF_TYPE_2B_WINDOWS   (BIT(1) | BIT(9))
@@ -52,16 +54,13 @@ static const struct capability {
     {0x23, 1, LOG_MAX_MTTS},
     {0x29, 1, __builtin_ctz(HCA_MAX_REQUESTER_DEPTH)},
     {0x2b, 1, __builtin_ctz(HCA_MAX_RESPONDER_DEPTH)},
-    {0x2d, 1, LOG_MAX_LARGE_SEND},
-    {0x2e, 1, RSS_TOEPLITZ | LOG_MAX_RSS_QPS},
     {0x2f, 1, __builtin_ctz(HCA_MAX_RESPONDER_DEPTH) + LOG_MAX_QPS},
     {0x35, 1, ACK_DELAY},
     {0x37, 1, 1}, /* ports */
     {0x38, 1, __builtin_ctz(HCA_MAX_MESSAGE)},
     {FLAGS, 8,
-     CAPABLE_OF_TRANSPORTS | CAPABLE_OF_SRQS | CAPABLE_OF_LARGE_SENDS | CAPABLE_OF_WINDOWS |
-         CAPABLE_OF_ATOMICS | CAPABLE_OF_MULTICAST | CAPABLE_OF_ROCE | CAPABLE_OF_UDP_RSS |
-         CAPABLE_OF_COUNTERS},
+     CAPABLE_OF_TRANSPORTS | CAPABLE_OF_SRQS | CAPABLE_OF_WINDOWS | CAPABLE_OF_ATOMICS |
+         CAPABLE_OF_MULTICAST | CAPABLE_OF_COUNTERS},
     {0x48, 1, 1 << 4}, /* one UAR is reserved, for the reserved EQs */
     {0x49, 1, LOG_UAR_AREA_SIZE - 20},
     {0x4b, 1, LOG_PAGE_SIZE},
@@ -101,10 +100,19 @@ enum status firmware_query_capabilities(struct card *card, struct command *comma
         store_be64(bytes, field->value);
         memcpy(out + field->offset, bytes + sizeof(bytes) - field->size, field->size);
     }
-    if (card->model->steers_by_group)
-        store_be64(out + FLAGS, load_be64(out + FLAGS) | CAPABLE_OF_STEERING);
-    if (card->model->has_roce_v2)
-        store_be32(out + EXTENSIONS, load_be32(out + EXTENSIONS) | CAPABLE_OF_ROCE_V2);
+
+    uint64_t flags = load_be64(out + FLAGS);
+
+    if (card->layer->has_offloads) {
+        flags |= CAPABLE_OF_LARGE_SENDS | CAPABLE_OF_ROCE | CAPABLE_OF_UDP_RSS;
+        out[0x2d] = LOG_MAX_LARGE_SEND;
+        out[0x2e] = RSS_TOEPLITZ | LOG_MAX_RSS_QPS;
+        if (card->model->has_roce_v2)
+            store_be32(out + EXTENSIONS, load_be32(out + EXTENSIONS) | CAPABLE_OF_ROCE_V2);
+    } else {
+        flags |= CAPABLE_OF_KEY_COUNTERS | CAPABLE_OF_PORT_EVENTS;
+    }
+    store_be64(out + FLAGS, flags | (card->model->steers_by_group ? CAPABLE_OF_STEERING : 0));
     return command_accept(command, "one port, flags %#" PRIx64 ", extensions %#x",
                           load_be64(out + FLAGS), load_be32(out + EXTENSIONS));
 }
@@ -120,15 +128,10 @@ enum status firmware_query_adapter(struct card *card, struct command *command)
     return command_accept(command, "board %s, INTx is cleared by bit %d", board, INTERRUPT_PIN_BIT);
 }
 
-static uint64_t guid_of(const struct card *card)
-{
-    return load_be64(wire_gid_link_local(card->mac).bytes + 8);
-}
-
 enum status firmware_configure(struct card *card, struct command *command)
 {
     enum { SET = 0, QUERY_PORT = 2 };
-    uint64_t guid = guid_of(card);
+    uint64_t guid = card_guid(card);
 
     if (command->variant == SET)
         return command_accept(command, "static settings have no effect");
@@ -161,9 +164,9 @@ enum { MAD_UNSUPPORTED = 0x000c };
 static void describe_node(const struct card *card, uint8_t *data)
 {
     memset(data, 1, 4); /* both versions, a channel adapter, and its one port */
-    store_be64(data + 4, guid_of(card));
-    store_be64(data + 12, guid_of(card));
-    store_be64(data + 20, guid_of(card));
+    store_be64(data + 4, card_guid(card));
+    store_be64(data + 12, card_guid(card));
+    store_be64(data + 20, card_guid(card));
     store_be16(data + 28, 1); /* partitions */
     store_be16(data + 30, card->model->device_id);
     data[36] = 1; /* the port that was asked */
@@ -201,7 +204,7 @@ static const char *answer_attribute(struct card *card, const uint8_t *request, u
     }
 }
 
-enum status firmware_answer_mad(struct card *card, struct command *command)
+enum status firmware_answer_ethernet_mad(struct card *card, struct command *command)
 {
     if (command->in[MAD_CLASS] != CLASS_SUBNET)
         return command_refuse(command, STATUS_BAD_PACKET, "management class %#x is not modelled",
@@ -214,4 +217,17 @@ enum status firmware_answer_mad(struct card *card, struct command *command)
     store_be16(command->out + MAD_STATUS, name ? 0 : MAD_UNSUPPORTED);
     return command_accept(command, "attribute %#x: %s", load_be16(command->in + MAD_ATTRIBUTE),
                           name ? name : "unsupported");
+}
+
+enum status firmware_set_node(struct card *card, struct command *command)
+{
+    memcpy(card->firmware.description, command->in, sizeof(card->firmware.description));
+    if (card->layer->publish_description)
+        card->layer->publish_description(card->link, card->firmware.description);
+    return command_accept(command, "the node has a new description");
+}
+
+enum status firmware_answer_mad(struct card *card, struct command *command)
+{
+    return card->layer->answer_mad(card, command);
 }

@@ -49,7 +49,8 @@ struct mpt {
     uint32_t mtt_count; /* the most pages that a fast registration may have */
     bool physical;
     bool may_be_remote;
-    bool released; /* by HW2SW_MPT; see mpt_synchronise() */
+    bool is_mappable; /* it was created empty; see mpt_follow() */
+    bool released;    /* by HW2SW_MPT; see mpt_synchronise() */
 };
 
 enum status mpts_open(struct card *card, struct command *command, uint64_t base, unsigned log_count)
@@ -215,6 +216,8 @@ enum status mpt_create(struct card *card, struct command *command)
     if (!entry || !load_entry(card, index, command->in))
         return command_refuse(command, entry ? STATUS_BAD_PARAMETER : STATUS_ICM_ERROR,
                               "MPT %#x: %s", index, card->diagnosis);
+    card->mpts.entries[index].is_mappable =
+        key->kind == HCA_KEY_REGION && !key->length && !card->mpts.entries[index].physical;
     memcpy(entry, command->in, MPT_SIZE);
     entry[0] = key->valid ? STATE_VALID : STATE_FREE;
     card->shard->adapter->tables->keys_used =
@@ -269,8 +272,40 @@ enum status mpt_destroy(struct card *card, struct command *command)
     hca_key_withdraw(&card->shard->hca, key);
     key->kind = HCA_KEY_FREE;
     card->mpts.entries[command->modifier].released = true;
+    card->mpts.entries[command->modifier].is_mappable = false;
     entry_in_icm(card, command->modifier)[0] = STATE_SOFTWARE;
     return STATUS_OK;
+}
+
+static void remap(struct card *card, uint32_t index)
+{
+    struct hca_key *key = &card->shard->hca.keys.entries[index];
+    const uint8_t *place = card->mpts.entries[index].is_mappable ? entry_in_icm(card, index) : NULL;
+    uint8_t entry[MPT_SIZE];
+
+    if (!place || key->windows)
+        return;
+    memcpy(entry, place, MPT_SIZE);
+    hca_key_withdraw(&card->shard->hca, key);
+    if ((entry[0] & STATE_MASK) == STATE_VALID && kind_of(entry) == HCA_KEY_REGION &&
+        !load_entry(card, index, entry))
+        log_error("MPT %#x, as the driver has edited it in ICM: %s", index, card->diagnosis);
+    card->mpts.entries[index].is_mappable = true;
+}
+
+void mpt_follow(struct card *card, uint32_t key)
+{
+    uint32_t index = hca_key_slot(&card->shard->hca.keys, key);
+    const struct hca_key *known = &card->shard->hca.keys.entries[index];
+
+    if (!known->valid || known->key != key)
+        remap(card, index);
+}
+
+void mpt_follow_list(struct card *card, const struct hca_sge *sges, uint32_t count)
+{
+    for (uint32_t i = 0; i < count; i++)
+        mpt_follow(card, sges[i].key);
 }
 
 /* To register a region anew, Linux edits its released entry in ICM and marks it valid. */
@@ -283,6 +318,7 @@ enum status mpt_synchronise(struct card *card, struct command *command)
             card->mpts.entries[index].released ? entry_in_icm(card, index) : NULL;
         uint8_t entry[MPT_SIZE];
 
+        remap(card, index);
         if (!place)
             continue;
         memcpy(entry, place, MPT_SIZE);
@@ -321,6 +357,7 @@ bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t
     };
     struct hca_diagnosis why;
 
+    mpt_follow(card, sge->key);
     if (hca_key_copy(&card->shard->hca.keys, use, buffer, &why))
         return true;
     if (why.cause != HCA_CAUSE_UNMAPPED) /* otherwise mpt_locate() has given the diagnosis */

@@ -17,6 +17,13 @@ void mpts_close(struct card *card);
 
 command_handler mpt_create, mpt_query, mpt_destroy, mpt_synchronise;
 
+/*
+ * Call before a key is used. Older drivers map an empty region ("FMR") by editing its entry in ICM,
+ * which hardware reads when it does not know a key.
+ */
+void mpt_follow(struct card *card, uint32_t key);
+void mpt_follow_list(struct card *card, const struct hca_sge *sges, uint32_t count);
+
 /* See hca_memory.locate. Returns NULL after card_diagnose(). */
 void *mpt_locate(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
                  uint32_t *length, bool writing);

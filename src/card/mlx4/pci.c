@@ -25,7 +25,6 @@ static const struct config_field {
     {PCI_VENDOR_ID, 2, PCI_VENDOR, 0},
     {PCI_COMMAND, 2, 0, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER | PCI_COMMAND_INTX_DISABLE},
     {PCI_STATUS, 2, PCI_STATUS_CAP_LIST, 0},
-    {PCI_CLASS_DEVICE, 2, 0x0200 /* Ethernet */, 0},
     {PCI_CACHE_LINE_SIZE, 1, 0, 0xff},
     {PCI_BASE_ADDRESS_0, 4, PCI_BASE_ADDRESS_MEM_TYPE_64, -REGISTERS_SIZE},
     {PCI_BASE_ADDRESS_1, 4, 0, UINT32_MAX},
@@ -80,6 +79,7 @@ void pci_reset(struct card *card)
             card->pci.config[field->offset + byte] = field->initial >> 8 * byte;
     }
     store_le16(card->pci.config + PCI_DEVICE_ID, card->model->device_id);
+    store_le16(card->pci.config + PCI_CLASS_DEVICE, card->layer->pci_class);
     card->pci.config[CAPABILITY_EXPRESS + PCI_EXP_LNKCAP] |= card->model->express_speed;
     card->pci.config[CAPABILITY_EXPRESS + PCI_EXP_LNKSTA] |= card->model->express_speed;
 }

@@ -11,8 +11,8 @@ bool port_has_carrier(const struct card *card)
 
 void port_follow_carrier(struct card *card)
 {
-    if (port_set_carrier(&card->roce_port, port_has_carrier(card)))
-        adapter_port_changed(card->shard->adapter, &card->roce_port, false);
+    if (port_set_carrier(&card->base_port, port_has_carrier(card)))
+        adapter_port_changed(card->shard->adapter, &card->base_port, false);
 }
 
 bool port_is_congested(const struct card *card, const uint8_t *destination)
@@ -50,7 +50,7 @@ static bool send_on_wire(struct card *card, uint8_t *frame, size_t size)
         memset(frame + size, 0, WIRE_MIN_FRAME_SIZE - size);
         size = WIRE_MIN_FRAME_SIZE;
     }
-    if (card->roce_port.is_disabled || card->link->ops->send_frame(card->link, frame, size))
+    if (card->base_port.is_disabled || card->link->ops->send_frame(card->link, frame, size))
         return false;
     statistics_count_frame(&card->statistics.sent, frame, size);
     return true;
@@ -101,7 +101,7 @@ static void deliver(struct card *card, const uint8_t *bytes, size_t size, uint32
 void port_receive(struct card *card, const uint8_t *frame, size_t size)
 {
     injection_capture_frame(card->shard, frame, size);
-    if (card->port.open && !card->roce_port.is_disabled)
+    if (card->port.open && !card->base_port.is_disabled)
         deliver(card, frame, size, FROM_THE_WIRE);
 }
 

@@ -1,12 +1,10 @@
-/* The Ethernet port: its tables and filters (port_tables.c), and where frames go (port.c). */
+/* The port. On Ethernet it has tables and filters (port_tables.c), and passes frames (port.c). */
 #pragma once
 
 #include "card/mlx4/command.h"
 #include "link/ether/queue.h"
 #include "port/port.h"
 #include "wire/frame.h"
-
-#define FLOW_LABEL_MASK 0xfffff
 
 enum {
     PORT_NUMBER = 1,
@@ -21,7 +19,7 @@ enum {
 struct card_port {
     bool open; /* from INIT_PORT to CLOSE_PORT */
     uint16_t mtu;
-    uint32_t gsi_qp;
+    uint32_t smi_qp, gsi_qp; /* QP0 and QP1; 0 if there are none */
 
     /* Entries are as SET_PORT gives them, with their valid bits. */
     uint64_t macs[PORT_TABLE_SIZE];
@@ -36,6 +34,7 @@ struct card_port {
 };
 
 command_handler port_query, port_open, port_close, port_set;
+command_handler port_query_ethernet, port_set_ethernet;
 command_handler port_set_multicast_filter, port_set_vlan_filter;
 
 /* Refuses a command unless the low byte of its input modifier names the port. */

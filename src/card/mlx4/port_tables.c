@@ -42,12 +42,20 @@ enum status port_check_number(struct command *command)
 
 enum status port_query(struct card *card, struct command *command)
 {
+    return port_check_number(command) ?: card->layer->query_port(card, command);
+}
+
+enum status port_set(struct card *card, struct command *command)
+{
+    return port_check_number(command) ?: card->layer->set_port(card, command);
+}
+
+enum status port_query_ethernet(struct card *card, struct command *command)
+{
     enum { LINK_UP = 0x80, TYPE_ETHERNET = 0x02, MTU_4096 = 5, WIDTH_4X = 2 };
-    bool up = port_has_carrier(card) && !card->roce_port.is_disabled;
+    bool up = port_has_carrier(card) && !card->base_port.is_disabled;
     uint8_t *out = command->out;
 
-    if (port_check_number(command))
-        return STATUS_BAD_PARAMETER;
     out[0x00] = TYPE_ETHERNET | (up ? LINK_UP : 0);
     out[0x01] = MTU_4096;
     store_be16(out + 0x02, MAX_PORT_MTU - WIRE_ETHERNET_SIZE - 2 * WIRE_VLAN_SIZE - WIRE_FCS_SIZE);
@@ -66,7 +74,7 @@ enum status port_open(struct card *card, struct command *command)
     if (port_check_number(command))
         return STATUS_BAD_PARAMETER;
     card->port.open = true;
-    return command_accept(command, "frames may flow");
+    return command_accept(command, "packets may flow");
 }
 
 enum status port_close(struct card *card, struct command *command)
@@ -74,7 +82,7 @@ enum status port_close(struct card *card, struct command *command)
     if (port_check_number(command))
         return STATUS_BAD_PARAMETER;
     card->port.open = false;
-    return command_accept(command, "frames stop");
+    return command_accept(command, "packets stop");
 }
 
 static enum status set_general(struct card_port *port, struct command *command)
@@ -110,7 +118,7 @@ static enum status set_macs(struct card *card, struct command *command)
     /* The bridge addresses a process's packets to the first valid MAC. */
     for (unsigned i = PORT_TABLE_SIZE; i-- > 0;)
         if (port->macs[i] & MAC_VALID)
-            store_mac(card->roce_port.mac, port->macs[i]);
+            store_mac(card->base_port.mac, port->macs[i]);
     return STATUS_OK;
 }
 
@@ -148,13 +156,11 @@ static enum status set_gids(struct port *port, struct command *command, bool wit
     return STATUS_OK;
 }
 
-enum status port_set(struct card *card, struct command *command)
+enum status port_set_ethernet(struct card *card, struct command *command)
 {
     enum { FOR_ETHERNET = 1 };
     uint32_t subject = command->modifier >> 8;
 
-    if (port_check_number(command))
-        return STATUS_BAD_PARAMETER;
     if (command->variant != FOR_ETHERNET)
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "an Ethernet port needs opcode modifier 1, not %u", command->variant);
@@ -171,7 +177,7 @@ enum status port_set(struct card *card, struct command *command)
     case SET_GIDS:
         if (subject == SET_GIDS && !card->model->has_roce_v2)
             return command_refuse(command, STATUS_BAD_PARAMETER, "this model has no RoCE v2");
-        return set_gids(&card->roce_port, command, subject == SET_GIDS);
+        return set_gids(&card->base_port, command, subject == SET_GIDS);
     default:
         return command_refuse(command, STATUS_BAD_PARAMETER, "setting %#x is not modelled",
                               subject);
@@ -261,7 +267,7 @@ const char *port_fill_source(const struct card *card, unsigned gid_index, unsign
 {
     uint64_t mac = card->port.macs[mac_index % PORT_TABLE_SIZE];
 
-    if (port_start_path(&card->roce_port, gid_index % PORT_TABLE_SIZE, path))
+    if (port_start_path(&card->base_port, gid_index % PORT_TABLE_SIZE, path))
         return "its GID index names an empty entry of the port's table";
     if (!(mac & MAC_VALID))
         return "its source MAC index names an empty entry of the port's table";

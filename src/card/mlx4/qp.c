@@ -11,23 +11,9 @@ enum {
     CONTEXT_MTU = 8,
     CONTEXT_RQ_SHAPE = 9,
     CONTEXT_SQ_SHAPE = 10,
-    CONTEXT_ROCE_MODE = 11,
     CONTEXT_UAR = 13,
     CONTEXT_PEER_QPN = 21,
-    PATH_FLAGS = 24,
-    PATH_PKEY_INDEX = 27,
-    PATH_COUNTER = 28,
-    PATH_MAC_INDEX = 29,
-    PATH_TIMEOUT = 32,
-    PATH_GID_INDEX = 33,
-    PATH_HOP_LIMIT = 35,
-    PATH_FLOW = 36,
-    PATH_REMOTE_GID = 40,
-    PATH_SCHEDULE = 56,
-    PATH_VLAN_INDEX = 57,
-    CONTEXT_RSS = 60, /* in an RSS QP, in place of the fields that follow */
-    PATH_REMOTE_MAC = 62,
-    PATH_END = 68,
+    CONTEXT_RSS = 60,        /* in an RSS QP, in place of the fields that follow */
     CONTEXT_REQUESTER = 113, /* its depth, and the retry count */
     CONTEXT_RNR_RETRY = 114,
     CONTEXT_SEND_PSN = 121,
@@ -51,10 +37,10 @@ enum {
     CONTEXT_FIBRE_CHANNEL = 208,
 };
 
-enum { IS_RSS = 0x20, PATH_HAS_VLAN = 0x40, MAY_REGISTER = 0x08, KEEPS_VLAN = 0x40 };
+enum { IS_RSS = 0x20, MAY_REGISTER = 0x08, KEEPS_VLAN = 0x40 };
 enum { MAY_READ = 0x80, MAY_WRITE = 0x40, MAY_ATOMIC = 0x20 };
 enum { PAGE_OFFSET_MASK = 0xfc0, LOG_MESSAGE_MASK = 0x1f, MIGRATION_MASK = 0x18, MIGRATED = 0x18 };
-enum { ROCE_MODE_V2 = 2, SECOND_PORT = 0x40, STATE_DRAINING = 7 };
+enum { SECOND_PORT = 0x40, STATE_DRAINING = 7 };
 
 #define NOTIFY_WHEN_DRAINED (1U << 31)
 #define OPTION(bit)         (1U << (bit))
@@ -74,7 +60,7 @@ static const struct field {
     {HCA_ATTR_QKEY, OPTION(5), CONTEXT_QKEY, 4, 0xff},
     {HCA_ATTR_RNR_TIMER, OPTION(6), CONTEXT_RNR_TIMER, 1, 0x1f},
     {HCA_ATTR_PATH, OPTION(7), PATH_FLAGS, 1, 0xff},
-    {HCA_ATTR_PATH, OPTION(7), PATH_MAC_INDEX, 3, 0xff},
+    {HCA_ATTR_PATH, OPTION(7), PATH_SOURCE, 3, 0xff},
     {HCA_ATTR_PATH, OPTION(7), PATH_GID_INDEX, PATH_END - PATH_GID_INDEX, 0xff},
     {HCA_ATTR_REQUESTER_DEPTH, OPTION(8), CONTEXT_REQUESTER, 1, 0xe0},
     {HCA_ATTR_RESPONDER_DEPTH, OPTION(9), CONTEXT_RESPONDER_DEPTH, 1, 0xe0},
@@ -153,28 +139,16 @@ static const char *decode_path(const struct card *card, const uint8_t *context,
                                struct wire_path *path)
 {
     uint32_t flow = load_be32(context + PATH_FLOW);
-    bool is_v2 = context[CONTEXT_ROCE_MODE] >> 6 == ROCE_MODE_V2;
 
     *path = (struct wire_path){
-        .has_vlan = context[PATH_FLAGS] & PATH_HAS_VLAN,
         .hop_limit = context[PATH_HOP_LIMIT],
-        .service_level = context[PATH_SCHEDULE] >> 3 & 7,
         .traffic_class = flow >> 20,
         .flow_label = flow & FLOW_LABEL_MASK,
     };
     memcpy(&path->remote, context + PATH_REMOTE_GID, sizeof(path->remote));
-    memcpy(path->remote_mac, context + PATH_REMOTE_MAC, WIRE_MAC_SIZE);
     if (context[PATH_SCHEDULE] & SECOND_PORT)
         return "its path names port 2";
-    if (path->has_vlan && !port_find_vlan(&card->port, context[PATH_VLAN_INDEX], &path->vlan))
-        return "its VLAN index names an empty entry of the port's table";
-
-    const char *defect =
-        port_fill_source(card, context[PATH_GID_INDEX], context[PATH_MAC_INDEX], path);
-
-    if (!defect && is_v2 != (path->protocol == WIRE_ROCE_V2))
-        return "its RoCE mode differs from the version of its GID";
-    return defect;
+    return card->layer->read_path(card, context, path);
 }
 
 /* Returns a defect of the attributes in `mask`, or NULL. */
@@ -189,7 +163,8 @@ static const char *decode_attributes(const struct card *card, const uint8_t *con
         .send_psn = load_be24(context + CONTEXT_SEND_PSN),
         .receive_psn = load_be24(context + CONTEXT_RECEIVE_PSN),
         .mtu = 128 << (context[CONTEXT_MTU] >> 5),
-        .pkey = WIRE_DEFAULT_PKEY,
+        .pkey = port_record(&card->base_port)->pkeys[context[PATH_PKEY_INDEX] % SUBNET_PKEYS],
+        .pkey_index = context[PATH_PKEY_INDEX],
         .access = (access & MAY_READ ? HCA_REMOTE_READ : 0) |
                   (access & MAY_WRITE ? HCA_REMOTE_WRITE : 0) |
                   (access & MAY_ATOMIC ? HCA_REMOTE_ATOMIC : 0),
@@ -200,8 +175,8 @@ static const char *decode_attributes(const struct card *card, const uint8_t *con
         .requester_depth = 1 << (context[CONTEXT_REQUESTER] >> 5),
         .responder_depth = 1 << (context[CONTEXT_RESPONDER_DEPTH] >> 5),
     };
-    if (mask & HCA_ATTR_PKEY && context[PATH_PKEY_INDEX])
-        return "the port has only P_Key index 0";
+    if (mask & HCA_ATTR_PKEY && attributes->pkey_index >= port_pkey_count(&card->base_port))
+        return "its P_Key index is past the port's table";
     if (mask & HCA_ATTR_RESPONDER_DEPTH &&
         attributes->responder_depth > card->firmware.responder_depth)
         return "its responder depth is over that of INIT_HCA";
@@ -210,15 +185,20 @@ static const char *decode_attributes(const struct card *card, const uint8_t *con
 
 static void describe_attributes(struct command *command, const struct qp *qp, uint32_t mask)
 {
+    static const char *const protocols[] = {
+        [WIRE_ROCE_V1] = "RoCE v1", [WIRE_ROCE_V2] = "RoCE v2", [WIRE_INFINIBAND] = "InfiniBand"};
     const struct hca_qp_attributes *now = &qp->engine.hca.shared->attributes;
+    struct wire_path reverse = wire_path_reverse(&now->path);
     char local[WIRE_GID_TEXT_SIZE], remote[WIRE_GID_TEXT_SIZE];
 
     command_accept(command, "QP %#x is in %s", qp->number,
                    hca_qp_state_name(hca_qp_state(&qp->engine.hca)));
     if (mask & HCA_ATTR_PATH)
-        command_add(command, ", RoCE v%u from %s to %s, peer QP %#x, MTU %u", now->path.protocol,
-                    wire_gid_format(&now->path.local, local),
-                    wire_gid_format(&now->path.remote, remote), now->peer_qpn, now->mtu);
+        command_add(command, ", %s from %s to %s, peer QP %#x, MTU %u",
+                    protocols[now->path.protocol], wire_path_format(&reverse, local),
+                    wire_path_format(&now->path, remote), now->peer_qpn, now->mtu);
+    if (mask & HCA_ATTR_PKEY && now->pkey != WIRE_DEFAULT_PKEY)
+        command_add(command, ", P_Key 0x%04x", now->pkey);
     if (mask & HCA_ATTR_RECEIVE_PSN)
         command_add(command, ", receive PSN %#x", now->receive_psn);
     if (mask & HCA_ATTR_SEND_PSN)
@@ -302,7 +282,7 @@ static enum status make_transition(struct card *card, struct command *command, s
         return command_refuse(command, STATUS_BAD_PARAMETER, "QP %#x: %s", qp->number, defect);
     memcpy(qp->context, context, sizeof(context));
     qp->entropy = load_be16(context + CONTEXT_ENTROPY);
-    qp->mac_index = context[PATH_MAC_INDEX];
+    qp->mac_index = context[PATH_SOURCE];
     qp->counter = context[PATH_COUNTER];
     qp->keeps_vlan = context[CONTEXT_ETHERNET_FLAGS] & KEEPS_VLAN;
     qp->message_limit = message_limit(qp);
@@ -377,8 +357,8 @@ static const char *read_context(struct qp *qp)
         return "its service type is not RC (0), UC (1), UD (3) or MLX (7)";
     if (load_be32(context + CONTEXT_RQ_COUNTER))
         return "a WQE counter that does not start at 0 is not modelled";
-    if (qp->spreads && qp->service != SERVICE_MLX)
-        return "RSS needs service type MLX";
+    if (qp->spreads && (qp->service != SERVICE_MLX || !qp->card->layer->has_offloads))
+        return "RSS needs service type MLX, on Ethernet";
     return qp->spreads ? read_rss(&qp->rss, context + CONTEXT_RSS) : lay_out_queues(qp);
 }
 
@@ -514,8 +494,10 @@ enum status qp_place_special(struct card *card, struct command *command)
     if (command->modifier % BLOCK_SIZE || command->modifier >= card->qps.count)
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "%#x is not a multiple of 8 within the QP table", command->modifier);
+    card->port.smi_qp = command->modifier;
     card->port.gsi_qp = command->modifier ? command->modifier + FIRST_QP1 : 0;
     if (!command->modifier)
         return command_accept(command, "there are no special QPs");
-    return command_accept(command, "QP %#x is the port's QP1", card->port.gsi_qp);
+    return command_accept(command, "QPs %#x and %#x are the port's QP0 and QP1", card->port.smi_qp,
+                          card->port.gsi_qp);
 }

@@ -54,6 +54,10 @@ void qp_free(void *object);
 
 void qp_doorbell(struct card *card, uint32_t uar, uint32_t number);
 
+/* Gives the engine a packet that had `size` bytes on the wire. */
+void qp_receive(struct qp *qp, const struct wire_packet *packet, const struct wire_path *path,
+                size_t size);
+
 /* Whether its own receive queue holds a WQE. */
 bool qp_has_receives(const struct qp *qp);
 

@@ -1,5 +1,7 @@
 #include "card/mlx4/request.h"
 
+#include "card/mlx4/qp.h"
+
 /* The sizes of the segments that come between the control segment and the data. */
 enum {
     REMOTE_SIZE = 16,
@@ -35,8 +37,8 @@ static const struct unmodelled unmodelled[] = {
 };
 
 static const struct unmodelled unmodelled_for_transports[] = {
-    UNMODELLED(CONTROL_FLAGS - 3, WQE_FORCE_LOOPBACK, "forced loopback on this service type"),
-    UNMODELLED(CONTROL_FLAGS - 3, WQE_IP_CHECKSUM | WQE_TRANSPORT_CHECKSUM,
+    UNMODELLED(CONTROL_FLAG_WORD, WQE_FORCE_LOOPBACK, "forced loopback on this service type"),
+    UNMODELLED(CONTROL_FLAG_WORD, WQE_IP_CHECKSUM | WQE_TRANSPORT_CHECKSUM,
                "checksum offload on this service type"),
     {0},
 };
@@ -49,31 +51,27 @@ const char *request_name(const struct request *request)
 }
 
 /* Returns a defect, or NULL. */
-static const char *parse_datagram(struct request *request, const uint8_t *segment,
-                                  const struct card *card, unsigned mac_index)
+static const char *parse_datagram(struct request *request, const uint8_t *address,
+                                  const struct qp *qp)
 {
-    enum { FORCE_LOOPBACK = 0x80, HAS_VLAN = 0x20, PORT_MASK = 0x03 };
+    enum { FORCE_LOOPBACK = 0x80, PORT_MASK = 0x03 };
     struct wire_path *path = &request->path;
-    uint32_t flow = load_be32(segment + 12);
+    uint32_t flow = load_be32(address + ADDRESS_FLOW);
 
     *path = (struct wire_path){
-        .has_vlan = segment[0] & HAS_VLAN,
-        .vlan = load_be16(segment + 40) & WIRE_VLAN_ID_MASK,
-        .hop_limit = segment[11],
-        .service_level = flow >> 29,
+        .hop_limit = address[ADDRESS_HOP_LIMIT],
         .traffic_class = flow >> 20,
         .flow_label = flow & FLOW_LABEL_MASK,
     };
-    memcpy(&path->remote, segment + 16, sizeof(path->remote));
-    memcpy(path->remote_mac, segment + 42, WIRE_MAC_SIZE);
+    memcpy(&path->remote, address + ADDRESS_REMOTE_GID, sizeof(path->remote));
     request->send.datagram.path = path;
-    request->send.datagram.qpn = load_be24(segment + 33);
-    request->send.datagram.qkey = load_be32(segment + 36);
-    if ((segment[0] & PORT_MASK) != PORT_NUMBER)
+    request->send.datagram.qpn = load_be24(address + ADDRESS_QPN);
+    request->send.datagram.qkey = load_be32(address + ADDRESS_QKEY);
+    if ((address[ADDRESS_PORT] & PORT_MASK) != PORT_NUMBER)
         return "its address vector does not name port 1";
-    if (segment[0] & FORCE_LOOPBACK)
+    if (address[ADDRESS_PORT] & FORCE_LOOPBACK)
         return "forced loopback in an address vector is not modelled";
-    return port_fill_source(card, segment[9], mac_index, path);
+    return qp->card->layer->read_address(qp, address, path);
 }
 
 static void parse_header(struct hca_send *send, const uint8_t *segment)
@@ -138,9 +136,9 @@ static const char *parse_data(struct request *request, uint32_t offset)
 }
 
 /* Returns a defect, or NULL. */
-static const char *parse_segments(struct request *request, enum service service,
-                                  const struct card *card, unsigned mac_index)
+static const char *parse_segments(struct request *request, const struct qp *qp)
 {
+    enum service service = qp->service;
     const struct wqe *wqe = &request->wqe;
     const struct operation *operation = &operations[wqe_opcode(wqe)];
     const uint8_t *header = wqe->bytes + CONTROL_SEGMENT_SIZE;
@@ -156,23 +154,23 @@ static const char *parse_segments(struct request *request, enum service service,
     if (!operation->name)
         return "this card does not have its opcode";
     if (!hca_qp_supports(type, operation->operation, operation->flags) ||
-        (wqe_opcode(wqe) == WQE_LARGE_SEND && service != SERVICE_MLX))
+        (wqe_opcode(wqe) == WQE_LARGE_SEND &&
+         !(service == SERVICE_MLX && qp->card->layer->has_offloads)))
         return "its opcode does not suit the QP's service type";
     if (wqe->size < data)
         return "its size is too small for the segments that its opcode needs";
     request->send.operation = operation->operation;
     request->send.flags |= operation->flags;
     if (service == SERVICE_MLX) {
-        request->send.operation = HCA_FACE_OPERATION; /* see ethernet_send() */
+        request->send.operation = HCA_FACE_OPERATION; /* see layer.send_built */
         return NULL;
     }
     parse_header(&request->send, header);
-    defect = is_datagram ? parse_datagram(request, header, card, mac_index) : NULL;
+    defect = is_datagram ? parse_datagram(request, header, qp) : NULL;
     return defect || operation->operation >= HCA_INVALIDATE ? defect : parse_data(request, data);
 }
 
-void request_parse(struct request *request, enum service service, const struct card *card,
-                   unsigned mac_index)
+void request_parse(struct request *request, const struct qp *qp)
 {
     struct wqe *wqe = &request->wqe;
     uint8_t flags = wqe->bytes[CONTROL_FLAGS];
@@ -185,7 +183,30 @@ void request_parse(struct request *request, enum service service, const struct c
         .sges = request->sges,
     };
     if (!wqe->defect)
-        wqe->defect = parse_segments(request, service, card, mac_index);
+        wqe->defect = parse_segments(request, qp);
     if (wqe->defect)
         request->send.flags |= HCA_MALFORMED;
+}
+
+enum hca_status request_gather(struct qp *qp, struct wqe *wqe, uint32_t offset, uint8_t *bytes,
+                               size_t *size)
+{
+    size_t room = *size;
+
+    *size = 0;
+    for (struct segment segment; wqe_next_segment(wqe, &offset, &segment);) {
+        uint32_t length = segment.sge.length;
+
+        if (length > room - *size) {
+            card_diagnose(qp->card, "it has more than %zu bytes of data", room);
+            return HCA_LOCAL_LENGTH_ERROR;
+        }
+        if (segment.inline_data)
+            memcpy(bytes + *size, segment.inline_data, length);
+        else if (length && !mpt_copy(qp->card, &segment.sge, qp->engine.hca.shared->pd,
+                                     bytes + *size, length, false))
+            return HCA_LOCAL_PROTECTION_ERROR;
+        *size += length;
+    }
+    return wqe->defect ? HCA_LOCAL_OPERATION_ERROR : HCA_SUCCESS;
 }

@@ -1,14 +1,15 @@
 #include "card/mlx4/roce.h"
 
-#include "card/mlx4/qp.h"
+#include "card/mlx4/cq.h"
+#include "card/mlx4/ethernet.h"
 
 #include <errno.h>
 
 enum { FIRST_SOURCE_PORT = 0xc000 };
 
-int roce_transmit(struct link_flow *flow, const struct wire_path *path,
-                  const struct wire_packet *packet, const struct iovec *pieces,
-                  unsigned piece_count)
+static int transmit(struct link_flow *flow, const struct wire_path *path,
+                    const struct wire_packet *packet, const struct iovec *pieces,
+                    unsigned piece_count)
 {
     struct qp *qp = container_of(flow, struct qp, engine.flow);
     uint16_t source_port = FIRST_SOURCE_PORT | (qp->entropy ? qp->entropy : qp->number);
@@ -36,8 +37,7 @@ static void hand_over(struct card *card, uint32_t number, const struct arrival *
         card->shard->hca.counters->no_receiver++;
         return;
     }
-    statistics_count_for_qp(&card->statistics, qp->counter, RECEIVED, arrival->size);
-    hca_receive(&qp->engine.hca, &arrival->packet, &arrival->path, NULL);
+    qp_receive(qp, &arrival->packet, &arrival->path, arrival->size);
 }
 
 static void hand_to_group(struct card *card, struct members members, const struct arrival *arrival,
@@ -68,7 +68,7 @@ bool roce_receive(struct card *card, const struct wire_frame *frame, const uint8
         members = steering_find_gid(&card->steering, destination);
     if (!members.count &&
         !(port_has_mac(&card->port, bytes) &&
-          port_find_gid(&card->roce_port, destination, arrival.path.protocol) >= 0)) {
+          port_find_gid(&card->base_port, destination, arrival.path.protocol) >= 0)) {
         log_packet("port: a RoCE frame is for another MAC or GID");
         return false;
     }
@@ -88,3 +88,62 @@ bool roce_receive(struct card *card, const struct wire_frame *frame, const uint8
     }
     return true;
 }
+
+static const char *read_path(const struct card *card, const uint8_t *context,
+                             struct wire_path *path)
+{
+    enum { HAS_VLAN = 0x40, MODE_V2 = 2 };
+    bool is_v2 = context[CONTEXT_ROCE_MODE] >> 6 == MODE_V2;
+
+    path->has_vlan = context[PATH_FLAGS] & HAS_VLAN;
+    path->service_level = context[PATH_SCHEDULE] >> 3 & 7;
+    memcpy(path->remote_mac, context + PATH_REMOTE_MAC, WIRE_MAC_SIZE);
+    if (path->has_vlan && !port_find_vlan(&card->port, context[PATH_VLAN_INDEX], &path->vlan))
+        return "its VLAN index names an empty entry of the port's table";
+
+    const char *defect =
+        port_fill_source(card, context[PATH_GID_INDEX], context[PATH_SOURCE], path);
+
+    if (!defect && is_v2 != (path->protocol == WIRE_ROCE_V2))
+        return "its RoCE mode differs from the version of its GID";
+    return defect;
+}
+
+static const char *read_address(const struct qp *qp, const uint8_t *address, struct wire_path *path)
+{
+    enum { HAS_VLAN = 0x20 };
+
+    path->has_vlan = address[ADDRESS_PORT] & HAS_VLAN;
+    path->vlan = load_be16(address + ADDRESS_VLAN) & WIRE_VLAN_ID_MASK;
+    path->service_level = address[ADDRESS_FLOW] >> 5;
+    memcpy(path->remote_mac, address + ADDRESS_REMOTE_MAC, WIRE_MAC_SIZE);
+    return port_fill_source(qp->card, address[ADDRESS_GID_INDEX], qp->mac_index, path);
+}
+
+static void describe_source(const struct qp *qp, const struct hca_completion *completion,
+                            uint8_t *entry)
+{
+    const struct wire_path *path = completion->path;
+
+    (void)qp;
+    if (!path)
+        return;
+    store_be32(entry + CQE_QPN, path->has_vlan ? CQE_HAS_VLAN : 0);
+    store_be32(entry + CQE_SOURCE, CQE_HAS_GRH | completion->source_qpn);
+    store_be16(entry + CQE_VLAN_TAG, wire_vlan_tag(path));
+    memcpy(entry + CQE_SOURCE_MAC, path->remote_mac, WIRE_MAC_SIZE);
+}
+
+const struct layer ethernet_layer = {
+    .pci_class = 0x0200,
+    .has_offloads = true,
+    .query_port = port_query_ethernet,
+    .set_port = port_set_ethernet,
+    .answer_mad = firmware_answer_ethernet_mad,
+    .follow_carrier = port_follow_carrier,
+    .read_path = read_path,
+    .read_address = read_address,
+    .describe_source = describe_source,
+    .transmit = transmit,
+    .send_built = ethernet_send,
+};

@@ -3,8 +3,6 @@
 
 #include "card/mlx4/card.h"
 
-link_send roce_transmit;
-
 /*
  * Takes in a frame if it is RoCE for this port; otherwise returns false. `sender` is the QP of ours
  * that sent it, or 0.

@@ -29,7 +29,8 @@ enum {
     CONTROL_VLAN_TAG = 4,
     CONTROL_INSERT_VLAN = 6,
     CONTROL_SIZE = 7, /* in units of 16 bytes, with CONTROL_FENCE */
-    CONTROL_FLAGS = 11,
+    CONTROL_FLAG_WORD = 8,
+    CONTROL_FLAGS = 11, /* its last byte */
     CONTROL_IMMEDIATE = 12,
     CONTROL_SEGMENT_SIZE = 16,
 };
