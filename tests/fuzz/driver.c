@@ -124,7 +124,7 @@ static void create_rings(void)
 }
 
 /* GID 0 is for RoCE v2, and GID 1 for v1. */
-static void open_port(void)
+static void fill_ethernet_tables(void)
 {
     uint8_t macs[8] = {0x80}, vlans[4] = {0x80, 0, 0, 5}, gids[64] = {[27] = WIRE_ROCE_V2};
     uint8_t general[8] = {[3] = 1};
@@ -137,8 +137,6 @@ static void open_port(void)
     driver_command(CMD_SET_PORT, 1, 0x201, INBOX, macs, sizeof(macs));
     driver_command(CMD_SET_PORT, 1, 0x301, INBOX, vlans, sizeof(vlans));
     driver_command(CMD_SET_PORT, 1, 0xd01, INBOX, gids, sizeof(gids));
-    driver_command(CMD_INIT_PORT, 0, PORT_NUMBER, 0, NULL, 0);
-    driver_command(CMD_CONF_SPECIAL_QP, 0, FIRST_QPN, 0, NULL, 0);
 }
 
 void driver_open(void)
@@ -146,7 +144,10 @@ void driver_open(void)
     for (unsigned index = PHYSICAL_MPT; index <= WINDOW_MPT; index++)
         create_mpt(index);
     create_rings();
-    open_port();
+    if (!guest.card->base_port.subnet)
+        fill_ethernet_tables();
+    driver_command(CMD_INIT_PORT, 0, PORT_NUMBER, 0, NULL, 0);
+    driver_command(CMD_CONF_SPECIAL_QP, 0, FIRST_QPN, 0, NULL, 0);
 }
 
 static void fill_path(uint8_t *context, unsigned qp)
@@ -154,6 +155,7 @@ static void fill_path(uint8_t *context, unsigned qp)
     store_be24(context + 21, FIRST_QPN + (qp <= RC_B ? RC_A + RC_B - qp : qp));
     context[11] = qp == UC ? 0 : 0x80;
     context[24] = qp == UC ? 0x40 : 0; /* with a VLAN */
+    store_be16(context + 30, port_record(&guest.card->base_port)->lid);
     context[32] = 14 << 3;
     context[33] = qp == UC;
     context[35] = 64;
@@ -209,7 +211,7 @@ void driver_create_qp(unsigned qp)
     store_be32(context + 168, qp == GSI ? WIRE_GSI_QKEY : 0);
     store_be32(context + 172, qp == RC_SRQ ? 1 << 24 | SRQ : 0);
     store_be32(context + 204, mtt_of(QP_BUFFERS + qp * PAGE));
-    if (qp == RSS)
+    if (qp == RSS && !guest.card->base_port.subnet)
         fill_rss(context);
     else
         fill_path(context, qp);

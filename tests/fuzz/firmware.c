@@ -77,6 +77,7 @@ static void identity(void)
     driver_command(CMD_MAD_IFC, 0, PORT_NUMBER, INBOX, mad, sizeof(mad));
     store_be16(settings + 0x16, WIRE_ROCE_UDP_PORT);
     driver_command(CMD_CONFIG_DEV, 0, 0, INBOX, settings, sizeof(settings));
+    driver_command(CMD_SET_NODE, 0, 0, INBOX, mad + 64, 8);
     plain(CMD_DUMP_ETH_STATS, 0, PORT_NUMBER, 0);
     plain(CMD_QUERY_IF_STAT, 0, 0, 0);
     plain(CMD_DIAG_RPRT, 2, 0, 0);
@@ -149,7 +150,7 @@ static void states(void)
     driver_create_qp(UC);
     plain(CMD_QUERY_QP, 0, number, 0);
     memcpy(mailbox, guest.ram + OUTBOX, sizeof(mailbox));
-    store_be32(mailbox, 0xfffe);
+    store_be32(mailbox, 0xfbfe);
     driver_command(CMD_RTS2RTS_QP, 0, number, INBOX, mailbox, sizeof(mailbox));
     plain(CMD_RTS2SQD_QP, 0, number | 1U << 31, 0);
     driver_command(CMD_SQD2SQD_QP, 0, number, INBOX, mailbox, sizeof(mailbox));

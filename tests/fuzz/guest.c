@@ -5,6 +5,7 @@
 #include "link/ether/ether.h"
 
 #include <linux/vfio.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
@@ -30,17 +31,32 @@ static void add_region(uint64_t address, size_t size, bool writable)
     own_memory.regions[own_memory.count++] = (struct dma_region){address, size, bytes, writable};
 }
 
-/* Memory from the heap has AddressSanitizer's guards around it, which a mapping would lack. */
-void guest_prepare(uint8_t *ram)
+void guest_choose_subnet(const char *fabric)
+{
+    snprintf(settings.fabric, sizeof(settings.fabric), "%s", fabric);
+    settings.link_layer = LAYER_INFINIBAND;
+}
+
+static struct link *open_link(void)
 {
     struct link *link;
     int small = 1;
 
-    REQUIRE(card_create(models, our_mac, &settings, false, &guest.card) == 0);
+    if (*settings.fabric) {
+        REQUIRE(card_open_bridge(guest.card, &link) == 0);
+        return link;
+    }
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, cable) == 0);
     setsockopt(cable[0], SOL_SOCKET, SO_SNDBUF, &small, sizeof(small));
     REQUIRE(ether_open_socket(&guest.card->shard->owner, cable[0], &link) == 0);
-    card_plug(guest.card, link);
+    return link;
+}
+
+/* Memory from the heap has AddressSanitizer's guards around it, which a mapping would lack. */
+void guest_prepare(uint8_t *ram)
+{
+    REQUIRE(card_create(models, our_mac, &settings, *settings.fabric, &guest.card) == 0);
+    card_plug(guest.card, open_link());
     if (!ram) {
         add_region(0, RAM_SIZE, true);
         add_region(RAM_SIZE, STUB_SIZE, true);
@@ -98,7 +114,8 @@ static void empty_cable(void)
 void guest_finish(void)
 {
     pci_reset(guest.card);
-    empty_cable();
+    if (!*settings.fabric)
+        empty_cable();
     REQUIRE(list_is_empty(&guest.card->failed_qps) && list_is_empty(&guest.card->paused_qps));
     REQUIRE(!own_memory.count || memcmp(own_memory.regions[2].bytes, rom_contents, PAGE) == 0);
 }
@@ -125,7 +142,7 @@ static void note_state(struct state *state, uint32_t number)
     memcpy(&state->firmware, &card->firmware, sizeof(state->firmware));
     memcpy(&state->events, &card->events, sizeof(state->events));
     memcpy(state->port, &card->port, sizeof(state->port));
-    memcpy(state->gids, card->roce_port.gids, sizeof(state->gids));
+    memcpy(state->gids, card->base_port.gids, sizeof(state->gids));
     memcpy(state->icm, &card->icm, sizeof(state->icm));
     if (qp) {
         memcpy(state->qp_context, qp->context, sizeof(state->qp_context));

@@ -65,8 +65,13 @@ void guest_start(void);
 void guest_step(enum guest_step kind, struct input *input);
 void guest_finish(void);
 
+/* Makes the card an InfiniBand one, on the fabric in a directory. Call before guest_prepare(). */
+void guest_choose_subnet(const char *fabric);
+
+/* Until the end of this input. */
+void guest_make_strict(void);
+
 /* Lets the card work, as its server does after each message. */
-void guest_make_strict(void); /* until the end of this input */
 void guest_run_card(void);
 
 /* The driver plays steps, so that what it does can be a seed. */

@@ -4,6 +4,7 @@ fuzz_targets = [
   'cm',
   'fault_rules',
   'firmware',
+  'infiniband',
   'management',
   'packets',
   'rdma_cm',
