@@ -200,6 +200,27 @@ class FabricGuest(Guest):
         return self.fabric.spawn(*command, stdin=subprocess.PIPE, env={"LD_PRELOAD": ""})
 
 
+class InfinibandGuest(Guest):
+    """A node of an InfiniBand fabric, with IPoIB."""
+
+    def __init__(self, fabric, name, address, card_options=()):
+        super().__init__(fabric, name, address,
+                         card_options=["--fabric", fabric.path, "--node", name, *card_options])
+
+    def start_drivers(self):
+        """The job ends without waiting for a manager."""
+        return self.start(f"""
+            modprobe -a mlx4_ib ib_uverbs ib_umad rdma_ucm ib_ipoib
+            ip address add {self.address}/24 dev ib0
+            ip link set ib0 up""")
+
+    def await_link(self):
+        self.run('until [[ $(ip link show ib0) == *"state UP"* ]]; do sleep 0.1; done')
+
+    def lid(self):
+        return int(self.run(f"cat {PORT}/lid"), 0)
+
+
 def cabled_pair(fabric):
     """Two guests, with one CPU and with two, whose cards are plugged into each other."""
     cable = ["--cable", fabric.directory / "cable"]

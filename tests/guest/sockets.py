@@ -8,7 +8,7 @@ import random
 import socket
 import sys
 
-AF_SMC = 43
+AF_SMC, SO_RCVBUFFORCE = 43, 33
 PORT = 7000
 
 
@@ -43,6 +43,7 @@ def send(kind, address, size):
 
 def join(group, address, count):
     with socket.socket(type=socket.SOCK_DGRAM) as member:
+        member.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20)  # IPoIB takes 4 KiB for each
         member.bind((group, PORT))
         member.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP,
                           socket.inet_aton(group) + socket.inet_aton(address))

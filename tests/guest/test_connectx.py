@@ -1,29 +1,16 @@
 """Debian's stock mlx4 drivers on `softhca pci`. Two cabled guests serve all tests but the tap's."""
 import contextlib
-import json
 import re
 
 import pytest
 
+from exercises import check_multicast, conform, kernel_warnings, ping, tell, transfer
 from fabrics import Fabric
-from guests import CM_LISTENS, SOCKETS, Guest, cabled_pair, rping, tcp_pair, wait_all
+from guests import CM_LISTENS, Guest, cabled_pair, rping, tcp_pair, wait_all
 from machines import Cluster
 from network import Unavailable
 
 MIB = 1 << 20
-# At the level of a warning: what mlx4_en and SMC say on any card, and what a busy host causes.
-CHATTER = re.compile(r"Port 1: (Using \d+ [RT]X rings|Initializing port)"
-                     r"|smc: +(adding|removing|ib device|SMC-R lg)"
-                     r"|hrtimer: interrupt took|clocksource|sched: RT throttling")
-# The library gets these wrong before it touches the card; docs/conformance.md explains each.
-LIBMLX4_FAULTS = ["inline/too-long.rc.sum-past-4g", "inline/too-long.ud.sum-past-4g",
-                  "objects/pd-busy-with-ah", "srq/full"]
-
-
-def kernel_warnings(guest):
-    """Those since the last call."""
-    lines = guest.run("dmesg -c --level warn,err,crit,alert,emerg").splitlines()
-    return [line for line in lines if not CHATTER.search(line)]
 
 
 def bring_up(guests, options=""):
@@ -33,10 +20,6 @@ def bring_up(guests, options=""):
 def reload_drivers(guests, options=""):
     wait_all(guest.stop_drivers() for guest in guests)
     bring_up(guests, options)
-
-
-def ping(guest, address, options=""):
-    guest.run(f"ping -c 3 -i 0.2 -w 120 {options} {address}")
 
 
 @pytest.fixture(scope="module")
@@ -94,13 +77,6 @@ def statistics(guest):
     return {name: int(value) for name, value in rows}
 
 
-def transfer(receiver, sender, kind, size):
-    receiving = receiver.start(f"{SOCKETS} receive {kind} {receiver.address} {size}")
-    receiving.wait_for_output("listening")
-    assert sender.run(f"{SOCKETS} send {kind} {receiver.address} {size}") == "verified\n"
-    receiving.wait()
-
-
 def test_tcp_with_checksums_and_segmentation(pair):
     a, b = pair
     transfer(a, b, "tcp", 4 * MIB)
@@ -124,18 +100,9 @@ def test_rss_spreads_flows_over_the_rings(pair):
 
 def test_udp_multicast_reaches_only_members(pair):
     a, b = pair
-
-    def tell(group, count):
-        a.run(f"{SOCKETS} tell {group} {a.address} {count}")
-
-    member = b.start(f"{SOCKETS} join 239.1.2.3 {b.address} 50")
-    member.wait_for_output("joined")
-    member.wait_for(lambda: "heard" in member.output or tell("239.1.2.3", 0))
-    tell("239.1.2.3", 50)
-    member.wait()
-
+    check_multicast(a, b)
     before = statistics(b)["rx_packets"]
-    tell("239.1.2.4", 200)
+    tell(a, "239.1.2.4", 200)
     ping(a, b.address)
     assert statistics(b)["rx_packets"] - before < 100
 
@@ -242,14 +209,9 @@ def test_nvme_over_rdma(noisy_pair):
 
 
 def test_conformance_through_libmlx4(noisy_pair):
-    halves = ["", "-x "]
     groups = "data protection state-machine flush".split()
-    jobs = [guest.start(f"softhca-conform --json -t 60 {' '.join(half + name for name in groups)} "
-                        "2>/dev/null") for guest, half in zip(noisy_pair, halves)]
-    checks = [check for job in jobs for check in json.loads(job.wait(False, 900))["checks"]]
-    assert [check for check in checks
-            if check["result"] == "fail" and check["name"] not in LIBMLX4_FAULTS] == []
-    assert sum(check["result"] == "pass" for check in checks) >= 600
+    halves = [" ".join(half + name for name in groups) for half in ("", "-x ")]
+    assert len(conform(dict(zip(noisy_pair, halves)))) >= 600
 
 
 @pytest.mark.parametrize("mode", ["MSI", "IO-APIC"])

@@ -1,0 +1,53 @@
+"""What the tests have Linux guests do, on either link layer."""
+import json
+import re
+
+from guests import SOCKETS
+
+# At the level of a warning: what mlx4_en and SMC say on any card, and what a busy host causes.
+CHATTER = re.compile(r"Port 1: (Using \d+ [RT]X rings|Initializing port)"
+                     r"|smc: +(adding|removing|ib device|SMC-R lg)"
+                     r"|hrtimer: interrupt took|clocksource|sched: RT throttling")
+# The library gets these wrong before it touches the card; docs/conformance.md explains each.
+LIBMLX4_FAULTS = ["inline/too-long.rc.sum-past-4g", "inline/too-long.ud.sum-past-4g",
+                  "objects/pd-busy-with-ah", "srq/full"]
+
+
+def kernel_warnings(guest):
+    """Those since the last call."""
+    lines = guest.run("dmesg -c --level warn,err,crit,alert,emerg").splitlines()
+    return [line for line in lines if not CHATTER.search(line)]
+
+
+def ping(guest, address, options=""):
+    guest.run(f"ping -c 3 -i 0.2 -w 120 {options} {address}")
+
+
+def transfer(receiver, sender, kind, size):
+    receiving = receiver.start(f"{SOCKETS} receive {kind} {receiver.address} {size}")
+    receiving.wait_for_output("listening")
+    assert sender.run(f"{SOCKETS} send {kind} {receiver.address} {size}") == "verified\n"
+    receiving.wait()
+
+
+def tell(guest, group, count):
+    guest.run(f"{SOCKETS} tell {group} {guest.address} {count}")
+
+
+def check_multicast(speaker, listener):
+    member = listener.start(f"{SOCKETS} join 239.1.2.3 {listener.address} 50")
+    member.wait_for_output("joined")
+    member.wait_for(lambda: "heard" in member.output or tell(speaker, "239.1.2.3", 0))
+    tell(speaker, "239.1.2.3", 50)
+    member.wait()
+
+
+def conform(selections, known_faults=()):
+    """Each guest runs its selection of checks, and none may fail. Returns those that passed."""
+    jobs = [guest.start(f"softhca-conform --json -t 60 {selection} 2>/dev/null")
+            for guest, selection in selections.items()]
+    checks = [check for job in jobs for check in json.loads(job.wait(False, 900))["checks"]]
+    failures = [check for check in checks if check["result"] == "fail" and
+                check["name"] not in [*LIBMLX4_FAULTS, *known_faults]]
+    assert not failures, "\n".join(map(str, failures))
+    return [check["name"] for check in checks if check["result"] == "pass"]
