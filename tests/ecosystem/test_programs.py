@@ -37,7 +37,7 @@ def test_devices_are_listed_with_their_own_guids(fabric):
     assert len(set(three.values())) == 3
 
 
-def test_devinfo_shows_an_active_roce_port(fabric):
+def test_devinfo_shows_an_active_base_port(fabric):
     process = fabric.run("ibv_devinfo", "-v")
     fields = dict(re.findall(r"^\s*([^:\n]+):[ \t]+(.*)$", process.stdout, re.M))
     assert process.stderr == ""
