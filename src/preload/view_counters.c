@@ -155,7 +155,7 @@ static enum origin identify(int fd, char path[PATH_MAX])
 
     snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
 
-    ssize_t length = readlink(link, path, PATH_MAX - 1);
+    ssize_t length = syscall(SYS_readlinkat, AT_FDCWD, link, path, PATH_MAX - 1);
 
     path[MAX(length, 0)] = '\0';
 

@@ -15,12 +15,22 @@ def fields(report):
     return dict(re.findall(r"^\s*(\w[\w ]*?):?\.{2,}(.*)$", report, re.M))
 
 
+def excuse_others(fabric):
+    """mawk, which some tools call, gives memcmp() too long a length. And AddressSanitizer checks
+    the buffer of a write() afterwards, when OpenSM may have had its answer and freed that."""
+    file = fabric.directory / "suppressions"
+    file.write_text("interceptor_name:write\n")
+    fabric.environment["ASAN_OPTIONS"] += f":strict_memcmp=0:suppressions={file}"
+
+
 class Subnet:
     def __init__(self, fabric, manager, nodes="ab"):
         self.fabric, self.opensm = fabric, None
         self.log = fabric.directory / "opensm.log"
         fabric.environment.update(SOFTHCA_SM=manager, OSM_CACHE_DIR=str(fabric.directory),
                                   OSM_TMP_DIR=str(fabric.directory))
+        if fabric.build.sanitizer:
+            excuse_others(fabric)
         self.guids = {node: self.read(node, "../../node_guid") for node in nodes}
 
     def start(self, node, *command, options=(), **arguments):
