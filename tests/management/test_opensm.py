@@ -55,14 +55,17 @@ def test_a_new_node_is_brought_up_by_a_trap(subnet):
     assert not subnet.errors()
 
 
-def test_a_second_manager_is_noticed_by_a_trap_and_takes_over(subnet):
-    first = subnet.start_opensm("-p", "1")
-    subnet.start_opensm("-p", "9", node="d", wait=False)
-    first.wait_for(lambda: int(subnet.read("a", "sm_lid"), 16) == subnet.lid("d"))
-    first.wait_for(lambda: "Entering STANDBY state" in subnet.log.read_text())
-    assert "num:144" in subnet.log.read_text()
-    assert "priority 9 state 3" in subnet.tool("a", "sminfo")
-    assert not subnet.errors()
+def test_a_second_manager_is_noticed_by_a_trap_and_takes_over_when_the_first_dies(subnet):
+    options = subnet.fabric.directory / "opensm.conf"
+    options.write_text("sminfo_polling_timeout 200\n")
+    first = subnet.start_opensm("-p", "9")
+    second = subnet.start_opensm("-p", "1", "-F", options, node="d", wait=False)
+    second.wait_for(lambda: "Entering STANDBY state" in subnet.log.read_text())
+    second.wait_for(lambda: subnet.tool("a", "saquery", "-s").count("EndPortLid") == 2)
+    assert "num:144" in subnet.log.read_text() and not subnet.errors()
+    first.close()
+    second.wait_for(lambda: int(subnet.read("a", "sm_lid"), 16) == subnet.lid("d"))
+    assert "priority 1 state 3" in subnet.tool("a", "sminfo")
 
 
 def test_traffic_survives_the_managers_death_and_restart(subnet):
