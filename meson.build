@@ -92,7 +92,7 @@ shared_library(
   link_args: [
     '-static-libgcc',
     '-Wl,--eh-frame-hdr', # without it, that unwinder aborts; musl-gcc leaves it out
-    '-Wl,--exclude-libs=libdeflate.a',
+    '-Wl,--exclude-libs=libdeflate.a,--exclude-libs=libbacktrace.a',
     '-Wl,--version-script=' + verbs_exports,
     '-Wl,-z,nodelete',
     '-Wl,-z,now',

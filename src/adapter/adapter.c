@@ -1,6 +1,7 @@
 /* An adapter's life, and what concerns all its shards. */
 #include "adapter/route.h"
 #include "base/aligned.h"
+#include "base/checkers.h"
 #include "base/descriptor.h"
 #include "base/segment.h"
 #include "link/shm/placing.h"
@@ -107,11 +108,13 @@ int adapter_create(const struct adapter_config *config, struct adapter **result)
 
     if (!adapter)
         return -ENOMEM;
+    /* Valgrind would not see a peer's direct copy, and would take its bytes for undefined. */
     *adapter = (struct adapter){
         .config = *config,
         .tables_fd = -1,
-        .pid_namespace =
-            config->is_card || config->settings->link == LINK_RING ? 0 : gate_pid_namespace(),
+        .pid_namespace = config->is_card || config->settings->link == LINK_RING || is_on_valgrind()
+                             ? 0
+                             : gate_pid_namespace(),
         .max_groups = ADAPTER_MAX_GROUPS,
         .max_group_qps = ADAPTER_MAX_GROUP_QPS,
         .pages.fd = -1,

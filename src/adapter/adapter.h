@@ -42,9 +42,18 @@ struct adapter_face {
     /* The rest are needed only by a face that has the feature. */
 
     void (*port_event)(struct adapter *adapter, const struct port *port, enum port_event event);
-    void (*posted)(struct shard_qp *qp); /* runs at the start of shard_post() */
-    void (*stale_region)(uint32_t key);  /* takes the place of the line in the log */
+    void (*started)(struct shard *shard); /* the first, of a process */
+    void (*posted)(struct shard_qp *qp);  /* runs at the start of shard_post() */
+    void (*stale_region)(uint32_t key);   /* takes the place of the line in the log */
+    void (*region_leaves)(uint32_t key);  /* in the call that takes its pages away */
     void (*xrc_event)(struct xrc_handle *handle, enum hca_event event);
+
+    /*
+     * A face that has these sees all data as single packets. The first returns false to keep one
+     * from the QP. The second returns 0, -EAGAIN to refuse one, or -ECANCELED to lose it.
+     */
+    bool (*arriving)(struct shard_qp *qp, const struct wire_packet *packet);
+    int (*departing)(struct shard_qp *qp, const struct wire_packet *packet);
 
     /* Gives back a receive that an XRC responder has claimed, and will not complete. */
     void (*abandon_receive)(struct hca_qp *qp, uint32_t srq_number, uint32_t index);

@@ -45,6 +45,13 @@ static void end_visit(const struct shard *home, struct shard_qp *qp)
         shard_leave(shard_of_qp(qp));
 }
 
+static OUT_OF_LINE bool face_admits(struct shard_qp *qp, const struct wire_packet *packet)
+{
+    const struct adapter_face *face = shard_of_qp(qp)->adapter->config.face;
+
+    return !face->arriving || face->arriving(qp, packet);
+}
+
 /* Fills in the port and the GID index. Returns false, with the first port, if we have no such. */
 static bool find_port(const struct shard *shard, struct wire_path *arrival)
 {
@@ -83,6 +90,8 @@ static void deliver_by_path(struct shard *shard, const struct wire_packet *packe
 
     if (!qp || !is_for_us || qp->hca.shared->attributes.port != arrival.port)
         shard->hca.counters[arrival.port].no_receiver++;
+    else if (unlikely(shard->injection) && !face_admits(qp, packet))
+        qp->hca.counters->injected_faults++;
     else if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
         xrc_receive(qp, packet, &arrival);
     else
@@ -133,6 +142,8 @@ static ALWAYS_INLINE void deliver_to(struct shard_qp *qp, struct route *route,
         route->shard->hca.counters->no_receiver++;
     else if (unlikely(!may_come_from(qp, route->peer)))
         qp->hca.counters->wrong_source++;
+    else if (unlikely(route->shard->injection) && !face_admits(qp, packet))
+        qp->hca.counters->injected_faults++;
     else if (unlikely(qp->hca.type == HCA_XRC_RECEIVE))
         xrc_receive(qp, packet, NULL);
     else

@@ -45,6 +45,14 @@ static const struct link_peer *destination_of(struct shard_qp *qp, const struct 
     return peer ? &peer->base : NULL;
 }
 
+/* Whether nothing can happen to a packet here, as with --strict alone. */
+static bool is_idle(const struct injection *injection, const struct wire_path *path)
+{
+    return !injection->injector.rules.count && !injection->injector.held_count &&
+           injection->capture < 0 &&
+           !injection->shard->adapter->config.ports[path->port]->is_disabled;
+}
+
 static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
                     const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
@@ -57,8 +65,15 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
     if (qp->is_proxy)
         return emit(&injection->injector, &outbound);
 
-    /* A card's QPs have no flows, so only the address tells that a packet stays in the card. */
     const struct adapter_config *config = &shard->adapter->config;
+    int verdict = config->face->departing ? config->face->departing(qp, packet) : 0;
+
+    if (verdict)
+        return verdict == -EAGAIN ? verdict : 0;
+    if (is_idle(injection, path))
+        return route_engine_link.transmit(engine_qp, path, packet, pieces, count);
+
+    /* A card's QPs have no flows, so only the address tells that a packet stays in the card. */
     bool stays_here =
         config->is_card && port_find_gid(config->ports[0], &path->remote, path->protocol) >= 0;
     struct link_peer self = {.member = shard->member.number, .process = stays_here ? getpid() : 0};
@@ -89,7 +104,7 @@ bool injection_admits(struct injection *injection, const struct link_peer *peer,
     struct shard *shard = numbers_shard_of(injection->shard, packet->dest_qpn) ?: injection->shard;
     const struct shard_qp *qp = given ? NULL : shard_qp_find(shard, packet->dest_qpn);
 
-    if (!given && !qp)
+    if (!given && (!qp || is_idle(injection, &qp->hca.shared->attributes.path)))
         return true;
 
     struct wire_path path = given ? *given : qp->hca.shared->attributes.path;
@@ -165,7 +180,8 @@ int injection_init(struct shard *shard)
 {
     const struct settings *settings = shard->adapter->config.settings;
 
-    if ((settings->strict || *settings->pcap) && !injection_start(shard))
+    if ((settings->strict || shard->adapter->config.face->arriving || *settings->pcap) &&
+        !injection_start(shard))
         return -ENOMEM;
     if (*settings->pcap) {
         struct injection *injection = shard->injection;

@@ -114,6 +114,8 @@ static int start(const struct adapter_face *face)
     if (error)
         return error;
     regions_init(adapter);
+    if (face->started)
+        face->started(adapter->shards[0]);
     running = adapter;
     running_in = getpid();
     log_call("process %d is member %d of the fabric %s", running_in,

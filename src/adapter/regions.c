@@ -20,13 +20,15 @@ static void set_memory(struct hca_key *key, enum memory_kind kind)
 static void set_access(uint32_t slot, enum pin_access access)
 {
     struct hca_key *region = &keeper->tables->keys[slot], *window;
-    bool is_guarded = access == PIN_ASK_GUARDED || keeper->config.settings->strict;
-    enum memory_kind kind = access == PIN_DIRECT
-                                ? (is_guarded ? MEMORY_ON_DEMAND : MEMORY_PLAIN)
-                                : (is_guarded ? MEMORY_MOVED_GUARDED : MEMORY_MOVED);
+    enum memory_kind plain = keeper->config.settings->strict ? MEMORY_WATCHED : MEMORY_PLAIN;
+    enum memory_kind kind = access == PIN_DIRECT ? plain
+                            : access == PIN_ASK  ? MEMORY_MOVED
+                                                 : MEMORY_MOVED_GUARDED;
 
     if (kind == region->memory)
         return;
+    if (region->memory == plain && keeper->config.face->region_leaves)
+        keeper->config.face->region_leaves(region->key);
     set_memory(region, kind);
     for (uint32_t cursor = 0; (window = key_next_window(keeper, region, &cursor));)
         set_memory(window, kind);

@@ -6,7 +6,15 @@
 #pragma once
 
 /* In the order of their locks: outermost first. After the fork they run in reverse. */
-enum fork_rank { FORK_ADAPTER, FORK_PINS, FORK_EVENTS, FORK_STRICT, FORK_DESCRIPTORS, FORK_RANKS };
+enum fork_rank {
+    FORK_ADAPTER,
+    FORK_PINS,
+    FORK_EVENTS,
+    FORK_STRICT,
+    FORK_TRACKING,
+    FORK_DESCRIPTORS,
+    FORK_RANKS
+};
 
 struct fork_handlers {
     void (*before)(void);

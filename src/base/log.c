@@ -27,11 +27,17 @@ __attribute__((constructor)) void log_follow_stderr(void)
     knows_stderr = true;
 }
 
+void log_as_it_is(const char *text, size_t length)
+{
+    int saved_errno = errno;
+
+    if (length && (!knows_stderr || stderr_identity == descriptor_identity(STDERR_FILENO)))
+        write_without_signal(STDERR_FILENO, text, length);
+    errno = saved_errno;
+}
+
 static void write_line(const char *format, va_list arguments)
 {
-    if (knows_stderr && stderr_identity != descriptor_identity(STDERR_FILENO))
-        return;
-
     int saved_errno = errno;
     char line[LINE_SIZE] = PREFIX;
 
@@ -40,7 +46,7 @@ static void write_line(const char *format, va_list arguments)
     size_t length = strlen(line);
 
     line[length++] = '\n';
-    write_without_signal(STDERR_FILENO, line, length);
+    log_as_it_is(line, length);
     errno = saved_errno;
 }
 

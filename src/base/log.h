@@ -13,6 +13,9 @@ RARE void log_line(const char *format, ...) PRINTF_LIKE(1, 2);
 /* The same, but limited in rate, so that a failing loop cannot flood the terminal. */
 RARE void log_limited(const char *format, ...) PRINTF_LIKE(1, 2);
 
+/* Writes whole lines, with no prefix. */
+void log_as_it_is(const char *text, size_t length);
+
 /*
  * Makes the present standard error the log's file. Lines go only to that file, or else to the one
  * that the process started with.

@@ -141,13 +141,44 @@ static const char *parse_time_scale(struct settings *settings, const char *value
     return NULL;
 }
 
-static const char *parse_pcap(struct settings *settings, const char *value)
+static const char *parse_path(char path[PATH_MAX], const char *value)
 {
     size_t length = strlen(value);
 
-    if (!length || length >= sizeof(settings->pcap))
+    if (!length || length >= PATH_MAX)
         return "the name of a file";
-    memcpy(settings->pcap, value, length + 1);
+    memcpy(path, value, length + 1);
+    return NULL;
+}
+
+static const char *parse_pcap(struct settings *settings, const char *value)
+{
+    return parse_path(settings->pcap, value);
+}
+
+static const char *parse_findings(struct settings *settings, const char *value)
+{
+    settings->strict = true;
+    return parse_path(settings->findings, value);
+}
+
+static const char *parse_suppress(struct settings *settings, const char *value)
+{
+    return parse_path(settings->suppressions, value);
+}
+
+static const char *parse_replay(struct settings *settings, const char *value)
+{
+    return parse_path(settings->replay, value);
+}
+
+static const char *parse_annotate(struct settings *settings, const char *value)
+{
+    int choice = find_word((const char *const[]){"none", "github", "compiler", NULL}, value);
+
+    if (choice < 0)
+        return "github, compiler or none";
+    settings->annotation = choice;
     return NULL;
 }
 
@@ -224,6 +255,15 @@ const struct setting setting_table[] = {
      "be as awkward as the specification allows, and report latent bugs", parse_strict},
     {"strict-exit", "SOFTHCA_STRICT_EXIT", "N",
      "the same, and after a finding exit with N in place of 0", parse_strict_exit},
+    {"findings", "SOFTHCA_FINDINGS", "FILE",
+     "be strict, and add each finding to FILE as a line of JSON", parse_findings},
+    {"annotate", "SOFTHCA_ANNOTATE", "STYLE",
+     "also print findings for CI: github, compiler or none (github in its Actions)",
+     parse_annotate},
+    {"suppress", "SOFTHCA_SUPPRESS", "FILE", "keep quiet about the findings that FILE names",
+     parse_suppress},
+    {"replay", "SOFTHCA_REPLAY", "FILE", "follow a schedule that 'softhca explore' has written",
+     parse_replay},
     {"fault", "SOFTHCA_FAULT", "RULE",
      "inject faults, as often as given; see 'softhca fault --help'", parse_fault},
     {"seed", "SOFTHCA_SEED", "N", "decides what faults strike by chance (0)", parse_seed},
@@ -251,6 +291,8 @@ static const char *find_conflict(const struct settings *settings)
 int settings_load(struct settings *settings)
 {
     *settings = (struct settings){.fabric = "default", .devices = 1, .log = LOG_ERRORS};
+    if (strcmp(getenv("GITHUB_ACTIONS") ?: "", "true") == 0)
+        settings->annotation = ANNOTATE_GITHUB;
 
     for (const struct setting *setting = setting_table; setting->option; setting++) {
         const char *value = getenv(setting->variable);

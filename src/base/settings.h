@@ -20,6 +20,8 @@ enum link_layer { LAYER_ROCE, LAYER_INFINIBAND };
 /* Without a choice, a process goes along with those that are running. */
 enum manager_choice { MANAGER_ANY, MANAGER_INTERNAL, MANAGER_EXTERNAL };
 
+enum annotation { ANNOTATE_NONE, ANNOTATE_GITHUB, ANNOTATE_COMPILER };
+
 enum profile_choice { PROFILE_NONE, PROFILE_CONNECTX_3, PROFILE_CONNECTX_5, PROFILE_E810 };
 
 struct settings {
@@ -38,6 +40,8 @@ struct settings {
     char pcap[PATH_MAX];
     bool strict;
     uint8_t strict_exit; /* 0 leaves the exit status alone */
+    char findings[PATH_MAX], suppressions[PATH_MAX], replay[PATH_MAX];
+    enum annotation annotation;
     enum profile_choice profile;
     bool limits_memlock;
     uint64_t memlock; /* bytes */

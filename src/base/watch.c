@@ -1,5 +1,6 @@
 #include "base/watch.h"
 
+#include "base/checkers.h"
 #include "base/clock.h"
 #include "base/descriptor.h"
 #include "base/portable.h"
@@ -55,7 +56,7 @@ int watch_wait(const struct watch_set *set, struct watch_batch *batch, uint64_t 
     static atomic_bool lacks_pwait2; /* before Linux 5.11, or under an old seccomp filter */
     struct timespec precise = timespec_of(timeout);
 
-    if (!lacks_pwait2) {
+    if (!lacks_pwait2 && !is_on_valgrind()) {
         batch->count = (int)syscall(SYS_epoll_pwait2, set->epoll, batch->events, WATCH_BATCH,
                                     timeout == TIME_NEVER ? NULL : &precise, NULL, 0);
         if (batch->count >= 0 || (errno != ENOSYS && errno != EPERM))

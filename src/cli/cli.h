@@ -4,6 +4,7 @@
  *
  *   run, env                 set LD_PRELOAD and the SOFTHCA_* variables for a program
  *   ps, top, counters, fault read or write the files of a running fabric
+ *   explore                  runs a program many times, under different schedules
  *   pci                      serves a card to a virtual machine
  *   bench, conform           start programs of their own, which link to the stock libibverbs
  *
@@ -30,6 +31,7 @@ int counters_main(int argc, char **argv);
 int ps_main(int argc, char **argv);
 int top_main(int argc, char **argv);
 int fault_main(int argc, char **argv);
+int explore_main(int argc, char **argv);
 int conform_main(int argc, char **argv);
 int pci_main(int argc, char **argv);
 int bench_main(int argc, char **argv);
@@ -72,6 +74,9 @@ void check_fault_rules(const char *text);
 
 /* Starts a capture's file, and makes its variable an absolute path. Exits on failure. */
 void prepare_capture(const char *path);
+
+/* Checks the files of --findings, --suppress and --replay, and makes their paths absolute. */
+void prepare_findings(const struct settings *settings);
 
 void set_variable(const char *name, const char *value);
 

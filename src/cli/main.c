@@ -17,6 +17,7 @@ static const struct command {
     {"top", top_main, "show live rates"},
     {"counters", counters_main, "print what the processes of a fabric have sent and received"},
     {"fault", fault_main, "inject a fault into a running fabric"},
+    {"explore", explore_main, "find a legal schedule that makes a command fail, and name it"},
     {"conform", conform_main, "check any verbs device against the specification"},
     {"pci", pci_main, "serve a ConnectX-3 to a QEMU guest"},
     {"bench", bench_main, "measure latency and bandwidth by size, beside the machine's limits"},

@@ -1,6 +1,11 @@
 cli_sources = files(
   'counters.c',
+  'explore/main.c',
+  'explore/search.c',
+  'explore/shrink.c',
+  'explore/trial.c',
   'fault.c',
+  'findings.c',
   'helpers.c',
   'inspect.c',
   'main.c',

@@ -78,6 +78,7 @@ void prepare_environment(void)
         check_fault_rules(settings.faults);
     if (*settings.pcap)
         prepare_capture(settings.pcap);
+    prepare_findings(&settings);
     enter_node(&settings);
     preload_library();
 }

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "base/counters.h"
+#include "base/frames.h"
 #include "base/settings.h"
 #include "hca/published.h"
 #include "port/subnet.h"
@@ -107,6 +108,31 @@ struct node_table {
 
 /* The rule file has lines of text, as `softhca fault` was given them. */
 #define FABRIC_RULE_FILE "faults"
+
+/* The board: see board.h. */
+#define FABRIC_BOARD_FILE "board-6"
+#define BOARD_ENTRIES     64
+
+/* A one-sided request that its process holds back, or an order for the QP that it goes to. */
+struct shown_request {
+    uint64_t until;
+    uint64_t owner, host; /* the cookies of its process, and of its target's */
+    uint64_t start, end;  /* in the target's memory */
+    uint64_t contents;    /* a checksum, of a WRITE */
+    uint32_t qpn, psn;
+    uint32_t operation;
+    uint32_t order; /* a kind of departure, from 1; or 0 */
+    struct frames frames;
+};
+
+struct board {
+    _Atomic uint64_t busy_until; /* or 0 */
+    atomic_uint count;
+    struct board_entry {
+        atomic_uint serial; /* 0 while it is being written */
+        struct shown_request request;
+    } entries[BOARD_ENTRIES];
+};
 
 /* The seat table of an interface, for --net: see link/udp/steering.h. */
 #define UDP_MAX_SEATS     1024
@@ -299,6 +325,7 @@ ASSERT_SIZE(subnet_groups, 8 + SUBNET_GROUPS * 52 + SUBNET_JOINS * 16);
 ASSERT_SIZE(subnet, 32 + (1 + SUBNET_PORTS) * 1096 + WIRE_FIRST_MLID + SUBNET_GROUPS * 32 +
                         sizeof(struct subnet_groups));
 ASSERT_SIZE(port_counters, 296);
+ASSERT_SIZE(board, 16 + BOARD_ENTRIES * (72 + MAX_FRAMES * 256));
 ASSERT_SIZE(udp_seat, 1024);
 ASSERT_SIZE(udp_table, 32 + UDP_MAX_SEATS * 1024);
 ASSERT_SIZE(wire_path, 60);

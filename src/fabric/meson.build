@@ -1,6 +1,7 @@
 fabric = static_library(
   'fabric',
   files(
+    'board.c',
     'counters.c',
     'fabric.c',
     'nodes.c',

@@ -177,7 +177,9 @@ static void start_timer(struct hca_qp *qp, uint64_t now)
     } else if (requester->delegated) {
         timer_start(&qp->hca->timers, &qp->timer, now + DELEGATION_PATIENCE);
     } else if (requester->timer_kind == HCA_TIMER_ACK) {
-        requester->expires = timeout ? now + scaled(qp->hca, wire_timeout(timeout)) : TIME_NEVER;
+        requester->expires =
+            timeout ? now + MAX(scaled(qp->hca, wire_timeout(timeout)), qp->hca->least_timeout)
+                    : TIME_NEVER;
         timer_start(&qp->hca->timers, &qp->timer,
                     pacing_next_probe(&requester->pacing, now, requester->expires));
     }

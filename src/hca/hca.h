@@ -175,6 +175,7 @@ struct hca {
     struct hca_key_table keys;
     struct port_counters *counters; /* one for each port */
     double time_scale;              /* multiplies retry timers, unless it is 0 */
+    uint64_t least_timeout;         /* no ACK timer is shorter */
     bool never_predicts;            /* see predicted.h */
     uint32_t delegations;           /* so far */
     uint32_t delegations_left;      /* how many requests the owner allows to be delegated */

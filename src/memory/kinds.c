@@ -1,5 +1,6 @@
 #include "memory/kinds.h"
 
+#include "base/checkers.h"
 #include "memory/guarded.h"
 #include "memory/pins.h"
 
@@ -15,8 +16,34 @@ static bool copy(void *to, const void *from, size_t length)
     return !length || pins_copy(to, from, length, guarded_copy);
 }
 
+/*
+ * Not by memcpy(), which a sanitizer would check, and which a tripwire could not tell from the
+ * program's. An aligned word is stored whole.
+ */
+static UNCHECKED bool copy_unseen(void *to, const void *from, size_t length)
+{
+    typedef uint64_t __attribute__((aligned(1), may_alias)) word;
+    volatile uint8_t *out = to, *end = out + length;
+    const uint8_t *in = from;
+
+    valgrind_ask(VALGRIND_MUTE, 1, 0);
+    for (; end - out >= (ptrdiff_t)sizeof(word); out += sizeof(word), in += sizeof(word))
+        *(volatile word *)out = *(const word *)in;
+    while (out < end)
+        *out++ = *in++;
+    atomic_thread_fence(memory_order_release);
+    valgrind_ask(VALGRIND_MUTE, -1, 0);
+    return true;
+}
+
+static bool is_always_writable(void *word)
+{
+    return word;
+}
+
 const struct hca_memory memory_kinds[HCA_MEMORY_KINDS] = {
     [MEMORY_ON_DEMAND] = {NULL, copy, guarded_is_writable},
     [MEMORY_MOVED] = {locate, NULL, NULL},
     [MEMORY_MOVED_GUARDED] = {locate, copy, guarded_is_writable},
+    [MEMORY_WATCHED] = {NULL, copy_unseen, is_always_writable},
 };

@@ -9,9 +9,10 @@
  */
 enum memory_kind {
     MEMORY_PLAIN,
-    MEMORY_ON_DEMAND,     /* whatever is mapped there now, if anything; all memory under --strict */
+    MEMORY_ON_DEMAND,     /* whatever is mapped there now, if anything */
     MEMORY_MOVED,         /* some of its pages have left their address: see pins.h */
     MEMORY_MOVED_GUARDED, /* and some may be unmapped or protected */
+    MEMORY_WATCHED,       /* plain memory under --strict, which only our own code touches */
 };
 
 extern const struct hca_memory memory_kinds[HCA_MEMORY_KINDS];

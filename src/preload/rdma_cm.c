@@ -1,6 +1,7 @@
 /* The /dev/infiniband/rdma_cm device, which the stock librdmacm drives by writing commands. */
 #include "adapter/cm/id.h"
 #include "adapter/cm/service.h"
+#include "base/checkers.h"
 #include "preload/devices.h"
 
 #include <fcntl.h>
@@ -41,7 +42,13 @@ static void close_channel(struct event_queue *queue)
 
 static ssize_t write_command(struct event_queue *queue, const void *bytes, size_t size)
 {
-    return cm_abi.execute(channel_of(queue), bytes, size) ?: (ssize_t)size;
+    /* An event that one thread takes comes after the command of another that caused it. */
+    checkers_give(&cm_abi);
+
+    int error = cm_abi.execute(channel_of(queue), bytes, size);
+
+    checkers_take(&cm_abi);
+    return error ?: (ssize_t)size;
 }
 
 /* Where the kernel has the device too, librdmacm learns its number by netlink, and compares. */

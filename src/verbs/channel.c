@@ -114,6 +114,7 @@ EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv_channel, struct ibv_cq 
         cq = take_event(channel);
         lock_release(&channel->lock);
     }
+    checkers_take(&cq->ibv);
     *ibv_cq = &cq->ibv;
     *cq_context = cq->ibv.cq_context;
     return 0;

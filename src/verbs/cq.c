@@ -57,6 +57,7 @@ struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_
     pthread_mutex_init(&cq->ibv.mutex, NULL);
     pthread_cond_init(&cq->ibv.cond, NULL);
     cq->shard = shard;
+    cq->is_observed = is_observed();
     cq->parent_domain = init->parent_domain;
     list_init(&cq->qps);
     list_init(&cq->channel_node);
@@ -144,6 +145,14 @@ int cq_check_usable(struct ibv_cq *cq, struct ibv_context *context)
     if (cq_of(cq)->shard->is_inherited)
         return refuse(EIO, "the CQ was made before a fork");
     return 0;
+}
+
+OUT_OF_LINE void cq_note_taken(struct cq *cq, const struct cq_entry *entry)
+{
+    if (cq->is_observed)
+        strict_entry_taken(cq, entry);
+    if (cq->chains)
+        cq_chained_entry_taken(cq);
 }
 
 RARE bool cq_overrun(struct cq *cq)

@@ -34,6 +34,14 @@ struct polling {
     uint64_t next_try, delay;
 };
 
+/* See strict/sleepers.c. */
+struct waking {
+    struct site *armed, *oldest; /* the last arming, and the request of the first entry */
+    uint64_t armings;
+    unsigned looks;      /* in a row at which its entries were stranded */
+    bool was_armed_late; /* it had entries then */
+};
+
 struct cq {
     union {
         struct ibv_cq ibv;
@@ -48,6 +56,7 @@ struct cq {
     bool has_overrun;
     bool ignores_overrun;
     bool keeps_time;
+    bool is_observed; /* see strict.h */
 
     atomic_uint users; /* QPs and XRC SRQs */
     struct list qps;
@@ -64,6 +73,7 @@ struct cq {
     struct lock batch_lock;  /* from ibv_start_poll to ibv_end_poll */
     struct cq_entry current; /* of that batch */
     struct handle handle;
+    struct waking waking;
 };
 
 static inline struct cq *cq_of(struct ibv_cq *cq)
@@ -93,6 +103,8 @@ void cq_purge_srq(struct cq *cq, const struct receive_queue *receives);
 void cq_close_holes(struct cq *cq);
 void cq_chained_entry_taken(struct cq *cq);
 
+void cq_note_taken(struct cq *cq, const struct cq_entry *entry);
+
 static inline void cq_drop_oldest(struct cq *cq)
 {
     /* Starting over when empty keeps a large CQ in a few cache lines. */
@@ -109,8 +121,8 @@ static inline const struct cq_entry *cq_take(struct cq *cq)
     assert(cq->count > 0);
     cq_entry_free_slot(entry);
     cq_drop_oldest(cq);
-    if (unlikely(cq->chains))
-        cq_chained_entry_taken(cq);
+    if (unlikely((uintptr_t)cq->chains | cq->is_observed))
+        cq_note_taken(cq, entry);
     return entry;
 }
 

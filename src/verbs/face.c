@@ -304,8 +304,9 @@ struct shard *verbs_shard_open(void)
         .break_down = faults_break_down,
         .port_event = async_port_event,
     };
-    struct shard *shard =
-        process_open_shard(process_settings() && is_strict() ? strict_face(&face) : &face);
+    const struct adapter_face *chosen =
+        process_settings() && is_tracking() ? strict_face(&face) : &face;
+    struct shard *shard = chosen ? process_open_shard(chosen) : NULL;
 
     if (!shard)
         return NULL;

@@ -112,6 +112,7 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
 
 static void withdraw(struct held_key *key)
 {
+    strict_key_ends(key->entry);
     hca_key_withdraw(&key->shard->hca, key->entry);
     if (key->pin)
         pin_end(key->pin);
@@ -206,8 +207,9 @@ static void publish(struct region *region)
     const struct extent *extent = &region->extent;
     struct hca_key *entry = region->key.entry;
 
-    entry->memory =
-        extent->flags & IBV_ACCESS_ON_DEMAND || is_strict() ? MEMORY_ON_DEMAND : MEMORY_PLAIN;
+    entry->memory = extent->flags & IBV_ACCESS_ON_DEMAND ? MEMORY_ON_DEMAND
+                    : is_strict()                        ? MEMORY_WATCHED
+                                                         : MEMORY_PLAIN;
     entry->is_on_demand = extent->flags & IBV_ACCESS_ON_DEMAND;
     entry->access = access_from_ibv(extent->flags & ~IBV_ACCESS_ZERO_BASED);
     entry->pd = pd_of(region->ibv.pd)->number;

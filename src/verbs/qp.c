@@ -46,6 +46,7 @@ static void free_handle(struct qp *qp)
 {
     buffer_free(&qp->sends.buffer);
     buffer_free(&qp->receives.buffer);
+    free(qp->tracker);
     free(qp);
     qp_count--;
 }
@@ -145,14 +146,16 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
 
     if (!qp)
         return fail_null(ENOMEM);
-    error = allocate_queues(qp, &init) ?: verb_enter_all(shard) ?: verb_leave(shard, start_engine(qp));
+    error = allocate_queues(qp, &init) ?: verb_enter_all(shard) ?: verb_leave(shard, strict_start_qp(qp) ?: start_engine(qp));
     if (error) {
         free_handle(qp);
         return fail_null(-error);
     }
     qp->is_extended = init.send_cq && (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
-    if (qp->is_extended)
+    if (qp->is_extended) {
         send_batch_install_ops(&qp->ex);
+        strict_install_batch_ops(&qp->ex);
+    }
     given->cap = qp_capacities(qp);
     log_call("ibv_create_qp: QP %#x: created as %s", qp->ibv.qp_num, hca_qp_type_name(type));
     return strict_made("QP", &qp->ibv);
@@ -263,6 +266,7 @@ void qp_empty(struct qp *qp)
     const struct hca_responder *responder = &qp->engine.hca.responder;
 
     hca_qp_finish_delegated(&qp->engine.hca);
+    strict_empty_qp(qp);
     if (responder->has_receive)
         face_abandon_receive(&qp->engine.hca, responder->srq_number, responder->receive_index);
     if (qp->ibv.send_cq)
@@ -273,7 +277,6 @@ void qp_empty(struct qp *qp)
     qp->sends.posted = 0;
     qp->sends.freed = 0;
     qp->has_logged_error = false;
-    strict_forget_qp(qp);
 }
 
 /* Returns 0 or -EBUSY. */

@@ -34,7 +34,7 @@ struct qp {
     struct handle handle;
     struct cq_user send_cq_use, receive_cq_use;
     struct list node;        /* among all of the process */
-    struct late_sends *late; /* see strict_queues.c */
+    struct tracker *tracker; /* see strict/inside.h */
     struct async_source events;
     struct xrcd *xrcd;
     struct xrc_handle xrc;

@@ -6,10 +6,12 @@ int receive_queue_init(struct receive_queue *queue, struct ibv_pd *pd, uint32_t 
 {
     max_sges = MAX(max_sges, 1);
     *queue = (struct receive_queue){
-        .stride = sizeof(struct receive_slot) + max_sges * sizeof(struct hca_sge),
+        .stride =
+            sizeof(struct receive_slot) + max_sges * sizeof(struct hca_sge) + strict_receive_room(),
         .depth = depth,
         .max_sges = max_sges,
         .pd = pd_of(pd)->number,
+        .is_observed = is_observed(),
     };
     return buffer_allocate(&queue->buffer, pd, BUFFER_RECEIVES,
                            (size_t)MAX(depth, 1) * queue->stride);
@@ -70,6 +72,8 @@ static int post_one(struct receive_queue *queue, const struct ibv_recv_wr *wr)
         queue->first_posted = index;
     queue->last_posted = index;
     *queue->posted_gauge = queue->posted_count;
+    if (unlikely(queue->is_observed))
+        strict_receive_posted(queue, slot);
     return 0;
 }
 

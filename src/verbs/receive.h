@@ -24,6 +24,8 @@ struct receive_queue {
     uint32_t first_posted, last_posted, posted_count;
     uint32_t first_free, free_count;
     uint32_t touched;       /* slots from here on have never been used */
+    bool is_observed;       /* see strict.h */
+    uint64_t calls;         /* that posted to it; counted only under --replay */
     uint32_t *posted_gauge; /* where `softhca ps` reads `posted_count` */
 };
 

@@ -142,6 +142,10 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
         return verb_result(refuse(EBUSY, "a QP still uses the SRQ"));
     strict_gone(ibv_srq);
     log_call("ibv_destroy_srq: SRQ %u", srq->ibv.handle);
+    if (is_tracking() && !verb_enter(&srq->shard)) {
+        strict_empty_receives(&srq->receives);
+        shard_leave(srq->shard);
+    }
     queue_withdraw(srq->shard, srq->gauges);
     if (srq->xrcd)
         leave_domain(srq);

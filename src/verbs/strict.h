@@ -1,47 +1,62 @@
-/* --strict: as awkward as the specification allows, so that latent bugs show. */
+/*
+ * --strict, --replay and ThreadSanitizer all *observe* the program's calls. The files in strict/ do
+ * that, and this is what the rest of the face calls in them. strict/inside.h has the design.
+ */
 #pragma once
 
+#include "base/checkers.h"
 #include "verbs/context.h"
 
-#define SITE_FRAMES 10
-
-/* Where the program made a call: return addresses, ours among them. */
-struct site {
-    void *frames[SITE_FRAMES];
-};
+struct cq;
+struct cq_entry;
+struct qp;
+struct receive_queue;
+struct receive_slot;
 
 static inline bool is_strict(void)
 {
     return unlikely(process_settings()->strict);
 }
 
-/* strict.c: findings, and the objects that are alive. */
+/* Whether each request gets a note. The process then has one shard. */
+static inline bool is_tracking(void)
+{
+    return is_strict() || unlikely(*process_settings()->replay);
+}
 
-void site_take(struct site *site);
+static inline bool is_observed(void)
+{
+    return is_tracking() || has_race_checker();
+}
 
-/* Prints a finding, and counts it for the exit status. */
-void strict_report(const struct site *site, const char *format, ...) PRINTF_LIKE(2, 3);
-
-/* These two do nothing without --strict. `kind` must be a constant string. Returns `object`. */
+/* objects.c. These two do nothing without --strict. `kind` must be a constant. Returns `object`. */
 void *strict_made(const char *kind, void *object);
 void strict_gone(const void *object);
 
-/*
- * After an access to registered memory has failed, reports the regions that are partly unmapped.
- * `key` is 0, or names a region that is known to be so.
+/* face.c: reads the files of the settings, and gives a face that does what `plain` does, and more.
  */
-void strict_report_unmapped(uint32_t key);
-
-/* strict_queues.c: late sends, arming, and failed completions. */
-
-struct qp;
-
-/* A face that does what `plain` does, and holds sends back. */
 const struct adapter_face *strict_face(const struct adapter_face *plain);
-void strict_install_ops(struct verbs_context *verbs);
 
-/* When a QP's queues are emptied. Needs the shard's lock. */
-void strict_forget_qp(struct qp *qp);
+/* calls.c */
+void strict_install_ops(struct verbs_context *verbs);
+void strict_install_batch_ops(struct ibv_qp_ex *ex);
 
 /* With --strict, spoils the fields of a failed completion that the specification leaves open. */
 void strict_scramble(struct ibv_wc *wc);
+
+/* The rest need the shard's lock. */
+
+/* Returns 0 or -ENOMEM. Emptying comes before the QP's CQs are purged. */
+int strict_start_qp(struct qp *qp);
+void strict_empty_qp(struct qp *qp);
+
+/* What a slot of an observed receive queue has at its end. */
+size_t strict_receive_room(void);
+void strict_receive_posted(struct receive_queue *queue, struct receive_slot *slot);
+void strict_empty_receives(struct receive_queue *queue);
+
+/* For an observed CQ: the program has polled the entry. */
+void strict_entry_taken(struct cq *cq, const struct cq_entry *entry);
+
+/* The adapter can no longer write through a key. */
+void strict_key_ends(const struct hca_key *key);

@@ -1,89 +1,53 @@
-#include "verbs/strict.h"
-
+/* The objects that are alive, and where each was made: for leaks, and for stale regions. */
 #include "base/fork.h"
+#include "verbs/strict/inside.h"
 
-#include <dlfcn.h>
-#include <link.h>
 #include <search.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
-#include <unwind.h>
 
-enum { SHOWN_FRAMES = 3, MAX_LEAK_SITES = 16 };
+enum { MAX_LEAK_SITES = 16, KEPT_LEAVINGS = 64 };
 
 struct record {
     const void *object;
     const char *kind;
-    struct site site;
+    struct stack stack;
     bool is_inherited, is_reported;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* taken after the adapter's */
 static void *records;
-static atomic_uint findings;
 
-struct unwinding {
-    struct site *site;
-    unsigned depth;
-};
+/* The calls that have lately taken a region's pages away. The engine stands still for each. */
+static struct leaving {
+    uint32_t key;
+    struct stack stack;
+} leavings[KEPT_LEAVINGS];
 
-static _Unwind_Reason_Code take_frame(struct _Unwind_Context *frame, void *argument)
+static unsigned leaving_count;
+
+void objects_region_leaves(uint32_t key)
 {
-    struct unwinding *unwinding = argument;
+    struct leaving *leaving = &leavings[leaving_count++ % KEPT_LEAVINGS];
 
-    unwinding->site->frames[unwinding->depth++] = (void *)_Unwind_GetIP(frame);
-    return unwinding->depth < SITE_FRAMES ? _URC_NO_REASON : _URC_END_OF_STACK;
+    leaving->key = key;
+    stack_take(&leaving->stack);
 }
 
-/* Not by backtrace(), which musl lacks. */
-void site_take(struct site *site)
+static const struct frames *where_it_left(uint32_t key, struct frames *frames)
 {
-    *site = (struct site){0};
-    _Unwind_Backtrace(take_frame, &(struct unwinding){.site = site});
-}
+    for (unsigned age = 1; age <= KEPT_LEAVINGS; age++) {
+        const struct leaving *leaving = &leavings[(leaving_count - age) % KEPT_LEAVINGS];
 
-/* How far a file was loaded from the addresses that it was linked for. */
-static uintptr_t load_bias(const Dl_info *file)
-{
-    const ElfW(Ehdr) *header = file->dli_fbase;
-
-    return header->e_type == ET_EXEC ? 0 : (uintptr_t)header;
-}
-
-/* Each frame as FILE+OFFSET, which is what addr2line takes. */
-static const char *describe_site(const struct site *site, char *text, size_t size)
-{
-    Dl_info ours = {0}, found;
-    size_t used = 0;
-
-    dladdr(&findings, &ours);
-    snprintf(text, size, "an unknown place");
-    for (int i = 0, shown = 0; i < SITE_FRAMES && shown < SHOWN_FRAMES && used < size; i++) {
-        uintptr_t call = (uintptr_t)site->frames[i] - 1;
-
-        if (!site->frames[i] || !dladdr((void *)call, &found) ||
-            found.dli_fbase == ours.dli_fbase || strstr(found.dli_fname, "/libasan."))
-            continue;
-        used += snprintf(text + used, size - used, "%s%s+%#lx", shown++ ? " < " : "",
-                         found.dli_fname, (unsigned long)(call - load_bias(&found)));
+        if (leaving->key == key) {
+            stack_to_frames(&leaving->stack, frames);
+            return frames;
+        }
     }
-    return text;
-}
-
-void strict_report(const struct site *site, const char *format, ...)
-{
-    char what[256], where[640];
-    va_list arguments;
-
-    va_start(arguments, format);
-    vsnprintf(what, sizeof(what), format, arguments);
-    va_end(arguments);
-    findings++;
-    log_error("strict: %s at %s", what, describe_site(site, where, sizeof(where)));
+    return NULL;
 }
 
 static int compare(const void *a, const void *b)
@@ -110,8 +74,9 @@ void *strict_made(const char *kind, void *object)
 
     if (!record)
         return object;
+    findings_start(process_settings());
     *record = (struct record){.object = object, .kind = kind};
-    site_take(&record->site);
+    stack_take(&record->stack);
     enter();
 
     struct record **place = tsearch(record, &records, compare);
@@ -166,13 +131,23 @@ static void report_if_unmapped(const void *node, VISIT visit, int depth)
                                                        mr->length + offset, MS_ASYNC) == 0))
         return;
     record->is_reported = true;
-    strict_report(
-        &record->site,
-        "region %#x of %zu bytes at %p was unmapped while registered, and then used; registered",
+
+    static struct frames made, left, used;
+    const struct frames *user = sends_site_using(mr->rkey);
+
+    stack_to_frames(&record->stack, &made);
+    finding_report(
+        FINDING_STALE_REGION,
+        SIDES({"used",
+               user || !tracking.arriving ? user : sends_site_at_peer(tracking.arriving, &used)},
+              {"unmapped", where_it_left(mr->rkey, &left)}, {"registered", &made}),
+        "region %#x of %zu bytes at %p was unmapped while registered, and then used: it "
+        "keeps its old pages, whatever is at that address now",
         mr->rkey, mr->length, mr->addr);
 }
 
-void strict_report_unmapped(uint32_t key)
+/* `key` names a region that is known to be stale. With 0, this looks for holes in all. */
+void objects_report_stale(uint32_t key)
 {
     int saved_errno = errno;
 
@@ -196,7 +171,8 @@ static void count_leak(const void *node, VISIT visit, int depth)
     for (struct leak *leak = leaks; record && leak < leaks + MAX_LEAK_SITES; leak++) {
         if (!leak->first)
             leak->first = record;
-        if (memcmp(&leak->first->site, &record->site, sizeof(record->site)) == 0) {
+        if (leak->first->kind == record->kind &&
+            memcmp(&leak->first->stack, &record->stack, sizeof(record->stack)) == 0) {
             leak->count++;
             return;
         }
@@ -206,15 +182,23 @@ static void count_leak(const void *node, VISIT visit, int depth)
 static void conclude(int status, void *unused)
 {
     (void)unused;
-    /* exit() may be called by a signal handler that interrupted the lock's holder. */
-    if (pthread_mutex_trylock(&lock) == 0) {
+    /*
+     * A program that gives up frees nothing, and its leaks would bury the cause. exit() may be
+     * called by a signal handler that interrupted the lock's holder.
+     */
+    if (!status && pthread_mutex_trylock(&lock) == 0) {
         twalk(records, count_leak);
-        for (const struct leak *leak = leaks; leak < leaks + MAX_LEAK_SITES && leak->first; leak++)
-            strict_report(&leak->first->site, "%u %s%s leaked; made", leak->count,
-                          leak->first->kind, leak->count > 1 ? "s" : "");
+        for (const struct leak *leak = leaks; leak < leaks + MAX_LEAK_SITES && leak->first;
+             leak++) {
+            struct frames frames;
+
+            stack_to_frames(&leak->first->stack, &frames);
+            finding_report(FINDING_LEAK, SIDES({"made", &frames}), "%u %s%s leaked", leak->count,
+                           leak->first->kind, leak->count > 1 ? "s" : "");
+        }
         leave();
     }
-    if (findings && !status && process_settings()->strict_exit) {
+    if (findings_count() && !status && process_settings()->strict_exit) {
         fflush(NULL);
         _exit(process_settings()->strict_exit);
     }
@@ -222,7 +206,7 @@ static void conclude(int status, void *unused)
 
 __attribute__((destructor)) static void conclude_last(void)
 {
-    if (!records && !findings)
+    if (!records && !findings_count())
         return;
 #ifdef __GLIBC__
     /* A handler added now runs after all destructors, which may yet free their objects. */
@@ -241,7 +225,6 @@ static void disown(const void *node, VISIT visit, int depth)
 static void leave_in_child(void)
 {
     twalk(records, disown);
-    findings = 0;
     leave();
 }
 

@@ -1,0 +1,286 @@
+/* What the adapter tells the trackers: requests that the engine fetches, packets and completions.
+ */
+#include "base/clock.h"
+#include "base/fork.h"
+#include "debug/tripwires.h"
+#include "hca/sequence.h"
+#include "memory/kinds.h"
+#include "verbs/strict/inside.h"
+
+#include <stdlib.h>
+
+struct tracking tracking;
+
+static unsigned qp_count;
+
+static uint64_t advance(struct shard_service *service, uint64_t now)
+{
+    (void)service;
+
+    uint64_t sends = sends_advance(now), delays = delays_advance(now),
+             sleepers = sleepers_advance(now);
+
+    return MIN(MIN(sends, delays), sleepers);
+}
+
+static void exiting(struct shard_service *service)
+{
+    (void)service;
+    sends_release(TIME_NEVER);
+    delays_advance(TIME_NEVER);
+    for (unsigned index = 0; index < TRIPWIRES; index++)
+        tripwire_disarm(index);
+}
+
+void tracking_wake_by(uint64_t deadline)
+{
+    if (deadline != TIME_NEVER)
+        shard_deadline_changed(tracking.shard);
+}
+
+/* A forked child has a new shard, and starts afresh. */
+static void attach(struct shard *shard)
+{
+    static struct shard_service service;
+
+    tracking.shard = shard;
+    tracking.arriving = NULL;
+    tracking.board = board_map(&shard->adapter->fabric);
+    list_init(&tracking.held);
+    list_init(&tracking.owning);
+    list_init(&tracking.late);
+    shard->hca.never_predicts = true;
+    shard->hca.least_timeout = WAITS_PER_TIMEOUT * departures_wait();
+    service = (struct shard_service){.advance = advance, .exiting = exiting};
+    shard_add_service(shard, &service);
+}
+
+int strict_start_qp(struct qp *qp)
+{
+    if (!is_tracking() || qp->type == HCA_XRC_RECEIVE)
+        return 0;
+
+    struct tracker *tracker =
+        calloc(1, sizeof(*tracker) + (qp->sends.mask + 1) * sizeof(struct send_note));
+
+    if (!(qp->tracker = tracker))
+        return -ENOMEM;
+    tracker->qp = qp;
+    tracker->ordinal = qp_count++;
+    list_init(&tracker->held_node);
+    list_init(&tracker->owning_node);
+    list_init(&tracker->late_completions[false]);
+    list_init(&tracker->late_completions[true]);
+    list_init(&tracker->late_packets);
+    list_init(&tracker->late_node);
+    return 0;
+}
+
+void strict_empty_qp(struct qp *qp)
+{
+    if (!qp->tracker)
+        return;
+    delays_end(qp->tracker);
+    tracking.arriving = NULL;
+    sends_forget(qp->tracker);
+    strict_empty_receives(&qp->receives);
+}
+
+void strict_key_ends(const struct hca_key *key)
+{
+    struct range range = {key->base, key->base + key->length};
+
+    if (!is_strict() || key->memory != MEMORY_WATCHED)
+        return;
+    buffers_untrip(range);
+    atomics_forget(range);
+    buffers_give_back_all(key);
+}
+
+static struct receive_queue *queue_of(const struct tracker *tracker)
+{
+    struct qp *qp = tracker->qp;
+
+    return qp->ibv.srq ? &srq_of(qp->ibv.srq)->receives : &qp->receives;
+}
+
+static const struct hca_receive *claim_receive(struct hca_qp *engine, uint32_t srq_number)
+{
+    const struct hca_receive *receive = tracking.plain->hca.claim_receive(engine, srq_number);
+    const struct tracker *tracker = tracker_of(engine);
+
+    if (receive && tracker)
+        receives_claimed(engine, queue_of(tracker),
+                         container_of(receive, struct receive_slot, receive));
+    else if (receive && is_strict())
+        buffers_note_writes(receive);
+    return receive;
+}
+
+static void notice_failure(const struct hca_qp *engine)
+{
+    if (engine->shared->diagnosis.cause == HCA_CAUSE_UNMAPPED)
+        objects_report_stale(0);
+}
+
+static bool keeps_completion(struct tracker *tracker, const struct hca_completion *completion)
+{
+    struct ibv_qp *qp = &tracker->qp->ibv;
+    struct site *site;
+    bool is_late;
+
+    if (hca_is_receive(completion)) {
+        struct receive_queue *queue = queue_of(tracker);
+        const struct receive_note *note =
+            receive_note_of(queue, receive_slot_at(queue, completion->index));
+
+        site = note->site;
+        is_late = note->completes_late;
+    } else {
+        site = note_at(tracker, completion->index)->site;
+        is_late = note_at(tracker, completion->index)->departures & 1U << DEPART_LATE_COMPLETION;
+    }
+    if (is_strict())
+        sleepers_note_entry(cq_of(hca_is_receive(completion) ? qp->recv_cq : qp->send_cq), site);
+    return unlikely(departures_wait()) && delays_keep_completion(tracker, completion, is_late);
+}
+
+static void complete(struct hca_qp *engine, const struct hca_completion *completion)
+{
+    struct tracker *tracker = tracker_of(engine);
+
+    if (!tracker || !keeps_completion(tracker, completion))
+        tracking.plain->hca.complete(engine, completion);
+    if (completion->status && completion->status != HCA_FLUSHED)
+        notice_failure(engine);
+}
+
+/* "Last WQE reached" must not overtake a completion. */
+static void raise_event(struct hca_qp *engine, enum hca_event event)
+{
+    struct tracker *tracker = tracker_of(engine);
+
+    if (tracker && event == HCA_EVENT_LAST_RECEIVE && list_is_empty(&tracker->late_packets))
+        delays_end(tracker);
+    tracking.plain->hca.event(engine, event);
+    notice_failure(engine);
+}
+
+/* A WRITE of this process's own, from another QP, tells it nothing that it did not know. */
+static void observe_change(struct hca_qp *engine, const struct wire_packet *packet)
+{
+    const struct hca_responder *responder = &engine->responder;
+    unsigned traits = wire_traits[packet->opcode];
+    bool is_atomic = traits & WIRE_HAS_ATOMIC_ETH, is_first = traits & WIRE_IS_FIRST;
+    struct hca_key_use use = {is_first ? packet->rkey : responder->write_key,
+                              engine->shared->pd,
+                              engine->shared->qpn,
+                              is_atomic ? HCA_REMOTE_ATOMIC : HCA_REMOTE_WRITE,
+                              is_first ? packet->address
+                                       : responder->write_address + responder->offset,
+                              is_atomic ? sizeof(uint64_t) : packet->length};
+    const struct tracker *tracker = tracker_of(engine);
+    struct hca_diagnosis ignored;
+
+    if (!list_is_empty(&tracking.owning) &&
+        (!shard_qp_find(tracking.shard, engine->shared->attributes.peer_qpn) ||
+         (tracker && list_is_linked(&tracker->owning_node))))
+        sends_hear_news();
+
+    const struct hca_key *key =
+        use.length ? hca_key_check_hinted(engine->keys, &use, &engine->receive_key_slot, &ignored)
+                   : NULL;
+    uintptr_t start = key ? hca_key_position(key, use.address) : 0;
+    struct range range = {start, start + use.length};
+
+    /* An XRC request's keys are of its SRQ's PD, which is not known here. */
+    buffers_note_write(engine->type == HCA_XRC_RECEIVE ? (struct range){0, UINTPTR_MAX} : range);
+    if (!key || packet->psn != sequence_psn(sequence_load(engine->shared)))
+        return;
+    if (!is_atomic)
+        overlaps_check_arrival(engine, range);
+    else if (key->memory == MEMORY_WATCHED && start % sizeof(uint64_t) == 0)
+        atomics_check(engine, packet, start);
+}
+
+void tracking_observe_packet(struct hca_qp *engine, const struct wire_packet *packet)
+{
+    unsigned traits = wire_traits[packet->opcode];
+    struct tracker *tracker = tracker_of(engine);
+
+    if (!is_strict())
+        return;
+    tracking.arriving = tracker ? engine : NULL;
+    tracking.messages += !!(traits & (WIRE_IS_SEND | WIRE_IS_WRITE));
+    if (traits & WIRE_IS_RESPONSE) {
+        if (tracker)
+            sends_take_answer(tracker, packet);
+    } else if (!(traits & WIRE_IS_SEND) &&
+               (packet->opcode & WIRE_OPERATION_MASK) != WIRE_READ_REQUEST) {
+        observe_change(engine, packet);
+    }
+}
+
+static bool arriving(struct shard_qp *qp, const struct wire_packet *packet)
+{
+    struct tracker *tracker = tracker_of(&qp->hca);
+
+    if (unlikely(departures_wait()) && tracker && delays_keep_packet(tracker, packet))
+        return false;
+    tracking_observe_packet(&qp->hca, packet);
+    return true;
+}
+
+static int departing(struct shard_qp *qp, const struct wire_packet *packet)
+{
+    tracking.messages += !!(wire_traits[packet->opcode] & (WIRE_IS_SEND | WIRE_IS_WRITE));
+    return unlikely(departures_wait()) ? delays_on_departure(qp, packet) : 0;
+}
+
+static struct adapter_face face;
+static int start_error;
+
+static void build_face(void)
+{
+    start_error = findings_start(process_settings()) ?: departures_start(process_settings());
+    face = *tracking.plain;
+    face.hca.send_at = sends_visible_at;
+    face.hca.claim_receive = claim_receive;
+    face.hca.complete = complete;
+    face.hca.event = raise_event;
+    face.started = attach;
+    face.posted = sends_posted;
+    face.arriving = arriving;
+    face.departing = departing;
+    if (is_strict()) {
+        face.region_leaves = objects_region_leaves;
+        face.stale_region = objects_report_stale;
+    }
+}
+
+const struct adapter_face *strict_face(const struct adapter_face *plain)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    __atomic_store_n(&tracking.plain, plain, __ATOMIC_RELAXED);
+    pthread_once(&once, build_face);
+    return start_error ? fail_null(-start_error) : &face;
+}
+
+static void do_nothing(void)
+{
+}
+
+static void start_child(void)
+{
+    qp_count = 0;
+    findings_after_fork();
+    tripwires_after_fork();
+    departures_in_child();
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    fork_watch(FORK_TRACKING,
+               (struct fork_handlers){departures_before_fork, do_nothing, start_child});
+}
