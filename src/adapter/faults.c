@@ -1,7 +1,7 @@
 /* Adopts fault rules, and applies those that do not act on packets in the injector. */
 #include "adapter/faults.h"
 
-#include "adapter/cm/address.h"
+#include "adapter/cm/service.h"
 #include "adapter/injection.h"
 #include "base/descriptor.h"
 #include "base/errno_names.h"
@@ -38,7 +38,8 @@ static void set_ports(struct shard *shard, const struct fault_rule *rule, bool i
     const struct adapter_config *config = &shard->adapter->config;
 
     for (unsigned index = 0; index < config->port_count; index++)
-        if (is_for_device(rule, index) && port_set_disabled(config->ports[index], !is_up))
+        if (is_for_device(rule, index) && !config->ports[index]->is_removed &&
+            port_set_disabled(config->ports[index], !is_up))
             adapter_port_changed(shard->adapter, config->ports[index],
                                  !rule->process && !rule->nth);
 }
@@ -54,6 +55,47 @@ static void fail_qps(struct shard *shard, const struct fault_rule *rule, uint32_
                 hca_qp_fail_soon(&qp->hca, HCA_CAUSE_INJECTED);
 }
 
+/* As when a card is pulled out: its peers are told nothing. */
+static void remove_device(struct shard *shard, struct port *port)
+{
+    if (port->is_removed)
+        return;
+    port->is_removed = true;
+    port->removals++;
+    faults_touch_calls = true;
+    port_set_disabled(port, true);
+    shard->adapter->config.face->break_down(shard, FAULT_DEVICE_REMOVAL, port->index, 0);
+    cm_service_tell_ids(port->index, CM_DEVICE_REMOVAL);
+}
+
+static void return_device(struct port *port)
+{
+    if (atomic_exchange(&port->is_removed, false))
+        port_set_disabled(port, false);
+}
+
+/* As when a bond fails over: the addresses stay, but are on another interface. */
+static void change_address(struct shard *shard, const struct port *port)
+{
+    if (port->is_removed)
+        return;
+    shard->adapter->config.face->port_event(shard->adapter, port, PORT_GIDS_CHANGED);
+    cm_service_tell_ids(port->index, CM_ADDRESS_CHANGE);
+}
+
+static void raise_on_device(struct shard *shard, enum fault_kind kind, struct port *port,
+                            uint32_t qpn)
+{
+    if (kind == FAULT_DEVICE_REMOVAL)
+        remove_device(shard, port);
+    else if (kind == FAULT_DEVICE_RETURN)
+        return_device(port);
+    else if (kind == FAULT_ADDRESS_CHANGE)
+        change_address(shard, port);
+    else if (kind != FAULT_QP_FATAL)
+        shard->adapter->config.face->break_down(shard, kind, port->index, qpn);
+}
+
 /* `qpn` narrows an event to a QP, or to the queues that it uses. */
 static void raise_event(struct shard *shard, const struct fault_rule *rule, uint32_t qpn)
 {
@@ -63,9 +105,10 @@ static void raise_event(struct shard *shard, const struct fault_rule *rule, uint
         return;
     }
     for (unsigned device = 0; device < shard->adapter->config.port_count; device++)
-        if (rule->kind != FAULT_QP_FATAL && is_for_device(rule, device))
-            shard->adapter->config.face->break_down(shard, rule->kind, device, qpn);
-    if (rule->kind == FAULT_QP_FATAL || rule->kind == FAULT_DEVICE_FATAL)
+        if (is_for_device(rule, device))
+            raise_on_device(shard, rule->kind, shard->adapter->config.ports[device], qpn);
+    if (rule->kind == FAULT_QP_FATAL || rule->kind == FAULT_DEVICE_FATAL ||
+        rule->kind == FAULT_DEVICE_REMOVAL)
         fail_qps(shard, rule, rule->kind == FAULT_QP_FATAL ? qpn : 0);
 }
 
@@ -200,7 +243,7 @@ bool faults_cut_off_node(const struct shard *shard, unsigned node)
 bool fault_suits_card(const struct fault_rule *rule)
 {
     return rule->kind != FAULT_FAIL && rule->operation != FAULT_ON_CM &&
-           (rule->kind < FAULT_CQ_FATAL || rule->kind > FAULT_DEVICE_FATAL);
+           (rule->kind < FAULT_CQ_FATAL || !fault_is_event(rule->kind));
 }
 
 /* With a node, forgets only the rules that name it. */
@@ -214,8 +257,11 @@ static void clear(struct injection *injection, const struct fault_rule *command)
             strcmp(rules->rules[i].side_node, command->node) != 0)
             rules->rules[kept++] = rules->rules[i];
     rules->count = kept;
-    if (is_for_our_node(injection->shard, command))
-        set_ports(injection->shard, command, true);
+    if (!is_for_our_node(injection->shard, command))
+        return;
+    for (unsigned index = 0; index < injection->shard->adapter->config.port_count; index++)
+        return_device(injection->shard->adapter->config.ports[index]);
+    set_ports(injection->shard, command, true);
 }
 
 /* An address stands for its node if that is named, or if packets do not carry IP addresses. */
@@ -243,16 +289,18 @@ static void adopt(struct injection *injection, struct fault_rule rule, enum orig
 {
     struct fault_rules *rules = &injection->injector.rules;
     struct shard *shard = injection->shard;
-    bool is_fatal = rule.kind >= FAULT_QP_FATAL && rule.kind <= FAULT_DEVICE_FATAL;
+    /* Such an event leaves no state behind for a newcomer, and needs objects to strike. */
+    bool is_fleeting = (rule.kind >= FAULT_QP_FATAL && rule.kind <= FAULT_DEVICE_FATAL) ||
+                       rule.kind == FAULT_ADDRESS_CHANGE;
 
     if ((rule.process && (pid_t)rule.process != getpid()) ||
         (rule.kind != FAULT_CLEAR && !is_for_our_node(shard, &rule)) ||
-        (is_fatal && !rule.nth && origin == FROM_BEFORE_JOINING) ||
+        (is_fleeting && !rule.nth && origin == FROM_BEFORE_JOINING) ||
         (shard->adapter->config.is_card && !fault_suits_card(&rule)))
         return;
     if (rule.kind == FAULT_CLEAR) {
         clear(injection, &rule);
-    } else if (fault_is_event(rule.kind) && !rule.nth && (origin == FROM_COMMAND || !is_fatal)) {
+    } else if (fault_is_event(rule.kind) && !rule.nth && (origin == FROM_COMMAND || !is_fleeting)) {
         raise_event(shard, &rule, rule.qpn);
     } else if (rules->count == FAULT_MAX_RULES) {
         log_error("%d fault rules are in force, so another is ignored: 'softhca fault clear' "

@@ -4,7 +4,7 @@
 #include "adapter/adapter.h"
 #include "debug/fault_rules.h"
 
-/* Set once any rule makes calls fail. */
+/* Set once any rule makes calls fail, or has removed a device. */
 extern atomic_bool faults_touch_calls;
 
 /* Counts a call. Returns 0, or the negative errno that it is to fail with. Needs the lock. */

@@ -85,6 +85,8 @@ static int transmit(struct hca_qp *engine_qp, const struct wire_path *path,
 
     int error = injector_send(&injection->injector, &outbound, clock_now());
 
+    if (injection->injector.resume_at)
+        link_retry_at(&shard->owner, injection->injector.resume_at);
     if (injection->injector.held_count)
         shard_deadline_changed(injection->shard);
     return error;

@@ -17,6 +17,7 @@ CHECKER void __tsan_release(void *mark);
 /* The numbers of Valgrind's client requests, which its headers promise to keep. */
 enum valgrind_request {
     VALGRIND_IS_RUNNING = 0x1001,
+    VALGRIND_ADD_OPTION = 0x1203,
     VALGRIND_MUTE = 0x1801, /* by 1, and back by -1 */
     VALGRIND_FORBID = 'M' << 24 | 'C' << 16,
     VALGRIND_DEFINE = VALGRIND_FORBID + 2,

@@ -13,10 +13,11 @@
 #define SEPARATORS "; \t\n"
 #define MAX_ERRNO  133
 
-static const char *const kinds[] = {"drop",     "duplicate", "reorder",   "corrupt",
-                                    "delay",    "partition", "port-down", "port-up",
-                                    "qp-fatal", "cq-fatal",  "srq-fatal", "device-fatal",
-                                    "error",    "fail",      "clear",     NULL};
+static const char *const kinds[] = {
+    "drop",           "duplicate", "reorder",      "corrupt",        "delay",
+    "rate",           "partition", "port-down",    "port-up",        "qp-fatal",
+    "cq-fatal",       "srq-fatal", "device-fatal", "device-removal", "device-return",
+    "address-change", "error",     "fail",         "clear",          NULL};
 
 /* In the order of enum hca_status, and named after enum ibv_wc_status. */
 static const char *const statuses[] = {"loc_len_err",
@@ -140,6 +141,23 @@ static bool read_delay(struct parser *parser, uint64_t *delay)
     return expect(parser, "a time of at most an hour, such as 50us, 2ms or 1s");
 }
 
+/* A small b is a bit and a capital one a byte to some, and not to others. So neither will do. */
+static bool read_rate(struct parser *parser, double *byte_time)
+{
+    static const char *const units[] = {"kbit", "mbit", "gbit"};
+    double amount, scale = 1e3;
+    const char *unit = parse_decimal(parser->word, &amount);
+
+    for (size_t i = 0; unit && i < ARRAY_SIZE(units); i++, scale *= 1000) {
+        if (strncasecmp(unit, units[i], 4) == 0 && (!unit[4] || strcasecmp(unit + 4, "/s") == 0) &&
+            amount * scale >= 1e3) {
+            *byte_time = 8.0 * SECOND / (amount * scale);
+            return true;
+        }
+    }
+    return expect(parser, "a rate of at least 1kbit, such as 500kbit, 10mbit or 1gbit");
+}
+
 static bool read_errno(struct parser *parser, int *error)
 {
     for (*error = 1; *error <= MAX_ERRNO; ++*error)
@@ -177,6 +195,8 @@ static bool read_value(struct parser *parser, struct fault_rule *rule)
     switch (rule->kind) {
     case FAULT_DELAY:
         return step_to_value(parser) && read_delay(parser, &rule->delay);
+    case FAULT_RATE:
+        return step_to_value(parser) && read_rate(parser, &rule->byte_time);
     case FAULT_PARTITION:
         return !step_over(parser, '=') || read_side(parser, rule);
     case FAULT_ERROR:
@@ -194,6 +214,8 @@ static bool condition_suits(enum condition condition, enum fault_kind kind)
         return kind == FAULT_CLEAR && condition == NODE;
     if (condition == ERRNO || condition == OP)
         return (condition == ERRNO) == (kind == FAULT_FAIL);
+    if (kind == FAULT_RATE)
+        return condition <= QP;
     return !fault_is_event(kind) || condition <= NTH;
 }
 

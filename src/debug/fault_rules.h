@@ -17,6 +17,7 @@ enum fault_kind {
     FAULT_REORDER,
     FAULT_CORRUPT,
     FAULT_DELAY,
+    FAULT_RATE,
     FAULT_PARTITION,
     /* Events. */
     FAULT_PORT_DOWN,
@@ -25,6 +26,9 @@ enum fault_kind {
     FAULT_CQ_FATAL,
     FAULT_SRQ_FATAL,
     FAULT_DEVICE_FATAL,
+    FAULT_DEVICE_REMOVAL,
+    FAULT_DEVICE_RETURN,
+    FAULT_ADDRESS_CHANGE,
     /* The rest. */
     FAULT_ERROR, /* of a request */
     FAULT_FAIL,  /* of a call */
@@ -73,6 +77,8 @@ struct fault_rule {
     unsigned choice; /* an enum hca_status less one, or an enum fault_verb */
     int error;       /* of a call that fails */
     uint64_t delay;
+    double byte_time;    /* of a rate, in nanoseconds */
+    uint64_t busy_until; /* when what that has let pass will have left */
     /* One side of a partition. With none of these, each process is alone. */
     uint32_t side_process;
     char side_node[NODE_NAME_SIZE];
@@ -119,5 +125,5 @@ const char *fault_verb_name(enum fault_verb verb);
 
 static inline bool fault_is_event(enum fault_kind kind)
 {
-    return kind >= FAULT_PORT_DOWN && kind <= FAULT_DEVICE_FATAL;
+    return kind >= FAULT_PORT_DOWN && kind <= FAULT_ADDRESS_CHANGE;
 }

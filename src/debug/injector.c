@@ -10,6 +10,12 @@
 /* How long a packet waits to be overtaken, or for room on the link. */
 #define SHORT_WAIT MILLISECOND
 
+/* A link with a rate takes packets for so long ahead, since timers are coarser than packets. */
+#define RATE_BURST MILLISECOND
+
+/* Ethernet's, IP's, UDP's and the base transport header, and the checksums. */
+#define HEADER_BYTES 62
+
 struct held_packet {
     struct list node;
     uint64_t due;
@@ -41,10 +47,45 @@ static enum fault_operation operation_of(const struct wire_packet *packet)
     return operation == WIRE_READ_REQUEST ? FAULT_ON_READ : FAULT_ON_ATOMIC;
 }
 
+static struct fault_occasion occasion_of(const struct outbound *outbound)
+{
+    return (struct fault_occasion){outbound->sender->shared->qpn, outbound->packet->dest_qpn,
+                                   outbound->path->port, operation_of(outbound->packet)};
+}
+
+/*
+ * A slow link holds its senders back, as a card's does. A queue in their place would make requests
+ * time out. ACKs and management go first.
+ */
+static uint64_t when_rates_allow(const struct fault_rules *rules, const struct outbound *outbound,
+                                 uint64_t now)
+{
+    struct fault_occasion occasion = occasion_of(outbound);
+    uint64_t busy_until = 0;
+
+    for (const struct fault_rule *rule = rules->rules; rule < rules->rules + rules->count; rule++)
+        if (rule->kind == FAULT_RATE && fault_applies(rule, &occasion))
+            busy_until = MAX(busy_until, rule->busy_until);
+    return busy_until <= now + RATE_BURST || occasion.operation == FAULT_ON_ACK ||
+                   occasion.operation == FAULT_ON_CM
+               ? 0
+               : busy_until - RATE_BURST / 2;
+}
+
+static void charge_rates(struct fault_rules *rules, const struct outbound *outbound, uint64_t now)
+{
+    struct fault_occasion occasion = occasion_of(outbound);
+
+    for (struct fault_rule *rule = rules->rules; rule < rules->rules + rules->count; rule++)
+        if (rule->kind == FAULT_RATE && fault_applies(rule, &occasion))
+            rule->busy_until =
+                MAX(rule->busy_until, now) +
+                (uint64_t)((outbound->packet->length + HEADER_BYTES) * rule->byte_time);
+}
+
 static struct fate decide(struct fault_rules *rules, const struct outbound *outbound)
 {
-    struct fault_occasion occasion = {outbound->sender->shared->qpn, outbound->packet->dest_qpn,
-                                      outbound->path->port, operation_of(outbound->packet)};
+    struct fault_occasion occasion = occasion_of(outbound);
     struct fate fate = {0};
 
     for (unsigned i = 0; i < rules->count; i++) {
@@ -173,6 +214,11 @@ static int carry_out(struct injector *injector, const struct outbound *outbound,
 
 int injector_send(struct injector *injector, const struct outbound *outbound, uint64_t now)
 {
+    if ((injector->resume_at = when_rates_allow(&injector->rules, outbound, now))) {
+        outbound->counters->injected_faults++;
+        return -EAGAIN;
+    }
+
     struct fate fate = decide(&injector->rules, outbound);
     int error = carry_out(injector, outbound, &fate, now);
     char text[200];
@@ -181,6 +227,7 @@ int injector_send(struct injector *injector, const struct outbound *outbound, ui
         take_back(&injector->rules, &fate);
         return error;
     }
+    charge_rates(&injector->rules, outbound, now);
     outbound->counters->injected_faults += fate.kinds != 0;
     if (fate.kinds)
         log_call("fault: %s %s", fault_kind_name(__builtin_ctz(fate.kinds)),

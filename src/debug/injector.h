@@ -36,6 +36,7 @@ struct injector {
     struct list held; /* by the time when they are due */
     unsigned held_count;
     struct held_packet *overtaken; /* leaves after the next packet */
+    uint64_t resume_at;            /* when a rate lets the last refused packet pass; or 0 */
 };
 
 /* Returns 0, or -EAGAIN, and then the packet has not counted for any rule. */

@@ -15,7 +15,7 @@ struct site {
     struct site *next;
     struct frames *frames; /* NULL until they are needed */
     uint64_t calls;        /* the rest are its users' */
-    bool shares_buffers;
+    bool shares_buffers, has_broken_seal;
 };
 
 bool is_our_code(uintptr_t address);

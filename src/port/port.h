@@ -36,11 +36,13 @@ enum port_event {
 struct port {
     uint8_t index; /* among the adapter's ports */
     uint8_t mac[WIRE_MAC_SIZE];
-    _Atomic uint16_t mtu; /* the active one, in bytes of payload */
-    _Atomic bool is_up;   /* it has a carrier, and is not disabled */
-    bool has_carrier;     /* on InfiniBand: it is ACTIVE */
-    bool is_disabled;     /* by a fault rule */
-    unsigned gid_count;   /* the size of the table */
+    _Atomic uint16_t mtu;    /* the active one, in bytes of payload */
+    _Atomic bool is_up;      /* it has a carrier, and is not disabled */
+    bool has_carrier;        /* on InfiniBand: it is ACTIVE */
+    bool is_disabled;        /* by a fault rule */
+    _Atomic bool is_removed; /* with its device, by a fault rule; it is then disabled too */
+    atomic_uint removals;
+    unsigned gid_count; /* the size of the table */
     struct port_gid gids[PORT_MAX_GIDS];
 
     const struct subnet *subnet; /* NULL on RoCE */

@@ -10,6 +10,7 @@ preload_sources = files(
   'reading.c',
   'tree.c',
   'umad.c',
+  'valgrind.c',
   'view.c',
   'view_counters.c',
   'view_pci.c',

@@ -168,6 +168,8 @@ static void describe(struct tree *tree, const struct device *devices, unsigned c
     for (unsigned i = 0; i < count; i++) {
         char function[48];
 
+        if (devices[i].port.is_removed)
+            continue;
         snprintf(function, sizeof(function), PCI_ROOT "/" PCI_BUS ":%02x.0", devices[i].port.index);
         view_describe_function(tree, function, &devices[i]);
         describe_adapter(tree, function, &devices[i]);
@@ -182,8 +184,9 @@ static uint64_t state_of(const struct device *devices, unsigned count)
     uint64_t state[] = {hash_bytes(devices->port.gids, DEVICE_GIDS * sizeof(struct port_gid)),
                         devices->interface_index, 0};
 
-    for (unsigned i = 0; i < count && !devices->port.subnet; i++)
-        state[2] |= (uint64_t)devices[i].port.is_up << i;
+    for (unsigned i = 0; i < count; i++)
+        state[2] |= (uint64_t)(devices[i].port.is_up && !devices->port.subnet) << i |
+                    (uint64_t)devices[i].port.is_removed << (MAX_DEVICES + i);
     return hash_numbers(state, ARRAY_SIZE(state));
 }
 

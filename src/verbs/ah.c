@@ -93,7 +93,7 @@ void path_to_ah_attr(const struct wire_path *path, struct ibv_ah_attr *attr)
 EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 {
     struct wire_path path;
-    int error = injected(create_ah, pd->context, 0)
+    int error = injected(create_ah, pd->context, 0) ?: pd_check_device(pd)
                     ?: path_from_ah_attr(context_of(pd->context)->device, attr, &path);
 
     if (error)

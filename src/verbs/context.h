@@ -46,6 +46,7 @@ struct pd {
     struct handle handle;
     uint32_t number;   /* a parent domain has its protection domain's */
     atomic_uint users; /* whoever is created on it counts itself here */
+    unsigned removals; /* of its device, when it was made */
     bool is_parent;
     struct ibv_parent_domain_init_attr parent; /* what comp_mask leaves out is NULL */
 };
@@ -71,6 +72,18 @@ static inline struct context *context_of(struct ibv_context *context)
 static inline struct pd *pd_of(struct ibv_pd *pd)
 {
     return container_of(pd, struct pd, ibv);
+}
+
+/* Linux answers every command to a removed device with EIO. */
+static inline int context_check(struct ibv_context *context)
+{
+    return context_of(context)->device->port.is_removed ? -EIO : 0;
+}
+
+/* What was made before a removal stays dead when the device returns. */
+static inline int pd_check_device(struct ibv_pd *pd)
+{
+    return pd_of(pd)->removals == context_of(pd->context)->device->port.removals ? 0 : -EIO;
 }
 
 static inline int pd_check(struct ibv_pd *pd)

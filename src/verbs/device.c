@@ -54,17 +54,21 @@ EXPORT struct ibv_device **ibv_get_device_list(int *num_devices)
 
     if (num_devices)
         *num_devices = 0;
-    if (!process_devices(&count))
+    if (!process_devices(&count) || faults_on_listing())
         return NULL;
     pthread_once(&once, describe_devices);
 
     struct ibv_device **list = calloc(count + 1, sizeof(*list));
     if (!list)
         return NULL;
+
+    int present = 0;
+
     for (unsigned i = 0; i < count; i++)
-        list[i] = &listed[i].ibv;
+        if (!listed[i].device->port.is_removed)
+            list[present++] = &listed[i].ibv;
     if (num_devices)
-        *num_devices = count;
+        *num_devices = present;
     return list;
 }
 

@@ -29,6 +29,7 @@ static struct pd *create_pd(struct ibv_context *context, uint32_t number)
     pd->ibv = (struct ibv_pd){.context = context, .handle = number};
     pd->handle = handle_seen_in(&pd->ibv);
     pd->number = number;
+    pd->removals = context_of(context)->device->port.removals;
     context_of(context)->users++;
     return pd;
 }

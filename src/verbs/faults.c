@@ -4,15 +4,25 @@
 #include "verbs/limits.h"
 #include "verbs/qp.h"
 
+/* The data path makes no system call, and what is destroyed is freed all the same. */
+static bool needs_device(enum fault_verb verb)
+{
+    return verb < VERB_post_send && verb != VERB_dereg_mr && verb != VERB_destroy_qp;
+}
+
 int count_call(enum fault_verb verb, const struct device *device, uint32_t qpn)
 {
+    if (device->port.is_removed && needs_device(verb))
+        return -fail_with(
+            -refuse(verb == VERB_open_device ? ENODEV : EIO, "%s has been removed", device->name));
+
     struct shard *shard = verbs_shard_open();
     int error = shard ? verb_leave(shard, faults_on_call(shard, verb, device->port.index, qpn)) : 0;
 
     return error ? -fail_with(-error) : 0;
 }
 
-int faults_on_open(const struct device *device)
+int faults_on_listing(void)
 {
     int saved_errno = errno;
 
@@ -20,7 +30,12 @@ int faults_on_open(const struct device *device)
         !verb_shard())
         return -errno;
     errno = saved_errno;
-    return faults_touch_calls ? count_call(VERB_open_device, device, 0) : 0;
+    return 0;
+}
+
+int faults_on_open(const struct device *device)
+{
+    return faults_on_listing() ?: faults_touch_calls ? count_call(VERB_open_device, device, 0) : 0;
 }
 
 struct queue_gauges *queue_enrol(struct shard *shard, enum queue_kind kind,
@@ -89,9 +104,10 @@ static void break_srq(struct srq *srq, uint32_t qpn)
 
 void faults_break_down(struct shard *shard, unsigned kind, unsigned device, uint32_t qpn)
 {
-    if (kind == FAULT_DEVICE_FATAL) {
-        log_error("%s: fails, and its QPs with it: a fault rule said so",
-                  process_devices(NULL)[device].name);
+    if (kind == FAULT_DEVICE_FATAL || kind == FAULT_DEVICE_REMOVAL) {
+        log_error("%s: %s, and its QPs with it: a fault rule said so",
+                  process_devices(NULL)[device].name,
+                  kind == FAULT_DEVICE_FATAL ? "fails" : "is removed");
         async_broadcast(device, IBV_EVENT_DEVICE_FATAL);
         return;
     }

@@ -13,7 +13,8 @@
 /* These also set errno. */
 RARE int count_call(enum fault_verb verb, const struct device *device, uint32_t qpn);
 
-/* Joins the fabric now if there may be fault rules, since they apply from the first call. */
+/* These join the fabric now if there may be fault rules, since those apply from the first call. */
+int faults_on_listing(void);
 int faults_on_open(const struct device *device);
 
 /* Enters a CQ or SRQ in the adapter's tables, and takes it out. They take the lock. */

@@ -89,8 +89,8 @@ static bool take_key(struct held_key *key, struct ibv_pd *pd, enum hca_key_kind 
 {
     struct quota *quota = kind == HCA_KEY_REGION ? &regions : &windows;
 
-    if (pd_check(pd))
-        return fail_null(EINVAL);
+    if (pd_check(pd) || pd_check_device(pd))
+        return fail_null(pd_check(pd) ? EINVAL : EIO);
     key->shard = verb_open_all();
     if (!key->shard)
         return false;
@@ -335,7 +335,7 @@ EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int changes, struct ibv_pd *pd, void 
     if (changes & IBV_REREG_MR_CHANGE_ACCESS)
         extent.flags = flags;
 
-    int error = handle_check(region->key.handle, mr, "region") ?: pd_check(pd) ?: register_again(region, pd, &extent);
+    int error = handle_check(region->key.handle, mr, "region") ?: pd_check(pd) ?: pd_check_device(pd) ?: register_again(region, pd, &extent);
     if (error)
         errno = -error;
     return error ? IBV_REREG_MR_ERR_CMD : 0;

@@ -202,7 +202,7 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int at
 
     if (qp_check(ibv_qp))
         return fail_with(EINVAL);
-    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: verb_enter_all(qp->shard) ?: verb_leave(qp->shard, modify(qp, attr, attr_mask)));
+    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: (ibv_qp->pd ? pd_check_device(ibv_qp->pd) : 0) ?: verb_enter_all(qp->shard) ?: verb_leave(qp->shard, modify(qp, attr, attr_mask)));
 }
 
 static int query(struct qp *qp, struct ibv_qp_attr *attr)

@@ -81,6 +81,8 @@ static int read_send_side(struct ibv_context *context, const struct ibv_qp_init_
 {
     if (!(given->comp_mask & IBV_QP_INIT_ATTR_PD) || !given->pd || pd_check(given->pd))
         return refuse(EINVAL, "a QP needs a PD");
+    if (pd_check_device(given->pd))
+        return -EIO;
     init->pd = given->pd;
     init->send_cq = given->send_cq;
     init->sq_sig_all = given->sq_sig_all;

@@ -45,6 +45,8 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
 {
     __be64 guid = ibv_get_device_guid(context->device);
 
+    if (context_check(context))
+        return fail_with(EIO);
     *attr = (struct ibv_device_attr){
         .fw_ver = IDENTITY_FIRMWARE,
         .node_guid = guid,
@@ -104,7 +106,8 @@ static int query_device_ex(struct ibv_context *context,
 
     if ((input && input->comp_mask) || size < sizeof(all.orig_attr))
         return fail_with(EINVAL);
-    ibv_query_device(context, &all.orig_attr);
+    if (ibv_query_device(context, &all.orig_attr))
+        return errno;
     profile_restrict_extended(&all);
     copy_sized(attr, size, &all, sizeof(all));
     return 0;
@@ -152,6 +155,8 @@ static int query_port(struct ibv_context *context, uint8_t port, struct ibv_port
         .flags = ours->subnet ? 0 : IBV_QPF_GRH_REQUIRED,
     };
 
+    if (context_check(context))
+        return fail_with(EIO);
     if (port != DEVICE_PORT)
         return fail_with(EINVAL);
     if (ours->subnet)
@@ -182,6 +187,8 @@ static int read_gid(struct ibv_context *context, uint32_t port, uint32_t index,
 {
     const struct device *device = context_of(context)->device;
 
+    if (context_check(context))
+        return -EIO;
     if (port != DEVICE_PORT || index >= device->port.gid_count)
         return -EINVAL;
 

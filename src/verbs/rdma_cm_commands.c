@@ -452,7 +452,9 @@ static int find_id(const struct command *command, struct call *call)
         return -ENOENT;
     if (call->id->channel != call->channel)
         return -EINVAL;
-    return call->id->state == CM_ID_INHERITED && command->run != destroy_id ? -EACCES : 0;
+    if (call->id->state < CM_ID_INHERITED || command->run == destroy_id)
+        return 0;
+    return call->id->state == CM_ID_INHERITED ? -EACCES : -EIO;
 }
 
 static int run(const struct command *command, struct call *call, size_t room)

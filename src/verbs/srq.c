@@ -32,6 +32,8 @@ static int check_request(const struct ibv_srq_init_attr_ex *init)
         return refuse(EINVAL, "an SRQ needs a PD, and no unknown bits in comp_mask");
     if (pd_check(init->pd))
         return -EINVAL;
+    if (pd_check_device(init->pd))
+        return -EIO;
     if (type_asked(init) == IBV_SRQT_BASIC)
         return 0;
     if (type_asked(init) != IBV_SRQT_XRC)

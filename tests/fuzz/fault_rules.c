@@ -160,6 +160,8 @@ static void other_rules(void)
 {
     play_rules("partition;partition=192.0.2.1;partition=fe80::1;partition=77");
     play_rules("port-down,nth=5,pid=9;port-up;qp-fatal,qp=7;cq-fatal;srq-fatal;device-fatal");
+    play_rules(
+        "device-removal,device=1;device-return;address-change,nth=2;rate=1.5Mbit/s,op=write");
     play_rules("error=rem_access_err,op=write;fail=ibv_reg_mr,errno=EPERM;clear");
 }
 

@@ -5,6 +5,7 @@ fuzz_targets = [
   'fault_rules',
   'firmware',
   'infiniband',
+  'line_files',
   'management',
   'packets',
   'rdma_cm',

@@ -16,6 +16,7 @@ test_programs = {
   'process_cases': [ibverbs],
   'shard_cases': [ibverbs],
   'xrc_cases': [ibverbs],
+  'races': [ibverbs],
   'rdma_cm_cases': [ibverbs, rdmacm],
   'rdma_cm_descriptor': [rdmacm, threads],
   'rdma_cm_first_calls': [rdmacm, threads],
@@ -24,6 +25,7 @@ test_programs = {
   'read_with_events': [ibverbs],
   'refuse_direct_copy': [],
   'unjoined_group': [ibverbs],
+  'unplugged': [ibverbs, rdmacm],
   'zero_copy_cases': [ibverbs, threads],
 }
 
@@ -64,32 +66,26 @@ shared_module('plugin', 'plugin.c')
 shared_module('count_allocations', 'count_allocations.c', dependencies: libdl)
 
 asan = cc.find_library('asan', required: get_option('test_libraries'), disabler: true)
-executable(
-  'fork_client_asan',
-  'fork_client.c',
-  c_args: '-fsanitize=address',
-  dependencies: [asan, ibverbs],
-  link_args: '-fsanitize=address',
-)
-
-executable(
-  'pinned_cases_asan',
-  'pinned_cases.c',
-  c_args: '-fsanitize=address',
-  dependencies: [asan, ibverbs, threads],
-  link_args: '-fsanitize=address',
-)
+foreach name : ['fork_client', 'pinned_cases', 'races']
+  executable(
+    name + '_asan',
+    name + '.c',
+    c_args: '-fsanitize=address',
+    dependencies: [asan, ibverbs, threads],
+    link_args: '-fsanitize=address',
+  )
+endforeach
 
 tsan = cc.find_library('tsan', required: get_option('test_libraries'), disabler: true)
-if get_option('b_sanitize') == 'none'
+foreach name : get_option('b_sanitize') == 'none' ? ['pinned_cases', 'races'] : []
   executable(
-    'pinned_cases_tsan',
-    'pinned_cases.c',
+    name + '_tsan',
+    name + '.c',
     c_args: '-fsanitize=thread',
     dependencies: [tsan, ibverbs, threads],
     link_args: '-fsanitize=thread',
   )
-endif
+endforeach
 
 executable(
   'reconnect',
@@ -109,3 +105,29 @@ executable(
   meson.project_source_root() / 'examples/tutorial/messages.c',
   dependencies: ibverbs,
 )
+
+gallery = meson.project_source_root() / 'examples/gallery'
+gallery_pair = static_library('gallery_pair', gallery / 'pair.c', dependencies: ibverbs)
+foreach name : [
+  'fence_on_the_read',
+  'flag_on_another_qp',
+  'last_word',
+  'late_head_update',
+  'local_shortcut',
+  'never_armed',
+  'one_batch_per_event',
+  'one_send_buffer',
+  'poll_then_arm',
+  'read_after_timeout',
+  'read_then_write',
+  'receive_after_accept',
+  'reply_before_completion',
+  'reply_buffers',
+  'stale_source',
+  'stale_target',
+  'success_before_write',
+  'timeout_without_flush',
+  'two_cqs',
+]
+  executable(name, gallery / name + '.c', dependencies: ibverbs, link_with: gallery_pair)
+endforeach

@@ -10,6 +10,7 @@ from processes import AS_USER, GROUP, TIMEOUT, USER, Process, free_port
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("BUILD", "build")
+KNOWN_FINDINGS = ROOT / "tests/data/outside_programs.suppressions"
 
 # The ways that data can travel between two processes. All must give the same results.
 MODES = ["default", "ring", "seccomp"]
@@ -61,6 +62,9 @@ class Fabric:
             self.environment["SOFTHCA_LINK_LAYER"] = "infiniband"
         if mode == "zero-copy" or os.environ.get("SOFTHCA_ZERO_COPY") == "1":
             self.environment["SOFTHCA_ZERO_COPY"] = "1"
+        if mode == "strict" or os.environ.get("SOFTHCA_STRICT") == "1":
+            self.environment["SOFTHCA_FINDINGS"] = str(self.directory / "races.json")
+            self.environment["SOFTHCA_SUPPRESS"] = str(shutil.copy(KNOWN_FINDINGS, self.directory))
         if build.sanitizer:
             # Other people's programs leak. Reports go to files, so that none is overlooked.
             report = f"log_path={self.directory}/sanitizer"
@@ -126,6 +130,7 @@ class Fabric:
         for process in self.processes:
             process.close()
         reports = [file.read_text() for file in self.directory.glob("sanitizer.*")]
-        shutil.rmtree(self.directory)
         errors = [text for text in reports if "ERROR" in text or "runtime error" in text]
+        errors += filter(None, (file.read_text() for file in self.directory.glob("races.json")))
+        shutil.rmtree(self.directory)
         assert not errors, "\n".join(errors)

@@ -49,6 +49,8 @@ int cm_id_bind(struct cm_id *id, const struct cm_address *address)
 
     if (error || (address->family == AF_IB && (error = choose_space(id, address))))
         return error;
+    if (device && device->port.is_removed)
+        return -ENODEV;
     id->local = *address;
     error = cm_port_bind(id);
     if (error) {
@@ -99,6 +101,8 @@ static int aim(struct cm_id *id, struct cm_address remote)
     const struct device *device = id->device ? id->device : cm_default_device();
     bool has_source = !cm_ip_is_any(&id->local.ip);
 
+    if (device->port.is_removed)
+        return -ENODEV;
     if (cm_ip_is_any(&remote.ip))
         remote.ip = has_source ? id->local.ip : cm_loopback_ip(&remote.ip);
     if (has_source && wire_gid_is_ipv4(&id->local.ip) != wire_gid_is_ipv4(&remote.ip))

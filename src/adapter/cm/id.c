@@ -88,13 +88,19 @@ int cm_id_create(struct cm_channel *channel, enum cm_space space, enum hca_qp_ty
     return 0;
 }
 
-/* For an id that has no notices and no groups. */
-static void free_id(struct cm_id *id)
+static void let_go(struct cm_id *id)
 {
     if (id->connection)
         cm_release(id->connection);
+    id->connection = NULL;
     cm_subnet_cancel(id);
     cm_port_release(id);
+}
+
+/* For an id that has no notices and no groups. */
+static void free_id(struct cm_id *id)
+{
+    let_go(id);
     list_for_each (node, &id->spare_notices)
         free(cm_notice_at(node));
     list_remove(&id->channel_node);
@@ -291,6 +297,41 @@ void cm_group_leave(struct cm_group *group)
     list_remove(&group->node);
     handle_free(&groups, group->handle);
     free(group);
+}
+
+/* A request that the program has not taken goes with its device, and nobody hears of it. */
+static void withdraw_requests(struct cm_id *id, unsigned device)
+{
+    list_for_each (node, &id->notices) {
+        const struct cm_id *newcomer = notice_of_id_at(node)->newcomer;
+
+        if (newcomer && newcomer->device->port.index == device) {
+            withdraw_notice(notice_of_id_at(node));
+            id->backlog++;
+        }
+    }
+}
+
+/* A listener on the wildcard has no device, and stays. See Linux's cma_process_remove(). */
+void cm_ids_tell(unsigned device, enum cm_notice_type type)
+{
+    for (uint32_t handle = 0; handle < ids.capacity; handle++) {
+        struct cm_id *id = cm_id_find(handle);
+
+        if (!id || !id->channel || id->state >= CM_ID_INHERITED)
+            continue;
+        if (type == CM_DEVICE_REMOVAL)
+            withdraw_requests(id, device);
+        if (!id->device || id->device->port.index != device)
+            continue;
+        if (type == CM_DEVICE_REMOVAL) {
+            let_go(id);
+            id->state = CM_ID_REMOVED;
+        }
+        /* As in ucma_event_handler(), an id that has not been accepted has no name to report. */
+        if (id->user && cm_id_reserve_notices(id, 1) == 0)
+            cm_id_notify(id, type, 0);
+    }
 }
 
 void cm_ids_after_fork(void)

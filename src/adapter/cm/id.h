@@ -33,6 +33,7 @@ enum cm_id_state {
     CM_ID_HAS_ROUTE,
     CM_ID_HAS_CONNECTION,
     CM_ID_INHERITED, /* from before a fork: it can only be destroyed */
+    CM_ID_REMOVED,   /* with its device; likewise */
 };
 
 enum cm_option { CM_TYPE_OF_SERVICE, CM_REUSE_ADDRESS, CM_FAMILY_ONLY, CM_ACK_TIMEOUT };
@@ -116,6 +117,10 @@ int cm_id_join(struct cm_id *id, const struct cm_address *address, bool only_sen
 void cm_group_notify(struct cm_group *group, enum cm_notice_type type, int status);
 void cm_group_leave(struct cm_group *group);
 struct cm_group *cm_group_find(uint32_t handle);
+
+/* Gives each id of a device CM_ADDRESS_CHANGE; or CM_DEVICE_REMOVAL, which ends all that it does.
+ */
+void cm_ids_tell(unsigned device, enum cm_notice_type type);
 
 /* In the child of a fork: every id forgets its port and connection, which stay the parent's. */
 void cm_ids_after_fork(void);

@@ -26,6 +26,7 @@ static struct {
     struct mad_agent agent;
     bool has_manager, has_absent;
     bool is_absent[2 * FABRIC_MAX_MEMBERS]; /* peers whose death the manager has yet to learn of */
+    unsigned removed, readdressed; /* a bit for each device whose ids have yet to be told */
     unsigned random_left;
     uint64_t random[32];
 } self;
@@ -358,9 +359,25 @@ static void receive(struct mad_agent *agent, const uint8_t *mad, size_t size,
     cm_service_settle();
 }
 
+void cm_service_tell_ids(unsigned device, enum cm_notice_type type)
+{
+    if (!self.shard || self.shard->is_inherited)
+        return;
+    *(type == CM_DEVICE_REMOVAL ? &self.removed : &self.readdressed) |= 1U << device;
+    shard_deadline_changed(self.shard);
+}
+
+static void tell_ids(unsigned *devices, enum cm_notice_type type)
+{
+    for (; *devices; *devices &= *devices - 1)
+        cm_ids_tell(__builtin_ctz(*devices), type);
+}
+
 static uint64_t advance(struct shard_service *service, uint64_t now)
 {
     (void)service;
+    tell_ids(&self.readdressed, CM_ADDRESS_CHANGE);
+    tell_ids(&self.removed, CM_DEVICE_REMOVAL);
     if (!self.has_manager)
         return TIME_NEVER;
     cm_advance(&manager, now);

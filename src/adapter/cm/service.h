@@ -31,6 +31,9 @@ struct shard *cm_service_shard(void);
 /* Sends a request along the id's path, and sets the id's connection. */
 int cm_service_connect(struct cm_id *id, const struct cm_request *request);
 
+/* Calls cm_ids_tell() soon, since the caller may be inside the engine. */
+void cm_service_tell_ids(unsigned device, enum cm_notice_type type);
+
 /* To be called after acting on ids or connections, before the lock is released. */
 void cm_service_settle(void);
 

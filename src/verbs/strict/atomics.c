@@ -7,7 +7,7 @@
 #include "debug/tripwires.h"
 #include "verbs/strict/inside.h"
 
-enum { WORD_WIRE = TRIPWIRES - 1, WORDS = 256, ENOUGH_SURPRISES = 3, ATOMICS_PER_CLOCK = 64 };
+enum { WORDS = 256, ENOUGH_SURPRISES = 3, ATOMICS_PER_CLOCK = 64 };
 
 /* Hits are slow, so the wire rests between its turns. */
 #define WIRE_REST (5 * MILLISECOND)
@@ -47,20 +47,20 @@ static void lay_wire(const struct hca_qp *engine, const struct wire_packet *pack
 {
     static uint64_t rests_until, count;
     static struct frames copy;
-    const struct tripwire *wire = tripwire_at(WORD_WIRE);
+    const struct tripwire *wire = tripwire_at(STORE_WIRE);
 
-    if ((wire && wire->start == address) ||
+    if ((wire && wire->trip == trip && wire->start == address) ||
         (++count > ATOMICS_PER_CLOCK && (count % ATOMICS_PER_CLOCK || clock_now() < rests_until)))
         return;
     rests_until = clock_now() + WIRE_REST;
-    tripwire_disarm(WORD_WIRE);
-    tripwire_arm(WORD_WIRE, &(struct tripwire){.start = address,
-                                               .end = address + sizeof(uint64_t),
-                                               .only_stores = true,
-                                               .trip = trip,
-                                               .frames = sends_site_at_peer(engine, &copy),
-                                               .what = name_of(packet),
-                                               .number = engine->shared->qpn});
+    tripwire_disarm(STORE_WIRE);
+    tripwire_arm(STORE_WIRE, &(struct tripwire){.start = address,
+                                                .end = address + sizeof(uint64_t),
+                                                .only_stores = true,
+                                                .trip = trip,
+                                                .frames = sends_site_at_peer(engine, &copy),
+                                                .what = name_of(packet),
+                                                .number = engine->shared->qpn});
 }
 
 /* A store that resets the word gives the same value each time. Other messages may have ordered one.
@@ -101,8 +101,8 @@ void atomics_check(const struct hca_qp *engine, const struct wire_packet *packet
 
 void atomics_forget(struct range range)
 {
-    const struct tripwire *wire = tripwire_at(WORD_WIRE);
+    const struct tripwire *wire = tripwire_at(STORE_WIRE);
 
     if (wire && ranges_meet(range, (struct range){wire->start, wire->end}))
-        tripwire_disarm(WORD_WIRE);
+        tripwire_disarm(STORE_WIRE);
 }

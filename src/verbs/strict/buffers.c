@@ -4,9 +4,6 @@
 #include "memory/kinds.h"
 #include "verbs/strict/inside.h"
 
-/* The first two wires follow the latest buffer. The third stays with one until it is given back. */
-enum { FIRST_WIRE, SECOND_WIRE, STEADY_WIRE, BUFFER_WIRES };
-
 #define KEPT_WRITES 4096
 
 /* What the adapter has written lately, which explains a changed checksum. */
@@ -151,7 +148,7 @@ static void trip(const struct tripwire *wire, const struct tripwire_hit *hit)
 
 void buffers_untrip(struct range range)
 {
-    for (unsigned index = 0; index < BUFFER_WIRES; index++) {
+    for (unsigned index = 0; index < STORE_WIRE; index++) {
         const struct tripwire *wire = tripwire_at(index);
 
         if (wire && ranges_meet(range, (struct range){wire->start, wire->end}))
@@ -179,6 +176,55 @@ static void lay_wires(struct range range, const struct loan *loan)
         tripwire_arm(SECOND_WIRE, &wire);
 }
 
+static struct {
+    const void *_Atomic owner;
+    struct stack stack;
+} writer;
+
+static void note_writer(const struct tripwire *wire, const struct tripwire_hit *hit)
+{
+    if (!hit->has_changed || writer.owner == wire->owner)
+        return;
+    writer.stack = hit->stack;
+    writer.owner = wire->owner;
+}
+
+bool buffers_watch_source(const struct hca_receive *list, const void *owner)
+{
+    const struct hca_key *key =
+        list->sge_count && !tripwire_at(STORE_WIRE) ? key_of(list->sges, list->pd) : NULL;
+
+    if (!key || key->memory != MEMORY_WATCHED)
+        return false;
+
+    struct range range = buffers_locate(list->sges, list->pd);
+
+    tripwire_arm(STORE_WIRE, &(struct tripwire){.start = range.start,
+                                                .end = range.end,
+                                                .only_stores = true,
+                                                .trip = note_writer,
+                                                .owner = owner});
+    return true;
+}
+
+void buffers_unwatch_source(const void *owner)
+{
+    if (tripwire_at(STORE_WIRE) && tripwire_at(STORE_WIRE)->owner == owner)
+        tripwire_disarm(STORE_WIRE);
+    if (writer.owner == owner)
+        writer.owner = NULL;
+}
+
+const struct frames *buffers_writer_of(const void *owner)
+{
+    static struct frames frames;
+
+    if (writer.owner != owner)
+        return NULL;
+    stack_to_frames(&writer.stack, &frames);
+    return &frames;
+}
+
 void buffers_take(const struct hca_receive *list, const struct loan *loan)
 {
     static int has_checker = -1;
@@ -204,7 +250,7 @@ void buffers_give_back(const struct hca_receive *list, const void *owner)
 {
     bool has_wire = false;
 
-    for (unsigned index = 0; index < BUFFER_WIRES; index++) {
+    for (unsigned index = 0; index < STORE_WIRE; index++) {
         if (tripwire_at(index) && tripwire_at(index)->owner == owner)
             tripwire_disarm(index);
         has_wire |= tripwire_at(index) != NULL;

@@ -31,6 +31,12 @@
 
 #define SIDES(...) ((struct sides){{__VA_ARGS__}})
 
+/*
+ * The first two tripwires follow the latest buffer that the adapter fills. The third stays with one
+ * until it is given back. The last is on the word of an atomic, or else on a source.
+ */
+enum { FIRST_WIRE, SECOND_WIRE, STEADY_WIRE, STORE_WIRE };
+
 /* A checksum of a buffer, and how many writes of the adapter's own it includes. */
 struct seal {
     uint64_t checksum; /* 0 if there is nothing to compare */
@@ -44,6 +50,7 @@ struct send_note {
     uint64_t not_before; /* or 0 */
     struct range remote; /* of a one-sided request: positions in the peer's memory */
     uint16_t departures; /* a bit for each kind */
+    bool is_watched;
 };
 
 struct receive_note {
@@ -212,6 +219,12 @@ void buffers_take(const struct hca_receive *list, const struct loan *loan);
 void buffers_give_back(const struct hca_receive *list, const void *owner);
 void buffers_give_back_all(const struct hca_key *key);
 void buffers_untrip(struct range range);
+
+/* A tripwire on the oldest source that gets one shows who has changed it. NULL if that is unknown.
+ */
+bool buffers_watch_source(const struct hca_receive *list, const void *owner);
+void buffers_unwatch_source(const void *owner);
+const struct frames *buffers_writer_of(const void *owner);
 
 /* overlaps.c */
 void overlaps_check(struct tracker *tracker, uint32_t index);

@@ -25,6 +25,9 @@ static void check_seal(struct tracker *tracker, uint32_t index)
     if (likely(!note->seal.checksum || !buffers_seal_is_broken(&list, UINT64_MAX, note->seal)))
         return;
     note->seal.checksum = 0;
+    if (note->site->has_broken_seal && !buffers_writer_of(note))
+        return;
+    note->site->has_broken_seal = true;
 
     /* A buffer that is used again is the usual cause, and the best clue to where it changed. */
     struct range range = buffers_locate(list.sges, list.pd);
@@ -38,7 +41,7 @@ static void check_seal(struct tracker *tracker, uint32_t index)
     }
     finding_report(
         FINDING_BUFFER_IN_USE,
-        SIDES({"posted", site_frames(note->site)},
+        SIDES({"written", buffers_writer_of(note)}, {"posted", site_frames(note->site)},
               {"used again",
                later == tracker->noted ? NULL : site_frames(note_at(tracker, later)->site)}),
         "QP %#x: the buffer of %s with wr_id %#llx changed before its completion%s",
@@ -54,6 +57,8 @@ static void give_back(struct tracker *tracker, uint32_t end)
     for (; is_before(tracker->known, end); tracker->known++) {
         const struct hca_send *send = &slot_at(tracker, tracker->known)->send;
 
+        if (unlikely(note_at(tracker, tracker->known)->is_watched))
+            buffers_unwatch_source(note_at(tracker, tracker->known));
         if (send_fetches(send) && is_strict()) {
             struct hca_receive list = list_of_send(tracker, send);
 
@@ -229,6 +234,8 @@ static void take_note(struct tracker *tracker, uint32_t index, struct site *site
     if (send_fetches(&slot->send))
         buffers_take(&list, &(struct loan){note, hca_operation_name(slot->send.operation), slot->id,
                                            site, false, is_scrutinised(site)});
+    else if (unlikely(is_scrutinised(site)))
+        note->is_watched = buffers_watch_source(&list, note);
 }
 
 void sends_posted(struct shard_qp *engine)
