@@ -13,6 +13,7 @@ from network import Unavailable
 ALLOWED_SKIPS = [
     "needs a library built without sanitizers",  # the plain stage runs these tests
     "the machine has no huge pages reserved",  # a test must not change the machine's settings
+    "the kernel gives this user no hardware watchpoints",  # as above
     "needs root",  # to change the user, or to take a real-time priority
 ]
 

@@ -53,12 +53,8 @@ static struct fault_occasion occasion_of(const struct outbound *outbound)
                                    outbound->path->port, operation_of(outbound->packet)};
 }
 
-/*
- * A slow link holds its senders back, as a card's does. A queue in their place would make requests
- * time out. ACKs and management go first.
- */
-static uint64_t when_rates_allow(const struct fault_rules *rules, const struct outbound *outbound,
-                                 uint64_t now)
+/* 0 if no rate has yet applied to such a packet. ACKs and management go first. */
+static uint64_t link_busy_until(const struct fault_rules *rules, const struct outbound *outbound)
 {
     struct fault_occasion occasion = occasion_of(outbound);
     uint64_t busy_until = 0;
@@ -66,10 +62,7 @@ static uint64_t when_rates_allow(const struct fault_rules *rules, const struct o
     for (const struct fault_rule *rule = rules->rules; rule < rules->rules + rules->count; rule++)
         if (rule->kind == FAULT_RATE && fault_applies(rule, &occasion))
             busy_until = MAX(busy_until, rule->busy_until);
-    return busy_until <= now + RATE_BURST || occasion.operation == FAULT_ON_ACK ||
-                   occasion.operation == FAULT_ON_CM
-               ? 0
-               : busy_until - RATE_BURST / 2;
+    return occasion.operation == FAULT_ON_ACK || occasion.operation == FAULT_ON_CM ? 0 : busy_until;
 }
 
 static void charge_rates(struct fault_rules *rules, const struct outbound *outbound, uint64_t now)
@@ -214,9 +207,23 @@ static int carry_out(struct injector *injector, const struct outbound *outbound,
 
 int injector_send(struct injector *injector, const struct outbound *outbound, uint64_t now)
 {
-    if ((injector->resume_at = when_rates_allow(&injector->rules, outbound, now))) {
+    uint64_t busy_until = link_busy_until(&injector->rules, outbound);
+
+    /* A slow link holds its senders back. A queue in their place would make requests time out. */
+    injector->resume_at = busy_until > now + RATE_BURST ? busy_until - RATE_BURST / 2 : 0;
+    if (injector->resume_at) {
         outbound->counters->injected_faults++;
         return -EAGAIN;
+    }
+
+    /* Otherwise a long message would get no ACK within its QP's timeout. */
+    struct wire_packet asking = *outbound->packet;
+    struct outbound slow = *outbound;
+
+    if (busy_until && wire_is_reliable_request(asking.opcode)) {
+        asking.ack_request = true;
+        slow.packet = &asking;
+        outbound = &slow;
     }
 
     struct fate fate = decide(&injector->rules, outbound);

@@ -41,6 +41,7 @@ verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'strict/receives.c',
   'strict/sends.c',
   'strict/sleepers.c',
+    'strict/turns.c',
   'xrcd.c',
 )
 verbs_arguments = ['-DSOFTHCA_VERSION="@0@"'.format(meson.project_version())]

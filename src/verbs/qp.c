@@ -289,6 +289,7 @@ static int stop_engine(struct qp *qp)
     if (qp->engine.groups)
         return qp_refuse(qp, EBUSY, "it is still attached to a multicast group");
     list_remove(&qp->node);
+    strict_before_destroy(qp);
     shard_take_in(qp->shard);
     if (qp->type == HCA_XRC_RECEIVE) {
         if (qp->xrc.entry)

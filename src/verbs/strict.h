@@ -48,6 +48,7 @@ void strict_scramble(struct ibv_wc *wc);
 
 /* Returns 0 or -ENOMEM. Emptying comes before the QP's CQs are purged. */
 int strict_start_qp(struct qp *qp);
+void strict_before_destroy(struct qp *qp);
 void strict_empty_qp(struct qp *qp);
 
 /* What a slot of an observed receive queue has at its end. */

@@ -128,6 +128,48 @@ def test_fatal_events(fabric, rule, event):
     assert f"QP {puppet.peer_qpn:#x}" not in puppet.process.stderr
 
 
+USABLE = ["devices 1", "sysfs ok", "open ok", "query ok"]
+
+
+@pytest.mark.parametrize("layer", ["default", "infiniband"])
+@pytest.mark.parametrize("remedy", ["device-return", "clear"])
+def test_a_device_is_removed_and_returns(make_fabric, layer, remedy):
+    dead = ["register EIO", "modify EIO"]
+    assert make_fabric(layer).run("unplugged", "device-removal", remedy).stdout.splitlines() == [
+        *["RDMA_CM_EVENT_DEVICE_REMOVAL"] * 2, "local catastrophic error", "devices 0",
+        "sysfs ENOENT", "open ENODEV", "query EIO", *dead, "accept EIO", *USABLE, *dead,
+        "connected again"]
+
+
+def test_a_removed_device_is_gone_for_peers_and_newcomers(fabric):
+    puppet = Puppet(fabric)
+    fabric.softhca("fault", "device-removal,device=1", f"device-removal,pid={puppet.peer_pid}")
+    assert puppet.do("write") == [GAVE_UP]
+    listing = fabric.run("ibv_devices", options=["--devices", "3"]).stdout
+    assert re.findall(r"softhca\d", listing) == ["softhca0", "softhca2"]
+
+
+def test_a_device_is_removed_at_the_nth_request(fabric):
+    puppet = Puppet(fabric, "--fault", "device-removal,nth=2")
+    assert puppet.do("write write event") == [OK, FLUSHED, "local catastrophic error"]
+
+
+def test_an_address_change_is_announced(fabric):
+    assert fabric.run("unplugged", "address-change").stdout.splitlines() == [
+        *["RDMA_CM_EVENT_ADDR_CHANGE"] * 2, "GID table change", *USABLE, "register ok", "modify ok",
+        "connected again"]
+
+
+@pytest.mark.parametrize("operation", ["send", "write", "read"])
+def test_a_slow_link_takes_its_time_and_loses_nothing(fabric, operation):
+    """The message takes four times the QP's timeout."""
+    puppet = Puppet(fabric, "--fault", "rate=2Mbit", env={"TIMEOUT": "14"})
+    start = time.monotonic()
+    assert puppet.do(operation) == [OK]
+    assert time.monotonic() - start > 65536 * 8 / 2e6
+    assert fabric.counters()["retransmissions"] == 0
+
+
 def test_an_event_waits_for_the_nth_request(fabric):
     puppet = Puppet(fabric, "--fault", "qp-fatal,nth=3")
     assert puppet.do("write write write") == [OK, OK, FLUSHED]

@@ -1,6 +1,5 @@
 """--strict shows the latent bugs of tests/programs/mistakes.c, and none in sound programs."""
 import re
-import subprocess
 
 import pytest
 
@@ -12,22 +11,15 @@ SOURCE = (ROOT / "tests/programs/mistakes.c").read_text().splitlines()
 
 
 def reported_lines(process, pattern):
-    """The source lines that a report of --strict names as its call site."""
-    match = re.search(f"strict: .*{pattern}.* at (.*mistakes\\+.*)", process.stderr)
+    """The source lines that a finding names as its call sites."""
+    match = re.search(f"strict: .*{pattern}.*\n((?:softhca:     .*\n)+)", process.stderr)
     assert match, process
-    offsets = re.findall(r"mistakes\+(\w+)", match[1])
-    command = ["addr2line", "-i", "-e", process.program, *offsets]
-    places = subprocess.check_output(command, text=True)
-    return "\n".join(SOURCE[int(line) - 1] for line in re.findall(r"mistakes\.c:(\d+)", places))
+    return "\n".join(SOURCE[int(line) - 1] for line in re.findall(r"mistakes\.c:(\d+)", match[1]))
 
 
 @pytest.fixture
 def strictly(fabric):
-    def run(mistake):
-        process = fabric.run("mistakes", mistake, options=STRICT)
-        process.program = fabric.build.directory / "mistakes"
-        return process
-    return run
+    return lambda mistake: fabric.run("mistakes", mistake, options=STRICT)
 
 
 def test_a_reused_buffer_is_reported_where_it_was_posted(strictly):
@@ -60,7 +52,7 @@ def test_a_completion_slips_in_before_the_arming(strictly):
 def test_leaks_are_listed_by_call_site(strictly):
     process = strictly("leak")
     assert "the leak" in reported_lines(process, "PDs? leaked")
-    assert sum(map(int, re.findall(r"strict: (\d+) ", process.stderr))) == 3
+    assert sum(map(int, re.findall(r"leak: (\d+) ", process.stderr))) == 3
 
 
 def test_reports_can_decide_the_exit_status(fabric):
@@ -70,8 +62,9 @@ def test_reports_can_decide_the_exit_status(fabric):
 
 PINGPONGS = [[f"ibv_{kind}_pingpong", "-g", 3, "-n", 50, "-c", *more] for kind, *more in
              [["rc"], ["rc", "-e"], ["rc", "-N"], ["uc"], ["ud", "-s", 512], ["srq"]]]
-PERFTESTS = [[f"ib_{kind}", "-x", 3, "-F", "-n", 200, "-s", 4096, *more] for kind, *more in
-             [["send_lat"], ["send_bw", "-b"], ["write_lat"], ["write_bw", "-b"], ["read_bw"]]]
+PERFTESTS = [[f"ib_{kind}", "-x", 3, "-F", "-n", 200, *more] for kind, *more in
+             [["send_lat"], ["send_bw", "-b"], ["write_lat"], ["write_bw", "-b"], ["read_bw"],
+              ["atomic_bw"], ["write_bw", "-q", 4], ["send_bw", "-e"]]]
 
 
 @pytest.mark.parametrize("command", PINGPONGS + PERFTESTS, ids=str)

@@ -29,7 +29,8 @@ def steps():
 
 
 def steady(output):
-    return VARYING.sub("...", output).splitlines()
+    """The line about a write needs hardware watchpoints, which not every machine gives."""
+    return [line for line in VARYING.sub("...", output).splitlines() if "written at" not in line]
 
 
 class Reader:

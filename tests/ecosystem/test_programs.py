@@ -101,6 +101,7 @@ def test_perftest_with_all_sizes(each_fabric, operation, measure):
 
 
 def test_bulk_is_copied_directly_where_the_kernel_allows(fabric):
+    fabric.environment.pop("SOFTHCA_FINDINGS", None)  # --strict copies nothing directly
     yama = Path("/proc/sys/kernel/yama/ptrace_scope")
     if yama.exists() and int(yama.read_text()) > 0:
         pytest.skip("Yama forbids copies between unrelated processes")

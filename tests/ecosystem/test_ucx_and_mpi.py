@@ -70,6 +70,14 @@ def test_mpi_collectives_of_eight_ranks(fabric, transport):
     assert fabric.counters()["sent_bytes"] >= largest_all_to_all
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_strict_finds_no_race_in_an_mpi_job(make_fabric, transport):
+    job = make_fabric("strict").run("mpirun", "-n", "3", "--oversubscribe", "--bind-to", "none",
+                                    *OVER_UCX, "--mca", "btl", "self", "mpi_collectives",
+                                    env=choose(transport))
+    assert "3 ranks, 0 wrong elements" in job.stdout
+
+
 @pytest.fixture(scope="module")
 def conda_forge():
     """The programs of conda-forge's current rdma-core and UCX."""

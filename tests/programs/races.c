@@ -70,6 +70,36 @@ CASE(inline_after_fetch)
     finish(&a);
 }
 
+/* The peer has not waited for its turn. SQD stands for whatever delays a send. */
+CASE(echo_after_reposting)
+{
+    REQUIRE(!post_receive(&a, 64) && !move_to(&b, IBV_QPS_SQD, 0));
+    REQUIRE(!post_receive(&b, 64));                        /* repost */
+    REQUIRE(!post(&b, make_request(&b, IBV_WR_SEND, 64))); /* echo */
+    send_to_b();
+    REQUIRE(!move_to(&b, IBV_QPS_RTS, 0));
+    finish(&a);
+    finish(&b);
+}
+
+/* For softhca explore. It takes one WRITE for done without its completion. */
+CASE(hangs_on_the_eleventh)
+{
+    for (int i = 0; i < 16; i++) {
+        a.buffer[0] = i;
+        REQUIRE(!post(&a, make_request(&a, IBV_WR_RDMA_WRITE, 1)));
+        if (i == 10) {
+            struct ibv_wc wc;
+
+            for (int polls = 0; polls < 1000; polls++)
+                REQUIRE(ibv_poll_cq(b.cq, 1, &wc) == 0);
+            if (__atomic_load_n(b.buffer, __ATOMIC_ACQUIRE) != i)
+                pause();
+        }
+        finish(&a);
+    }
+}
+
 static void strand_an_entry(void)
 {
     REQUIRE(!post_receive(&b, 64)); /* stranded */
@@ -159,6 +189,21 @@ CASE(sound_acknowledgements)
     }
 }
 
+/* A receive is always posted in the one buffer that both ends also send from, in turn. */
+CASE(sound_turns)
+{
+    REQUIRE(!post_receive(&a, 64) && !post_receive(&b, 64));
+    for (int i = 1; i <= 10; i++) {
+        struct end *from = i % 2 ? &a : &b, *to = i % 2 ? &b : &a;
+
+        from->buffer[0] = i;
+        REQUIRE(!post(from, make_request(from, IBV_WR_SEND, 64)));
+        finish(from);
+        finish(to);
+        REQUIRE(!post_receive(to, 64) && to->buffer[0] == i);
+    }
+}
+
 static int results[100];
 
 static void *take_completions(void *unused)
@@ -225,6 +270,9 @@ int main(int argc, char **argv)
         C(writers_in_two_processes),
         C(sound_acknowledgements),
         C(sound_threads),
+        C(sound_turns),
+        C(echo_after_reposting),
+        C(hangs_on_the_eleventh),
         C(thread_race),
     };
 

@@ -4,7 +4,6 @@
  * word that keeps taking new values between the adapter's atomics does.
  */
 #include "base/clock.h"
-#include "debug/tripwires.h"
 #include "verbs/strict/inside.h"
 
 enum { WORDS = 256, ENOUGH_SURPRISES = 3, ATOMICS_PER_CLOCK = 64 };

@@ -1,6 +1,5 @@
 /* Noticing that the program has touched a buffer: by checksum, by tripwire, or by a memory checker.
  */
-#include "debug/tripwires.h"
 #include "memory/kinds.h"
 #include "verbs/strict/inside.h"
 
@@ -133,7 +132,7 @@ void buffers_note_writes(const struct hca_receive *list)
         buffers_note_write(buffers_locate(&list->sges[i], list->pd));
 }
 
-static void trip(const struct tripwire *wire, const struct tripwire_hit *hit)
+void buffers_report_touch(const struct tripwire *wire, const struct tripwire_hit *hit)
 {
     struct frames frames;
 
@@ -161,7 +160,7 @@ static void lay_wires(struct range range, const struct loan *loan)
 {
     struct tripwire wire = {.start = range.start,
                             .end = range.end,
-                            .trip = trip,
+                            .trip = loan->is_receive ? turns_suspect : buffers_report_touch,
                             .owner = loan->owner,
                             .frames = site_frames(loan->site),
                             .what = loan->what,

@@ -67,6 +67,7 @@ static int finish_call(int result)
 
 static void check_inline(struct qp *qp, uintptr_t start, size_t length)
 {
+    turns_note_source(start);
     /* Without the lock, since most QPs fetch nothing. */
     if (!qp->tracker || !__atomic_load_n(&qp->tracker->hulls.fetched.end, __ATOMIC_RELAXED) ||
         verb_enter(&qp->shard))

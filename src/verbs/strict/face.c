@@ -2,7 +2,6 @@
  */
 #include "base/clock.h"
 #include "base/fork.h"
-#include "debug/tripwires.h"
 #include "hca/sequence.h"
 #include "memory/kinds.h"
 #include "verbs/strict/inside.h"
@@ -20,7 +19,9 @@ static uint64_t advance(struct shard_service *service, uint64_t now)
     uint64_t sends = sends_advance(now), delays = delays_advance(now),
              sleepers = sleepers_advance(now);
 
-    return MIN(MIN(sends, delays), sleepers);
+    uint64_t turns = turns_advance(now);
+
+    return MIN(MIN(sends, delays), MIN(sleepers, turns));
 }
 
 static void exiting(struct shard_service *service)
@@ -28,6 +29,7 @@ static void exiting(struct shard_service *service)
     (void)service;
     sends_release(TIME_NEVER);
     delays_advance(TIME_NEVER);
+    turns_advance(TIME_NEVER);
     for (unsigned index = 0; index < TRIPWIRES; index++)
         tripwire_disarm(index);
 }
@@ -74,6 +76,18 @@ int strict_start_qp(struct qp *qp)
     list_init(&tracker->late_packets);
     list_init(&tracker->late_node);
     return 0;
+}
+
+/* A card would long have sent what we hold back, unless a schedule says that it is late. */
+void strict_before_destroy(struct qp *qp)
+{
+    struct tracker *tracker = qp->tracker;
+
+    if (!tracker || tracker->visible == tracker->noted)
+        return;
+    for (uint32_t index = tracker->visible; !departures_wait() && index != tracker->noted; index++)
+        note_at(tracker, index)->not_before = 0;
+    sends_release(clock_now());
 }
 
 void strict_empty_qp(struct qp *qp)
@@ -198,7 +212,7 @@ static void observe_change(struct hca_qp *engine, const struct wire_packet *pack
     if (!key || packet->psn != sequence_psn(sequence_load(engine->shared)))
         return;
     if (!is_atomic)
-        overlaps_check_arrival(engine, range);
+        overlaps_check_arrival(engine, range, NULL);
     else if (key->memory == MEMORY_WATCHED && start % sizeof(uint64_t) == 0)
         atomics_check(engine, packet, start);
 }
@@ -276,6 +290,7 @@ static void start_child(void)
     qp_count = 0;
     findings_after_fork();
     tripwires_after_fork();
+    turns_after_fork();
     departures_in_child();
 }
 

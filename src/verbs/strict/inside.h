@@ -13,6 +13,7 @@
  *   sends.c       holds requests back, and follows what the program knows of them
  *   receives.c    the same for receives
  *   buffers.c     checksums, tripwires and the marks for memory checkers
+ *   turns.c       buffers that are both sent from and received into
  *   overlaps.c    missing fences, and accesses that nothing orders
  *   atomics.c     words that the CPU and the adapter both change
  *   sleepers.c    lost wake-ups
@@ -26,6 +27,7 @@
 #include "debug/findings.h"
 #include "debug/schedule.h"
 #include "debug/sites.h"
+#include "debug/tripwires.h"
 #include "fabric/board.h"
 #include "verbs/qp.h"
 
@@ -219,6 +221,7 @@ void buffers_take(const struct hca_receive *list, const struct loan *loan);
 void buffers_give_back(const struct hca_receive *list, const void *owner);
 void buffers_give_back_all(const struct hca_key *key);
 void buffers_untrip(struct range range);
+void buffers_report_touch(const struct tripwire *wire, const struct tripwire_hit *hit);
 
 /* A tripwire on the oldest source that gets one shows who has changed it. NULL if that is unknown.
  */
@@ -226,10 +229,23 @@ bool buffers_watch_source(const struct hca_receive *list, const void *owner);
 void buffers_unwatch_source(const void *owner);
 const struct frames *buffers_writer_of(const void *owner);
 
+/* turns.c. A buffer is known by its first byte. The first two need no lock. */
+void turns_note_source(uintptr_t start);
+void turns_suspect(const struct tripwire *wire, const struct tripwire_hit *hit);
+void turns_note_message(uintptr_t start);
+bool turns_are_taken_in(uintptr_t start);
+bool turns_note_posting(uintptr_t start); /* returns the same */
+bool turns_judge(const void *owner);      /* returns whether there was a suspicion */
+uint64_t turns_advance(uint64_t now);
+void turns_after_fork(void);
+
 /* overlaps.c */
 void overlaps_check(struct tracker *tracker, uint32_t index);
 void overlaps_check_inline(struct tracker *tracker, struct range source);
-void overlaps_check_arrival(const struct hca_qp *engine, struct range written);
+
+/* `receive` is where that was posted; NULL for a WRITE. */
+void overlaps_check_arrival(const struct hca_qp *engine, struct range written,
+                            struct site *receive);
 
 /* atomics.c */
 void atomics_check(const struct hca_qp *engine, const struct wire_packet *packet, uintptr_t word);

@@ -300,6 +300,8 @@ void overlaps_check(struct tracker *tracker, uint32_t index)
 
     for (unsigned i = 0; i < list.sge_count; i++) {
         ranges[i] = buffers_locate(&list.sges[i], list.pd);
+        if (send->operation == HCA_SEND)
+            turns_note_source(ranges[i].start);
         if (!send_fetches(send))
             check_own_source(tracker, index, ranges[i]);
         widen(send_fetches(send) ? &tracker->hulls.fetched : &tracker->hulls.sourced, ranges[i]);
@@ -323,25 +325,29 @@ void overlaps_check(struct tracker *tracker, uint32_t index)
     }
 }
 
-/* A peer's WRITE lands on bytes that one of our requests has yet to send. */
-void overlaps_check_arrival(const struct hca_qp *engine, struct range written)
+/* A peer's message lands on bytes that one of our requests has yet to send. */
+void overlaps_check_arrival(const struct hca_qp *engine, struct range written, struct site *receive)
 {
     unsigned looked = 0;
     struct frames copy;
 
-    for (struct list *node = tracking.held.previous; node != &tracking.held && looked++ < MOST_QPS;
-         node = node->previous) {
-        const struct tracker *tracker = container_of(node, struct tracker, held_node);
-        uint32_t index = find_user(tracker, tracker->visible, tracker->noted, written, false);
+    for (struct list *node = tracking.owning.previous;
+         node != &tracking.owning && looked++ < MOST_QPS; node = node->previous) {
+        const struct tracker *tracker = container_of(node, struct tracker, owning_node);
+        uint32_t unsent = tracker->qp->engine.hca.requester.fresh;
+        uint32_t index = is_before(unsent, tracker->noted)
+                             ? find_user(tracker, unsent, tracker->noted, written, false)
+                             : tracker->noted;
 
         if (index != tracker->noted)
             finding_report(
-                FINDING_UNORDERED_OVERLAP,
+                receive ? FINDING_BUFFER_IN_USE : FINDING_UNORDERED_OVERLAP,
                 SIDES({"posted", site_frames(note_at(tracker, index)->site)},
-                      {"the WRITE was posted", sends_site_at_peer(engine, &copy)}),
-                "a peer's WRITE to QP %#x lands on the buffer that a %s on QP %#x has yet "
-                "to send",
-                engine->shared->qpn, hca_operation_name(slot_at(tracker, index)->send.operation),
+                      {"the receive was posted", site_frames(receive)},
+                      {"the WRITE was posted", receive ? NULL : sends_site_at_peer(engine, &copy)}),
+                "a peer's %s to QP %#x lands on the buffer that a %s on QP %#x has yet to send",
+                receive ? "SEND" : "WRITE", engine->shared->qpn,
+                hca_operation_name(slot_at(tracker, index)->send.operation),
                 tracker->qp->ibv.qp_num);
     }
 }

@@ -29,6 +29,12 @@ static bool is_posted_twice(const struct receive_queue *queue, const struct rece
     return false;
 }
 
+/* Where the message goes, after any header that has a buffer of its own. */
+static uintptr_t start_of(const struct receive_slot *slot)
+{
+    return buffers_locate(&slot->sges[slot->receive.sge_count - 1], slot->receive.pd).start;
+}
+
 void strict_receive_posted(struct receive_queue *queue, struct receive_slot *slot)
 {
     checkers_give(slot);
@@ -45,24 +51,35 @@ void strict_receive_posted(struct receive_queue *queue, struct receive_slot *slo
         return;
     if (!site->shares_buffers && is_scrutinised(site))
         site->shares_buffers = is_posted_twice(queue, slot);
-    if (!site->shares_buffers)
+
+    bool is_own = !site->shares_buffers && !turns_note_posting(start_of(slot));
+
+    if (is_own)
         note->seal = buffers_seal(&slot->receive, SEALED_BYTES);
     buffers_take(&slot->receive, &(struct loan){slot, "a receive", slot->id, site, true,
-                                                is_scrutinised(site) && !site->shares_buffers});
+                                                is_own && is_scrutinised(site)});
 }
 
 void receives_claimed(struct hca_qp *engine, struct receive_queue *queue, struct receive_slot *slot)
 {
     struct receive_note *note = receive_note_of(queue, slot);
 
-    if (!is_strict() || hca_qp_state(engine) == HCA_ERR)
+    if (!is_strict() || hca_qp_state(engine) == HCA_ERR || !slot->receive.sge_count)
         return;
-    if (note->seal.checksum && !note->site->shares_buffers &&
-        buffers_seal_is_broken(&slot->receive, SEALED_BYTES, note->seal))
-        finding_report(FINDING_BUFFER_IN_USE, SIDES({"posted", site_frames(note->site)}),
-                       "QP %#x: a message lands in the buffer of a receive with wr_id %#llx, which "
-                       "the program has changed since posting it",
-                       engine->shared->qpn, (unsigned long long)slot->id);
+
+    if (!note->site->shares_buffers) {
+        bool is_explained = turns_judge(slot) || turns_are_taken_in(start_of(slot));
+
+        turns_note_message(start_of(slot));
+        overlaps_check_arrival(engine, buffers_locate(slot->sges, slot->receive.pd), note->site);
+        if (!is_explained && note->seal.checksum &&
+            buffers_seal_is_broken(&slot->receive, SEALED_BYTES, note->seal))
+            finding_report(
+                FINDING_BUFFER_IN_USE, SIDES({"posted", site_frames(note->site)}),
+                "QP %#x: a message lands in the buffer of a receive with wr_id %#llx, which "
+                "the program has changed since posting it",
+                engine->shared->qpn, (unsigned long long)slot->id);
+    }
     buffers_note_writes(&slot->receive);
 }
 
@@ -70,8 +87,10 @@ void receives_polled(struct receive_queue *queue, struct receive_slot *slot)
 {
     struct receive_note *note = receive_note_of(queue, slot);
 
-    if (note->is_owned && is_strict())
+    if (note->is_owned && is_strict()) {
         buffers_give_back(&slot->receive, slot);
+        turns_judge(slot);
+    }
     note->is_owned = false;
 }
 
