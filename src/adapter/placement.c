@@ -23,13 +23,15 @@ static bool can_afford_shard(const struct adapter *adapter)
 
 /*
  * Faults, capture and strict mode keep one order for the whole process. With zero copy a QP that
- * fails may move pages, to which no other shard may be writing just then.
+ * fails may move pages, to which no other shard may be writing just then. With --mlx5 one
+ * thread watches all doorbells.
  */
 static bool may_use_several(const struct adapter *adapter)
 {
     const struct shard *first = adapter->shards[0];
 
-    return !adapter->is_united && !first->injection && !first->network && adapter->pages.fd < 0;
+    return !adapter->is_united && !first->injection && !first->network && adapter->pages.fd < 0 &&
+           !adapter->config.settings->mlx5;
 }
 
 static struct shard *start_shard(struct adapter *adapter)

@@ -38,6 +38,7 @@ struct shard_service {
     void (*member_left)(struct shard_service *service, int member);
     void (*subnet_changed)(struct shard_service *service); /* after the ports' events */
     void (*exiting)(struct shard_service *service);
+    bool (*look)(struct shard_service *service); /* see `doorbells`; true if it found work */
 };
 
 /* Free entries of a table, oldest first, so that an entry rests before it is used again. */
@@ -118,6 +119,7 @@ struct shard {
     struct link *network;        /* NULL without --net */
     struct injection *injection; /* NULL without faults, capture and strict mode */
     struct list links, services;
+    struct shard_service *doorbells; /* if the program posts by stores: each pass looks there */
     struct xrc_state xrc;
     /*
      * In a forked child, a shard of the parent's. Its shared memory is gone: nothing of the

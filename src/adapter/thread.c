@@ -7,6 +7,7 @@
 
 #include <errno.h>
 #include <sched.h>
+#include <sys/prctl.h>
 
 #define STAND_BACK (100 * MICROSECOND)
 
@@ -37,6 +38,13 @@ enum {
 
 enum lingering { IN_VAIN, WORTHWHILE, STILL_BUSY };
 
+static bool work(struct shard *shard)
+{
+    bool was_rung = unlikely(shard->doorbells) && shard->doorbells->look(shard->doorbells);
+
+    return progress_work(shard, THREAD_BUDGET) || was_rung;
+}
+
 /* Polls while packets keep coming. It is in vain too if somebody else wanted the CPU. */
 static enum lingering poll_while_traffic_flows(struct shard *shard)
 {
@@ -54,7 +62,7 @@ static enum lingering poll_while_traffic_flows(struct shard *shard)
                 hca_has_work(&shard->hca))
                 return IN_VAIN;
             shm_flush(&shard->shm.link);
-            has_worked |= progress_work(shard, THREAD_BUDGET);
+            has_worked |= work(shard);
             hca_send_acks(&shard->hca);
         }
         now = clock_now();
@@ -140,7 +148,7 @@ static uint64_t take_turn(struct shard *shard, bool lease_expired)
     if (lease_expired && shard->network)
         udp_link_lease_expired(shard->network);
     progress->has_woken_program = false;
-    is_busy = progress_work(shard, THREAD_BUDGET);
+    is_busy = work(shard);
     hca_send_acks(hca);
     progress->is_invited = (is_busy || progress->is_invited) && !is_leased &&
                            !lease_is_held(shard) && !shard->network && linger(shard);
@@ -198,6 +206,9 @@ static void *run_thread(void *argument)
 
     int program_cpu = thread_ask_for_cpu();
 
+    /* Doorbell records are watched with timers that are far shorter than the usual slack. */
+    if (shard->adapter->config.settings->mlx5)
+        prctl(PR_SET_TIMERSLACK, (unsigned long)MICROSECOND);
     show_life(shard->status);
     sem_post(&progress->has_started);
 

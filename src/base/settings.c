@@ -212,6 +212,12 @@ static const char *parse_profile(struct settings *settings, const char *value)
     return NULL;
 }
 
+static const char *parse_mlx5(struct settings *settings, const char *value)
+{
+    settings->mlx5 = strcmp(value, "1") == 0;
+    return settings->mlx5 || strcmp(value, "0") == 0 ? NULL : "0 or 1";
+}
+
 static const char *parse_memlock(struct settings *settings, const char *value)
 {
     struct rlimit limit;
@@ -249,6 +255,8 @@ const struct setting setting_table[] = {
      parse_log},
     {"profile", "SOFTHCA_PROFILE", "NAME", "take on the limits of connectx-3, connectx-5 or e810",
      parse_profile},
+    {"mlx5", "SOFTHCA_MLX5", NULL, "be mlx5_0, a ConnectX-5 with libmlx5's direct verbs",
+     parse_mlx5},
     {"memlock", "SOFTHCA_MEMLOCK", "SIZE",
      "limit registered memory: 64K, 8M, or rlimit for 'ulimit -l'", parse_memlock},
     {"strict", "SOFTHCA_STRICT", NULL,
@@ -285,6 +293,8 @@ static const char *find_conflict(const struct settings *settings)
                "a network namespace";
     if (settings->manager && settings->link_layer != LAYER_INFINIBAND)
         return "--sm needs --link-layer infiniband";
+    if (settings->mlx5 && settings->profile && settings->profile != PROFILE_CONNECTX_5)
+        return "--mlx5 is a ConnectX-5, so it cannot go with another --profile";
     return NULL;
 }
 
@@ -308,6 +318,8 @@ int settings_load(struct settings *settings)
 
     if (conflict)
         log_line("%s", conflict);
+    if (settings->mlx5)
+        settings->profile = PROFILE_CONNECTX_5;
     return conflict ? -EINVAL : 0;
 }
 

@@ -43,6 +43,7 @@ struct settings {
     char findings[PATH_MAX], suppressions[PATH_MAX], replay[PATH_MAX];
     enum annotation annotation;
     enum profile_choice profile;
+    bool mlx5;
     bool limits_memlock;
     uint64_t memlock; /* bytes */
 };

@@ -365,7 +365,7 @@ static bool find_devices(void)
     for (unsigned index = 0; !error && index < MAX_DEVICES; index++) {
         struct device *device = &devices[index];
 
-        snprintf(device->name, sizeof(device->name), "softhca%u", index);
+        snprintf(device->name, sizeof(device->name), "%s%u", identity()->prefix, index);
         snprintf(device->interface, sizeof(device->interface), "%s", interface);
         device->port.index = index;
         device->interface_index = interface_index;

@@ -6,11 +6,30 @@
 #define DEVICE_PORT 1 /* the number of each device's only port */
 
 /* The locally administered bit is set, so the IEEE gives this OUI to nobody. */
-#define IDENTITY_VENDOR   0x025348
-#define IDENTITY_PART     1
-#define IDENTITY_HARDWARE 1
-#define IDENTITY_FIRMWARE SOFTHCA_VERSION
-#define IDENTITY_BOARD    "softhca"
+#define IDENTITY_VENDOR 0x025348
+
+struct identity {
+    const char *prefix; /* of the devices' names */
+    uint32_t vendor, hardware;
+    uint16_t pci_vendor, part;
+    const char *firmware; /* NULL for softhca's version */
+    const char *type, *board;
+};
+
+/* With --mlx5 it is a ConnectX-5's, since middleware picks its transports by the ids. */
+static inline const struct identity *identity(void)
+{
+    static const struct identity own = {"softhca", IDENTITY_VENDOR,
+                                        1,         0xffff /* no vendor's */,
+                                        1,         NULL,
+                                        "softhca", "softhca"},
+                                 mlx5 = {"mlx5_", 0x02c9,       0,        0x15b3,
+                                         4119,    "16.35.2000", "MT4119", "softhca"};
+
+    return process_settings()->mlx5 ? &mlx5 : &own;
+}
+
+#define IDENTITY_FIRMWARE (identity()->firmware ?: SOFTHCA_VERSION)
 
 /* The port is nominally four EDR lanes. Middleware ranks transports by this. */
 #define IDENTITY_WIDTH_CODE 2

@@ -1,19 +1,20 @@
 /*
  * A program that loads libibverbs by name, and asks that handle for symbols, would bypass a
- * preloaded library. So it gets a handle to this library instead.
+ * preloaded library. So it gets a handle to this library instead. With --mlx5 that goes for
+ * libmlx5.
  *
  * glibc looks at dlopen()'s return address to choose the RUNPATH and $ORIGIN. Ours must therefore
  * end in a jump, and meson.build compiles this file so that it does, whatever the build's options.
  */
 #include <dlfcn.h>
 #include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 
 static void *(*_Atomic next_dlopen)(const char *, int);
 
-static bool names_libibverbs(const char *path)
+static bool names_library(const char *path, const char *stem)
 {
-    static const char stem[] = "libibverbs.so";
     const char *slash = strrchr(path, '/');
     const char *name = slash ? slash + 1 : path;
 
@@ -24,12 +25,19 @@ static bool names_libibverbs(const char *path)
     return version[strspn(version, ".0123456789")] == '\0';
 }
 
+/* The settings are not loaded for this, since the program may have no use for RDMA. */
+static bool is_ours(const char *path)
+{
+    return names_library(path, "libibverbs.so") ||
+           (names_library(path, "libmlx5.so") && strcmp(getenv("SOFTHCA_MLX5") ?: "", "1") == 0);
+}
+
 /* Not inline: a local whose address is taken would keep dlopen()'s frame alive. */
 __attribute__((noinline)) static const char *substitute(const char *path)
 {
     Dl_info self;
 
-    return path && names_libibverbs(path) && dladdr(&next_dlopen, &self) ? self.dli_fname : path;
+    return path && is_ours(path) && dladdr(&next_dlopen, &self) ? self.dli_fname : path;
 }
 
 __attribute__((visibility("default"))) void *dlopen(const char *path, int flags)

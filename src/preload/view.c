@@ -107,10 +107,10 @@ static void describe_adapter(struct tree *tree, const char *function, const stru
     tree_file(tree, "node_type", "%d: CA", IBV_NODE_CA);
     tree_file(tree, "node_desc", "%.*s", SUBNET_TEXT_SIZE,
               port->subnet ? port->subnet->links[port->switch_port].description : device->name);
-    tree_file(tree, "fw_ver", IDENTITY_FIRMWARE);
-    tree_file(tree, "hw_rev", "%#x", IDENTITY_HARDWARE);
-    tree_file(tree, "hca_type", IDENTITY_BOARD);
-    tree_file(tree, "board_id", IDENTITY_BOARD);
+    tree_file(tree, "fw_ver", "%s", IDENTITY_FIRMWARE);
+    tree_file(tree, "hw_rev", "%#x", identity()->hardware);
+    tree_file(tree, "hca_type", "%s", identity()->type);
+    tree_file(tree, "board_id", "%s", identity()->board);
     tree_file(tree, "uevent", "NAME=%s", device->name);
     tree_link(tree, "subsystem", "../../../../../class/infiniband");
     tree_enter(tree, "sys/class/infiniband");

@@ -12,7 +12,6 @@
 #define NO_RESOURCE "0x0000000000000000 0x0000000000000000 0x0000000000000000"
 
 enum {
-    VENDOR = 0xffff, /* never a vendor's */
     ETHERNET_CLASS = 0x0200,
     MAX_CPUS = 8192,
     WORD_BITS = 32,
@@ -95,27 +94,28 @@ static void describe_cpus(struct tree *tree)
 static void describe_identity(struct tree *tree, const char *address)
 {
     uint8_t config[PCI_CFG_SPACE_SIZE] = {0};
+    unsigned vendor = identity()->pci_vendor, part = identity()->part;
     char alias[64];
 
-    store_le16(config + PCI_VENDOR_ID, VENDOR);
-    store_le16(config + PCI_DEVICE_ID, IDENTITY_PART);
+    store_le16(config + PCI_VENDOR_ID, vendor);
+    store_le16(config + PCI_DEVICE_ID, part);
     store_le16(config + PCI_CLASS_DEVICE, ETHERNET_CLASS);
-    store_le16(config + PCI_SUBSYSTEM_VENDOR_ID, VENDOR);
-    store_le16(config + PCI_SUBSYSTEM_ID, IDENTITY_PART);
+    store_le16(config + PCI_SUBSYSTEM_VENDOR_ID, vendor);
+    store_le16(config + PCI_SUBSYSTEM_ID, part);
     tree_bytes(tree, "config", config, sizeof(config));
-    tree_file(tree, "vendor", "0x%04x", VENDOR);
-    tree_file(tree, "device", "0x%04x", IDENTITY_PART);
-    tree_file(tree, "subsystem_vendor", "0x%04x", VENDOR);
-    tree_file(tree, "subsystem_device", "0x%04x", IDENTITY_PART);
+    tree_file(tree, "vendor", "0x%04x", vendor);
+    tree_file(tree, "device", "0x%04x", part);
+    tree_file(tree, "subsystem_vendor", "0x%04x", vendor);
+    tree_file(tree, "subsystem_device", "0x%04x", part);
     tree_file(tree, "class", "0x%04x00", ETHERNET_CLASS);
     tree_file(tree, "revision", "0x00");
-    snprintf(alias, sizeof(alias), "pci:v%08Xd%08Xsv%08Xsd%08Xbc02sc00i00", VENDOR, IDENTITY_PART,
-             VENDOR, IDENTITY_PART);
+    snprintf(alias, sizeof(alias), "pci:v%08Xd%08Xsv%08Xsd%08Xbc02sc00i00", vendor, part, vendor,
+             part);
     tree_file(tree, "modalias", "%s", alias);
     tree_file(tree, "uevent",
               "PCI_CLASS=%X00\nPCI_ID=%04X:%04X\nPCI_SUBSYS_ID=%04X:%04X\nPCI_SLOT_NAME=%s\n"
               "MODALIAS=%s",
-              ETHERNET_CLASS, VENDOR, IDENTITY_PART, VENDOR, IDENTITY_PART, address, alias);
+              ETHERNET_CLASS, vendor, part, vendor, part, address, alias);
 }
 
 void view_describe_function(struct tree *tree, const char *function, const struct device *device)

@@ -2,6 +2,7 @@
 #include "node/ip_route.h"
 #include "verbs/limits.h"
 #include "verbs/verb.h"
+#include "wire/mlx5/vector.h"
 
 #include <stdlib.h>
 
@@ -101,12 +102,14 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
     if (quota_take(&ah_count, profile()->ahs, "address handles"))
         return fail_null(ENOMEM);
 
-    struct ah *ah = malloc(sizeof(*ah));
+    struct ah *ah = malloc(sizeof(*ah) + (is_mlx5() ? MLX5_VECTOR_SIZE : 0));
     if (!ah) {
         ah_count--;
         return NULL;
     }
     *ah = (struct ah){.ibv = {.context = pd->context, .pd = pd}, .path = path};
+    if (is_mlx5())
+        mlx5_vector_encode((uint8_t *)ah->vector, &path);
     pd_of(pd)->users++;
     log_call("ibv_create_ah: %p", (void *)ah);
     return strict_made("address handle", &ah->ibv);

@@ -54,6 +54,7 @@ struct pd {
 struct ah {
     struct ibv_ah ibv;
     struct wire_path path;
+    uint64_t vector[]; /* only with --mlx5: the path in the card's format */
 };
 
 #define XRCD_NUMBER_BIT (1U << 31) /* set in the number of every XRC domain, and of no PD */

@@ -93,6 +93,8 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
         return verb_result(refuse(EBUSY, "a QP or an SRQ still uses the CQ"));
     strict_gone(cq);
     log_call("ibv_destroy_cq: CQ %u", ibv_cq->handle);
+    if (cq->exposed)
+        mlx5_free_cq(cq);
     queue_withdraw(cq->shard, cq->gauges);
     if (ibv_cq->channel)
         channel_remove_cq(cq);
@@ -113,6 +115,8 @@ static int move_entries(struct cq *cq, struct buffer *ring, uint32_t size)
 {
     struct buffer old = cq->buffer;
 
+    if (cq->exposed)
+        return refuse(EOPNOTSUPP, "a CQ whose ring the program reads cannot be resized");
     cq_close_holes(cq);
     if (size < cq->count)
         return refuse(EINVAL, "a CQ with %u entries cannot shrink to %u", cq->count, size);

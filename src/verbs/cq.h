@@ -74,6 +74,10 @@ struct cq {
     struct cq_entry current; /* of that batch */
     struct handle handle;
     struct waking waking;
+
+    /* See mlx5/inside.h. */
+    struct exposed_cq *exposed;
+    bool is_extended, has_wide_entries;
 };
 
 static inline struct cq *cq_of(struct ibv_cq *cq)

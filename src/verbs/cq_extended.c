@@ -165,6 +165,7 @@ struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_
 
     if (!cq)
         return NULL;
+    cq->is_extended = true;
     cq->keeps_time = init->wc_flags & TIME_FIELDS;
     cq->ignores_overrun = whole.flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN;
     cq->ex.start_poll = start_poll;

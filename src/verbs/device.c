@@ -138,6 +138,7 @@ static void install_ops(struct verbs_context *verbs)
     memory_install_ops(verbs);
     query_install_ops(verbs);
     xrcd_install_ops(verbs);
+    mlx5_install_ops(verbs);
     strict_install_ops(verbs);
 }
 

@@ -22,6 +22,12 @@ static struct device_memory *memory_of(struct ibv_dm *dm)
     return container_of(dm, struct device_memory, ibv);
 }
 
+void *device_memory_bytes(struct ibv_dm *dm, size_t *length)
+{
+    *length = memory_of(dm)->length;
+    return memory_of(dm)->bytes;
+}
+
 static atomic_size_t *usage_of(struct ibv_context *context)
 {
     return &bytes_in_use[context_of(context)->device->port.index];

@@ -304,8 +304,9 @@ struct shard *verbs_shard_open(void)
         .break_down = faults_break_down,
         .port_event = async_port_event,
     };
+    const struct adapter_face *base = process_settings() && is_mlx5() ? mlx5_face(&face) : &face;
     const struct adapter_face *chosen =
-        process_settings() && is_tracking() ? strict_face(&face) : &face;
+        process_settings() && is_tracking() ? strict_face(base) : base;
     struct shard *shard = chosen ? process_open_shard(chosen) : NULL;
 
     if (!shard)

@@ -17,5 +17,8 @@ struct extent {
  */
 struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_uint *holder);
 
+/* device_memory.c: where it really is. */
+void *device_memory_bytes(struct ibv_dm *dm, size_t *length);
+
 /* For a context that is closed with regions or windows left: nothing more lands through them. */
 void memory_withdraw_all(struct context *context);

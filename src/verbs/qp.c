@@ -46,6 +46,8 @@ static void free_handle(struct qp *qp)
 {
     buffer_free(&qp->sends.buffer);
     buffer_free(&qp->receives.buffer);
+    if (qp->exposed)
+        mlx5_free_qp(qp);
     free(qp->tracker);
     free(qp);
     qp_count--;
@@ -154,6 +156,7 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
     qp->is_extended = init.send_cq && (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
     if (qp->is_extended) {
         send_batch_install_ops(&qp->ex);
+        mlx5_install_batch_ops(&qp->ex);
         strict_install_batch_ops(&qp->ex);
     }
     given->cap = qp_capacities(qp);
@@ -265,6 +268,7 @@ void qp_empty(struct qp *qp)
 {
     const struct hca_responder *responder = &qp->engine.hca.responder;
 
+    mlx5_take_in(qp);
     hca_qp_finish_delegated(&qp->engine.hca);
     strict_empty_qp(qp);
     if (responder->has_receive)
@@ -273,6 +277,7 @@ void qp_empty(struct qp *qp)
         cq_purge_qp(cq_of(qp->ibv.send_cq), qp->ibv.qp_num);
     if (qp->ibv.recv_cq && qp->ibv.recv_cq != qp->ibv.send_cq)
         cq_purge_qp(cq_of(qp->ibv.recv_cq), qp->ibv.qp_num);
+    mlx5_empty_qp(qp);
     receive_queue_clear(&qp->receives);
     qp->sends.posted = 0;
     qp->sends.freed = 0;
@@ -298,6 +303,7 @@ static int stop_engine(struct qp *qp)
     }
     qp_empty(qp);
     shard_qp_destroy(qp->shard, &qp->engine);
+    mlx5_stop_qp(qp);
     list_remove(&qp->send_cq_use.node);
     list_remove(&qp->receive_cq_use.node);
     return 0;

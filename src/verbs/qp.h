@@ -38,6 +38,8 @@ struct qp {
     struct async_source events;
     struct xrcd *xrcd;
     struct xrc_handle xrc;
+    struct exposed_qp *exposed;  /* see mlx5/inside.h */
+    uint16_t receives_completed; /* counted only with --mlx5 */
 };
 
 #define qp_refuse(qp, error, format, ...)                                                          \

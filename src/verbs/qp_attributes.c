@@ -166,6 +166,7 @@ static void explain_refusal(const struct qp *qp, const struct change *change)
 
 static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
 {
+    mlx5_take_in(qp);
     shard_take_in(qp->shard);
 
     struct shard_qp *engine = qp_engine(qp);

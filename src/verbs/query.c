@@ -7,6 +7,7 @@
 #include "verbs/profile.h"
 
 #include <endian.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -48,14 +49,13 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
     if (context_check(context))
         return fail_with(EIO);
     *attr = (struct ibv_device_attr){
-        .fw_ver = IDENTITY_FIRMWARE,
         .node_guid = guid,
         .sys_image_guid = guid,
         .max_mr_size = LIMIT_MR_SIZE,
         .page_size_cap = -(uint64_t)getpagesize(),
-        .vendor_id = IDENTITY_VENDOR,
-        .vendor_part_id = IDENTITY_PART,
-        .hw_ver = IDENTITY_HARDWARE,
+        .vendor_id = identity()->vendor,
+        .vendor_part_id = identity()->part,
+        .hw_ver = identity()->hardware,
         .max_qp = LIMIT_QPS,
         .max_qp_wr = LIMIT_WRS,
         .device_cap_flags = capabilities_of(context),
@@ -81,6 +81,7 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
         .local_ca_ack_delay = ACK_DELAY,
         .phys_port_cnt = 1,
     };
+    snprintf(attr->fw_ver, sizeof(attr->fw_ver), "%s", IDENTITY_FIRMWARE);
     profile_restrict(attr);
     return 0;
 }

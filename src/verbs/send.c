@@ -16,7 +16,8 @@ int send_queue_init(struct send_queue *queue, const struct ibv_qp_init_attr_ex *
     uint32_t max_sges = MAX(init->cap.max_send_sge, 1);
     uint32_t payload = MAX(max_sges * sizeof(struct hca_sge), init->cap.max_inline_data);
     uint32_t path = init->qp_type == IBV_QPT_UD ? sizeof(struct wire_path) : 0;
-    uint32_t slots = round_up_to_power_of_two(init->cap.max_send_wr);
+    uint32_t slots =
+        is_mlx5() ? mlx5_send_slots(init) : round_up_to_power_of_two(init->cap.max_send_wr);
 
     *queue = (struct send_queue){
         .stride = ALIGN_UP(sizeof(struct send_slot) + payload + path, CACHE_LINE),

@@ -118,6 +118,11 @@ static inline void slot_set_remote(struct send_slot *slot, uint32_t key, uint64_
     slot->send.remote.address = address;
 }
 
+static inline struct wire_path *slot_path(const struct qp *qp, struct send_slot *slot)
+{
+    return (struct wire_path *)((uint8_t *)slot + qp->sends.stride) - 1;
+}
+
 /* The path is copied, so the AH may be destroyed at once. */
 static inline int slot_set_destination(const struct qp *qp, struct send_slot *slot,
                                        struct ibv_ah *ah, uint32_t qpn, uint32_t qkey)
@@ -125,7 +130,7 @@ static inline int slot_set_destination(const struct qp *qp, struct send_slot *sl
     if (unlikely(!ah || qp->type != HCA_UD))
         return qp_refuse(qp, EINVAL, "a datagram needs a UD QP and an address handle");
 
-    struct wire_path *path = (struct wire_path *)((uint8_t *)slot + qp->sends.stride) - 1;
+    struct wire_path *path = slot_path(qp, slot);
 
     *path = ah_of(ah)->path;
     slot->send.datagram.path = path;

@@ -153,6 +153,8 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
         leave_domain(srq);
     if (!srq->shard->is_inherited)
         async_forget(ibv_srq->context, &srq->events);
+    if (srq->exposed)
+        mlx5_free_srq(srq);
     free_srq(srq);
     pd->users--;
     return 0;

@@ -12,7 +12,8 @@ struct srq {
     atomic_uint users; /* QPs */
     struct queue_gauges *gauges;
     struct handle handle;
-    uint64_t found_by; /* see grouping.c */
+    struct exposed_srq *exposed; /* see mlx5/inside.h */
+    uint64_t found_by;           /* see grouping.c */
 
     /* Only an XRC SRQ has these. */
     struct xrcd *xrcd;

@@ -5,6 +5,7 @@
 #include "verbs/advice.h"
 #include "verbs/context.h"
 #include "verbs/faults.h"
+#include "verbs/mlx5.h"
 #include "verbs/profile.h"
 #include "verbs/strict.h"
 

@@ -8,6 +8,7 @@ from fabrics import make_user_directory
 from symbols import public_symbols
 
 TRANSPORTS = ["rc_verbs", "ud_verbs"]
+MLX5_TRANSPORTS = ["rc_mlx5", "ud_mlx5"]
 
 # Debian's Open MPI ships with UCX turned off, and then takes it only for Mellanox's devices.
 OVER_UCX = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"]
@@ -18,7 +19,8 @@ pytestmark = pytest.mark.unsanitized
 
 def choose(transport):
     """UCX sets up its RC connections over UD."""
-    return {"UCX_TLS": "rc_verbs,ud_verbs" if transport == "rc_verbs" else transport}
+    over_ud = "," + transport.replace("rc", "ud") if transport.startswith("rc") else ""
+    return {"UCX_TLS": transport + over_ud, "SOFTHCA_MLX5": str(int(transport in MLX5_TRANSPORTS))}
 
 
 def perftest(fabric, *arguments, program="ucx_perftest", env=None, on_both=()):
@@ -76,6 +78,37 @@ def test_strict_finds_no_race_in_an_mpi_job(make_fabric, transport):
                                     *OVER_UCX, "--mca", "btl", "self", "mpi_collectives",
                                     env=choose(transport))
     assert "3 ranks, 0 wrong elements" in job.stdout
+
+
+@pytest.mark.parametrize("transport", MLX5_TRANSPORTS)
+class TestMlx5:
+    """UCX writes the entries itself. It may use no other transport, so the counters are proof."""
+
+    @pytest.mark.parametrize("test, size, count", [
+        ("tag_lat", 8, 100),
+        ("tag_bw", 1 << 20, 10),
+        ("ucp_put_bw", 65536, 50),
+        ("ucp_get", 65536, 50),
+        ("ucp_fadd", 8, 100),
+    ])
+    def test_ucx_perftest(self, fabric, transport, test, size, count):
+        env = {**choose(transport), "UCX_FENCE_MODE": "weak"}
+        perftest(fabric, "-t", test, "-s", size, "-n", count, env=env)
+        counters = fabric.counters()
+        assert counters["sent_messages"] >= count
+        assert counters["sent_bytes"] >= size * count
+
+    def test_ucx_transport_alone(self, fabric, transport):
+        perftest(fabric, "-t", "am_lat", "-n", "100", on_both=["-x", transport, "-d", "mlx5_0:1"],
+                 env=choose(transport))
+        assert fabric.counters()["received_messages"] >= 200
+
+    def test_mpi_collectives(self, fabric, transport):
+        job = fabric.run("mpirun", "-n", "3", "--oversubscribe", "--bind-to", "none", *OVER_UCX,
+                         "--mca", "btl", "self", "mpi_collectives", env=choose(transport))
+        assert "3 ranks, 0 wrong elements" in job.stdout
+        largest_all_to_all = 3 * 2 * 32768 * 8
+        assert fabric.counters()["sent_bytes"] >= largest_all_to_all
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ fuzz_targets = [
   'infiniband',
   'line_files',
   'management',
+  'mlx5_entries',
   'packets',
   'rdma_cm',
   'vfio_user',

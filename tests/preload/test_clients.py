@@ -52,7 +52,8 @@ def test_library_needs_and_exports_nothing_else(fabric):
     assert list(libraries) == ["libc.so.6"]
     of_libc = {symbol.split("@")[0] for symbol in defined_symbols(libraries["libc.so.6"])}
     others = defined_symbols(fabric.build.library) - of_libc
-    assert {symbol for symbol in others if "ibv_" not in symbol} == {"__tsan_default_suppressions"}
+    foreign = {symbol for symbol in others if "ibv_" not in symbol and "@MLX5_" not in symbol}
+    assert foreign == {"__tsan_default_suppressions"}
 
 
 def test_names_and_rates_are_the_stock_ones(fabric):

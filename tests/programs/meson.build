@@ -3,6 +3,7 @@ test_programs = {
   'life_cases': [ibverbs],
   'limits': [ibverbs],
   'mistakes': [ibverbs],
+  'mlx5_cases': [ibverbs, dependency('libmlx5')],
   'puppet': [ibverbs],
   'call_verbs': [ibverbs],
   'card_peer': [ibverbs],

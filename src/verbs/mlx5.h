@@ -1,0 +1,33 @@
+/* --mlx5: what the rest of the face calls in mlx5/. mlx5/inside.h has the design. */
+#pragma once
+
+#include "verbs/context.h"
+
+struct cq;
+struct qp;
+struct srq;
+
+static inline bool is_mlx5(void)
+{
+    return unlikely(process_settings()->mlx5);
+}
+
+/* face.c: gives a face that does what `plain` does, and also serves exposed queues. */
+const struct adapter_face *mlx5_face(const struct adapter_face *plain);
+
+/* portable.c. These do nothing without --mlx5. */
+void mlx5_install_ops(struct verbs_context *verbs);
+void mlx5_install_batch_ops(struct ibv_qp_ex *ex);
+
+/* sends.c: how many slots a send queue needs, so that each block of its ring can have one. */
+uint32_t mlx5_send_slots(const struct ibv_qp_init_attr_ex *init);
+
+/* qp.c. These need all locks, and do nothing without --mlx5. */
+void mlx5_take_in(struct qp *qp); /* what the program has rung for, before the QP changes */
+void mlx5_empty_qp(struct qp *qp);
+void mlx5_stop_qp(struct qp *qp);
+
+/* For an exposed queue that is being destroyed. These need no lock. */
+void mlx5_free_qp(struct qp *qp);
+void mlx5_free_cq(struct cq *cq);
+void mlx5_free_srq(struct srq *srq);

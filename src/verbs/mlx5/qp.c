@@ -1,0 +1,147 @@
+/* The life of an exposed QP. */
+#include "verbs/mlx5/inside.h"
+
+#include <stdlib.h>
+
+enum { BLUEFLAME_SIZE = 256, BLUEFLAME_AT = 0x800, DOORBELL_PAGE = 4096 };
+
+/* Nobody reads it: a program has written the record by the time that it rings here. */
+static _Alignas(DOORBELL_PAGE) uint8_t doorbell_page[DOORBELL_PAGE];
+
+static size_t size_of_copies(const struct exposed_qp *exposed)
+{
+    return (size_t)exposed->sends.count * MLX5_BLOCK + MLX5_MAX_ENTRY_SIZE;
+}
+
+static void free_exposed(struct exposed_qp *exposed)
+{
+    free(exposed->sends.bytes);
+    free(exposed->receives.bytes);
+    free(exposed->origins);
+    free(exposed->copies);
+    free(exposed->lists);
+    free(exposed);
+}
+
+static bool allocate_rings(struct exposed_qp *exposed, const struct qp *qp)
+{
+    uint32_t blocks = qp->sends.mask + 1;
+    uint32_t receives = qp->receives.depth ? round_up_to_power_of_two(qp->receives.depth) : 0;
+
+    if (!entry_ring_init(&exposed->sends, blocks, MLX5_BLOCK) ||
+        !entry_ring_init(&exposed->receives, receives, mlx5_receive_stride(qp->receives.max_sges)))
+        return false;
+    exposed->origins = calloc(blocks, sizeof(*exposed->origins));
+    exposed->copies = calloc(1, size_of_copies(exposed));
+    exposed->lists = calloc(size_of_copies(exposed) / MLX5_UNIT, sizeof(*exposed->lists));
+    return exposed->origins && exposed->copies && exposed->lists;
+}
+
+/* It grants nothing but local reading. */
+static bool register_copies(struct exposed_qp *exposed, const struct qp *qp)
+{
+    struct hca_key *key = exposed->copies_key = shard_key_create(qp->shard, HCA_KEY_REGION);
+
+    if (!key)
+        return false;
+    key->pd = qp->engine.hca.shared->pd;
+    key->base = (uintptr_t)exposed->copies;
+    key->length = size_of_copies(exposed);
+    hca_key_publish(key);
+    return true;
+}
+
+/* The counts go on from the portable requests so far. */
+static void start_counting(struct exposed_qp *exposed, const struct qp *qp)
+{
+    exposed->blocks_taken = exposed->requests_counted = qp->sends.freed;
+    mlx5_record_store(exposed->record, MLX5_RECORD_SENDS, exposed->blocks_taken);
+    sends_count_portable(exposed);
+    exposed->receives_taken = qp->ibv.srq ? 0
+                                          : qp->receives_completed + qp->receives.posted_count +
+                                                qp->engine.hca.responder.has_receive;
+    mlx5_record_store(exposed->record, MLX5_RECORD_RECEIVES, exposed->receives_taken);
+}
+
+static int start(struct qp *qp)
+{
+    struct exposed_qp *exposed = exposed_allocate(sizeof(*exposed));
+
+    if (!exposed)
+        return -ENOMEM;
+    exposed->qp = qp;
+    if (!allocate_rings(exposed, qp) || !register_copies(exposed, qp) ||
+        watcher_add_qp(qp->shard, exposed)) {
+        if (exposed->copies_key)
+            shard_key_destroy(qp->shard, exposed->copies_key);
+        free_exposed(exposed);
+        return -ENOMEM;
+    }
+    start_counting(exposed, qp);
+    __atomic_store_n(&qp->exposed, exposed, __ATOMIC_RELEASE);
+    return 0;
+}
+
+static int describe(struct exposed_qp *exposed, struct mlx5dv_qp *out)
+{
+    out->dbrec = exposed->record;
+    out->sq.buf = exposed->sends.bytes;
+    out->sq.wqe_cnt = exposed->sends.count;
+    out->sq.stride = exposed->sends.stride;
+    out->rq.buf = exposed->receives.bytes;
+    out->rq.wqe_cnt = exposed->receives.count;
+    out->rq.stride = exposed->receives.stride;
+    out->bf.reg = doorbell_page + BLUEFLAME_AT;
+    out->bf.size = BLUEFLAME_SIZE;
+    out->comp_mask = 0;
+    return 0;
+}
+
+int qp_expose(struct qp *qp, struct mlx5dv_qp *out)
+{
+    if (qp->type == HCA_XRC_SEND || qp->type == HCA_XRC_RECEIVE)
+        return qp_refuse(qp, EOPNOTSUPP, "an XRC QP has no rings in the card's format");
+
+    int error = verb_enter_all(qp->shard);
+
+    if (error)
+        return error;
+    error = qp->exposed ? 0 : start(qp);
+    return verb_leave(qp->shard, error ?: describe(qp->exposed, out));
+}
+
+void mlx5_take_in(struct qp *qp)
+{
+    if (!qp->exposed)
+        return;
+    sends_take(qp->exposed);
+    watcher_expect_doorbell(qp->shard);
+}
+
+void mlx5_empty_qp(struct qp *qp)
+{
+    struct ibv_cq *cqs[] = {qp->ibv.send_cq, qp->ibv.recv_cq};
+
+    for (size_t i = 0; i < ARRAY_SIZE(cqs); i++)
+        if (cqs[i] && cq_of(cqs[i])->exposed)
+            cq_hide_entries(cq_of(cqs[i])->exposed, qp->ibv.qp_num);
+    qp->receives_completed = 0;
+    if (!qp->exposed)
+        return;
+    qp->exposed->requests_counted = qp->exposed->blocks_taken = qp->exposed->receives_taken = 0;
+    mlx5_record_store(qp->exposed->record, MLX5_RECORD_SENDS, 0);
+    mlx5_record_store(qp->exposed->record, MLX5_RECORD_RECEIVES, 0);
+}
+
+void mlx5_stop_qp(struct qp *qp)
+{
+    if (!qp->exposed)
+        return;
+    list_remove(&qp->exposed->node);
+    shard_key_destroy(qp->shard, qp->exposed->copies_key);
+}
+
+void mlx5_free_qp(struct qp *qp)
+{
+    free_exposed(qp->exposed);
+}

@@ -1,0 +1,258 @@
+/* From the entries of a send ring to requests in the send queue. */
+#include "verbs/mlx5/inside.h"
+
+#include "verbs/send_slot.h"
+
+_Static_assert(MLX5_MAX_PIECES <= HCA_MAX_SGES, "each piece becomes an SGE");
+
+static const struct {
+    uint8_t opcode, operation, flags;
+} kinds[] = {
+    {MLX5_DO_SEND, HCA_SEND, 0},
+    {MLX5_DO_WRITE, HCA_WRITE, 0},
+    {MLX5_DO_READ, HCA_READ, 0},
+    {MLX5_DO_SEND_IMMEDIATE, HCA_SEND, HCA_WITH_IMMEDIATE},
+    {MLX5_DO_WRITE_IMMEDIATE, HCA_WRITE, HCA_WITH_IMMEDIATE},
+    {MLX5_DO_SEND_INVALIDATE, HCA_SEND, HCA_WITH_INVALIDATE},
+    {MLX5_DO_COMPARE_SWAP, HCA_COMPARE_SWAP, 0},
+    {MLX5_DO_FETCH_ADD, HCA_FETCH_ADD, 0},
+    {MLX5_DO_NOTHING, HCA_FACE_OPERATION, 0},
+};
+
+enum mlx5_transport transport_of(enum ibv_qp_type type)
+{
+    return type == IBV_QPT_UD ? MLX5_ON_UD : type == IBV_QPT_UC ? MLX5_ON_UC : MLX5_ON_RC;
+}
+
+uint32_t mlx5_send_slots(const struct ibv_qp_init_attr_ex *init)
+{
+    return mlx5_send_queue_blocks(transport_of(init->qp_type), init->cap.max_send_wr,
+                                  init->cap.max_send_sge, init->cap.max_inline_data);
+}
+
+static struct send_origin *origin_at(const struct exposed_qp *exposed, uint32_t index)
+{
+    return &exposed->origins[index & exposed->qp->sends.mask];
+}
+
+/* libmlx5 changes keys with an entry of this opcode. */
+static uint8_t opcode_of(const struct hca_send *send)
+{
+    for (size_t i = 0; i < ARRAY_SIZE(kinds); i++)
+        if (kinds[i].operation == send->operation &&
+            kinds[i].flags == (send->flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE)))
+            return kinds[i].opcode;
+    return MLX5_OPCODE_UMR;
+}
+
+static struct send_origin portable_origin(const struct qp *qp, uint32_t index, uint16_t counter)
+{
+    return (struct send_origin){.counter = counter,
+                                .opcode = opcode_of(&send_slot_at(&qp->sends, index)->send)};
+}
+
+void sends_count_portable(struct exposed_qp *exposed)
+{
+    const struct qp *qp = exposed->qp;
+
+    if (exposed->requests_counted == qp->sends.posted)
+        return;
+    for (uint32_t index = exposed->requests_counted; index != qp->sends.posted; index++)
+        *origin_at(exposed, index) = portable_origin(qp, index, exposed->blocks_taken++);
+    exposed->requests_counted = qp->sends.posted;
+    mlx5_record_store(exposed->record, MLX5_RECORD_SENDS, exposed->blocks_taken);
+}
+
+struct send_origin send_origin_of(struct qp *qp, uint32_t index)
+{
+    if (!qp->exposed)
+        return portable_origin(qp, index, index);
+    sends_count_portable(qp->exposed);
+    return *origin_at(qp->exposed, index);
+}
+
+static bool fits(const struct exposed_qp *exposed, uint32_t blocks)
+{
+    const struct send_queue *queue = &exposed->qp->sends;
+    uint32_t oldest = queue->freed;
+
+    if (oldest == queue->posted)
+        return true;
+
+    uint16_t in_use = exposed->blocks_taken - origin_at(exposed, oldest)->counter;
+
+    return queue->posted - oldest <= queue->mask && in_use + blocks <= exposed->sends.count;
+}
+
+/* A card needs no completion to reuse a block. A slot does, if a CQ or --strict refers to it. */
+static bool make_room(struct exposed_qp *exposed, uint32_t blocks)
+{
+    struct qp *qp = exposed->qp;
+
+    if (fits(exposed, blocks))
+        return true;
+    if (cq_of(qp->ibv.send_cq)->exposed && !qp->tracker)
+        send_queue_release(&qp->sends, qp->engine.hca.requester.oldest - 1);
+    return fits(exposed, blocks);
+}
+
+static struct mlx5_flaw complete_path(const struct qp *qp, struct wire_path *path)
+{
+    const struct port *port = &context_of(qp->ibv.context)->device->port;
+    unsigned index = path->gid_index;
+
+    if (port->subnet)
+        path->path_bits &= subnet_path_bits_mask(port_record(port));
+    if (port_start_path(port, index, path))
+        return (struct mlx5_flaw){MLX5_FLAW_GID_INDEX, index, 0};
+    if (path->protocol == WIRE_ROCE_V2 && !wire_gid_is_multicast(&path->remote) &&
+        wire_gid_is_ipv4(&path->local) != wire_gid_is_ipv4(&path->remote))
+        return (struct mlx5_flaw){MLX5_FLAW_GID_FAMILY, index, 0};
+    return (struct mlx5_flaw){0};
+}
+
+/* `offset` is that of the entry's copy. */
+static void set_payload(const struct exposed_qp *exposed, struct hca_send *send,
+                        const struct mlx5_send *entry, size_t offset)
+{
+    struct hca_sge *list = exposed->lists + offset / MLX5_UNIT;
+
+    send->length = MIN(entry->length, UINT32_MAX);
+    if (entry->piece_count == 1 && entry->pieces->is_inline) {
+        send->inline_data = exposed->copies + offset + entry->pieces->address;
+        return;
+    }
+    for (unsigned i = 0; i < entry->piece_count; i++) {
+        struct mlx5_piece piece = entry->pieces[i];
+
+        list[i] = piece.is_inline ? (struct hca_sge){offset + piece.address, piece.length,
+                                                     exposed->copies_key->key}
+                                  : (struct hca_sge){piece.address, piece.length, piece.key};
+    }
+    send->sges = list;
+    send->sge_count = entry->piece_count;
+}
+
+static void fill_slot(const struct exposed_qp *exposed, struct send_slot *slot,
+                      const struct mlx5_send *entry, size_t offset)
+{
+    struct hca_send *send = &slot->send;
+    size_t kind = 0;
+
+    while (kinds[kind].opcode != entry->opcode)
+        kind++;
+    send->operation = kinds[kind].operation;
+    send->flags = kinds[kind].flags | (entry->is_signaled ? HCA_SIGNALED : 0) |
+                  (entry->is_solicited ? HCA_SOLICITED : 0) | (entry->is_fenced ? HCA_FENCE : 0);
+    send->immediate = entry->immediate;
+    if (exposed->qp->type == HCA_UD) {
+        struct wire_path *path = slot_path(exposed->qp, slot);
+
+        *path = entry->vector.path;
+        send->datagram.path = path;
+        send->datagram.qpn = entry->vector.qpn;
+        send->datagram.qkey = entry->vector.qkey;
+    } else {
+        slot_set_remote(slot, entry->remote_key, entry->remote_address);
+        send->remote.swap_add = entry->swap_add;
+        send->remote.compare = entry->compare;
+    }
+    set_payload(exposed, send, entry, offset);
+}
+
+/* Adds a request that does nothing, for the next blocks of the ring. */
+static struct send_slot *add_request(struct exposed_qp *exposed, uint32_t blocks, uint8_t opcode,
+                                     struct mlx5_flaw flaw)
+{
+    struct send_queue *queue = &exposed->qp->sends;
+    struct send_slot *slot = send_slot_at(queue, queue->posted);
+
+    slot->id = exposed->blocks_taken;
+    slot->send = (struct hca_send){.operation = HCA_FACE_OPERATION, .sges = slot->sges};
+    *origin_at(exposed, queue->posted) = (struct send_origin){exposed->blocks_taken, opcode, flaw};
+    exposed->blocks_taken += blocks;
+    exposed->requests_counted = ++queue->posted;
+    return slot;
+}
+
+static bool refuse_record(struct exposed_qp *exposed, uint32_t posted)
+{
+    if (!make_room(exposed, 1))
+        return false;
+    add_request(exposed, posted, MLX5_DO_NOTHING,
+                (struct mlx5_flaw){MLX5_FLAW_RECORD, posted, exposed->sends.count});
+    return true;
+}
+
+/* Returns false if there is no room for it yet. */
+static bool take_entry(struct exposed_qp *exposed, uint32_t posted)
+{
+    const struct qp *qp = exposed->qp;
+    const struct entry_ring *ring = &exposed->sends;
+    struct mlx5_send_place place = {transport_of(qp->ibv.qp_type),
+                                    context_of(qp->ibv.context)->device->port.subnet,
+                                    qp->engine.hca.shared->qpn, exposed->blocks_taken, posted};
+    size_t offset = entry_ring_at(ring, place.counter) - ring->bytes;
+    uint8_t first[MLX5_BLOCK], *copy = exposed->copies + offset;
+    struct mlx5_send entry;
+
+    memcpy(first, ring->bytes + offset, MLX5_BLOCK);
+
+    uint32_t blocks = mlx5_send_blocks(first, &place);
+
+    if (!make_room(exposed, blocks))
+        return false;
+    for (size_t i = 0; i < blocks; i++)
+        memcpy(copy + i * MLX5_BLOCK, i ? entry_ring_at(ring, place.counter + i) : first,
+               MLX5_BLOCK);
+
+    struct mlx5_flaw flaw = mlx5_send_decode(&entry, copy, &place);
+
+    if (!flaw.kind && qp->type == HCA_UD && entry.opcode != MLX5_DO_NOTHING)
+        flaw = complete_path(qp, &entry.vector.path);
+
+    struct send_slot *slot = add_request(exposed, blocks, entry.opcode, flaw);
+
+    if (!flaw.kind)
+        fill_slot(exposed, slot, &entry, offset);
+    return true;
+}
+
+bool sends_take(struct exposed_qp *exposed)
+{
+    struct qp *qp = exposed->qp;
+
+    sends_count_portable(exposed);
+
+    uint16_t end = mlx5_record_load(exposed->record, MLX5_RECORD_SENDS);
+    uint32_t first = qp->sends.posted;
+
+    /* A batch is built in the free slots, without the shard's lock. */
+    if (end == exposed->blocks_taken || hca_qp_state(&qp->engine.hca) < HCA_RTS ||
+        !lock_try(&qp->batch.lock))
+        return false;
+    for (uint16_t posted; (posted = end - exposed->blocks_taken);)
+        if (!(posted > exposed->sends.count ? refuse_record : take_entry)(exposed, posted))
+            break;
+    send_ring_doorbell(qp, qp->shard, first);
+    lock_release(&qp->batch.lock);
+    return qp->sends.posted != first;
+}
+
+enum hca_status sends_execute(struct qp *qp, uint32_t index)
+{
+    const struct send_origin *origin = origin_at(qp->exposed, index);
+    enum hca_status status = origin->flaw.kind == MLX5_FLAW_EMPTY_POINTER
+                                 ? HCA_LOCAL_LENGTH_ERROR
+                                 : HCA_LOCAL_OPERATION_ERROR;
+    char text[128];
+
+    if (!origin->flaw.kind)
+        return HCA_SUCCESS;
+    hca_diagnose(&qp->engine.hca.shared->diagnosis, HCA_CAUSE_MALFORMED, 0, 0, 0);
+    log_error("QP %#x: the send entry at block %u failed with %s: %s", qp->ibv.qp_num,
+              origin->counter, hca_status_name(status),
+              mlx5_explain(origin->flaw, text, sizeof(text)));
+    qp->has_logged_error = true;
+    return status;
+}

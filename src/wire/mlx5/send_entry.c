@@ -1,0 +1,204 @@
+#include "wire/mlx5/send_entry.h"
+
+#include <stdio.h>
+
+/* The control segment, with which every entry starts. */
+enum {
+    MODIFIER_AT = 0,
+    INDEX_AT = 1,
+    OPCODE_AT = 3,
+    QPN_AT = 4,
+    UNITS_AT = 7,
+    FLAGS_AT = 11,
+    IMMEDIATE_AT = 12,
+};
+
+enum { UNITS_MASK = 0x3f, IS_SOLICITED = 0x02, IS_SIGNALED = 0x08, ANY_FENCE = 0xe0 };
+
+#define IS_INLINE (1U << 31)
+
+enum { INLINE_HEADER = 4 };
+
+enum trait {
+    FOR_RC = 1 << MLX5_ON_RC,
+    FOR_UC = 1 << MLX5_ON_UC,
+    FOR_UD = 1 << MLX5_ON_UD,
+    HAS_REMOTE = 1 << 3,
+    HAS_OPERANDS = 1 << 4,
+    FETCHES = 1 << 5,
+};
+
+static const uint8_t traits_by_opcode[UINT8_MAX + 1] = {
+    [MLX5_DO_NOTHING] = FOR_RC | FOR_UC | FOR_UD,
+    [MLX5_DO_SEND_INVALIDATE] = FOR_RC,
+    [MLX5_DO_WRITE] = FOR_RC | FOR_UC | HAS_REMOTE,
+    [MLX5_DO_WRITE_IMMEDIATE] = FOR_RC | FOR_UC | HAS_REMOTE,
+    [MLX5_DO_SEND] = FOR_RC | FOR_UC | FOR_UD,
+    [MLX5_DO_SEND_IMMEDIATE] = FOR_RC | FOR_UC | FOR_UD,
+    [MLX5_DO_READ] = FOR_RC | HAS_REMOTE | FETCHES,
+    [MLX5_DO_COMPARE_SWAP] = FOR_RC | HAS_REMOTE | HAS_OPERANDS | FETCHES,
+    [MLX5_DO_FETCH_ADD] = FOR_RC | HAS_REMOTE | HAS_OPERANDS | FETCHES,
+};
+
+static struct mlx5_flaw flaw_of(enum mlx5_flaw_kind kind, size_t seen, size_t bound)
+{
+    return (struct mlx5_flaw){kind, seen, bound};
+}
+
+static size_t size_of(const uint8_t *entry)
+{
+    return (size_t)(entry[UNITS_AT] & UNITS_MASK) * MLX5_UNIT;
+}
+
+uint32_t mlx5_send_blocks(const uint8_t first[MLX5_BLOCK], const struct mlx5_send_place *place)
+{
+    uint32_t blocks = ALIGN_UP(size_of(first), MLX5_BLOCK) / MLX5_BLOCK;
+
+    return blocks ? MIN(blocks, place->posted) : 1;
+}
+
+static struct mlx5_flaw check_control(const uint8_t *entry, const struct mlx5_send_place *place)
+{
+    unsigned opcode = entry[OPCODE_AT], traits = traits_by_opcode[opcode];
+
+    if (load_be16(entry + INDEX_AT) != place->counter)
+        return flaw_of(MLX5_FLAW_INDEX, load_be16(entry + INDEX_AT), place->counter);
+    if (load_be24(entry + QPN_AT) != place->qpn)
+        return flaw_of(MLX5_FLAW_QPN, load_be24(entry + QPN_AT), place->qpn);
+    if (size_of(entry) > (size_t)place->posted * MLX5_BLOCK)
+        return flaw_of(MLX5_FLAW_NOT_POSTED, size_of(entry) / MLX5_UNIT, place->posted);
+    if (!traits)
+        return flaw_of(MLX5_FLAW_OPCODE, opcode, 0);
+    if (!(traits & 1U << place->transport))
+        return flaw_of(MLX5_FLAW_TRANSPORT, opcode, 0);
+    return flaw_of(entry[MODIFIER_AT] ? MLX5_FLAW_MODIFIER : MLX5_FLAWLESS, entry[MODIFIER_AT], 0);
+}
+
+/* The segments before the data. They all start in the first block. */
+static size_t header_size(const uint8_t *entry, const struct mlx5_send_place *place)
+{
+    unsigned traits = traits_by_opcode[entry[OPCODE_AT]];
+
+    if (place->transport == MLX5_ON_UD && entry[OPCODE_AT] != MLX5_DO_NOTHING)
+        return MLX5_UNIT + mlx5_vector_size(entry + MLX5_UNIT);
+    return (size_t)MLX5_UNIT * (1 + !!(traits & HAS_REMOTE) + !!(traits & HAS_OPERANDS));
+}
+
+static struct mlx5_flaw decode_pieces(struct mlx5_send *send, const uint8_t *entry, size_t at)
+{
+    for (size_t size = size_of(entry), number = 0; at < size; number++) {
+        struct mlx5_piece piece = mlx5_pointer_decode(entry + at);
+
+        if (piece.length & IS_INLINE) {
+            piece = (struct mlx5_piece){at + INLINE_HEADER, piece.length & ~IS_INLINE, 0, true};
+            if (traits_by_opcode[send->opcode] & FETCHES)
+                return flaw_of(MLX5_FLAW_INLINE_FETCH, number, 0);
+            if (piece.length > size - piece.address)
+                return flaw_of(MLX5_FLAW_INLINE_LENGTH, piece.length, size - piece.address);
+            at = ALIGN_UP(piece.address + piece.length, MLX5_UNIT);
+        } else if (!piece.length) {
+            return flaw_of(MLX5_FLAW_EMPTY_POINTER, number, 0);
+        } else {
+            at += MLX5_UNIT;
+        }
+        if (!piece.length)
+            continue;
+        if (send->piece_count == MLX5_MAX_PIECES)
+            return flaw_of(MLX5_FLAW_PIECES, 0, MLX5_MAX_PIECES);
+        send->pieces[send->piece_count++] = piece;
+        send->length += piece.length;
+    }
+    return flaw_of(MLX5_FLAWLESS, 0, 0);
+}
+
+struct mlx5_flaw mlx5_send_decode(struct mlx5_send *send, const uint8_t *entry,
+                                  const struct mlx5_send_place *place)
+{
+    struct mlx5_flaw flaw = check_control(entry, place);
+    unsigned traits = traits_by_opcode[entry[OPCODE_AT]];
+    size_t header = header_size(entry, place);
+    const uint8_t *second = entry + MLX5_UNIT, *third = second + MLX5_UNIT;
+
+    memset(send, 0, offsetof(struct mlx5_send, pieces));
+    send->opcode = entry[OPCODE_AT];
+    if (flaw.kind)
+        return flaw;
+    if (size_of(entry) < header)
+        return flaw_of(MLX5_FLAW_SHORT, size_of(entry) / MLX5_UNIT, header / MLX5_UNIT);
+    send->is_signaled = entry[FLAGS_AT] & IS_SIGNALED;
+    send->is_solicited = entry[FLAGS_AT] & IS_SOLICITED;
+    send->is_fenced = entry[FLAGS_AT] & ANY_FENCE;
+    send->immediate = load_be32(entry + IMMEDIATE_AT);
+    if (send->opcode == MLX5_DO_NOTHING)
+        return flaw;
+    if (traits & HAS_REMOTE) {
+        send->remote_address = load_be64(second);
+        send->remote_key = load_be32(second + 8);
+    }
+    if (traits & HAS_OPERANDS) {
+        send->swap_add = load_be64(third);
+        send->compare = load_be64(third + 8);
+    }
+    if (place->transport == MLX5_ON_UD) {
+        mlx5_vector_decode(&send->vector, second, place->is_infiniband);
+        if (!send->vector.is_whole && !place->is_infiniband)
+            return flaw_of(MLX5_FLAW_COMPACT_VECTOR, 0, 0);
+    }
+    return decode_pieces(send, entry, header);
+}
+
+#define SAY(...) (snprintf(text, size, __VA_ARGS__), text)
+
+const char *mlx5_explain(struct mlx5_flaw flaw, char *text, size_t size)
+{
+    unsigned seen = flaw.seen, bound = flaw.bound;
+
+    switch ((enum mlx5_flaw_kind)flaw.kind) {
+    case MLX5_FLAW_RECORD:
+        return SAY("dbrec[MLX5_SND_DBR] is %u blocks ahead, and the queue has %u", seen, bound);
+    case MLX5_FLAW_NOT_POSTED:
+        return SAY("ctrl.ds is %u units of 16 bytes, and dbrec[MLX5_SND_DBR] covers only %u bytes",
+                   seen, bound * MLX5_BLOCK);
+    case MLX5_FLAW_INDEX:
+        return SAY("ctrl.wqe_index is %u, and the queue has reached block %u", seen, bound);
+    case MLX5_FLAW_QPN:
+        return SAY("ctrl.qpn is %#x, and the QP is %#x", seen, bound);
+    case MLX5_FLAW_OPCODE:
+        return SAY("ctrl.opcode is %#x, which softhca does not have", seen);
+    case MLX5_FLAW_TRANSPORT:
+        return SAY("ctrl.opcode is %#x, which is not for this type of QP", seen);
+    case MLX5_FLAW_MODIFIER:
+        return SAY("ctrl.opmod is %#x, and this opcode has no modifier", seen);
+    case MLX5_FLAW_SHORT:
+        return SAY("ctrl.ds is %u, and the segments before the data take %u", seen, bound);
+    case MLX5_FLAW_INLINE_LENGTH:
+        return SAY("an inline byte_count is %u, and ctrl.ds leaves room for %u", seen, bound);
+    case MLX5_FLAW_INLINE_FETCH:
+        return SAY("byte_count of data segment %u has MLX5_INLINE_SEG, in a READ or an atomic",
+                   seen);
+    case MLX5_FLAW_EMPTY_POINTER:
+        return SAY("byte_count of data segment %u is 0, which a card takes for 2 GiB", seen);
+    case MLX5_FLAW_PIECES:
+        return SAY("ctrl.ds covers more than %u data segments", bound);
+    case MLX5_FLAW_COMPACT_VECTOR:
+        return SAY("av.dqp_dct lacks MLX5_EXTENDED_UD_AV, and on RoCE an address needs a GID");
+    case MLX5_FLAW_GID_INDEX:
+        return SAY("av.grh_gid_fl names GID index %u, which is unused", seen);
+    case MLX5_FLAW_GID_FAMILY:
+        return SAY("av.rgid and GID index %u are of different IP families", seen);
+    case MLX5_FLAWLESS:
+        break;
+    }
+    return SAY("nothing is wrong");
+}
+
+uint32_t mlx5_send_queue_blocks(enum mlx5_transport transport, uint32_t requests, uint32_t pieces,
+                                uint32_t inline_bytes)
+{
+    /* A connected QP has room to bind a window, and programs count on the blocks that this adds. */
+    uint32_t header = transport == MLX5_ON_UD ? MLX5_UNIT + MLX5_VECTOR_SIZE : 3 * MLX5_BLOCK;
+    uint32_t data = MAX(pieces * MLX5_UNIT, inline_bytes ? INLINE_HEADER + inline_bytes : 0);
+    uint32_t blocks = requests * (ALIGN_UP(header + data, MLX5_BLOCK) / MLX5_BLOCK);
+
+    return round_up_to_power_of_two(MIN(blocks, MLX5_MAX_SEND_BLOCKS));
+}

@@ -1,0 +1,22 @@
+/* An address vector: where a datagram goes. */
+#pragma once
+
+#include "wire/address.h"
+#include "wire/mlx5/queues.h"
+
+enum { MLX5_VECTOR_SIZE = 3 * MLX5_UNIT };
+
+/* The vector's own fields. The card adds the local side of the path from its port's tables. */
+struct mlx5_vector {
+    struct wire_path path;
+    uint32_t qpn, qkey;
+    bool is_whole; /* a compact vector is one unit, and has no GID */
+};
+
+/* How many bytes the vector takes that starts with this unit. */
+size_t mlx5_vector_size(const uint8_t first[MLX5_UNIT]);
+
+void mlx5_vector_decode(struct mlx5_vector *vector, const uint8_t *bytes, bool is_infiniband);
+
+/* As for an address handle: the sender adds the QP's number and the Q_Key. */
+void mlx5_vector_encode(uint8_t bytes[MLX5_VECTOR_SIZE], const struct wire_path *path);

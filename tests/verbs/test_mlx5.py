@@ -1,0 +1,92 @@
+"""--mlx5: programs that write the card's entries and read its completions themselves."""
+import pytest
+
+
+def run(fabric, case, *options):
+    return fabric.run("mlx5_cases", case, options=["--mlx5", *options])
+
+
+def test_the_device_is_a_connectx_5(fabric):
+    assert run(fabric, "identity").stdout == (
+        "mlx5_0 0x2c9 4119, 30 SGEs, supported 1, query Success, features 0\n")
+    ids = [f"/sys/class/infiniband/mlx5_0/device/{name}" for name in ("vendor", "device")]
+    assert fabric.run("cat", *ids, options=["--mlx5"]).stdout == "0x15b3\n0x1017\n"
+
+
+def test_without_the_option_it_is_not(fabric):
+    assert fabric.run("mlx5_cases", "identity").stdout == (
+        "softhca0 0x25348 1, 32 SGEs, supported 0, query Operation not supported, features 0\n")
+    fabric.run("mlx5_cases", "without_the_option")
+
+
+def test_a_program_that_loads_libmlx5_by_name(fabric):
+    script = ("import ctypes; verbs = ctypes.CDLL('libibverbs.so.1');"
+              "verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p);"
+              "device = ctypes.c_void_p(verbs.ibv_get_device_list(None)[0]);"
+              "print(ctypes.CDLL('libmlx5.so.1').mlx5dv_is_supported(device) & 0xff)")
+    assert fabric.run("python3", "-c", script, options=["--mlx5"]).stdout == "1\n"
+
+
+def test_another_profile_is_refused(fabric):
+    refused = fabric.run("true", options=["--mlx5", "--profile", "e810"], check=False)
+    assert refused.returncode and "cannot go with another --profile" in refused.stderr
+
+
+@pytest.mark.parametrize("case", [
+    "refusals", "messages", "one_sided", "never_signaled", "datagrams", "shared_receives",
+    "portable_verbs", "created_by_mlx5dv", "events", "flush_and_reset"])
+def test_case(fabric, case):
+    assert run(fabric, case).stderr == ""
+
+
+@pytest.mark.parametrize("case", ["messages", "datagrams"])
+def test_on_infiniband(fabric, case):
+    assert run(fabric, case, "--link-layer", "infiniband").stderr == ""
+
+
+@pytest.mark.parametrize("case", ["messages", "one_sided", "shared_receives", "portable_verbs"])
+def test_strict_mode_finds_nothing_in_a_correct_program(fabric, case):
+    assert run(fabric, case, "--strict").stderr == ""
+
+
+def test_entries_are_counted_and_sent_again_after_a_loss(fabric):
+    run(fabric, "messages", "--fault", "drop,every=40")
+    counters = fabric.counters()
+    assert counters["sent_messages"] == counters["received_messages"] == 100
+    assert counters["injected_faults"] > 0
+
+
+def test_failures_have_the_syndromes_of_a_card(fabric):
+    failed = run(fabric, "wrong_key")
+    assert failed.stdout == "0x13\n" and "names no region" in failed.stderr
+    assert run(fabric, "wrong_key", "--fault", "error=loc_prot_err").stdout == "0x4\n"
+
+
+def test_an_overrun_is_explained(fabric):
+    assert "that you have read to its dbrec" in run(fabric, "overrun").stderr
+
+
+def test_a_malformed_entry_is_explained_by_its_field(fabric):
+    expected = [
+        "ctrl.wqe_index is 4, and the queue has reached block 0",
+        "ctrl.qpn is 0x",
+        "ctrl.opcode is 0x7f, which softhca does not have",
+        "ctrl.opmod is 0x1",
+        "ctrl.ds is 1, and the segments before the data take 2",
+        "ctrl.ds is 9 units of 16 bytes, and dbrec[MLX5_SND_DBR] covers only 64 bytes",
+        "an inline byte_count is 20, and ctrl.ds leaves room for 12",
+        "byte_count of data segment 0 has MLX5_INLINE_SEG",
+        "byte_count of data segment 0 is 0",
+        "dbrec[MLX5_SND_DBR] is 1000 blocks ahead, and the queue has 32",
+        "ctrl.opcode is 0x8, which is not for this type of QP",
+        "av.grh_gid_fl names GID index 203, which is unused",
+        "av.dqp_dct lacks MLX5_EXTENDED_UD_AV",
+    ]
+    lines = run(fabric, "malformed").stderr.splitlines()
+    assert len(lines) == len(expected), lines
+    for line, explanation in zip(lines, expected):
+        assert "the send entry at block 0 failed" in line and explanation in line
+
+
+def test_an_idle_program_uses_little_cpu(fabric):
+    assert float(run(fabric, "idle").stdout) < 0.01
