@@ -52,6 +52,16 @@ ROWS = [
     *(Row(f"{operation}-lat", Unit.LATENCY, perftest(f"ib_{operation}_lat", 8, 50_000),
           ucx("tag_lat", 8, 200_000), goal)
       for operation, goal in (("read", 2.5), ("atomic", 3.0))),
+    *(Row(f"strict-{operation}", Unit.RATE,
+          perftest(f"ib_{operation}_bw", 8, 1_000_000, "--strict --log quiet"),
+          perftest(f"ib_{operation}_bw", 8, 1_000_000), 0.2)
+      for operation in ("send", "write", "read", "atomic")),
+    *(Row(f"ib-{name}", unit, perftest(command, size, count, "--link-layer infiniband"),
+          perftest(command, size, count), goal)
+      for name, unit, command, size, count, goal in (
+          ("send-lat", Unit.LATENCY, "ib_send_lat", 8, 200_000, 1.1),
+          ("send-rate", Unit.RATE, "ib_send_bw", 8, 1_000_000, 0.9),
+          ("write-bw", Unit.BANDWIDTH, "ib_write_bw", MIB, 3000, 0.9))),
     Row("write-polled", Unit.LATENCY, own("patterns write-ping-pong"),
         ucx("tag_lat", 8, 200_000), 1.0),
     Row("late-write", Unit.LATENCY, own("patterns late-write"), None, 200),
