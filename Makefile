@@ -9,6 +9,7 @@
 #   make test-slow      long runs, packaging, other releases of rdma-core
 #   make test-guest     QEMU guests: Soft-RoCE as a peer, Linux's drivers on the PCI face
 #   make test-sanitize  make test under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make test-strict    other people's programs under --strict
 #   make test-threads   threads that post, poll and destroy at once, under ThreadSanitizer
 #   make test-cross     the portable layers' tests on s390x and aarch64, under qemu-user
 #   make test-portable  Debian 13, old and new rdma-core, glibc 2.28 and musl; ARGS name systems
@@ -39,7 +40,7 @@ TEST_LIBRARIES = auto
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
     bench-count bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz test-threads test-cross \
-    test-portable
+    test-portable test-strict
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -80,6 +81,12 @@ test-slow:
 	$(NEED) build test deb slow
 	@$(MAKE) all TEST_LIBRARIES=enabled
 	$(PYTEST) -m slow --ignore tests/guest $(ARGS)
+
+test-strict:
+	$(NEED) build test
+	@$(MAKE) all TEST_LIBRARIES=enabled
+	SOFTHCA_STRICT=1 $(PYTEST) -m 'not slow' -k 'not (pyverbs or ring or seccomp or all_sizes)' \
+	    tests/ecosystem $(ARGS)
 
 test-guest:
 	$(NEED) build test guest

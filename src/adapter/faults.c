@@ -242,7 +242,7 @@ bool faults_cut_off_node(const struct shard *shard, unsigned node)
 
 bool fault_suits_card(const struct fault_rule *rule)
 {
-    return rule->kind != FAULT_FAIL && rule->operation != FAULT_ON_CM &&
+    return rule->kind != FAULT_FAIL && rule->kind != FAULT_RATE && rule->operation != FAULT_ON_CM &&
            (rule->kind < FAULT_CQ_FATAL || !fault_is_event(rule->kind));
 }
 

@@ -1,7 +1,7 @@
 /*
  * A *schedule* is a list of *departures*: things that an adapter or the kernel may do, but seldom
  * does. Each names a request by who posted it, on which queue, and as the how-manieth, so it does
- * not depend on timing. A replay file holds one. docs/debugging.md has its format.
+ * not depend on timing. A replay file holds one. docs/races.md has its format.
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The kinds of findings, and the file that silences known ones. docs/debugging.md has its format.
+/* The kinds of findings, and the file that silences known ones. docs/races.md has its format.
  */
 #pragma once
 

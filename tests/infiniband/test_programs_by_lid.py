@@ -75,6 +75,10 @@ def test_connection_manager(fabric, server, client):
     assert fabric.counters(node="a")["received_messages"] >= 1
 
 
+def test_a_program_brings_its_own_path_record(fabric):
+    fabric.run("rdma_cm_cases", "own_path")
+
+
 def test_mckey_reaches_the_ports_that_have_joined(fabric):
     command = ["mckey", "-m", "239.1.2.3", "-C", 10]
     receivers = [serve(fabric, node, *command, ready="attached to") for node in "aab"]

@@ -1,4 +1,5 @@
 """Debian's OpenSM as the manager: what it sets, and what programs see of that."""
+import json
 import re
 import signal
 
@@ -125,6 +126,23 @@ def test_limited_members_reach_only_full_ones_until_the_file_changes(subnet):
     subnet.write_partitions(partitions % "full")
     subnet.reconfigure()
     assert can_connect(subnet, "b", "c")
+
+
+def test_conformance_with_path_bits_and_partitions(subnet):
+    subnet.start_opensm("-l", "2", "-P", subnet.write_partitions(
+        "Default=0x7fff : ALL=full; red=0x1 : {a}=full; storage=0x3 : {a}=limited;"))
+    report = json.loads(subnet.run("a", "softhca", "conform", "--json", "infiniband").stdout)
+    assert {check["result"] for check in report["checks"]} == {"pass"}
+    assert "LMC 2" in [check["detail"] for check in report["checks"]]
+
+
+def test_a_group_is_joined_through_it(subnet):
+    subnet.start_opensm("-P", subnet.write_partitions("Default=0x7fff, ipoib : ALL=full;"))
+    command = ["mckey", "-m", "239.1.2.3", "-C", 10]
+    receiver = subnet.start("a", *command, options=["--log", "calls"])
+    receiver.wait_for(lambda: "attached to" in receiver.stderr)
+    subnet.run("b", *command, "-s")
+    assert "data transfers complete" in receiver.wait().stdout
 
 
 def test_a_key_shuts_out_whoever_lacks_it(subnet):

@@ -363,6 +363,41 @@ static void multicast_waits_out_congestion(void)
         REQUIRE(await_completion(&end).status == IBV_WC_SUCCESS);
 }
 
+/* On InfiniBand a program may bring its own path record: here one that was resolved for another id.
+ */
+static void own_path(void)
+{
+    struct ibv_path_data data = {
+        IBV_PATH_FLAG_GMP | IBV_PATH_FLAG_PRIMARY | IBV_PATH_FLAG_BIDIRECTIONAL, 0, {0}};
+    struct rdma_cm_id *ids[2];
+
+    listen_on(PORT);
+    for (int i = 0; i < 2; i++) {
+        REQUIRE(!rdma_resolve_addr(ids[i] = new_id(RDMA_PS_TCP), NULL, address("127.0.0.1", PORT),
+                                   5000));
+        expect_event(RDMA_CM_EVENT_ADDR_RESOLVED);
+    }
+    REQUIRE(!rdma_resolve_route(ids[0], 5000));
+    expect_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
+
+    const struct ibv_sa_path_rec *found = ids[0]->route.path_rec;
+
+    data.path = (struct ibv_path_record){.dgid = found->dgid,
+                                         .sgid = found->sgid,
+                                         .dlid = found->dlid,
+                                         .slid = found->slid,
+                                         .reversible_numpath = IBV_PATH_RECORD_REVERSIBLE,
+                                         .pkey = found->pkey,
+                                         .qosclass_sl = htons(5),
+                                         .mtu = IBV_MTU_512,
+                                         .packetlifetime = 14};
+    REQUIRE(!rdma_set_option(ids[1], RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, &data, sizeof(data)));
+    expect_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
+    REQUIRE(!rdma_connect(ids[1], &(struct rdma_conn_param){.qp_num = 0x123}));
+    found = expect_event(RDMA_CM_EVENT_CONNECT_REQUEST).id->route.path_rec;
+    REQUIRE(found->sl == 5 && found->mtu == IBV_MTU_512);
+}
+
 /* These calls are newer than many systems' headers. */
 static void resolve_addrinfo(void)
 {
@@ -479,6 +514,7 @@ int main(int argc, char **argv)
         {"acks_come_before_the_disconnect", acks_come_before_the_disconnect},
         {"request_waits_out_congestion", request_waits_out_congestion},
         {"multicast_waits_out_congestion", multicast_waits_out_congestion},
+        {"own_path", own_path},
         {"resolve_addrinfo", resolve_addrinfo},
         {"many_listeners", many_listeners},
         {"many_binds", many_binds},

@@ -102,7 +102,7 @@ def test_group(each_fabric, group):
 
 
 def test_on_infiniband(make_fabric):
-    """Only an external manager makes partitions: see tests/infiniband/test_opensm.py."""
+    """Only an external manager makes partitions: see tests/management/test_opensm.py."""
     checks = {check["name"]: check for check in conform(make_fabric("infiniband"))}
     for name, check in checks.items():
         if name.startswith("device/every-gid-carries-traffic"):
