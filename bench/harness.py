@@ -75,6 +75,11 @@ ROWS = [
     *(Row(f"allreduce-{label}", Unit.LATENCY, allreduce(size, count, "rc_verbs,ud_verbs,self"),
           allreduce(size, count, "posix,cma,self"), 1.3)
       for label, size, count in (("8", 8, 100_000), ("1m", MIB, 500))),
+    *(Row(name, unit, ucx(test, size, count, "rc_mlx5,ud_mlx5", "--mlx5"),
+          ucx(test, size, count, "rc_verbs,ud_verbs", ""), goal)
+      for name, unit, test, size, count, goal in (
+          ("mlx5-lat", Unit.LATENCY, "tag_lat", 8, 5000, 3.0),
+          ("mlx5-bw-1m", Unit.BANDWIDTH, "tag_bw", MIB, 2000, 0.8))),
 ]
 
 # For a machine whose device is Soft-RoCE's rxe0: `make bench-guest` starts one.

@@ -112,9 +112,12 @@ def perftest(command: str, size: int, count: int, options: str | None = "") -> P
     return Program(f"{options or ''} {command}".strip(), measure)
 
 
-def ucx(test: str, size: int, count: int, transports: str = "posix,cma,self") -> Program:
+def ucx(test: str, size: int, count: int, transports: str = "posix,cma,self",
+        options: str | None = None) -> Program:
+    """With `options`, which are those of `softhca run`, it runs on softhca."""
     def measure(machine: Machine, unit: Unit) -> float:
-        row = run_pair(machine, ["env", f"UCX_TLS={transports}", "ucx_perftest", "-f", "-t", test,
+        row = run_pair(machine, [*([] if options is None else machine.launcher(options)),
+                                 "env", f"UCX_TLS={transports}", "ucx_perftest", "-f", "-t", test,
                                  "-s", str(size), "-n", str(count), "-w", str(count // 10)])
         if unit is Unit.LATENCY:
             return row[3]

@@ -64,8 +64,10 @@ static const struct ibv_qp *handle_of(const struct shard_qp *qp)
 {
     static const struct ibv_qp none;
 
-    return qp && qp->hca.type != HCA_XRC_RECEIVE ? &container_of(qp, struct qp, engine)->ibv
-                                                 : &none;
+    /* One with a face of its own is a part of a DC QP. */
+    return qp && qp->hca.type != HCA_XRC_RECEIVE && qp->hca.face == qp->hca.hca->face
+               ? &container_of(qp, struct qp, engine)->ibv
+               : &none;
 }
 
 static const struct ibv_qp *find_handle(struct shard *shard, uint32_t qpn)

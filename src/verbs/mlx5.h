@@ -23,11 +23,18 @@ void mlx5_install_batch_ops(struct ibv_qp_ex *ex);
 uint32_t mlx5_send_slots(const struct ibv_qp_init_attr_ex *init);
 
 /* qp.c. These need all locks, and do nothing without --mlx5. */
-void mlx5_take_in(struct qp *qp); /* what the program has rung for, before the QP changes */
+void mlx5_take_in(struct qp *qp);  /* what the program has rung for, before the QP changes */
+void mlx5_end_work(struct qp *qp); /* before its CQs are purged */
 void mlx5_empty_qp(struct qp *qp);
 void mlx5_stop_qp(struct qp *qp);
 
-/* For an exposed queue that is being destroyed. These need no lock. */
+/* dc/qp.c: for a DC QP, with the lock. `modify` is what changes any other QP. */
+typedef int qp_modifier(struct qp *qp, const struct ibv_qp_attr *attr, unsigned mask);
+int mlx5_modify_dc(struct qp *qp, const struct ibv_qp_attr *attr, unsigned mask,
+                   qp_modifier *modify);
+void mlx5_query_dc(const struct qp *qp, struct ibv_qp_attr *attr);
+
+/* For a QP, or an exposed queue, that is being destroyed. These need no lock. */
 void mlx5_free_qp(struct qp *qp);
 void mlx5_free_cq(struct cq *cq);
 void mlx5_free_srq(struct srq *srq);

@@ -46,8 +46,7 @@ static void free_handle(struct qp *qp)
 {
     buffer_free(&qp->sends.buffer);
     buffer_free(&qp->receives.buffer);
-    if (qp->exposed)
-        mlx5_free_qp(qp);
+    mlx5_free_qp(qp);
     free(qp->tracker);
     free(qp);
     qp_count--;
@@ -268,7 +267,7 @@ void qp_empty(struct qp *qp)
 {
     const struct hca_responder *responder = &qp->engine.hca.responder;
 
-    mlx5_take_in(qp);
+    mlx5_end_work(qp);
     hca_qp_finish_delegated(&qp->engine.hca);
     strict_empty_qp(qp);
     if (responder->has_receive)

@@ -38,7 +38,9 @@ struct qp {
     struct async_source events;
     struct xrcd *xrcd;
     struct xrc_handle xrc;
-    struct exposed_qp *exposed;  /* see mlx5/inside.h */
+    struct exposed_qp *exposed; /* see mlx5/inside.h */
+    struct dc *dc;              /* see mlx5/dc/dc.h */
+    struct mlx5_batch *mlx5_batch;
     uint16_t receives_completed; /* counted only with --mlx5 */
 };
 

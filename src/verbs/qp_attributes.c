@@ -203,7 +203,7 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int at
 
     if (qp_check(ibv_qp))
         return fail_with(EINVAL);
-    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: (ibv_qp->pd ? pd_check_device(ibv_qp->pd) : 0) ?: verb_enter_all(qp->shard) ?: verb_leave(qp->shard, modify(qp, attr, attr_mask)));
+    return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: (ibv_qp->pd ? pd_check_device(ibv_qp->pd) : 0) ?: verb_enter_all(qp->shard) ?: verb_leave(qp->shard, qp->dc ? mlx5_modify_dc(qp, attr, attr_mask, modify) : modify(qp, attr, attr_mask)));
 }
 
 static int query(struct qp *qp, struct ibv_qp_attr *attr)
@@ -240,6 +240,8 @@ static int query(struct qp *qp, struct ibv_qp_attr *attr)
     };
     if (values.path.protocol)
         path_to_ah_attr(&values.path, &attr->ah_attr);
+    if (qp->dc)
+        mlx5_query_dc(qp, attr);
     return 0;
 }
 

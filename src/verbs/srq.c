@@ -97,6 +97,9 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
     if (!shard || injected(create_srq, context, 0))
         return NULL;
 
+    if (is_mlx5() && !init->attr.max_wr)
+        init->attr.max_wr = 1; /* libmlx5 rounds it up */
+
     int error = check_request(init) ?: check_size(init->attr.max_wr, init->attr.max_sge);
 
     if (error || (error = quota_take(&srq_count, profile()->srqs, "SRQs")))
@@ -213,9 +216,9 @@ EXPORT int ibv_query_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr)
 
 static int get_number(struct ibv_srq *srq, uint32_t *number)
 {
-    if (!srq_of(srq)->xrcd)
+    if (!srq_of(srq)->xrcd && !is_mlx5())
         return verb_result(refuse(EOPNOTSUPP, "only an XRC SRQ has a number"));
-    *number = srq_of(srq)->number;
+    *number = srq_of(srq)->xrcd ? srq_of(srq)->number : srq->handle;
     return 0;
 }
 

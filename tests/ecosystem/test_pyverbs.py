@@ -31,10 +31,10 @@ def find_suite(scratch):
     return scratch / SUITE
 
 
-def unpack(suite, directory):
+def unpack(suite, directory, is_wanted=lambda name: not VENDOR_FILES.search(name)):
     directory.mkdir()
     for file in suite.glob("*.py*"):
-        if not VENDOR_FILES.search(file.name):
+        if is_wanted(file.name):
             text = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
             (directory / file.name.removesuffix(".gz")).write_bytes(text)
 
@@ -65,3 +65,22 @@ def test_suite_passes(make_fabric, mode, tmp_path):
     counters = fabric.counters()
     assert counters["received_messages"] > 0
     assert counters["cm_received_messages"] > 0
+
+
+# It wants creation to fail, for lack of the huge pages that libmlx5's variables ask for.
+MLX5_FAILURES = {"test_obj_on_huge"}
+MLX5_PASSES_WANTED = 10
+
+
+@pytest.mark.slow
+@pytest.mark.unsanitized
+def test_mlx5_files(fabric, tmp_path):
+    """docs/mlx5.md has the reasons for the skips."""
+    unpack(find_suite(tmp_path), fabric.directory / "tests", lambda name: True)
+    modules = sorted(file.stem for file in fabric.directory.glob("tests/test_mlx5*.py"))
+    answer_for_rdma_tool(fabric)
+    report = fabric.run("/usr/bin/python3", "tests/run_tests.py", "--dev", "mlx5_0", "-v", *modules,
+                        options=["--mlx5"], check=False).stderr
+
+    assert set(re.findall(r"^(?:FAIL|ERROR): (\w+)", report, re.MULTILINE)) <= MLX5_FAILURES, report
+    assert len(re.findall(r" \.\.\. ok$", report, re.MULTILINE)) >= MLX5_PASSES_WANTED, report

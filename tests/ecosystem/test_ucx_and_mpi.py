@@ -8,7 +8,7 @@ from fabrics import make_user_directory
 from symbols import public_symbols
 
 TRANSPORTS = ["rc_verbs", "ud_verbs"]
-MLX5_TRANSPORTS = ["rc_mlx5", "ud_mlx5"]
+MLX5_TRANSPORTS = ["rc_mlx5", "ud_mlx5", "dc_mlx5"]
 
 # Debian's Open MPI ships with UCX turned off, and then takes it only for Mellanox's devices.
 OVER_UCX = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"]

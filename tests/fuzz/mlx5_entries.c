@@ -73,7 +73,7 @@ static void decode(struct input *input)
     } else {
         REQUIRE(load_be16(entry + 1) == place.counter && load_be24(entry + 4) == QPN);
         check_pieces(entry, size);
-        if (place.transport == MLX5_ON_UD)
+        if (mlx5_has_vector(place.transport, send.opcode))
             check_vector();
     }
     place.counter += blocks;
@@ -95,7 +95,7 @@ void target_step(unsigned kind, struct input *input)
         decode(input);
         return;
     }
-    place.transport = take(input, 1) % (MLX5_ON_UD + 1);
+    place.transport = take(input, 1) % (MLX5_ON_DC + 1);
     place.is_infiniband = take(input, 1) & 1;
     place.counter = take(input, 2);
 }

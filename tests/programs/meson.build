@@ -1,14 +1,17 @@
+libmlx5 = dependency('libmlx5')
+
 # Programs that the pytest suites run: each NAME.c, and the stock libraries that it links to.
 test_programs = {
   'life_cases': [ibverbs],
   'limits': [ibverbs],
   'mistakes': [ibverbs],
-  'mlx5_cases': [ibverbs, dependency('libmlx5')],
+  'mlx5_cases': [ibverbs, libmlx5],
   'puppet': [ibverbs],
   'call_verbs': [ibverbs],
   'card_peer': [ibverbs],
   'close_everything': [ibverbs],
   'crash_rounds': [ibverbs],
+  'dc_cases': [ibverbs, libmlx5],
   'delegation_cases': [ibverbs, cc.find_library('rt')],
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],

@@ -90,3 +90,28 @@ def test_a_malformed_entry_is_explained_by_its_field(fabric):
 
 def test_an_idle_program_uses_little_cpu(fabric):
     assert float(run(fabric, "idle").stdout) < 0.01
+
+
+@pytest.mark.parametrize("case, options", [
+    ("by_hand", []),
+    ("by_hand", ["--link-layer", "infiniband"]),
+    ("by_hand", ["--fault", "drop,nth=1", "--fault", "duplicate,every=3"]),
+    ("flush", []),
+])
+def test_dynamic_connections(fabric, case, options):
+    assert fabric.run("dc_cases", case, options=["--mlx5", *options]).stderr == ""
+
+
+def test_an_initiator_explains_its_failures(fabric):
+    expected = ["its DC key is not the DCT's access key", "names no region", "it names no DCT",
+                "no DCT in RTR answers"]
+    lines = fabric.run("dc_cases", "failures", options=["--mlx5"]).stderr.splitlines()
+    assert len(lines) == len(expected), lines
+    assert all(explanation in line for line, explanation in zip(lines, expected)), lines
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("program", ["ib_send_bw", "ib_write_lat", "ib_read_bw", "ib_atomic_bw"])
+def test_perftest_on_dc(fabric, program):
+    fabric.pair([program, "-c", "DC", "-F", "-n", "300", "-p", "{port}"], options=["--mlx5"])
+    assert fabric.counters()["sent_messages"] >= 300

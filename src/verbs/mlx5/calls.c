@@ -2,9 +2,11 @@
  * The functions of libmlx5 that we stand in for. The stock library keeps the rest: it sees that the
  * device is not its own, and refuses with EOPNOTSUPP. So do these without --mlx5.
  */
-#include "verbs/mlx5/inside.h"
+#include "verbs/mlx5/dc/dc.h"
 
 #include "verbs/memory.h"
+
+#include <stdlib.h>
 
 enum {
     KNOWN_OBJECTS = MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | MLX5DV_OBJ_SRQ | MLX5DV_OBJ_DM | MLX5DV_OBJ_AH |
@@ -102,11 +104,14 @@ static int read_cq_request(const struct mlx5dv_cq_init_attr *attr)
     if ((mask & MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE) ||
         ((mask & MLX5DV_CQ_INIT_ATTR_MASK_FLAGS) && attr->flags))
         return refuse(EOPNOTSUPP, "completions are neither compressed nor padded");
-    if (!(mask & MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE))
-        return MLX5_COMPLETION_SIZE;
-    if (attr->cqe_size != MLX5_COMPLETION_SIZE && attr->cqe_size != 2 * MLX5_COMPLETION_SIZE)
-        return refuse(EINVAL, "cqe_size is 64 or 128, not %u", attr->cqe_size);
-    return attr->cqe_size;
+
+    long size = mask & MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE
+                    ? attr->cqe_size
+                    : strtol(getenv("MLX5_CQE_SIZE") ?: "64", NULL, 10);
+
+    if (size != MLX5_COMPLETION_SIZE && size != 2L * MLX5_COMPLETION_SIZE)
+        return refuse(EINVAL, "cqe_size or MLX5_CQE_SIZE is 64 or 128, not %ld", size);
+    return (int)size;
 }
 
 EXPORT struct ibv_cq_ex *mlx5dv_create_cq(struct ibv_context *context,
@@ -126,11 +131,11 @@ static int check_qp_request(const struct mlx5dv_qp_init_attr *attr)
     uint64_t mask = attr ? attr->comp_mask : 0;
     uint32_t flags = mask & MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS ? attr->create_flags : 0;
 
-    if (mask & ~(uint64_t)(MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS |
+    if (mask & ~(uint64_t)(MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS | MLX5DV_QP_INIT_ATTR_MASK_DC |
                            MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS))
-        return refuse(EOPNOTSUPP, "there are no DC QPs");
+        return refuse(EOPNOTSUPP, "a DCI has no streams");
     if ((mask & MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS) && attr->send_ops_flags)
-        return refuse(EOPNOTSUPP, "there are no mlx5dv_wr_* calls");
+        return refuse(EOPNOTSUPP, "the only mlx5dv_wr_* call sets a DC address");
     if (flags & ~KNOWN_QP_FLAGS)
         return refuse(EOPNOTSUPP, "an mlx5 QP has no create_flags %#x", flags & ~KNOWN_QP_FLAGS);
     if (flags == KNOWN_QP_FLAGS)
@@ -144,5 +149,9 @@ EXPORT struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context,
 {
     int error = require_mlx5() ?: check_qp_request(attr);
 
-    return error ? fail_null(-error) : context_of(context)->verbs.create_qp_ex(context, init);
+    if (error)
+        return fail_null(-error);
+    if (attr && (attr->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_DC))
+        return dc_create(context, init, &attr->dc_init_attr);
+    return context_of(context)->verbs.create_qp_ex(context, init);
 }

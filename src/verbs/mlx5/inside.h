@@ -83,8 +83,6 @@ int cq_expose(struct cq *cq, struct mlx5dv_cq *out);
 
 /* sends.c */
 
-enum mlx5_transport transport_of(enum ibv_qp_type type);
-
 /* Posts the entries that the record covers, as far as there is room. Returns whether it did any. */
 bool sends_take(struct exposed_qp *exposed);
 

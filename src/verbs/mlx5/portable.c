@@ -29,6 +29,11 @@ static int settle_sends(struct ibv_qp *ibv_qp, int result)
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr)
 {
+    if (qp_of(qp)->dc) {
+        if (bad_wr)
+            *bad_wr = wr;
+        return verb_result(qp_refuse(qp_of(qp), EOPNOTSUPP, "a DCI takes only ibv_wr_* calls"));
+    }
     settle_sends(qp, 0);
     return settle_sends(qp, plain.post_send(qp, wr, bad_wr));
 }

@@ -1,5 +1,5 @@
-/* The life of an exposed QP. */
-#include "verbs/mlx5/inside.h"
+/* The life of an exposed QP, and where a DC QP takes part in it. */
+#include "verbs/mlx5/dc/dc.h"
 
 #include <stdlib.h>
 
@@ -118,6 +118,13 @@ void mlx5_take_in(struct qp *qp)
     watcher_expect_doorbell(qp->shard);
 }
 
+void mlx5_end_work(struct qp *qp)
+{
+    mlx5_take_in(qp);
+    if (qp->dc)
+        dc_empty(qp->dc);
+}
+
 void mlx5_empty_qp(struct qp *qp)
 {
     struct ibv_cq *cqs[] = {qp->ibv.send_cq, qp->ibv.recv_cq};
@@ -135,6 +142,8 @@ void mlx5_empty_qp(struct qp *qp)
 
 void mlx5_stop_qp(struct qp *qp)
 {
+    if (qp->dc)
+        dc_stop(qp->dc);
     if (!qp->exposed)
         return;
     list_remove(&qp->exposed->node);
@@ -143,5 +152,8 @@ void mlx5_stop_qp(struct qp *qp)
 
 void mlx5_free_qp(struct qp *qp)
 {
-    free_exposed(qp->exposed);
+    if (qp->exposed)
+        free_exposed(qp->exposed);
+    dc_free(qp->dc);
+    free(qp->mlx5_batch);
 }

@@ -1,5 +1,5 @@
 /* From the entries of a send ring to requests in the send queue. */
-#include "verbs/mlx5/inside.h"
+#include "verbs/mlx5/dc/dc.h"
 
 #include "verbs/send_slot.h"
 
@@ -19,8 +19,10 @@ static const struct {
     {MLX5_DO_NOTHING, HCA_FACE_OPERATION, 0},
 };
 
-enum mlx5_transport transport_of(enum ibv_qp_type type)
+static enum mlx5_transport transport_of(enum ibv_qp_type type)
 {
+    if (type == IBV_QPT_DRIVER)
+        return MLX5_ON_DC;
     return type == IBV_QPT_UD ? MLX5_ON_UD : type == IBV_QPT_UC ? MLX5_ON_UC : MLX5_ON_RC;
 }
 
@@ -92,7 +94,8 @@ static bool make_room(struct exposed_qp *exposed, uint32_t blocks)
     if (fits(exposed, blocks))
         return true;
     if (cq_of(qp->ibv.send_cq)->exposed && !qp->tracker)
-        send_queue_release(&qp->sends, qp->engine.hca.requester.oldest - 1);
+        send_queue_release(&qp->sends,
+                           (qp->dc ? qp->dc->oldest : qp->engine.hca.requester.oldest) - 1);
     return fits(exposed, blocks);
 }
 
@@ -169,6 +172,8 @@ static struct send_slot *add_request(struct exposed_qp *exposed, uint32_t blocks
 
     slot->id = exposed->blocks_taken;
     slot->send = (struct hca_send){.operation = HCA_FACE_OPERATION, .sges = slot->sges};
+    if (exposed->qp->dc)
+        dc_address_at(exposed->qp->dc, queue->posted)->qpn = 0;
     *origin_at(exposed, queue->posted) = (struct send_origin){exposed->blocks_taken, opcode, flaw};
     exposed->blocks_taken += blocks;
     exposed->requests_counted = ++queue->posted;
@@ -208,13 +213,17 @@ static bool take_entry(struct exposed_qp *exposed, uint32_t posted)
 
     struct mlx5_flaw flaw = mlx5_send_decode(&entry, copy, &place);
 
-    if (!flaw.kind && qp->type == HCA_UD && entry.opcode != MLX5_DO_NOTHING)
+    if (!flaw.kind && mlx5_has_vector(place.transport, entry.opcode))
         flaw = complete_path(qp, &entry.vector.path);
 
     struct send_slot *slot = add_request(exposed, blocks, entry.opcode, flaw);
 
-    if (!flaw.kind)
-        fill_slot(exposed, slot, &entry, offset);
+    if (flaw.kind)
+        return true;
+    fill_slot(exposed, slot, &entry, offset);
+    if (qp->dc)
+        *dc_address_at(qp->dc, qp->sends.posted - 1) =
+            (struct dc_address){entry.vector.path, entry.vector.dc_key, entry.vector.qpn};
     return true;
 }
 

@@ -20,12 +20,12 @@ enum { UNITS_MASK = 0x3f, IS_SOLICITED = 0x02, IS_SIGNALED = 0x08, ANY_FENCE = 0
 enum { INLINE_HEADER = 4 };
 
 enum trait {
-    FOR_RC = 1 << MLX5_ON_RC,
+    FOR_RC = 1 << MLX5_ON_RC | 1 << MLX5_ON_DC,
     FOR_UC = 1 << MLX5_ON_UC,
     FOR_UD = 1 << MLX5_ON_UD,
-    HAS_REMOTE = 1 << 3,
-    HAS_OPERANDS = 1 << 4,
-    FETCHES = 1 << 5,
+    HAS_REMOTE = 1 << 4,
+    HAS_OPERANDS = 1 << 5,
+    FETCHES = 1 << 6,
 };
 
 static const uint8_t traits_by_opcode[UINT8_MAX + 1] = {
@@ -74,16 +74,6 @@ static struct mlx5_flaw check_control(const uint8_t *entry, const struct mlx5_se
     return flaw_of(entry[MODIFIER_AT] ? MLX5_FLAW_MODIFIER : MLX5_FLAWLESS, entry[MODIFIER_AT], 0);
 }
 
-/* The segments before the data. They all start in the first block. */
-static size_t header_size(const uint8_t *entry, const struct mlx5_send_place *place)
-{
-    unsigned traits = traits_by_opcode[entry[OPCODE_AT]];
-
-    if (place->transport == MLX5_ON_UD && entry[OPCODE_AT] != MLX5_DO_NOTHING)
-        return MLX5_UNIT + mlx5_vector_size(entry + MLX5_UNIT);
-    return (size_t)MLX5_UNIT * (1 + !!(traits & HAS_REMOTE) + !!(traits & HAS_OPERANDS));
-}
-
 static struct mlx5_flaw decode_pieces(struct mlx5_send *send, const uint8_t *entry, size_t at)
 {
     for (size_t size = size_of(entry), number = 0; at < size; number++) {
@@ -116,8 +106,10 @@ struct mlx5_flaw mlx5_send_decode(struct mlx5_send *send, const uint8_t *entry,
 {
     struct mlx5_flaw flaw = check_control(entry, place);
     unsigned traits = traits_by_opcode[entry[OPCODE_AT]];
-    size_t header = header_size(entry, place);
-    const uint8_t *second = entry + MLX5_UNIT, *third = second + MLX5_UNIT;
+    bool has_vector = mlx5_has_vector(place->transport, entry[OPCODE_AT]);
+    size_t remote_at = MLX5_UNIT + (has_vector ? mlx5_vector_size(entry + MLX5_UNIT) : 0);
+    size_t operands_at = remote_at + (traits & HAS_REMOTE ? MLX5_UNIT : 0);
+    size_t header = operands_at + (traits & HAS_OPERANDS ? MLX5_UNIT : 0);
 
     memset(send, 0, offsetof(struct mlx5_send, pieces));
     send->opcode = entry[OPCODE_AT];
@@ -132,15 +124,15 @@ struct mlx5_flaw mlx5_send_decode(struct mlx5_send *send, const uint8_t *entry,
     if (send->opcode == MLX5_DO_NOTHING)
         return flaw;
     if (traits & HAS_REMOTE) {
-        send->remote_address = load_be64(second);
-        send->remote_key = load_be32(second + 8);
+        send->remote_address = load_be64(entry + remote_at);
+        send->remote_key = load_be32(entry + remote_at + 8);
     }
     if (traits & HAS_OPERANDS) {
-        send->swap_add = load_be64(third);
-        send->compare = load_be64(third + 8);
+        send->swap_add = load_be64(entry + operands_at);
+        send->compare = load_be64(entry + operands_at + 8);
     }
-    if (place->transport == MLX5_ON_UD) {
-        mlx5_vector_decode(&send->vector, second, place->is_infiniband);
+    if (has_vector) {
+        mlx5_vector_decode(&send->vector, entry + MLX5_UNIT, place->is_infiniband);
         if (!send->vector.is_whole && !place->is_infiniband)
             return flaw_of(MLX5_FLAW_COMPACT_VECTOR, 0, 0);
     }

@@ -21,7 +21,12 @@ enum mlx5_opcode {
     MLX5_DO_FETCH_ADD = 0x12,
 };
 
-enum mlx5_transport { MLX5_ON_RC, MLX5_ON_UC, MLX5_ON_UD };
+enum mlx5_transport { MLX5_ON_RC, MLX5_ON_UC, MLX5_ON_UD, MLX5_ON_DC };
+
+static inline bool mlx5_has_vector(enum mlx5_transport transport, uint8_t opcode)
+{
+    return transport >= MLX5_ON_UD && opcode != MLX5_DO_NOTHING;
+}
 
 /* The comments name the numbers that go with a flaw. */
 enum mlx5_flaw_kind {

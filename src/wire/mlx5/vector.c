@@ -34,6 +34,7 @@ void mlx5_vector_decode(struct mlx5_vector *vector, const uint8_t *bytes, bool i
 
     *vector = (struct mlx5_vector){.qpn = load_be24(bytes + QPN_AT),
                                    .qkey = load_be32(bytes + QKEY_AT),
+                                   .dc_key = load_be64(bytes + QKEY_AT),
                                    .is_whole = bytes[WHOLE_AT] & IS_WHOLE};
 
     uint32_t flow = vector->is_whole ? load_be32(bytes + FLOW_AT) : 0;

@@ -1,4 +1,4 @@
-/* An address vector: where a datagram goes. */
+/* An address vector: where a datagram, or a request of a DC initiator, goes. */
 #pragma once
 
 #include "wire/address.h"
@@ -10,7 +10,8 @@ enum { MLX5_VECTOR_SIZE = 3 * MLX5_UNIT };
 struct mlx5_vector {
     struct wire_path path;
     uint32_t qpn, qkey;
-    bool is_whole; /* a compact vector is one unit, and has no GID */
+    uint64_t dc_key; /* it lies over the Q_Key */
+    bool is_whole;   /* a compact vector is one unit, and has no GID */
 };
 
 /* How many bytes the vector takes that starts with this unit. */
