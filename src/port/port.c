@@ -139,10 +139,25 @@ bool port_takes(const struct port *port, struct wire_path *arrival)
     return true;
 }
 
+/*
+ * The sender has asked the switch about our node. A manager may have changed the table since, as
+ * OpenSM does when the sender leaves at once, but the packet was through by then.
+ */
+static bool was_forwarded(const struct port *port, const struct wire_path *arrival)
+{
+    const struct subnet *subnet = port->subnet;
+    unsigned node = subnet->links[port->switch_port].node;
+    int source = subnet_port_with_lid(subnet, arrival->remote_lid);
+
+    return port->is_up && (source <= 0 || subnet->links[source].node != node) &&
+           !subnet_group_reaches_node(subnet, arrival->local_lid, node);
+}
+
 bool port_hears_group(const struct port *port, const struct wire_path *arrival)
 {
     return subnet_port_has_lid(port_record(port), arrival->remote_lid) ||
-           subnet_forwards_group(port->subnet, arrival->local_lid, port->switch_port);
+           subnet_forwards_group(port->subnet, arrival->local_lid, port->switch_port) ||
+           was_forwarded(port, arrival);
 }
 
 enum subnet_verdict port_trace(const struct port *port, const struct wire_path *path, unsigned *to)

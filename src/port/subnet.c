@@ -120,6 +120,14 @@ bool subnet_forwards_group(const struct subnet *subnet, uint16_t mlid, unsigned 
            is_open(subnet, number, PORT_ACTIVE);
 }
 
+bool subnet_group_reaches_node(const struct subnet *subnet, uint16_t mlid, unsigned node)
+{
+    for (unsigned number = 1; number <= SUBNET_PORTS; number++)
+        if (subnet_forwards_group(subnet, mlid, number) && subnet->links[number].node == node)
+            return true;
+    return false;
+}
+
 /* The counts go on, since processes compare them with what they last saw. */
 static void reset_port(struct subnet_port *port, uint64_t guid, uint32_t capabilities)
 {

@@ -207,6 +207,7 @@ enum subnet_verdict subnet_trace(const struct subnet *subnet, unsigned from,
 
 /* Whether the switch passes a packet for an MLID out of a port. */
 bool subnet_forwards_group(const struct subnet *subnet, uint16_t mlid, unsigned number);
+bool subnet_group_reaches_node(const struct subnet *subnet, uint16_t mlid, unsigned node);
 
 /* The rest are for writers. */
 

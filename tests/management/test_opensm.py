@@ -141,7 +141,12 @@ def test_a_group_is_joined_through_it(subnet):
     command = ["mckey", "-m", "239.1.2.3", "-C", 10]
     receiver = subnet.start("a", *command, options=["--log", "calls"])
     receiver.wait_for(lambda: "attached to" in receiver.stderr)
+    receiver.send_signal(signal.SIGSTOP)
     subnet.run("b", *command, "-s")
+    # With one member left, OpenSM takes the group off the switch. The packets are through by then.
+    subnet.opensm.wait_for(lambda: "0xc001" not in subnet.tool(
+        "c", "ibroute", "-M", "-D", "0,1"))
+    receiver.send_signal(signal.SIGCONT)
     assert "data transfers complete" in receiver.wait().stdout
 
 

@@ -134,7 +134,8 @@ CHECK(completion_names_the_source, PAIR | UD,
     struct end *end = open_local();
     int mask = (1 << dev.port.lmc) - 1;
 
-    note("LMC %d", dev.port.lmc);
+    ON (A)
+        note("LMC %d", dev.port.lmc);
     end->attr.ah_attr.sl = 5;
     end->attr.ah_attr.dlid |= 1 & mask;
     end->attr.ah_attr.src_path_bits = 2 & mask;

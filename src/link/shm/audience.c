@@ -101,6 +101,17 @@ bool audience_has_room(struct link *base, const struct wire_path *path, uint32_t
     return true;
 }
 
+/* On InfiniBand a packet gets to another node only if the switch forwards its MLID there. */
+static bool is_reached(struct shm_link *link, const struct wire_path *path, int member)
+{
+    const struct residence *residence = &link->self.member->fabric->residence;
+
+    return path->protocol != WIRE_INFINIBAND || !residence->subnet ||
+           residence_has_member(residence, member) ||
+           subnet_group_reaches_node(residence->subnet, path->remote_lid,
+                                     nodes_of_member(residence->table, member));
+}
+
 void audience_send(struct shm_link *link, const struct wire_path *path,
                    const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
@@ -109,7 +120,8 @@ void audience_send(struct shm_link *link, const struct wire_path *path,
     for (int member = -1; (member = next_member(audience, member + 1)) >= 0;) {
         struct shm_peer *peer = shm_peer_of_member(link, member);
 
-        if (peer && peer_send_datagram(peer, path, packet, pieces, count))
+        if (peer && is_reached(link, path, member) &&
+            peer_send_datagram(peer, path, packet, pieces, count))
             link->link.owner->counters[path->port].port_xmit_discards++;
     }
 }
