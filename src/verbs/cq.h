@@ -38,8 +38,8 @@ struct polling {
 struct waking {
     struct site *armed, *oldest; /* the last arming, and the request of the first entry */
     uint64_t armings;
-    unsigned looks;      /* in a row at which its entries were stranded */
-    bool was_armed_late; /* it had entries then */
+    unsigned looks;                       /* in a row at which its entries were stranded */
+    bool was_armed_late, has_had_receive; /* it had entries then */
 };
 
 struct cq {

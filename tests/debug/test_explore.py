@@ -42,6 +42,25 @@ def test_a_hang_is_shrunk_to_its_one_departure(fabric):
     assert " qp0 10\n" in (fabric.directory / "hang").read_text()
 
 
+@pytest.mark.parametrize("case, departure", [
+    ("done_before_read", "late-read {} qp0 0"), ("noted_after_posting", "pause-after-send {} qp0 0"),
+    ("receive_noted_after_posting", "pause-after-receive {} qp1 0"),
+    ("expects_the_receive", "late-receive-completion {} qp1 0"),
+    ("arms_after_polling", "pause-before-arming {} cq1 0"),
+])
+def test_each_departure_is_offered_and_has_its_effect(fabric, case, departure):
+    """The gallery has the other kinds."""
+    file, trace = fabric.directory / "file", fabric.directory / "file.trace"
+    file.touch()
+    trace.touch()
+    trace.chmod(0o666)
+    fabric.run("races", case, options=["--replay", file], check=False)
+    line = re.search(departure.format(r"\S+"), trace.read_text())[0]
+    file.write_text(f"wait 300ms\n{line}")
+    process = fabric.run("races", case, options=["--replay", file], check=False)
+    assert process.returncode == 1 and re.match(r"line \d+: ", process.stderr)
+
+
 def replay(fabric, text):
     (fabric.directory / "file").write_bytes(text.encode())
     return fabric.run("env", "-C", "/", BUGGY, options=["--replay", "file"], check=False)

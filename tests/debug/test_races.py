@@ -36,6 +36,10 @@ def test_both_sides_are_named(fabric, case, kind, sides):
     assert [tags(site)[0] for site in finding["sites"]] == sides
 
 
+def test_a_queue_that_is_never_polled_is_checked_too(fabric):
+    assert "it is unsignaled" in first_finding(fabric, "never_signaled")["message"]
+
+
 TOUCHES = [("read_before_completion", "read", ["too early", "fetch"]),
            ("read_after_reposting", "read", ["too late", "repost"]),
            ("write_after_posting", "written", ["scribble", "source"])]

@@ -6,6 +6,7 @@
 
 #include <poll.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -98,6 +99,89 @@ CASE(hangs_on_the_eleventh)
         }
         finish(&a);
     }
+}
+
+/* Nothing but time has passed. */
+CASE(never_signaled)
+{
+    struct request request = make_request(&a, IBV_WR_RDMA_WRITE, 8);
+
+    request.wr.send_flags = 0;
+    for (int i = 1; i <= 2; i++) {
+        a.buffer[4] = i;
+        REQUIRE(!post(&a, request));
+        while (__atomic_load_n(&b.buffer[4], __ATOMIC_ACQUIRE) != i)
+            usleep(100);
+    }
+}
+
+/* For softhca explore. The SEND tells the peer that its buffer has been read. */
+CASE(done_before_read)
+{
+    struct request done = make_request(&a, IBV_WR_SEND, 0);
+    struct ibv_wc wc;
+
+    b.buffer[100] = 1;
+    REQUIRE(!post_receive(&b, 8) && !post(&a, make_request(&a, IBV_WR_RDMA_READ, 128)) &&
+            !post(&a, done));
+    while (!ibv_poll_cq(b.cq, 1, &wc))
+        ;
+    b.buffer[100] = 2;
+    finish(&a);
+    finish(&a);
+    REQUIRE(a.buffer[100] == 1);
+}
+
+static atomic_bool is_noted;
+
+static void *expect_note(void *end)
+{
+    finish(end);
+    usleep(10000);
+    REQUIRE(is_noted);
+    return NULL;
+}
+
+/* For softhca explore. It notes a request only once that is posted. */
+CASE(noted_after_posting)
+{
+    pthread_t thread;
+
+    REQUIRE(!pthread_create(&thread, NULL, expect_note, &a));
+    REQUIRE(!post(&a, make_request(&a, IBV_WR_RDMA_WRITE, 8)));
+    is_noted = true;
+    pthread_join(thread, NULL);
+}
+
+/* For softhca explore. The SEND has been waiting for this receive. */
+CASE(receive_noted_after_posting)
+{
+    pthread_t thread;
+
+    REQUIRE(!pthread_create(&thread, NULL, expect_note, &b));
+    REQUIRE(!post(&a, make_request(&a, IBV_WR_SEND, 8)) && !post_receive(&b, 8));
+    is_noted = true;
+    pthread_join(thread, NULL);
+}
+
+/* For softhca explore. The sender's completion says nothing of the receiver's. */
+CASE(expects_the_receive)
+{
+    struct ibv_wc wc;
+
+    REQUIRE(!post_receive(&b, 8) && !post(&a, make_request(&a, IBV_WR_SEND, 8)));
+    finish(&a);
+    REQUIRE(ibv_poll_cq(b.cq, 1, &wc) == 1);
+}
+
+/* For softhca explore. What completes between the poll and the arming raises no event. */
+CASE(arms_after_polling)
+{
+    struct ibv_wc wc;
+
+    REQUIRE(!post(&a, make_request(&a, IBV_WR_SEND, 8)) && !ibv_poll_cq(a.cq, 1, &wc));
+    REQUIRE(!post_receive(&b, 8) && !ibv_req_notify_cq(a.cq, 0));
+    REQUIRE(poll(&(struct pollfd){a.channel->fd, POLLIN, 0}, 1, 1000) == 1);
 }
 
 static void strand_an_entry(void)
@@ -270,6 +354,12 @@ int main(int argc, char **argv)
         C(writers_in_two_processes),
         C(sound_acknowledgements),
         C(sound_threads),
+        C(never_signaled),
+        C(done_before_read),
+        C(noted_after_posting),
+        C(receive_noted_after_posting),
+        C(expects_the_receive),
+        C(arms_after_polling),
         C(sound_turns),
         C(echo_after_reposting),
         C(hangs_on_the_eleventh),

@@ -155,7 +155,8 @@ static bool keeps_completion(struct tracker *tracker, const struct hca_completio
         is_late = note_at(tracker, completion->index)->departures & 1U << DEPART_LATE_COMPLETION;
     }
     if (is_strict())
-        sleepers_note_entry(cq_of(hca_is_receive(completion) ? qp->recv_cq : qp->send_cq), site);
+        sleepers_note_entry(cq_of(hca_is_receive(completion) ? qp->recv_cq : qp->send_cq), site,
+                            hca_is_receive(completion));
     return unlikely(departures_wait()) && delays_keep_completion(tracker, completion, is_late);
 }
 

@@ -252,7 +252,7 @@ void atomics_check(const struct hca_qp *engine, const struct wire_packet *packet
 void atomics_forget(struct range range);
 
 /* sleepers.c */
-void sleepers_note_entry(struct cq *cq, struct site *site);
+void sleepers_note_entry(struct cq *cq, struct site *site, bool is_receive);
 void sleepers_note_arming(struct cq *cq);
 uint64_t sleepers_advance(uint64_t now);
 

@@ -229,6 +229,11 @@ static void take_note(struct tracker *tracker, uint32_t index, struct site *site
     }
     if (!is_strict())
         return;
+    /* A program that never signals has no poll at which we could look. */
+    if (unlikely(is_scrutinised(site)) && index != tracker->heard &&
+        !send_fetches(&slot_at(tracker, tracker->heard)->send) &&
+        hca_qp_state(&tracker->qp->engine.hca) == HCA_RTS)
+        check_seal(tracker, tracker->heard);
     note->seal = buffers_seal(&list, UINT64_MAX);
     overlaps_check(tracker, index);
     if (send_fetches(&slot->send))

@@ -29,10 +29,11 @@ static void look_soon(void)
         tracking_wake_by(next_look = clock_now() + LOOK_INTERVAL);
 }
 
-void sleepers_note_entry(struct cq *cq, struct site *site)
+void sleepers_note_entry(struct cq *cq, struct site *site, bool is_receive)
 {
     if (!cq->count)
         cq->waking.oldest = site;
+    cq->waking.has_had_receive |= is_receive;
     if (cq->ibv.channel)
         look_soon();
 }
@@ -155,7 +156,7 @@ static struct cq *next_cq(uint32_t *cursor, unsigned *port)
     return NULL;
 }
 
-/* A program may poll one CQ of a channel at its leisure, and sleep for another. */
+/* A program may poll its sends at its leisure, and sleep for another CQ of the channel. */
 static bool has_armed_fellow(const struct cq *cq)
 {
     uint32_t cursor = 0;
@@ -172,7 +173,8 @@ static bool is_stranded(struct cq *cq)
 {
     struct channel *channel = channel_of(cq->ibv.channel);
 
-    if (cq->arming ? !cq->waking.was_armed_late : !cq->waking.armed && has_armed_fellow(cq))
+    if (cq->arming ? !cq->waking.was_armed_late
+                   : !cq->waking.armed && !cq->waking.has_had_receive && has_armed_fellow(cq))
         return false;
     lock_acquire(&channel->lock);
 
