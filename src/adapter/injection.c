@@ -32,11 +32,14 @@ static const struct link_peer *destination_of(struct shard_qp *qp, const struct 
 
     if (qp->hca.type != HCA_UD || shard->adapter->config.is_card)
         return qp->flow.peer;
-    if (qp->hca.shared->qpn <= WIRE_GSI_QPN && path->protocol == WIRE_INFINIBAND && !path->member)
-        peer = shm_peer_of_member(&shard->shm, shard->member.number); /* management_send() asks */
-    else if (qp->hca.shared->qpn == WIRE_GSI_QPN)
+
+    /* Of a datagram to the subnet's agents, management_send() asks about the partitions. */
+    bool is_for_agent =
+        qp->hca.shared->qpn <= WIRE_GSI_QPN && path->protocol == WIRE_INFINIBAND && !path->member;
+
+    if (!is_for_agent && qp->hca.shared->qpn == WIRE_GSI_QPN)
         peer = shm_peer_of_member(&shard->shm, path->member - 1);
-    else if (wire_path_is_to_group(path))
+    else if (is_for_agent || wire_path_is_to_group(path))
         peer = shm_peer_of_member(&shard->shm, shard->member.number);
     else if (route_card_on(shard, path) >= 0)
         peer = shm_peer_of_member(&shard->shm, route_card_on(shard, path));

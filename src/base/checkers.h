@@ -12,7 +12,7 @@ CHECKER void __tsan_release(void *mark);
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 /* For our own reading and writing of memory that we have forbidden to the program. */
-#define UNCHECKED __attribute__((no_sanitize_address, no_sanitize_undefined))
+#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
 
 /* The numbers of Valgrind's client requests, which its headers promise to keep. */
 enum valgrind_request {

@@ -16,6 +16,7 @@
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 enum { MAX_THREADS = 16, MAX_HITS = 16, SIGNAL_FROM_PERF = 6 };
@@ -209,6 +210,14 @@ static bool watch_thread(pid_t thread)
     return true;
 }
 
+/* Before Linux 5.19, a hit ends a thread that has blocked SIGTRAP. */
+__attribute__((unused)) static bool kills_if_blocked(void)
+{
+    struct utsname system;
+
+    return uname(&system) || strverscmp(system.release, "5.19") < 0;
+}
+
 static void start(void)
 {
     int error = ENOTSUP;
@@ -217,7 +226,7 @@ static void start(void)
 #ifdef __x86_64__
     descriptors_lock();
 
-    DIR *tasks = is_on_valgrind() ? NULL : opendir("/proc/self/task");
+    DIR *tasks = is_on_valgrind() || kills_if_blocked() ? NULL : opendir("/proc/self/task");
 
     for (const struct dirent *task; tasks && thread_count < MAX_THREADS && (task = readdir(tasks));)
         if (*task->d_name != '.' && !is_our_thread(task->d_name) &&

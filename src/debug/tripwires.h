@@ -2,7 +2,7 @@
  * The processor's four debug registers, as a way to catch the program in the act of touching a
  * word. A hit raises SIGTRAP on the thread that made it, and our handler takes its stack.
  *
- * That needs x86-64, Linux 5.13, the right to call perf_event_open(), and a program that leaves
+ * That needs x86-64, Linux 5.19, the right to call perf_event_open(), and a program that leaves
  * SIGTRAP alone. Otherwise arming does nothing. Callers hold the shard's lock.
  */
 #pragma once

@@ -210,9 +210,10 @@ static int read_gid(struct ibv_context *context, uint32_t port, uint32_t index,
 EXPORT int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
     struct ibv_gid_entry entry;
+    int error = read_gid(context, port, index, &entry);
 
-    if (read_gid(context, port, index, &entry) == -EINVAL)
-        return fail_minus_one(EINVAL);
+    if (error && error != -ENODATA)
+        return fail_minus_one(-error);
     *gid = entry.gid;
     return 0;
 }
@@ -221,9 +222,10 @@ EXPORT int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, u
 EXPORT int ibv_query_gid_type(struct ibv_context *context, uint8_t port, unsigned index, int *type)
 {
     struct ibv_gid_entry entry;
+    int error = read_gid(context, port, index, &entry);
 
-    if (read_gid(context, port, index, &entry) == -EINVAL)
-        return fail_minus_one(EINVAL);
+    if (error && error != -ENODATA)
+        return fail_minus_one(-error);
     *type = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
     return 0;
 }
@@ -251,6 +253,8 @@ EXPORT ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_
 
     if (flags || entry_size < sizeof(found))
         return -fail_with(EINVAL);
+    if (context_check(context))
+        return -fail_with(EIO);
     for (unsigned index = 0; index < DEVICE_GIDS; index++) {
         if (read_gid(context, DEVICE_PORT, index, &found))
             continue;

@@ -45,7 +45,7 @@ static uint8_t copy_private_data(const struct cm_notice *notice, uint8_t *to)
 static void describe_datagram_notice(const struct cm_notice *notice, struct rdma_ucm_ud_param *ud)
 {
     ud->private_data_len = copy_private_data(notice, ud->private_data);
-    if (notice->type == CM_GROUP_JOINED) {
+    if (notice->group && notice->type == CM_GROUP_JOINED) {
         describe_path(&notice->group->path, &ud->ah_attr);
         ud->qp_num = WIRE_MULTICAST_QPN;
         ud->qkey = CM_QKEY;
