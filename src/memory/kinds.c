@@ -2,6 +2,7 @@
 
 #include "base/checkers.h"
 #include "memory/guarded.h"
+#include "memory/indirect.h"
 #include "memory/pins.h"
 
 static void *locate(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
@@ -46,4 +47,5 @@ const struct hca_memory memory_kinds[HCA_MEMORY_KINDS] = {
     [MEMORY_MOVED] = {locate, NULL, NULL},
     [MEMORY_MOVED_GUARDED] = {locate, copy, guarded_is_writable},
     [MEMORY_WATCHED] = {NULL, copy_unseen, is_always_writable},
+    [MEMORY_INDIRECT] = {indirect_locate, NULL, NULL},
 };

@@ -13,6 +13,7 @@ enum memory_kind {
     MEMORY_MOVED,         /* some of its pages have left their address: see pins.h */
     MEMORY_MOVED_GUARDED, /* and some may be unmapped or protected */
     MEMORY_WATCHED,       /* plain memory under --strict, which only our own code touches */
+    MEMORY_INDIRECT,      /* pieces of other regions: see indirect.h */
 };
 
 extern const struct hca_memory memory_kinds[HCA_MEMORY_KINDS];

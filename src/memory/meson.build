@@ -6,6 +6,7 @@ memory = static_library(
     'disk_mappings.c',
     'guarded.c',
     'heap.c',
+    'indirect.c',
     'kinds.c',
     'mappings.c',
     'page_file.c',

@@ -175,5 +175,6 @@ struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_
 #define X(type, reader, field) cq->ex.reader = reader;
     READERS(X)
 #undef X
+    mlx5_install_cq_ops(&cq->ex);
     return &cq->ex;
 }

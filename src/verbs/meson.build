@@ -28,6 +28,7 @@ verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'mlx5/dc/service.c',
   'mlx5/dc/target.c',
   'mlx5/face.c',
+  'mlx5/keys.c',
   'mlx5/portable.c',
   'mlx5/qp.c',
   'mlx5/receives.c',

@@ -17,6 +17,7 @@ const struct adapter_face *mlx5_face(const struct adapter_face *plain);
 
 /* portable.c. These do nothing without --mlx5. */
 void mlx5_install_ops(struct verbs_context *verbs);
+void mlx5_install_cq_ops(struct ibv_cq_ex *ex);
 void mlx5_install_batch_ops(struct ibv_qp_ex *ex);
 
 /* sends.c: how many slots a send queue needs, so that each block of its ring can have one. */

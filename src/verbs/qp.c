@@ -133,6 +133,16 @@ struct ibv_qp_cap qp_capacities(const struct qp *qp)
     };
 }
 
+void qp_extend(struct qp *qp)
+{
+    if (!qp->ibv.send_cq)
+        return;
+    qp->is_extended = true;
+    send_batch_install_ops(&qp->ex);
+    mlx5_install_batch_ops(&qp->ex);
+    strict_install_batch_ops(&qp->ex);
+}
+
 static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_attr_ex *given)
 {
     struct shard *shard = verb_shard();
@@ -152,12 +162,8 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
         free_handle(qp);
         return fail_null(-error);
     }
-    qp->is_extended = init.send_cq && (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
-    if (qp->is_extended) {
-        send_batch_install_ops(&qp->ex);
-        mlx5_install_batch_ops(&qp->ex);
-        strict_install_batch_ops(&qp->ex);
-    }
+    if (init.comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
+        qp_extend(qp);
     given->cap = qp_capacities(qp);
     log_call("ibv_create_qp: QP %#x: created as %s", qp->ibv.qp_num, hca_qp_type_name(type));
     return strict_made("QP", &qp->ibv);

@@ -66,6 +66,9 @@ struct shard_qp *qp_engine(struct qp *qp);
 /* With the lock: empties its queues and CQs, just before a reset or its destruction. */
 void qp_empty(struct qp *qp);
 
+/* Gives a new QP the ibv_wr_* calls, if it has a send queue. */
+void qp_extend(struct qp *qp);
+
 struct ibv_qp_cap qp_capacities(const struct qp *qp);
 
 /* Checks a request for a QP, and copies it with zeroes for what its comp_mask leaves out. */

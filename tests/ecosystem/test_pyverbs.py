@@ -69,7 +69,7 @@ def test_suite_passes(make_fabric, mode, tmp_path):
 
 # It wants creation to fail, for lack of the huge pages that libmlx5's variables ask for.
 MLX5_FAILURES = {"test_obj_on_huge"}
-MLX5_PASSES_WANTED = 10
+MLX5_PASSES_WANTED = 16
 
 
 @pytest.mark.slow
@@ -82,5 +82,8 @@ def test_mlx5_files(fabric, tmp_path):
     report = fabric.run("/usr/bin/python3", "tests/run_tests.py", "--dev", "mlx5_0", "-v", *modules,
                         options=["--mlx5"], check=False).stderr
 
-    assert set(re.findall(r"^(?:FAIL|ERROR): (\w+)", report, re.MULTILINE)) <= MLX5_FAILURES, report
-    assert len(re.findall(r" \.\.\. ok$", report, re.MULTILINE)) >= MLX5_PASSES_WANTED, report
+    total = int(re.search(r"^Ran (\d+) tests", report, re.MULTILINE)[1])
+    skips = int(re.search(r"skipped=(\d+)", report)[1])
+    failures = set(re.findall(r"^(?:FAIL|ERROR): (\w+)", report, re.MULTILINE))
+    assert failures <= MLX5_FAILURES, report
+    assert total - skips - len(failures) >= MLX5_PASSES_WANTED, report

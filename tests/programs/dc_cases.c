@@ -188,9 +188,40 @@ static void flush(void)
     close_all();
 }
 
+/* A SEND that breaks off has taken the target's only receive, which must come back. */
+static void broken_message(void)
+{
+    open_all();
+    expose(&initiator);
+    memset(initiator.end.buffer, 1, BUFFER_SIZE);
+    REQUIRE(!post_receive(&targets[0].end, BUFFER_SIZE));
+
+    struct entry entry = entry_for(&targets[0], MLX5_OPCODE_SEND, SIGNALED);
+
+    /* Only the transfer itself finds the hole in an on-demand region. */
+    REQUIRE(!ibv_dereg_mr(initiator.end.mr));
+    register_buffer(&initiator.end, initiator.end.pd, IBV_ACCESS_ON_DEMAND);
+    REQUIRE(!mprotect(initiator.end.buffer + BUFFER_SIZE / 2, BUFFER_SIZE / 2, PROT_NONE));
+    add_pointer(&entry, &initiator, 0, BUFFER_SIZE);
+    REQUIRE(syndrome_of(spin(&initiator, MLX5_CQE_REQ_ERR, ring(&initiator, &entry))) ==
+            MLX5_CQE_SYNDROME_LOCAL_PROT_ERR);
+    REQUIRE(!move_to(&initiator.end, IBV_QPS_RESET, 0));
+    initiator.blocks = 0;
+    start_initiator();
+    entry = entry_for(&targets[0], MLX5_OPCODE_SEND, SIGNALED);
+    add_inline(&entry, "whole", 6);
+    spin(&initiator, MLX5_CQE_REQ, ring(&initiator, &entry));
+
+    struct ibv_wc wc = await_completion(&targets[0].end);
+
+    REQUIRE(!wc.status && wc.byte_len == 6 && targets[0].end.buffer[100] == 1);
+    close_all();
+}
+
 int main(int argc, char **argv)
 {
-    static const struct named_case cases[] = {CASE(by_hand), CASE(failures), CASE(flush), {0}};
+    static const struct named_case cases[] = {
+        CASE(by_hand), CASE(failures), CASE(flush), CASE(broken_message), {0}};
 
     run_named_case(argc, argv, cases);
     return 0;

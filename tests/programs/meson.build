@@ -1,17 +1,13 @@
-libmlx5 = dependency('libmlx5')
-
 # Programs that the pytest suites run: each NAME.c, and the stock libraries that it links to.
 test_programs = {
   'life_cases': [ibverbs],
   'limits': [ibverbs],
   'mistakes': [ibverbs],
-  'mlx5_cases': [ibverbs, libmlx5],
   'puppet': [ibverbs],
   'call_verbs': [ibverbs],
   'card_peer': [ibverbs],
   'close_everything': [ibverbs],
   'crash_rounds': [ibverbs],
-  'dc_cases': [ibverbs, libmlx5],
   'delegation_cases': [ibverbs, cc.find_library('rt')],
   'device_cases': [ibverbs],
   'fork_client': [ibverbs],
@@ -36,6 +32,11 @@ test_programs = {
 # These reach into glibc's allocator.
 if cc.has_function('__libc_malloc')
   test_programs += {'shortage': [ibverbs, rdmacm]}
+endif
+
+libmlx5 = dependency('libmlx5', required: get_option('test_libraries'))
+if libmlx5.found()
+  test_programs += {'dc_cases': [ibverbs, libmlx5], 'mlx5_cases': [ibverbs, libmlx5]}
 endif
 
 foreach name, libraries : test_programs

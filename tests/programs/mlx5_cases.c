@@ -68,7 +68,7 @@ static void refusals(void)
 
     struct ibv_context *context = a.end.context;
     struct mlx5dv_context_attr devx = {.flags = MLX5DV_CONTEXT_FLAGS_DEVX};
-    struct mlx5dv_mkey_init_attr key = {a.end.pd, MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT, 4};
+    struct mlx5dv_mkey_init_attr key = {a.end.pd, MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT, 1000};
     struct mlx5dv_cq_init_attr compressed = {.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE};
     uint8_t command[16] = {0};
 
@@ -289,6 +289,85 @@ static void created_by_mlx5dv(void)
     ibv_end_poll(cq);
 }
 
+/* Gives the end an extended QP in INIT, which can change keys. */
+static struct ibv_qp_ex *open_for_keys(struct end *end)
+{
+    open_end(end, IBV_QPT_RC, false);
+
+    struct ibv_qp_init_attr_ex request = {.send_cq = end->cq,
+                                          .recv_cq = end->cq,
+                                          .cap = {4, 4, 1, 1, 0},
+                                          .qp_type = IBV_QPT_RC,
+                                          .comp_mask = IBV_QP_INIT_ATTR_PD,
+                                          .pd = end->pd};
+    struct mlx5dv_qp_init_attr keys = {.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS,
+                                       .send_ops_flags = MLX5DV_QP_EX_WITH_MR_INTERLEAVED |
+                                                         MLX5DV_QP_EX_WITH_MR_LIST};
+
+    REQUIRE(!ibv_destroy_qp(end->qp) &&
+            (end->qp = mlx5dv_create_qp(end->context, &request, &keys)));
+    end->card.qpn = end->qp->qp_num;
+    REQUIRE(!move_to(end, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    return ibv_qp_to_qp_ex(end->qp);
+}
+
+/* The key covers the first 3000 bytes of every 4000 in `region`. Returns 0 or an errno. */
+static int interleave(struct ibv_qp_ex *ex, struct mlx5dv_mkey *key, struct ibv_mr *region,
+                      uint32_t rounds)
+{
+    struct mlx5dv_mr_interleaved parts[] = {
+        {(uintptr_t)region->addr, 1000, 3000, region->lkey},
+        {(uintptr_t)region->addr + 1000, 2000, 2000, region->lkey}};
+
+    ibv_wr_start(ex);
+    ex->wr_flags = IBV_SEND_SIGNALED | IBV_SEND_INLINE;
+    mlx5dv_wr_mr_interleaved(mlx5dv_qp_ex_from_ibv_qp_ex(ex), key, ALL_RIGHTS, rounds, 2, parts);
+    return ibv_wr_complete(ex);
+}
+
+static void indirect_keys(void)
+{
+    enum { LENGTH = 16 * 3000 };
+
+    struct ibv_qp_ex *ex = open_for_keys(&b.end);
+    struct mlx5dv_mkey *key = mlx5dv_create_mkey(
+        &(struct mlx5dv_mkey_init_attr){b.end.pd, MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT, 2});
+    struct ibv_mr *region = ibv_reg_mr(b.end.pd, b.end.buffer, BUFFER_SIZE, IBV_ACCESS_LOCAL_WRITE);
+
+    open_end(&a.end, IBV_QPT_RC, false);
+    REQUIRE(key && region && !join(&a.end, b.end.card) && !join(&b.end, a.end.card));
+    REQUIRE(interleave(ex, key, region, 1000) == EOPNOTSUPP && !interleave(ex, key, region, 16));
+
+    struct ibv_wc wc = await_completion(&b.end);
+
+    REQUIRE(!wc.status && wc.opcode == (enum ibv_wc_opcode)MLX5DV_WC_UMR);
+
+    /* A WRITE scatters through the key, and a SEND gathers the same bytes again. */
+    for (size_t i = 0; i < LENGTH; i++)
+        a.end.buffer[i] = 1 + i % 251;
+    a.end.peer = (struct card){.rkey = key->rkey};
+    REQUIRE(!post(&a.end, make_request(&a.end, IBV_WR_RDMA_WRITE, LENGTH)));
+    REQUIRE(!await_completion(&a.end).status);
+    for (size_t i = 0; i < 64000; i++)
+        REQUIRE(b.end.buffer[i] ==
+                (i % 4000 < 3000 ? a.end.buffer[i / 4000 * 3000 + i % 4000] : 0));
+    memset(a.end.buffer, 0, LENGTH);
+
+    struct request send = make_request(&b.end, IBV_WR_SEND, LENGTH);
+
+    send.sge = (struct ibv_sge){0, LENGTH, key->lkey};
+    REQUIRE(!post_receive(&a.end, LENGTH) && !post(&b.end, send));
+    REQUIRE(!await_completion(&a.end).status && !await_completion(&b.end).status);
+    for (size_t i = 0; i < LENGTH; i++)
+        REQUIRE(a.end.buffer[i] == 1 + i % 251);
+
+    /* The key gives nothing that its region no longer does. */
+    REQUIRE(!ibv_dereg_mr(region) && !post(&a.end, make_request(&a.end, IBV_WR_RDMA_READ, 8)));
+    REQUIRE(await_completion(&a.end).status);
+    REQUIRE(!mlx5dv_destroy_mkey(key));
+    close_pair();
+}
+
 static void arm(uint32_t command)
 {
     uint64_t doorbell = (uint64_t)(command | b.consumed) << 32 | b.cq.cqn;
@@ -485,6 +564,7 @@ int main(int argc, char **argv)
         CASE(shared_receives),
         CASE(portable_verbs),
         CASE(created_by_mlx5dv),
+        CASE(indirect_keys),
         CASE(events),
         CASE(flush_and_reset),
         CASE(overrun),

@@ -62,6 +62,11 @@ def test_failures_have_the_syndromes_of_a_card(fabric):
     assert run(fabric, "wrong_key", "--fault", "error=loc_prot_err").stdout == "0x4\n"
 
 
+@pytest.mark.parametrize("options", [[], ["--link", "ring"], ["--zero-copy"]])
+def test_indirect_keys(fabric, options):
+    assert "READ with wr_id 0x7 failed" in run(fabric, "indirect_keys", *options).stderr
+
+
 def test_an_overrun_is_explained(fabric):
     assert "that you have read to its dbrec" in run(fabric, "overrun").stderr
 
@@ -100,6 +105,11 @@ def test_an_idle_program_uses_little_cpu(fabric):
 ])
 def test_dynamic_connections(fabric, case, options):
     assert fabric.run("dc_cases", case, options=["--mlx5", *options]).stderr == ""
+
+
+def test_a_target_keeps_the_receive_of_a_broken_message(fabric):
+    lines = fabric.run("dc_cases", "broken_message", options=["--mlx5"]).stderr.splitlines()
+    assert len(lines) == 1 and "local protection error" in lines[0]
 
 
 def test_an_initiator_explains_its_failures(fabric):

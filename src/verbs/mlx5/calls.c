@@ -11,6 +11,8 @@
 enum {
     KNOWN_OBJECTS = MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ | MLX5DV_OBJ_SRQ | MLX5DV_OBJ_DM | MLX5DV_OBJ_AH |
                     MLX5DV_OBJ_PD,
+    /* Older headers lack the last, MLX5DV_QP_EX_WITH_MKEY_CONFIGURE. */
+    KEY_OPERATIONS = MLX5DV_QP_EX_WITH_MR_INTERLEAVED | MLX5DV_QP_EX_WITH_MR_LIST | 1 << 2,
     /* A card is free to use the buffer and not the completion for a message, and we always do. */
     KNOWN_QP_FLAGS =
         MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE | MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE,
@@ -126,7 +128,7 @@ EXPORT struct ibv_cq_ex *mlx5dv_create_cq(struct ibv_context *context,
     return ex;
 }
 
-static int check_qp_request(const struct mlx5dv_qp_init_attr *attr)
+static int check_qp_request(enum ibv_qp_type type, const struct mlx5dv_qp_init_attr *attr)
 {
     uint64_t mask = attr ? attr->comp_mask : 0;
     uint32_t flags = mask & MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS ? attr->create_flags : 0;
@@ -134,8 +136,9 @@ static int check_qp_request(const struct mlx5dv_qp_init_attr *attr)
     if (mask & ~(uint64_t)(MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS | MLX5DV_QP_INIT_ATTR_MASK_DC |
                            MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS))
         return refuse(EOPNOTSUPP, "a DCI has no streams");
-    if ((mask & MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS) && attr->send_ops_flags)
-        return refuse(EOPNOTSUPP, "the only mlx5dv_wr_* call sets a DC address");
+    if ((mask & MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS) &&
+        (attr->send_ops_flags & ~(uint64_t)(type == IBV_QPT_RC ? KEY_OPERATIONS : 0)))
+        return refuse(EOPNOTSUPP, "the mlx5dv_wr_* operations are those of indirect keys, on RC");
     if (flags & ~KNOWN_QP_FLAGS)
         return refuse(EOPNOTSUPP, "an mlx5 QP has no create_flags %#x", flags & ~KNOWN_QP_FLAGS);
     if (flags == KNOWN_QP_FLAGS)
@@ -147,11 +150,17 @@ EXPORT struct ibv_qp *mlx5dv_create_qp(struct ibv_context *context,
                                        struct ibv_qp_init_attr_ex *init,
                                        struct mlx5dv_qp_init_attr *attr)
 {
-    int error = require_mlx5() ?: check_qp_request(attr);
+    int error = require_mlx5() ?: check_qp_request(init->qp_type, attr);
 
     if (error)
         return fail_null(-error);
     if (attr && (attr->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_DC))
         return dc_create(context, init, &attr->dc_init_attr);
-    return context_of(context)->verbs.create_qp_ex(context, init);
+
+    /* Operations of mlx5's alone make a QP extended too. */
+    struct ibv_qp *qp = context_of(context)->verbs.create_qp_ex(context, init);
+
+    if (qp && attr && (attr->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS))
+        qp_extend(qp_of(qp));
+    return qp;
 }

@@ -1,5 +1,5 @@
 /* What the engine asks of exposed queues: receives, completions, and entries that send nothing. */
-#include "verbs/mlx5/inside.h"
+#include "verbs/mlx5/keys.h"
 
 static const struct adapter_face *plain;
 static struct adapter_face face;
@@ -43,6 +43,14 @@ static struct destination destination_of(struct hca_qp *engine,
     return (struct destination){cq_of(qp->ibv.recv_cq), qp->ibv.srq ? srq_of(qp->ibv.srq) : NULL};
 }
 
+static void add_to_cq(struct hca_qp *engine, const struct hca_completion *completion, struct cq *cq)
+{
+    plain->hca.complete(engine, completion);
+    if (completion->operation == HCA_FACE_OPERATION && cq && !cq->has_overrun &&
+        key_change_of(&send_slot_at(&owner_of(engine)->sends, completion->index)->send))
+        cq_entry_at(cq, cq->count - 1)->wc.opcode = KEY_CHANGE_IN_CQ;
+}
+
 static void complete(struct hca_qp *engine, const struct hca_completion *completion)
 {
     struct qp *qp = owner_of(engine);
@@ -52,7 +60,7 @@ static void complete(struct hca_qp *engine, const struct hca_completion *complet
     if (qp && hca_is_receive(completion))
         origin.counter = qp->receives_completed++;
     if (!to.cq || !to.cq->exposed) {
-        plain->hca.complete(engine, completion);
+        add_to_cq(engine, completion, to.cq);
         if (qp && qp->exposed)
             watcher_expect_doorbell(qp->shard);
         return;
@@ -62,7 +70,7 @@ static void complete(struct hca_qp *engine, const struct hca_completion *complet
     enum hca_arming arming = to.cq->arming;
 
     to.cq->arming = HCA_UNARMED;
-    plain->hca.complete(engine, completion);
+    add_to_cq(engine, completion, to.cq);
     to.cq->arming = arming;
     if (!to.cq->count)
         return;
@@ -75,7 +83,10 @@ static void complete(struct hca_qp *engine, const struct hca_completion *complet
 
 static enum hca_status execute(struct hca_qp *engine, uint32_t index)
 {
-    return sends_execute(owner_of(engine), index);
+    struct qp *qp = owner_of(engine);
+    const struct key_change *change = key_change_of(&send_slot_at(&qp->sends, index)->send);
+
+    return change ? key_change_execute(qp, change) : sends_execute(qp, index);
 }
 
 static void build_face(void)

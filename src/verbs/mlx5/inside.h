@@ -79,6 +79,9 @@ int qp_expose(struct qp *qp, struct mlx5dv_qp *out);
 int srq_expose(struct srq *srq, struct mlx5dv_srq *out);
 int cq_expose(struct cq *cq, struct mlx5dv_cq *out);
 
+/* batch.c: for a QP that is being destroyed. */
+void batch_free_calls(struct qp *qp);
+
 /* The rest need the lock. */
 
 /* sends.c */

@@ -1,5 +1,5 @@
 /* Portable verbs on exposed queues: they keep their order with the rings, and keep the records. */
-#include "verbs/mlx5/inside.h"
+#include "verbs/mlx5/keys.h"
 
 /* Any thread that opens a device or makes a QP may set these, always to the same values. */
 static struct {
@@ -92,7 +92,7 @@ static const struct cq_entry *begin_poll(struct cq *cq)
     return entry ?: cq_consume(cq->exposed);
 }
 
-static int poll_cq(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
+static int poll_ring(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
 {
     struct cq *cq = cq_of(ibv_cq);
     int taken = 0;
@@ -106,6 +106,26 @@ static int poll_cq(struct ibv_cq *ibv_cq, int wanted, struct ibv_wc *wcs)
         wcs[taken++] = entry->wc;
     shard_leave_poll(cq->shard, taken);
     return taken;
+}
+
+static int poll_cq(struct ibv_cq *cq, int wanted, struct ibv_wc *wcs)
+{
+    int count = poll_ring(cq, wanted, wcs);
+
+    for (int i = 0; i < count; i++)
+        wcs[i].opcode = opcode_for_program(wcs[i].opcode);
+    return count;
+}
+
+static enum ibv_wc_opcode read_opcode(struct ibv_cq_ex *ex)
+{
+    return opcode_for_program(container_of(ex, struct cq, ex)->current.wc.opcode);
+}
+
+void mlx5_install_cq_ops(struct ibv_cq_ex *ex)
+{
+    if (is_mlx5())
+        ex->read_opcode = read_opcode;
 }
 
 static int next_poll(struct ibv_cq_ex *ex)

@@ -155,5 +155,5 @@ void mlx5_free_qp(struct qp *qp)
     if (qp->exposed)
         free_exposed(qp->exposed);
     dc_free(qp->dc);
-    free(qp->mlx5_batch);
+    batch_free_calls(qp);
 }

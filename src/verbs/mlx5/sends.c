@@ -1,6 +1,7 @@
 /* From the entries of a send ring to requests in the send queue. */
 #include "verbs/mlx5/dc/dc.h"
 
+#include "verbs/mlx5/keys.h"
 #include "verbs/send_slot.h"
 
 _Static_assert(MLX5_MAX_PIECES <= HCA_MAX_SGES, "each piece becomes an SGE");
@@ -40,7 +41,7 @@ static struct send_origin *origin_at(const struct exposed_qp *exposed, uint32_t 
 /* libmlx5 changes keys with an entry of this opcode. */
 static uint8_t opcode_of(const struct hca_send *send)
 {
-    for (size_t i = 0; i < ARRAY_SIZE(kinds); i++)
+    for (size_t i = 0; i < ARRAY_SIZE(kinds) && !key_change_of(send); i++)
         if (kinds[i].operation == send->operation &&
             kinds[i].flags == (send->flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE)))
             return kinds[i].opcode;

@@ -6,7 +6,8 @@
 
 #include <stdlib.h>
 
-#define SHORTEST_GAP (10 * MICROSECOND)
+/* A thread that wakes more often uses up its share of a CPU, and then waits behind a spinner. */
+#define SHORTEST_GAP (30 * MICROSECOND)
 #define LONGEST_GAP  (16 * MILLISECOND)
 
 /* A doorbell waits for at most this part of the silence before it. */

@@ -211,11 +211,8 @@ struct ibv_qp *dc_create(struct ibv_context *context, struct ibv_qp_init_attr_ex
         ibv_destroy_qp(made);
         return fail_null(-error);
     }
-    if (!qp->dc->is_target && (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
-        qp->is_extended = true;
-        send_batch_install_ops(&qp->ex);
-        mlx5_install_batch_ops(&qp->ex);
-    }
+    if (!qp->dc->is_target && (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+        qp_extend(qp);
     log_call("mlx5dv_create_qp: QP %#x: is a %s", made->qp_num, qp->dc->is_target ? "DCT" : "DCI");
     init->cap = ud.cap;
     return made;
