@@ -1,6 +1,7 @@
 cli_sources = files(
   'counters.c',
   'explore/main.c',
+  'explore/report.c',
   'explore/search.c',
   'explore/shrink.c',
   'explore/trial.c',

@@ -160,8 +160,11 @@ int main(void)
 
     line = ends[!child];
     close(ends[!!child]);
-    if (!child && getenv("PEER_NODE"))
-        setenv("SOFTHCA_NODE", getenv("PEER_NODE"), 1);
+
+    const char *peer_node = getenv("PEER_NODE");
+
+    if (!child && peer_node)
+        setenv("SOFTHCA_NODE", peer_node, 1);
     meet();
     if (child) {
         setlinebuf(stdout);

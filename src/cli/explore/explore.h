@@ -6,7 +6,8 @@
  *   trial.c   one run: its files, its time limit, and the end of what it leaves behind
  *   search.c  which schedules to try
  *   shrink.c  from a failing schedule to a small one that fails reliably
- *   main.c    options, progress and the report
+ *   report.c  progress, and the result in words or as JSON
+ *   main.c    options, and the replay file
  */
 #pragma once
 
@@ -60,3 +61,7 @@ bool search_finds_failure(struct exploration *exploration);
 void shrink(struct exploration *exploration);
 
 void show_progress(const struct exploration *exploration);
+
+/* `replay` is the file that has the failing schedule, or NULL. */
+void report(const struct exploration *exploration, bool has_failed, const char *replay,
+            bool is_json);
