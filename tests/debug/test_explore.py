@@ -43,7 +43,8 @@ def test_a_hang_is_shrunk_to_its_one_departure(fabric):
 
 
 @pytest.mark.parametrize("case, departure", [
-    ("done_before_read", "late-read {} qp0 0"), ("noted_after_posting", "pause-after-send {} qp0 0"),
+    ("done_before_read", "late-read {} qp0 0"),
+    ("noted_after_posting", "pause-after-send {} qp0 0"),
     ("receive_noted_after_posting", "pause-after-receive {} qp1 0"),
     ("expects_the_receive", "late-receive-completion {} qp1 0"),
     ("arms_after_polling", "pause-before-arming {} cq1 0"),
