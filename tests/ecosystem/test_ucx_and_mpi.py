@@ -150,7 +150,7 @@ class TestCondaForge:
         fabric.pair([conda_forge / f"bin/ibv_{kind}_pingpong", "-g", "0", "-p", "{port}"])
         assert fabric.counters()["received_messages"] >= 2000
 
-    @pytest.mark.parametrize("transport", TRANSPORTS)
+    @pytest.mark.parametrize("transport", TRANSPORTS + MLX5_TRANSPORTS)
     def test_ucx_perftest(self, fabric, conda_forge, transport):
         perftest(fabric, "-t", "tag_bw", "-s", 1 << 20, "-n", 50,
                  program=conda_forge / "bin/ucx_perftest", env=choose(transport))

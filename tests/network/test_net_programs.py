@@ -38,6 +38,13 @@ def test_perftest(cluster, program):
     assert cluster.a.received_from_network() > 0
 
 
+def test_perftest_on_dynamic_connections(cluster):
+    cluster.pair("env", "SOFTHCA_MLX5=1", "ib_send_bw", "-c", "DC", "-F", "-n", 200,
+                 "-x", cluster.a.gid_index(cluster.a.ipv4))
+    assert cluster.b.counters()["sent_messages"] >= 200
+    assert cluster.a.received_from_network() > 0
+
+
 def test_perftest_through_the_connection_manager(cluster):
     server = cluster.a.start_listener("ib_write_bw", "-R", "-F", "-n", 200)
     cluster.b.run("ib_write_bw", "-R", "-F", "-n", 200, cluster.a.ipv4)

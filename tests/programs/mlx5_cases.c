@@ -524,6 +524,50 @@ static void malformed(void)
     }
 }
 
+static void reconnect(struct direct *direct, const struct direct *peer)
+{
+    REQUIRE(!move_to(&direct->end, IBV_QPS_RESET, 0));
+    REQUIRE(!move_to(&direct->end, IBV_QPS_INIT,
+                     IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+    REQUIRE(!join(&direct->end, peer->end.card));
+    direct->blocks = direct->receives = 0;
+}
+
+/* WRITEs with one bit wrong each complete, and never reach the half that is not registered. */
+static void flipped_bits(void)
+{
+    unsigned failures = 0, rounds = 0;
+
+    expose_pair(IBV_QPT_RC, false);
+    REQUIRE(!ibv_dereg_mr(b.end.mr));
+    REQUIRE((b.end.mr = ibv_reg_mr(b.end.pd, b.end.buffer, BUFFER_SIZE / 2, ALL_RIGHTS)));
+    b.end.card.rkey = a.end.peer.rkey = b.end.mr->rkey;
+    for (unsigned bit = 0; bit < 8 * 80; bit++, rounds++) {
+        struct entry entry = begin_entry(&a, MLX5_OPCODE_RDMA_WRITE, 0);
+
+        add_remote(&entry, &a, 0);
+        add_inline(&entry, "twenty bytes of data", 20);
+        add_pointer(&entry, &a, 1, 100);
+        set_units(&entry, entry.size / 16);
+        entry.bytes[bit / 8] ^= 1 << bit % 8;
+        ring_receive(&b, 0, 1000);
+        ring_as_it_is(&a, &entry);
+        entry = begin_entry(&a, MLX5_OPCODE_NOP, SIGNALED);
+        ring(&a, &entry);
+        while (!peek(&a))
+            sched_yield();
+        failures += mlx5dv_get_cqe_opcode(peek(&a)) != MLX5_CQE_REQ;
+        reconnect(&a, &b);
+        reconnect(&b, &a);
+        for (struct direct *side = &a; side; side = side == &a ? &b : NULL)
+            while (peek(side))
+                *side->cq.dbrec = htobe32(++side->consumed);
+    }
+    for (size_t i = BUFFER_SIZE / 2; i < BUFFER_SIZE; i++)
+        REQUIRE(!b.end.buffer[i]);
+    REQUIRE(failures > rounds / 4 && failures < rounds);
+}
+
 /* Prints the syndrome of a WRITE whose key is wrong, unless a fault strikes first. */
 static void wrong_key(void)
 {
@@ -569,6 +613,7 @@ int main(int argc, char **argv)
         CASE(flush_and_reset),
         CASE(overrun),
         CASE(malformed),
+        CASE(flipped_bits),
         CASE(wrong_key),
         CASE(idle),
         {0},

@@ -93,6 +93,10 @@ def test_a_malformed_entry_is_explained_by_its_field(fabric):
         assert "the send entry at block 0 failed" in line and explanation in line
 
 
+def test_each_bit_of_an_entry_in_turn_is_wrong(fabric):
+    assert "ctrl.opmod" in run(fabric, "flipped_bits").stderr
+
+
 def test_an_idle_program_uses_little_cpu(fabric):
     assert float(run(fabric, "idle").stdout) < 0.01
 
@@ -101,6 +105,7 @@ def test_an_idle_program_uses_little_cpu(fabric):
     ("by_hand", []),
     ("by_hand", ["--link-layer", "infiniband"]),
     ("by_hand", ["--fault", "drop,nth=1", "--fault", "duplicate,every=3"]),
+    ("by_hand", ["--link", "ring"]),
     ("flush", []),
 ])
 def test_dynamic_connections(fabric, case, options):
