@@ -91,28 +91,43 @@ static const struct base {
     uint64_t iova;
 } bases[] = {{"high", 0xabcd000000000000}, {"zero", 0}};
 
+/*
+ * Linux 6.1's mlx4 picks a region's page size, of up to 2 GiB, by its address and not by its iova.
+ * Unless the two agree within such a page, the card is led to memory outside the region.
+ */
+static uint8_t *map_aligned(size_t size)
+{
+    const size_t alignment = 1UL << 31;
+    uint8_t *space = mmap(NULL, alignment + size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    need(space != MAP_FAILED, "2 GiB of address space");
+    space += -(uintptr_t)space % alignment;
+    MUST_SYS(mprotect(space, size, PROT_READ | PROT_WRITE));
+    return space;
+}
+
 CHECK(iova, PAIR, "With ibv_reg_mr_iova, both keys address the region from the base given.", REG,
       ROWS(bases))
 {
     uint64_t iova = ((const struct base *)self.row)->iova;
     struct end *end = CONNECT();
-    struct ibv_mr *mr =
-        OPTIONAL(ibv_reg_mr_iova(dev.pd, end->buffer, end->size, iova, FULL_ACCESS));
+    uint8_t *memory = map_aligned(end->size);
+    struct ibv_mr *mr = OPTIONAL(ibv_reg_mr_iova(dev.pd, memory, end->size, iova, FULL_ACCESS));
 
     offer(end, B, iova, mr->rkey);
     ON (A) {
         struct ibv_send_wr *wr = request(end, WRITE, 1, 100, 20000);
 
-        fill(end->buffer + 5000, 20000, 1);
+        fill(memory + 5000, 20000, 1);
         wr->sg_list[0] = (struct ibv_sge){iova + 5000, 20000, mr->lkey};
         perform(end, wr);
         wr->opcode = READ;
         wr->sg_list->addr = iova + 30000;
         perform(end, wr);
-        expect_bytes(end->buffer + 30000, 20000, 1);
+        expect_bytes(memory + 30000, 20000, 1);
     }
     ON (B)
-        expect_bytes(end->buffer + 100, 20000, 1);
+        expect_bytes(memory + 100, 20000, 1);
 }
 
 CHECK(registered_again, SOLO,
