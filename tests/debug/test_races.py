@@ -7,6 +7,8 @@ import pytest
 from fabrics import ROOT
 
 SOURCE = (ROOT / "tests/programs/races.c").read_text().splitlines()
+# A sanitizer would stop the program at its faulty access.
+STOPPED_EARLY = pytest.mark.unsanitized
 
 
 def tags(site):
@@ -24,7 +26,7 @@ def first_finding(fabric, case):
 
 
 @pytest.mark.parametrize("case, kind, sides", [
-    ("inline_after_fetch", "missing-fence", ["inline", "atomic"]),
+    pytest.param("inline_after_fetch", "missing-fence", ["inline", "atomic"], marks=STOPPED_EARLY),
     ("asleep_in_epoll", "lost-wakeup", ["arming", "stranded"]),
     ("asleep_in_poll", "lost-wakeup", ["arming", "stranded"]),
     ("echo_after_reposting", "buffer-in-use", ["echo", "repost"]),
@@ -45,7 +47,7 @@ TOUCHES = [("read_before_completion", "read", ["too early", "fetch"]),
            ("write_after_posting", "written", ["scribble", "source"])]
 
 
-@pytest.mark.unsanitized  # the sanitizer takes over from the watchpoints
+@STOPPED_EARLY
 @pytest.mark.parametrize("case, role, sides", TOUCHES)
 def test_the_access_itself_is_named(fabric, watchpoints, case, role, sides):
     finding = first_finding(fabric, case)
@@ -89,6 +91,7 @@ def test_checkers_still_see_the_programs_own_bugs(fabric):
     assert "in 3 blocks are definitely lost" in leak.stderr and "possibly" not in leak.stderr
 
 
+@STOPPED_EARLY
 def test_annotations_point_at_the_lines(fabric):
     def run(*options, **env):
         return fabric.run("races", "inline_after_fetch", options=["--strict", *options],
@@ -108,6 +111,7 @@ def with_suppressions(fabric, text):
                       options=["--strict-exit", "9", "--suppress", "known"])
 
 
+@STOPPED_EARLY
 @pytest.mark.parametrize("text, status", [
     ("missing-fence inline_after_fetch", 0), ("* races.c", 0), ("missing-fence races", 0),
     (f"missing-fence programs/races.c:{line_of('atomic')}", 0),

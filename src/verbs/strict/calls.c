@@ -98,7 +98,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_se
         follows_fetch |= wr_fetches(wr);
     }
 
-    int error = plain.post_send(qp, first, bad_wr);
+    int error = atomic_load(&plain.post_send)(qp, first, bad_wr);
 
     /* Those behind a fetch of the same list can be checked only now. */
     follows_fetch = false;
@@ -113,14 +113,14 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_se
 static int wr_complete(struct ibv_qp_ex *ex)
 {
     checkers_give(mark_of(ex->qp_base.qp_num));
-    return finish_call(plain.wr_complete(ex));
+    return finish_call(atomic_load(&plain.wr_complete)(ex));
 }
 
 static void set_inline_list(struct ibv_qp_ex *ex, size_t count, const struct ibv_data_buf *parts)
 {
     for (size_t i = 0; i < count; i++)
         check_inline(qp_of(&ex->qp_base), (uintptr_t)parts[i].addr, parts[i].length);
-    plain.set_inline_list(ex, count, parts);
+    atomic_load (&plain.set_inline_list)(ex, count, parts);
 }
 
 static void set_inline(struct ibv_qp_ex *ex, void *data, size_t length)
@@ -171,7 +171,7 @@ static int post_recv(struct ibv_qp *ibv_qp, struct ibv_recv_wr *wr, struct ibv_r
 
     if (qp->tracker)
         before_receive(&qp->shard, &qp->receives, "qp", qp->tracker->ordinal);
-    return finish_call(plain.post_recv(ibv_qp, wr, bad_wr));
+    return finish_call(atomic_load(&plain.post_recv)(ibv_qp, wr, bad_wr));
 }
 
 static int post_srq_recv(struct ibv_srq *ibv_srq, struct ibv_recv_wr *wr,
@@ -180,7 +180,7 @@ static int post_srq_recv(struct ibv_srq *ibv_srq, struct ibv_recv_wr *wr,
     struct srq *srq = srq_of(ibv_srq);
 
     before_receive(&srq->shard, &srq->receives, "srq", ibv_srq->handle);
-    return finish_call(plain.post_srq_recv(ibv_srq, wr, bad_wr));
+    return finish_call(atomic_load(&plain.post_srq_recv)(ibv_srq, wr, bad_wr));
 }
 
 void strict_scramble(struct ibv_wc *wc)
@@ -195,7 +195,7 @@ void strict_scramble(struct ibv_wc *wc)
 
 static int poll_cq(struct ibv_cq *cq, int wanted, struct ibv_wc *wcs)
 {
-    int count = plain.poll_cq(cq, wanted, wcs);
+    int count = atomic_load(&plain.poll_cq)(cq, wanted, wcs);
 
     for (int i = 0; i < count; i++)
         strict_scramble(&wcs[i]);
@@ -250,7 +250,7 @@ static int arm(struct ibv_cq *ibv_cq, int solicited_only)
     }
     checkers_give(ibv_cq);
 
-    int error = plain.arm(ibv_cq, solicited_only);
+    int error = atomic_load(&plain.arm)(ibv_cq, solicited_only);
 
     if (!error && is_strict() && ibv_cq->channel && !verb_enter(&cq->shard)) {
         sleepers_note_arming(cq);
