@@ -9,7 +9,7 @@
 void client(void)
 {
     await_peer();
-    usleep(10000); /* the way over a network */
+    usleep(150000); /* it is usually the slower one */
     post(QP_A, IBV_WR_SEND, words, 1, 0, IBV_SEND_SIGNALED);
     await(send_cq);
 }

@@ -4,12 +4,10 @@
  */
 #include "pair.h"
 
-#include <unistd.h>
-
 void client(void)
 {
     await_peer();
-    usleep(10000); /* the way over a network */
+    CHECK(!has_completed(receive_cq));
     CHECK(words[0] == 42);
 }
 

@@ -1,5 +1,8 @@
 # GCC's own reader of debugging information. Without it, findings give FILE+OFFSET.
-libbacktrace = cc.find_library('backtrace', has_headers: 'backtrace.h', static: true, required: false)
+libbacktrace = cc.find_library('backtrace', static: true, required: false)
+if not cc.check_header('backtrace.h')
+  libbacktrace = dependency('', required: false)
+endif
 
 debug = static_library(
   'debug',

@@ -118,9 +118,10 @@ static bool try_long_waits(struct exploration *exploration, const struct group *
 
     for (const struct group *group = groups; group < groups + count; group++) {
         struct schedule schedule = {.wait = LONG_WAIT};
+        enum departure_kind kind = group->first->departure.kind;
 
-        if (group->first->departure.kind != DEPART_LATE_START || exploration->runs == last_run ||
-            !has_runs_left(exploration))
+        if ((kind != DEPART_LATE_START && kind != DEPART_PAUSE_BEFORE_RECEIVE) ||
+            exploration->runs == last_run || !has_runs_left(exploration))
             continue;
         add_group(&schedule, group, 1);
         if (trial_fails(exploration, &schedule))

@@ -69,6 +69,18 @@ static void drop_needless(struct exploration *exploration)
     }
 }
 
+/* A lost packet is also a late start, which says more about the bug. */
+static void simplify(struct exploration *exploration)
+{
+    struct schedule schedule = exploration->failing;
+
+    if (schedule.count != 1 || schedule.departures->kind != DEPART_RETRANSMISSION)
+        return;
+    schedule.departures->kind = DEPART_LATE_START;
+    schedule.wait = SAFE_WAIT;
+    trial_fails(exploration, &schedule);
+}
+
 static bool is_reliable(struct exploration *exploration, struct schedule *schedule, uint64_t wait)
 {
     schedule->wait = wait;
@@ -107,6 +119,7 @@ void shrink(struct exploration *exploration)
 {
     exploration->phase = "shrinking";
     drop_needless(exploration);
+    simplify(exploration);
     exploration->phase = "confirming";
     if (exploration->failing.count)
         confirm(exploration);
