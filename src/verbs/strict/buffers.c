@@ -43,10 +43,16 @@ static UNCHECKED uint64_t add_bytes(uint64_t sum, const uint8_t *bytes, size_t l
     return sum;
 }
 
-/* The result is never 0. To Valgrind it is defined, although padding may not be. */
+/* The result is never 0. */
+static uint64_t spread(uint64_t sum)
+{
+    return random_next(&(struct random){sum}) | 1;
+}
+
+/* To Valgrind the result is defined, although padding may not be. */
 static uint64_t finish(uint64_t sum)
 {
-    sum = random_next(&(struct random){sum}) | 1;
+    sum = spread(sum);
     valgrind_ask(VALGRIND_DEFINE, (uintptr_t)&sum, sizeof(sum));
     return sum;
 }
@@ -74,7 +80,7 @@ static OUT_OF_LINE bool add_by_copies(const struct hca_sge *sge, uint32_t pd, si
     return true;
 }
 
-static uint64_t checksum(const struct hca_receive *list, uint64_t limit)
+static OUT_OF_LINE uint64_t checksum_of_any(const struct hca_receive *list, uint64_t limit)
 {
     uint64_t sum = 0;
     bool is_whole = list->sge_count;
@@ -93,6 +99,18 @@ static uint64_t checksum(const struct hca_receive *list, uint64_t limit)
     }
     valgrind_ask(VALGRIND_MUTE, -1, 0);
     return is_whole ? finish(sum) : 0;
+}
+
+/* Most lists are one piece of plain memory, and most programs run without Valgrind. */
+static uint64_t checksum(const struct hca_receive *list, uint64_t limit)
+{
+    const struct hca_key *key =
+        list->sge_count == 1 && !tracking.has_checker ? key_of(list->sges, list->pd) : NULL;
+
+    if (unlikely(!key || key->memory != MEMORY_WATCHED))
+        return checksum_of_any(list, limit);
+    return spread(add_bytes(0, (const void *)hca_key_position(key, list->sges->address),
+                            MIN(list->sges->length, limit)));
 }
 
 struct seal buffers_seal(const struct hca_receive *list, uint64_t limit)
@@ -226,10 +244,8 @@ const struct frames *buffers_writer_of(const void *owner)
 
 void buffers_take(const struct hca_receive *list, const struct loan *loan)
 {
-    static int has_checker = -1;
+    bool has_checker = tracking.has_checker;
 
-    if (unlikely(has_checker < 0))
-        has_checker = has_memory_checker();
     for (unsigned i = 0; (has_checker || loan->has_tripwire) && i < list->sge_count; i++) {
         const struct hca_key *key = key_of(&list->sges[i], list->pd);
         struct range range = buffers_locate(&list->sges[i], list->pd);

@@ -258,6 +258,7 @@ static int start_error;
 static void build_face(void)
 {
     start_error = findings_start(process_settings()) ?: departures_start(process_settings());
+    tracking.has_checker = has_memory_checker();
     face = *tracking.plain;
     face.hca.send_at = sends_visible_at;
     face.hca.claim_receive = claim_receive;

@@ -92,6 +92,7 @@ extern struct tracking {
     const struct adapter_face *plain;
     struct board *board; /* NULL if it could not be mapped */
     uint64_t wait;
+    bool has_checker;              /* of memory */
     const struct hca_qp *arriving; /* the QP that the latest packet was for; or NULL */
     uint64_t messages;             /* that have come or gone, other than atomics and answers */
     struct list held;              /* trackers with requests that the engine may not see yet */

@@ -6,6 +6,7 @@
 #include "verbs/strict/inside.h"
 
 #define HOLD_TIME MILLISECOND
+#define BUSY_SITE 65536 /* calls */
 
 static uint64_t due;
 static bool is_due_late; /* it is that of a request which is held for long */
@@ -150,7 +151,8 @@ static uint64_t release(struct tracker *tracker, uint64_t now)
     for (; tracker->visible != tracker->noted; tracker->visible++) {
         if (note_at(tracker, tracker->visible)->not_before > now)
             return note_at(tracker, tracker->visible)->not_before;
-        if (is_sending)
+        /* A busy site's queue must be polled soon, and that looks too. */
+        if (is_sending && note_at(tracker, tracker->visible)->site->calls < BUSY_SITE)
             check_seal(tracker, tracker->visible);
         if (unlikely(departures_wait()))
             tell_who_overtakes(tracker, tracker->visible);
