@@ -139,6 +139,9 @@ void stack_to_frames(const struct stack *stack, struct frames *frames)
 {
     memset(frames, 0, sizeof(*frames));
     dl_iterate_phdr(convert_in_module, &(struct conversion){stack, frames});
+    for (unsigned i = 0; i < MAX_FRAMES && stack->returns[i]; i++)
+        if (!frames->list[i].offset)
+            frames->list[i] = (struct frame){stack->returns[i] - 1, "(unloaded)"};
 }
 
 static struct site *intern(const struct stack *stack)
