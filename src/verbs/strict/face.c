@@ -252,6 +252,7 @@ static int departing(struct shard_qp *qp, const struct wire_packet *packet)
     return unlikely(departures_wait()) ? delays_on_departure(qp, packet) : 0;
 }
 
+static const struct adapter_face *_Atomic given; /* always the same, by any thread */
 static struct adapter_face face;
 static int start_error;
 
@@ -259,6 +260,7 @@ static void build_face(void)
 {
     start_error = findings_start(process_settings()) ?: departures_start(process_settings());
     tracking.has_checker = has_memory_checker();
+    tracking.plain = given;
     face = *tracking.plain;
     face.hca.send_at = sends_visible_at;
     face.hca.claim_receive = claim_receive;
@@ -278,7 +280,7 @@ const struct adapter_face *strict_face(const struct adapter_face *plain)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    __atomic_store_n(&tracking.plain, plain, __ATOMIC_RELAXED);
+    given = plain;
     pthread_once(&once, build_face);
     return start_error ? fail_null(-start_error) : &face;
 }
