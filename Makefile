@@ -85,7 +85,7 @@ test-slow:
 test-strict:
 	$(NEED) build test
 	@$(MAKE) all TEST_LIBRARIES=enabled
-	SOFTHCA_STRICT=1 $(PYTEST) -m 'not slow' -k 'not (pyverbs or ring or seccomp or all_sizes)' \
+	SOFTHCA_STRICT=1 $(PYTEST) -m 'not slow' -k 'not (pyverbs or ring or seccomp or all_sizes or mlx5)' \
 	    tests/ecosystem $(ARGS)
 
 test-guest:

@@ -123,10 +123,10 @@ static inline const struct cq_entry *cq_take(struct cq *cq)
     const struct cq_entry *entry = cq_entry_at(cq, 0);
 
     assert(cq->count > 0);
-    cq_entry_free_slot(entry);
     cq_drop_oldest(cq);
     if (unlikely((uintptr_t)cq->chains | cq->is_observed))
         cq_note_taken(cq, entry);
+    cq_entry_free_slot(entry); /* last, since a batch may then fill the slot without our lock */
     return entry;
 }
 

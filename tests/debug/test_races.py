@@ -42,6 +42,10 @@ def test_a_queue_that_is_never_polled_is_checked_too(fabric):
     assert "it is unsignaled" in first_finding(fabric, "never_signaled")["message"]
 
 
+def test_a_message_for_unmapped_memory_counts_once_it_is_polled(fabric):
+    assert first_finding(fabric, "unmapped_while_posted")["kind"] == "stale-region"
+
+
 TOUCHES = [("read_before_completion", "read", ["too early", "fetch"]),
            ("read_after_reposting", "read", ["too late", "repost"]),
            ("write_after_posting", "written", ["scribble", "source"])]
@@ -69,7 +73,8 @@ def test_memory_checkers_catch_the_access(fabric, command, words, case, sides):
 
 
 @pytest.mark.unsanitized  # a sanitizer allows no turns in one buffer
-@pytest.mark.parametrize("case", ["sound_acknowledgements", "sound_threads", "sound_turns"])
+@pytest.mark.parametrize("case", ["sound_acknowledgements", "sound_threads", "sound_turns",
+                                  "sound_teardown"])
 def test_sound_programs_get_no_finding(fabric, case):
     assert fabric.run("races", case, options=["--strict"]).stderr == ""
 

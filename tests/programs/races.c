@@ -288,6 +288,20 @@ CASE(sound_turns)
     }
 }
 
+/* The receive is still posted, but nobody will look at it. */
+CASE(sound_teardown)
+{
+    REQUIRE(!post_receive(&b, 64) && !munmap(b.buffer, BUFFER_SIZE));
+    REQUIRE(!post(&a, make_request(&a, IBV_WR_SEND, 64)));
+    usleep(100000);
+}
+
+CASE(unmapped_while_posted)
+{
+    REQUIRE(!post_receive(&b, 64) && !munmap(b.buffer, BUFFER_SIZE));
+    send_to_b();
+}
+
 static int results[100];
 
 static void *take_completions(void *unused)
@@ -345,25 +359,13 @@ int main(int argc, char **argv)
         void (*run)(void);
     } cases[] = {
 #define C(name) {#name, name}
-        C(read_before_completion),
-        C(read_after_reposting),
-        C(write_after_posting),
-        C(inline_after_fetch),
-        C(asleep_in_epoll),
-        C(asleep_in_poll),
-        C(writers_in_two_processes),
-        C(sound_acknowledgements),
-        C(sound_threads),
-        C(never_signaled),
-        C(done_before_read),
-        C(noted_after_posting),
-        C(receive_noted_after_posting),
-        C(expects_the_receive),
-        C(arms_after_polling),
-        C(sound_turns),
-        C(echo_after_reposting),
-        C(hangs_on_the_eleventh),
-        C(thread_race),
+        C(read_before_completion),   C(read_after_reposting),   C(write_after_posting),
+        C(inline_after_fetch),       C(asleep_in_epoll),        C(asleep_in_poll),
+        C(writers_in_two_processes), C(sound_acknowledgements), C(sound_threads),
+        C(sound_teardown),           C(unmapped_while_posted),  C(never_signaled),
+        C(done_before_read),         C(noted_after_posting),    C(receive_noted_after_posting),
+        C(expects_the_receive),      C(arms_after_polling),     C(sound_turns),
+        C(echo_after_reposting),     C(hangs_on_the_eleventh),  C(thread_race),
     };
 
     for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++) {

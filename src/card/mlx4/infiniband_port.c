@@ -60,6 +60,7 @@ enum status infiniband_answer_mad(struct card *card, struct command *command)
         return STATUS_BAD_PARAMETER;
     if (header.base_version != WIRE_MAD_BASE_VERSION || wire_mad_is_response(&header))
         return command_refuse(command, STATUS_BAD_PACKET, "it is no request of base version 1");
+    infiniband_follow_carrier(card); /* INIT_PORT may have come in the same turn */
     if (!management_ask_port(card->shard, &card->base_port, mad, command->variant & IGNORES_KEY)) {
         if (wire_class_is_subnet(header.management_class))
             return command_refuse(command, STATUS_BAD_PACKET, "its M_Key is wrong");

@@ -222,6 +222,7 @@ void strict_entry_taken(struct cq *cq, const struct cq_entry *entry)
         checkers_take(mark_of(entry->wc.qp_num));
     if (!is_tracking())
         return;
+    objects_note_poll();
     cq->waking.looks = 0;
     cq->waking.was_armed_late &= cq->count > 0;
     if (is_receive)

@@ -226,6 +226,7 @@ void tracking_observe_packet(struct hca_qp *engine, const struct wire_packet *pa
     if (!is_strict())
         return;
     tracking.arriving = tracker ? engine : NULL;
+    tracking.is_peer_using_key = !(traits & (WIRE_IS_SEND | WIRE_IS_RESPONSE));
     tracking.messages += !!(traits & (WIRE_IS_SEND | WIRE_IS_WRITE));
     if (traits & WIRE_IS_RESPONSE) {
         if (tracker)
@@ -272,7 +273,7 @@ static void build_face(void)
     face.departing = departing;
     if (is_strict()) {
         face.region_leaves = objects_region_leaves;
-        face.stale_region = objects_report_stale;
+        face.stale_region = objects_note_stale_use;
     }
 }
 

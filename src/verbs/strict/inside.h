@@ -94,10 +94,12 @@ extern struct tracking {
     uint64_t wait;
     bool has_checker;              /* of memory */
     const struct hca_qp *arriving; /* the QP that the latest packet was for; or NULL */
-    uint64_t messages;             /* that have come or gone, other than atomics and answers */
-    struct list held;              /* trackers with requests that the engine may not see yet */
-    struct list owning;            /* those with requests from `known` on */
-    struct list late;              /* those with something in delays.c */
+    bool is_peer_using_key;        /* that packet was of a WRITE, a READ or an atomic */
+    bool is_posting;
+    uint64_t messages;  /* that have come or gone, other than atomics and answers */
+    struct list held;   /* trackers with requests that the engine may not see yet */
+    struct list owning; /* those with requests from `known` on */
+    struct list late;   /* those with something in delays.c */
 } tracking;
 
 static inline struct send_note *note_at(const struct tracker *tracker, uint32_t index)
@@ -172,6 +174,8 @@ bool calls_take_late_receive(void);
 /* objects.c */
 void objects_region_leaves(uint32_t key);
 void objects_report_stale(uint32_t key);
+void objects_note_stale_use(uint32_t key);
+void objects_note_poll(void);
 
 /* sends.c */
 void sends_posted(struct shard_qp *engine);

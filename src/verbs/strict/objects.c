@@ -158,6 +158,27 @@ void objects_report_stale(uint32_t key)
     errno = saved_errno;
 }
 
+static uint32_t suspect_key;
+
+/*
+ * Some programs free their buffers just before they destroy the QP, which does no harm. So for a
+ * request that was posted before the unmapping, it is a finding only if the program polls on.
+ */
+void objects_note_stale_use(uint32_t key)
+{
+    if (tracking.is_posting || tracking.is_peer_using_key)
+        objects_report_stale(key);
+    else
+        suspect_key = key;
+}
+
+void objects_note_poll(void)
+{
+    if (unlikely(suspect_key))
+        objects_report_stale(suspect_key);
+    suspect_key = 0;
+}
+
 static struct leak {
     const struct record *first;
     unsigned count;

@@ -236,7 +236,9 @@ static void take_note(struct tracker *tracker, uint32_t index, struct site *site
         !send_fetches(&slot_at(tracker, tracker->heard)->send) &&
         hca_qp_state(&tracker->qp->engine.hca) == HCA_RTS)
         check_seal(tracker, tracker->heard);
+    tracking.is_posting = true;
     note->seal = buffers_seal(&list, UINT64_MAX);
+    tracking.is_posting = false;
     overlaps_check(tracker, index);
     if (send_fetches(&slot->send))
         buffers_take(&list, &(struct loan){note, hca_operation_name(slot->send.operation), slot->id,
