@@ -18,6 +18,17 @@ static char trace[PATH_MAX + sizeof(TRACE_SUFFIX)];
 static char lineage[32];
 static atomic_uint forks;
 
+/* That takes long, and in the midst of a request it would be a departure of its own. */
+static void load_symbols(void)
+{
+    static struct frames frames;
+    struct stack stack;
+
+    stack_take(&stack);
+    stack_to_frames(&stack, &frames);
+    symbols_look_up(&frames, &(struct places){0});
+}
+
 int departures_start(const struct settings *settings)
 {
     char problem[LINES_PROBLEM_SIZE];
@@ -34,6 +45,8 @@ int departures_start(const struct settings *settings)
     if (access(trace, W_OK))
         *trace = '\0';
     tracking.wait = schedule.wait;
+    if (schedule.count)
+        load_symbols();
     return 0;
 }
 
