@@ -70,7 +70,7 @@ def test_clone_installs_and_runs_without_the_checkout(fabric, clone):
 
 @pytest.mark.slow
 def test_debian_package(fabric, clone):
-    run_as_caller("make", "deb", cwd=clone)
+    run_as_caller("make", "deb", "DEB_BUILD_OPTIONS=noopt", cwd=clone)  # the test above optimises
     [package] = clone.glob("build/deb/softhca_*.deb")
     assert "Inst softhca" in run_as_caller("apt-get", "--simulate", "--reinstall", "install",
                                            package, cwd=clone)
