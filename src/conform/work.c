@@ -273,3 +273,16 @@ void expect_same(const void *seen, const void *expected, size_t length)
     if (memcmp(seen, expected, length) != 0)
         compare(seen, expected, length, 0, length);
 }
+
+void expect_reply_reaches_sender(struct end *end, struct ibv_wc wc)
+{
+    ON (A)
+        post_recv(end, 2, 0, 8);
+    ON (B) {
+        end->ah = MADE(ibv_create_ah_from_wc(dev.pd, &wc, (void *)end->buffer, target->port));
+        end->peer.recv_qpn = wc.src_qp;
+        perform_op(end, SEND, 0, 8);
+    }
+    ON (A)
+        expect_received(end, 2, 8);
+}

@@ -64,3 +64,6 @@ static inline uint64_t *word_at(const struct end *end, size_t offset)
 {
     return (uint64_t *)(end->buffer + offset);
 }
+
+/* For both sides. B answers the datagram that `wc` reports, by an AH made from that. */
+void expect_reply_reaches_sender(struct end *end, struct ibv_wc wc);

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from exercises import check_multicast, conform, kernel_warnings, ping, tell, transfer
+from exercises import check_multicast, conform, ping, tell, transfer
 from fabrics import Fabric
 from guests import CM_LISTENS, Guest, cabled_pair, rping, tcp_pair, wait_all
 from machines import Cluster
@@ -29,23 +29,6 @@ def booted(build):
         wait_all(guest.start("dmesg -C") for guest in guests)
         bring_up(guests)
         yield guests
-
-
-@pytest.fixture
-def noisy_pair(booted):
-    """For tests that provoke errors."""
-    yield booted
-    for guest in booted:
-        assert not re.search("WARNING|BUG|Call Trace", "\n".join(kernel_warnings(guest)))
-
-
-@pytest.fixture
-def pair(booted):
-    """Neither the kernels nor the cards may complain during the test."""
-    before = [len(guest.card.stderr) for guest in booted]
-    yield booted
-    assert [kernel_warnings(guest) for guest in booted] == [[], []]
-    assert [guest.card.stderr[start:] for guest, start in zip(booted, before)] == ["", ""]
 
 
 def test_the_drivers_load_unload_and_load_again(pair):

@@ -65,17 +65,8 @@ CHECK(reply_from_completion, PAIR | UD,
       "An AH made from a completion and its GRH reaches the sender.", MAN("ibv_create_ah_from_wc"))
 {
     struct end *end = CONNECT();
-    struct ibv_wc wc = receive_whole(end);
 
-    ON (A)
-        post_recv(end, 2, 0, 8);
-    ON (B) {
-        end->ah = MADE(ibv_create_ah_from_wc(dev.pd, &wc, (void *)end->buffer, target->port));
-        end->peer.recv_qpn = wc.src_qp;
-        perform_op(end, SEND, 0, 8);
-    }
-    ON (A)
-        expect_received(end, 2, 8);
+    expect_reply_reaches_sender(end, receive_whole(end));
 }
 
 static void send_with_qkey(struct end *end, uint32_t qkey, size_t length)

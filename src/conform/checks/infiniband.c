@@ -154,17 +154,8 @@ CHECK(reply_without_grh, PAIR | UD,
       MAN("ibv_create_ah_from_wc"))
 {
     struct end *end = end_connect(open_local());
-    struct ibv_wc wc = pass_message(end);
 
-    ON (A)
-        post_recv(end, 2, 0, 8);
-    ON (B) {
-        end->ah = MADE(ibv_create_ah_from_wc(dev.pd, &wc, (void *)end->buffer, target->port));
-        end->peer.recv_qpn = wc.src_qp;
-        perform_op(end, SEND, 0, 8);
-    }
-    ON (A)
-        expect_received(end, 2, 8);
+    expect_reply_reaches_sender(end, pass_message(end));
 }
 
 CHECK(wrong_lid, PAIR | RC | UC | UD, "A packet for a LID that no port has is lost.",

@@ -1,0 +1,23 @@
+"""Fixtures for a module whose own fixture `booted` gives two guests with cards."""
+import re
+
+import pytest
+
+from exercises import kernel_warnings
+
+
+@pytest.fixture
+def noisy_pair(booted):
+    """For tests that provoke errors."""
+    yield booted
+    for guest in booted:
+        assert not re.search("WARNING|BUG|Call Trace", "\n".join(kernel_warnings(guest)))
+
+
+@pytest.fixture
+def pair(booted):
+    """Neither the kernels nor the cards may complain during the test."""
+    before = [len(guest.card.stderr) for guest in booted]
+    yield booted
+    assert [kernel_warnings(guest) for guest in booted] == [[], []]
+    assert [guest.card.stderr[start:] for guest, start in zip(booted, before)] == ["", ""]
