@@ -51,6 +51,7 @@ src = include_directories('src')
 layer = {'include_directories': src, 'pic': true, 'gnu_symbol_visibility': 'hidden'}
 subdir('src/base')
 subdir('src/wire')
+subdir('src/ethernet')
 subdir('src/hca')
 subdir('src/port')
 subdir('src/memory')

@@ -46,6 +46,6 @@ adapter = static_library(
     'zero_copy.c',
   ),
   dependencies: dependency('threads'),
-  link_with: [debug, link, mad, memory, node],
+  link_with: [ethernet, debug, link, mad, memory, node],
   kwargs: layer,
 )

@@ -1,7 +1,6 @@
 card = static_library(
   'card',
   files(
-    'ethernet/offload.c',
     'mlx4/card.c',
     'mlx4/command.c',
     'mlx4/cq.c',

@@ -1,10 +1,10 @@
 /* What the card says that it is and can do. It claims only what works. */
 #include "card/mlx4/firmware.h"
 
-#include "card/ethernet/offload.h"
 #include "card/mlx4/cq.h"
 #include "card/mlx4/qp.h"
 #include "card/mlx4/srq.h"
+#include "ethernet/offload.h"
 
 #include <stdio.h>
 

@@ -1,9 +1,9 @@
 /* Queue pairs. qp.c has the commands that change them, and face.c connects them to the engine. */
 #pragma once
 
-#include "card/ethernet/offload.h"
 #include "card/mlx4/request.h"
 #include "card/mlx4/srq.h"
+#include "ethernet/offload.h"
 
 /* A QP command's mailbox is a mask of optional parameters, and then the context. */
 enum {

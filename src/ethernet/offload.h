@@ -1,7 +1,7 @@
 /*
- * This folder does the work on Ethernet frames that a driver hands over to its card: checksums, TCP
- * segmentation, and receive-side scaling (RSS). It knows nothing of any card's WQEs, CQEs or
- * contexts, so that each model can use it.
+ * This folder does the work on Ethernet frames that a driver or a program hands over to its card:
+ * checksums, TCP segmentation, and receive-side scaling (RSS). It knows nothing of WQEs, CQEs or
+ * contexts, so that each face can use it.
  *
  * A frame may hold anything, since it comes from a guest or a link. These functions rely only on
  * the offsets and sizes that wire_frame_parse() has checked, and touch nothing outside the frame.

@@ -1,4 +1,4 @@
-#include "card/ethernet/offload.h"
+#include "ethernet/offload.h"
 
 #include "base/bytes.h"
 

@@ -1,0 +1,8 @@
+ethernet = static_library(
+  'ethernet',
+  files(
+    'offload.c',
+  ),
+  link_with: wire,
+  kwargs: layer,
+)
