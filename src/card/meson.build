@@ -1,6 +1,9 @@
 card = static_library(
   'card',
   files(
+    'chassis/chassis.c',
+    'chassis/frames.c',
+    'chassis/packets.c',
     'mlx4/card.c',
     'mlx4/command.c',
     'mlx4/cq.c',
@@ -16,7 +19,6 @@ card = static_library(
     'mlx4/model.c',
     'mlx4/mpt.c',
     'mlx4/pci.c',
-    'mlx4/port.c',
     'mlx4/port_tables.c',
     'mlx4/qp.c',
     'mlx4/request.c',
@@ -26,6 +28,7 @@ card = static_library(
     'mlx4/statistics.c',
     'mlx4/steering.c',
     'mlx4/strays.c',
+    'pci/config.c',
     'pci/dma.c',
     'pci/interrupts.c',
     'pci/server.c',

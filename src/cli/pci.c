@@ -170,7 +170,7 @@ static int watch_stop_signals(void)
 
 /* These two return an exit status. */
 
-static int serve(struct card *card, const char *path)
+static int serve(struct chassis *card, const char *path)
 {
     bool listening;
     int stop = watch_stop_signals(), listener = ether_meet(path, &listening);
@@ -188,17 +188,17 @@ static int serve(struct card *card, const char *path)
     return error ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
-static int plug_and_serve(struct card *card, const struct options *options)
+static int plug_and_serve(struct chassis *card, const struct options *options)
 {
     struct link_owner *owner = &card->shard->owner;
     struct link *link;
-    int error = options->has_fabric ? card_open_bridge(card, &link)
+    int error = options->has_fabric ? chassis_open_bridge(card, &link)
                 : options->cable    ? ether_open_cable(owner, options->cable, &link)
                 : options->tap      ? ether_open_tap(owner, options->tap, &link)
                                     : ether_open_nothing(owner, &link);
 
     if (!error) {
-        card_plug(card, link);
+        chassis_plug(card, link);
         return serve(card, options->socket);
     }
     if (options->cable)
@@ -229,8 +229,8 @@ int pci_main(int argc, char **argv)
 {
     struct options options = parse_options(argc, argv);
     struct settings settings;
-    uint8_t mac[WIRE_MAC_SIZE];
-    struct card *card;
+    struct chassis_choices choices = {.settings = &settings, .joins_fabric = options.has_fabric};
+    struct chassis *card;
 
     load_settings(&settings);
     log_level = settings.log;
@@ -238,19 +238,19 @@ int pci_main(int argc, char **argv)
         die(EXIT_USAGE, "an InfiniBand port needs --fabric NAME, which has the switch");
     if (*settings.node && !options.has_fabric)
         die(EXIT_USAGE, "--node needs --fabric NAME");
-    choose_mac(&options, mac);
+    choose_mac(&options, choices.mac);
     if (*settings.faults)
         check_card_rules(settings.faults);
     if (*settings.pcap)
         prepare_capture(settings.pcap);
 
-    int error = card_create(options.model, mac, &settings, options.has_fabric, &card);
+    int error = card_create(options.model, &choices, &card);
 
     if (error)
         die(EXIT_FAILURE, "cannot start the card: %s", strerror(-error));
 
     int status = plug_and_serve(card, &options);
 
-    card_destroy(card);
+    chassis_destroy(card);
     return status;
 }

@@ -144,7 +144,7 @@ void driver_open(void)
     for (unsigned index = PHYSICAL_MPT; index <= WINDOW_MPT; index++)
         create_mpt(index);
     create_rings();
-    if (!guest.card->base_port.subnet)
+    if (!guest.card->chassis.port.subnet)
         fill_ethernet_tables();
     driver_command(CMD_INIT_PORT, 0, PORT_NUMBER, 0, NULL, 0);
     driver_command(CMD_CONF_SPECIAL_QP, 0, FIRST_QPN, 0, NULL, 0);
@@ -155,7 +155,7 @@ static void fill_path(uint8_t *context, unsigned qp)
     store_be24(context + 21, FIRST_QPN + (qp <= RC_B ? RC_A + RC_B - qp : qp));
     context[11] = qp == UC ? 0 : 0x80;
     context[24] = qp == UC ? 0x40 : 0; /* with a VLAN */
-    store_be16(context + 30, port_record(&guest.card->base_port)->lid);
+    store_be16(context + 30, port_record(&guest.card->chassis.port)->lid);
     context[32] = 14 << 3;
     context[33] = qp == UC;
     context[35] = 64;
@@ -211,7 +211,7 @@ void driver_create_qp(unsigned qp)
     store_be32(context + 168, qp == GSI ? WIRE_GSI_QKEY : 0);
     store_be32(context + 172, qp == RC_SRQ ? 1 << 24 | SRQ : 0);
     store_be32(context + 204, mtt_of(QP_BUFFERS + qp * PAGE));
-    if (qp == RSS && !guest.card->base_port.subnet)
+    if (qp == RSS && !guest.card->chassis.port.subnet)
         fill_rss(context);
     else
         fill_path(context, qp);

@@ -175,7 +175,7 @@ static void changes(void)
     driver_write_memory(ICM + guest.card->mpts.base + PAGED_MPT * MPT_SIZE, 0, 1);
     plain(CMD_SYNC_TPT, 0, 0, 0);
     exchange(RC_SRQ);
-    EXPECT(guest.card->shard->hca.counters->received_messages -
+    EXPECT(guest.card->chassis.shard->hca.counters->received_messages -
                guest.card->statistics.at_start.received_messages ==
            1);
 }
@@ -215,10 +215,10 @@ static void last_numbers(void)
     plain(CMD_SW2HW_CQ, 0, card->cqs.count - 1, INBOX);
     plain(CMD_SW2HW_SRQ, 0, card->srqs.count - 1, INBOX);
     driver_command(CMD_SW2HW_EQ, 0, card->eqs.count - 1, INBOX, eq, sizeof(eq));
-    store_be32(window + 8, card->shard->hca.keys.count - 1);
-    driver_command(CMD_SW2HW_MPT, 0, card->shard->hca.keys.count - 1, INBOX, window,
+    store_be32(window + 8, card->chassis.shard->hca.keys.count - 1);
+    driver_command(CMD_SW2HW_MPT, 0, card->chassis.shard->hca.keys.count - 1, INBOX, window,
                    sizeof(window));
-    plain(CMD_QUERY_MPT, 0, card->shard->hca.keys.count - 1, 0);
+    plain(CMD_QUERY_MPT, 0, card->chassis.shard->hca.keys.count - 1, 0);
     plain(CMD_READ_MCG, 0, card->steering.count - 1, 0);
     plain(CMD_QUERY_IF_STAT, 0, COUNTER_SETS - 1, 0);
 }

@@ -17,18 +17,19 @@ static struct {
 } run;
 
 static struct settings settings;
-static struct dma own_memory;
+static uint8_t *stub, *rom; /* NULL if the memory is the caller's */
 static struct ether_queue far_end;
 static int cable[2];
 static const uint8_t rom_contents[PAGE];
 
-static void add_region(uint64_t address, size_t size, bool writable)
+static uint8_t *add_region(uint64_t address, size_t size, bool writable)
 {
     void *bytes;
 
     REQUIRE(posix_memalign(&bytes, PAGE, size) == 0);
     memset(bytes, 0, size);
-    own_memory.regions[own_memory.count++] = (struct dma_region){address, size, bytes, writable};
+    REQUIRE(dma_lend(&guest.card->chassis.function.dma, address, size, bytes, writable) == 0);
+    return bytes;
 }
 
 void guest_choose_subnet(const char *fabric)
@@ -43,27 +44,30 @@ static struct link *open_link(void)
     int small = 1;
 
     if (*settings.fabric) {
-        REQUIRE(card_open_bridge(guest.card, &link) == 0);
+        REQUIRE(chassis_open_bridge(&guest.card->chassis, &link) == 0);
         return link;
     }
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, cable) == 0);
     setsockopt(cable[0], SOL_SOCKET, SO_SNDBUF, &small, sizeof(small));
-    REQUIRE(ether_open_socket(&guest.card->shard->owner, cable[0], &link) == 0);
+    REQUIRE(ether_open_socket(&guest.card->chassis.shard->owner, cable[0], &link) == 0);
     return link;
 }
 
 /* Memory from the heap has AddressSanitizer's guards around it, which a mapping would lack. */
 void guest_prepare(uint8_t *ram)
 {
-    REQUIRE(card_create(models, our_mac, &settings, *settings.fabric, &guest.card) == 0);
-    card_plug(guest.card, open_link());
+    struct chassis_choices choices = {.settings = &settings, .joins_fabric = *settings.fabric};
+    struct chassis *chassis;
+
+    memcpy(choices.mac, our_mac, WIRE_MAC_SIZE);
+    REQUIRE(card_create(models, &choices, &chassis) == 0);
+    guest.card = card_of(chassis);
+    chassis_plug(chassis, open_link());
+    guest.ram = ram ?: add_region(0, RAM_SIZE, true);
     if (!ram) {
-        add_region(0, RAM_SIZE, true);
-        add_region(RAM_SIZE, STUB_SIZE, true);
-        add_region(ROM, PAGE, false);
-        guest.card->function.dma = own_memory;
+        stub = add_region(RAM_SIZE, STUB_SIZE, true);
+        rom = add_region(ROM, PAGE, false);
     }
-    guest.ram = ram ? ram : own_memory.regions[0].bytes;
 }
 
 void guest_start(void)
@@ -71,13 +75,13 @@ void guest_start(void)
     memset(&run, 0, sizeof(run));
     settings.strict = false;
     memset(guest.ram, 0, RAM_SIZE);
-    if (own_memory.count)
-        memset(own_memory.regions[1].bytes, 0, STUB_SIZE);
+    if (stub)
+        memset(stub, 0, STUB_SIZE);
     guest.frames_out = 0;
 
     fuzz_clock = 0;
     guest.card->next_watch = 0;
-    interrupts_release_line(&guest.card->function.interrupts);
+    interrupts_release_line(&guest.card->chassis.function.interrupts);
 }
 
 void guest_make_strict(void)
@@ -98,7 +102,7 @@ static void empty_cable(void)
     uint8_t *frame;
 
     do {
-        shard_flush(guest.card->shard);
+        shard_flush(guest.card->chassis.shard);
         before = ether_queue_size(&far_end);
         REQUIRE(ether_queue_read(&far_end, cable[1]) == 0);
         if (ether_queue_size(&far_end) == before)
@@ -117,14 +121,16 @@ void guest_finish(void)
     if (!*settings.fabric)
         empty_cable();
     REQUIRE(list_is_empty(&guest.card->failed_qps) && list_is_empty(&guest.card->paused_qps));
-    REQUIRE(!own_memory.count || memcmp(own_memory.regions[2].bytes, rom_contents, PAGE) == 0);
+    REQUIRE(!rom || memcmp(rom, rom_contents, PAGE) == 0);
 }
 
 /* What a command may change, but for the objects that it does not name. */
 struct state {
     struct firmware firmware;
     struct events events;
-    uint8_t port[offsetof(struct card_port, loopback)];
+    struct card_port port;
+    bool is_open;
+    uint16_t mtu;
     struct port_gid gids[PORT_MAX_GIDS];
     uint8_t icm[offsetof(struct icm, blocks)];
     uint8_t qp_context[QP_CONTEXT_SIZE];
@@ -141,16 +147,18 @@ static void note_state(struct state *state, uint32_t number)
     memset(state, 0, sizeof(*state));
     memcpy(&state->firmware, &card->firmware, sizeof(state->firmware));
     memcpy(&state->events, &card->events, sizeof(state->events));
-    memcpy(state->port, &card->port, sizeof(state->port));
-    memcpy(state->gids, card->base_port.gids, sizeof(state->gids));
+    memcpy(&state->port, &card->port, sizeof(state->port));
+    state->is_open = card->chassis.is_open;
+    state->mtu = card->chassis.mtu;
+    memcpy(state->gids, card->chassis.port.gids, sizeof(state->gids));
     memcpy(state->icm, &card->icm, sizeof(state->icm));
     if (qp) {
         memcpy(state->qp_context, qp->context, sizeof(state->qp_context));
         memcpy(&state->qp_attributes, &qp->engine.hca.shared->attributes,
                sizeof(state->qp_attributes));
     }
-    if (number < card->shard->hca.keys.count)
-        memcpy(&state->key, &card->shard->hca.keys.entries[number], sizeof(state->key));
+    if (number < card->chassis.shard->hca.keys.count)
+        memcpy(&state->key, &card->chassis.shard->hca.keys.entries[number], sizeof(state->key));
     state->events.asserting = 0; /* a refusal has its event too */
     state->qp = qp;
     state->cq = context_find(&card->cqs, number);
@@ -275,7 +283,7 @@ static void receive_frame(struct input *input)
 
     if (reseals && wire_frame_parse(&frame, bytes, size) == 0)
         wire_frame_seal(&frame, bytes);
-    port_receive(guest.card, bytes, size);
+    chassis_receive_frame(&guest.card->chassis, bytes, size);
     free(bytes);
 }
 

@@ -40,14 +40,14 @@ void target_prepare(void)
 static void settle(void)
 {
     for (int round = 0; round < 4; round++) {
-        shard_serve(guest.card->shard);
+        shard_serve(guest.card->chassis.shard);
         guest_run_card();
     }
 }
 
 void target_start(void)
 {
-    const struct residence *residence = &guest.card->shard->adapter->fabric.residence;
+    const struct residence *residence = &guest.card->chassis.shard->adapter->fabric.residence;
 
     guest_start();
     residence_lock(residence);
@@ -55,7 +55,8 @@ void target_start(void)
     residence_announce(residence);
     driver_bring_up();
     settle();
-    REQUIRE(guest.card->base_port.is_up && port_record(&guest.card->base_port)->lid == OUR_LID);
+    REQUIRE(guest.card->chassis.port.is_up &&
+            port_record(&guest.card->chassis.port)->lid == OUR_LID);
 }
 
 /* The block has no byte to spare, so a read past its end is caught. */
@@ -69,7 +70,7 @@ static void receive_packet(struct input *input)
     if (wire_infiniband_decode(bytes, size, &path, &packet) == 0) {
         REQUIRE(packet.payload >= bytes && packet.payload + packet.length <= bytes + size);
         path = wire_path_reverse(&path);
-        infiniband_receive(guest.card, &packet, &path);
+        infiniband_receive(&guest.card->chassis, &packet, &path);
     }
     free(bytes);
 }
@@ -87,7 +88,7 @@ void target_finish(void)
 {
     guest_finish();
     settle();
-    REQUIRE(port_state(&guest.card->base_port) == PORT_DOWN);
+    REQUIRE(port_state(&guest.card->chassis.port) == PORT_DOWN);
 }
 
 /* Returns its size without the variant CRC. */
@@ -101,7 +102,8 @@ static size_t build(uint8_t *bytes, uint32_t qpn, uint16_t lid, bool has_grh, co
                                  .qkey = qpn == WIRE_GSI_QPN ? WIRE_GSI_QKEY : 0,
                                  .length = WIRE_MAD_SIZE};
 
-    path.remote = qpn == WIRE_MULTICAST_QPN ? group_gid : port_gid(&guest.card->base_port, 0).gid;
+    path.remote =
+        qpn == WIRE_MULTICAST_QPN ? group_gid : port_gid(&guest.card->chassis.port, 0).gid;
     path.remote_lid = lid;
     path.has_grh = has_grh;
     return wire_infiniband_encode(&path, &packet, &(struct iovec){(void *)mad, WIRE_MAD_SIZE}, 1,

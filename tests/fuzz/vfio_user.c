@@ -62,7 +62,7 @@ static void hang_up(void)
 {
     vfio_user_close(client);
     close(machine);
-    REQUIRE(guest.card->function.dma.count == 0);
+    REQUIRE(guest.card->chassis.function.dma.count == 0);
 }
 
 /* Each reply is whole, and marked as one. */
@@ -140,7 +140,7 @@ void target_prepare(void)
     client = calloc(1, sizeof(*client));
     REQUIRE(ram != MAP_FAILED && client);
     guest_prepare(ram);
-    client->function = &guest.card->function;
+    client->function = &guest.card->chassis.function;
 }
 
 void target_start(void)

@@ -5,7 +5,8 @@
  * follow the mlx4 drivers of Linux, OFED and iPXE.
  *
  * The server (card/pci/server.h) passes it the guest's accesses (pci.h), and its link passes it
- * frames (port.h) or packets (infiniband.h). After each, card_run() does the work that is due.
+ * frames (ethernet.h, roce.h) or packets (infiniband.h). After each, card_run() does the work that
+ * is due.
  *
  * Invariants:
  *   - The guest is not trusted. What is read from its memory is copied first and checked second.
@@ -17,6 +18,7 @@
  */
 #pragma once
 
+#include "card/chassis/chassis.h"
 #include "card/mlx4/command.h"
 #include "card/mlx4/eq.h"
 #include "card/mlx4/firmware.h"
@@ -31,27 +33,13 @@
 #include "card/mlx4/steering.h"
 #include "card/mlx4/strays.h"
 #include "card/mlx4/unmodelled.h"
-#include "card/pci/function.h"
-
-#include "adapter/adapter.h"
-#include "base/log.h"
-
-#include <inttypes.h>
-
-enum { MEMORY_GUEST = 1 };
 
 struct card {
     /* These survive a reset of the chip. */
-    struct pci_function function;
+    struct chassis chassis;
     const struct model *model;
     const struct layer *layer;
     struct pci pci;
-    struct shard *shard;
-    struct link *link;
-    struct port base_port;
-    struct adapter_face face;
-    struct hca_memory memory_kinds[HCA_MEMORY_KINDS];
-    uint8_t mac[WIRE_MAC_SIZE];
 
     struct hcr hcr;
     struct firmware firmware;
@@ -68,25 +56,15 @@ struct card {
     struct list failed_qps; /* polled for receives to flush, which have no doorbell */
     struct list paused_qps; /* waiting to send a frame */
     uint64_t next_watch;
-
-    char diagnosis[200]; /* see card_diagnose() */
 };
 
-/* Returns 0 or a negative errno. The settings must outlive the card. Call card_plug() next. */
-int card_create(const struct model *model, const uint8_t mac[WIRE_MAC_SIZE],
-                const struct settings *settings, bool joins_fabric, struct card **card);
-void card_plug(struct card *card, struct link *link);
-void card_destroy(struct card *card);
+/* Returns 0 or a negative errno. Call chassis_plug() next. */
+int card_create(const struct model *model, const struct chassis_choices *choices,
+                struct chassis **chassis);
 
-/* Opens the link to its fabric, for card_plug(). Returns 0 or a negative errno. */
-int card_open_bridge(struct card *card, struct link **link);
-
-uint64_t card_guid(const struct card *card);
-
-/* Whether it is to be as awkward as hardware may be. */
-static inline bool card_is_strict(const struct card *card)
+static inline struct card *card_of(const struct chassis *chassis)
 {
-    return card->shard->adapter->config.settings->strict;
+    return container_of(chassis, struct card, chassis);
 }
 
 /* Forgets all that the driver set up. */
@@ -97,9 +75,3 @@ void card_close(struct card *card);
 
 /* Does a bounded amount of work. Returns when to call again: 0, a time, or TIME_NEVER. */
 uint64_t card_run(struct card *card, uint64_t now);
-
-/*
- * Records why something failed. A caller further up, which knows the command or WQE that it was
- * for, puts that in the log. Returns false.
- */
-bool card_diagnose(struct card *card, const char *format, ...) PRINTF_LIKE(2, 3);

@@ -168,10 +168,10 @@ static const struct command_kind *find_kind(enum opcode opcode)
 static enum status find_mailbox(struct card *card, struct command *command, uint64_t address,
                                 uint32_t size, bool output, uint8_t **mailbox)
 {
-    if (!pci_is_bus_master(card))
+    if (!pci_is_bus_master(&card->chassis.function.config))
         return command_refuse(command, STATUS_INTERNAL_ERROR,
                               "bus mastering is off, so the mailbox is out of reach");
-    *mailbox = dma_at(&card->function.dma, address, size, output);
+    *mailbox = dma_at(&card->chassis.function.dma, address, size, output);
     if (!*mailbox)
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "the %s mailbox at %#" PRIx64 " is not in the guest's memory",

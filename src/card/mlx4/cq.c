@@ -54,7 +54,7 @@ static enum status take_buffer(struct card *card, struct command *command, struc
                                     RING_ENTRY_SIZE);
     if (!guest_ring_take_over(card, ring, produced))
         return command_refuse(command, STATUS_BAD_PARAMETER, "the buffer of CQ %#x: %s",
-                              command->modifier, card->diagnosis);
+                              command->modifier, card->chassis.diagnosis);
     return STATUS_OK;
 }
 
@@ -81,7 +81,7 @@ enum status cq_create(struct card *card, struct command *command)
         return status;
     if (defect)
         return command_refuse(command, STATUS_BAD_PARAMETER, "CQ %#x: %s", cq.number, defect);
-    if (!dma_at(&card->function.dma, cq.record, sizeof(uint32_t), false))
+    if (!dma_at(&card->chassis.function.dma, cq.record, sizeof(uint32_t), false))
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "the doorbell record at %#" PRIx64 " is not in the guest's memory",
                               cq.record);
@@ -102,7 +102,8 @@ static uint32_t entries_since(const struct cq *cq, uint32_t consumed)
 
 static uint32_t unconsumed(struct card *card, const struct cq *cq)
 {
-    const uint8_t *record = dma_at(&card->function.dma, cq->record, sizeof(uint32_t), false);
+    const uint8_t *record =
+        dma_at(&card->chassis.function.dma, cq->record, sizeof(uint32_t), false);
 
     return entries_since(cq, record ? dma_acquire_be32(record) : 0);
 }
@@ -155,7 +156,7 @@ static enum status resize(struct card *card, struct command *command, struct cq 
                               cq->number, waiting);
     if (!guest_ring_publish(card, &cq->ring, cq->produced, marker))
         return command_refuse(command, STATUS_BAD_RESOURCE_STATE, "the old buffer of CQ %#x: %s",
-                              cq->number, card->diagnosis);
+                              cq->number, card->chassis.diagnosis);
     cq->produced++;
     cq->ring = ring;
     memcpy(cq->context + CONTEXT_PAGE_OFFSET, command->in + CONTEXT_PAGE_OFFSET, sizeof(uint32_t));
@@ -242,7 +243,7 @@ bool cq_add(struct card *card, uint32_t number, const uint8_t entry[RING_ENTRY_S
         return false;
     }
     if (!guest_ring_publish(card, &cq->ring, cq->produced, entry)) {
-        log_error("CQ %#x cannot be written and stops: %s", number, card->diagnosis);
+        log_error("CQ %#x cannot be written and stops: %s", number, card->chassis.diagnosis);
         cq->status = STATUS_WRITE_FAILED;
         eq_report_cq_error(card, number, CQ_ACCESS_VIOLATION);
         return false;

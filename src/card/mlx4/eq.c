@@ -85,7 +85,7 @@ enum status eq_create(struct card *card, struct command *command)
                               eq.state);
     if (!guest_ring_take_over(card, &eq.ring, 0))
         return command_refuse(command, STATUS_BAD_PARAMETER, "the buffer of EQ %#x: %s", eq.number,
-                              card->diagnosis);
+                              card->chassis.diagnosis);
     memcpy(eq.context, context, EQ_CONTEXT_SIZE);
     status = context_add(command, &card->eqs, &eq, sizeof(eq));
     if (status)
@@ -154,8 +154,8 @@ static void interrupt_if_due(struct card *card, struct eq *eq)
         return;
     if (eq->state == STATE_ARMED)
         eq->state = STATE_FIRED;
-    if (pci_uses_msix(card)) {
-        interrupts_raise_vector(&card->function.interrupts, eq->vector);
+    if (pci_uses_msix(&card->chassis.function.config)) {
+        interrupts_raise_vector(&card->chassis.function.interrupts, eq->vector);
     } else {
         card->events.asserting += !eq->asserts;
         eq->asserts = true;
@@ -187,7 +187,7 @@ static void arm(struct card *card, struct eq *eq)
     }
     leave_line(card, eq);
     if (!card->events.awaited)
-        interrupts_release_line(&card->function.interrupts);
+        interrupts_release_line(&card->chassis.function.interrupts);
     if (!card->events.awaited && was_awaited)
         strays_end_pass(card);
     if (eq->state == STATE_FIRED)
@@ -233,7 +233,7 @@ void eq_clear_line(struct card *card)
         }
     }
     strays_begin_pass(card, has_entries);
-    interrupts_hold_line(&card->function.interrupts);
+    interrupts_hold_line(&card->chassis.function.interrupts);
 }
 
 /* `subject` is the object's number, for the log. Returns false if this event overflows the EQ. */
@@ -256,7 +256,7 @@ static bool write_event(struct card *card, uint32_t number, const uint8_t *entry
     }
     if (!guest_ring_publish(card, &eq->ring, eq->produced, entry)) {
         eq->broken = true;
-        log_error("EQ %#x cannot be written and stops: %s", number, card->diagnosis);
+        log_error("EQ %#x cannot be written and stops: %s", number, card->chassis.diagnosis);
         return true;
     }
     log_call("event 0x%02x: %s %#x, in entry %u of EQ %#x", entry[EQE_TYPE], name, subject,

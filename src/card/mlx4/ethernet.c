@@ -19,11 +19,11 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
     struct wire_frame frame;
 
     if (wire_frame_parse(&frame, bytes, size) < 0) {
-        card_diagnose(qp->card, "its %zu bytes hold no Ethernet header", size);
+        chassis_diagnose(&qp->card->chassis, "its %zu bytes hold no Ethernet header", size);
         return HCA_LOCAL_LENGTH_ERROR;
     }
     if (wqe->bytes[CONTROL_INSERT_VLAN] & CONTROL_INSERT_SERVICE_VLAN) {
-        card_diagnose(qp->card, "inserting a service VLAN is not modelled");
+        chassis_diagnose(&qp->card->chassis, "inserting a service VLAN is not modelled");
         return HCA_LOCAL_OPERATION_ERROR;
     }
     if (flags & WQE_IP_CHECKSUM)
@@ -31,8 +31,8 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
     if (flags & WQE_TRANSPORT_CHECKSUM)
         offload_fill_transport_checksum(&frame, bytes);
     if (is_roce && wire_frame_seal(&frame, bytes) < 0) {
-        card_diagnose(qp->card,
-                      "flag bit 1 is clear, which asks for an ICRC, but the frame is not RoCE");
+        chassis_diagnose(&qp->card->chassis,
+                         "flag bit 1 is clear, which asks for an ICRC, but the frame is not RoCE");
         return HCA_LOCAL_OPERATION_ERROR;
     }
     if (wqe->bytes[CONTROL_INSERT_VLAN] & CONTROL_INSERT_CUSTOMER_VLAN) {
@@ -43,8 +43,13 @@ static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_
     }
     log_packet("QP %#x sent a frame of %zu bytes, ethertype 0x%04x", qp->number, size,
                frame.ethertype);
-    port_send(qp, bytes, size,
-              (is_roce ? FRAME_IS_ROCE : 0) | (flags & WQE_FORCE_LOOPBACK ? FRAME_LOOPS_BACK : 0));
+
+    struct frame_source source = {"QP", qp->number, qp->number,
+                                  (is_roce ? FRAME_IS_ROCE : 0) |
+                                      (flags & WQE_FORCE_LOOPBACK ? FRAME_MUST_LOOP : 0)};
+
+    if (chassis_send_frame(&qp->card->chassis, source, bytes, size))
+        statistics_count_for_qp(&qp->card->statistics, qp->counter, SENT, size);
     return HCA_SUCCESS;
 }
 
@@ -58,7 +63,8 @@ static enum hca_status send_large(struct qp *qp, struct wqe *wqe, uint8_t *frame
 
     if (HEADERS + segment.header_size > wqe->size || !step ||
         segment.header_size + step > MAX_PORT_MTU) {
-        card_diagnose(qp->card, "its headers run past its size, or its MSS is 0 or too large");
+        chassis_diagnose(&qp->card->chassis,
+                         "its headers run past its size, or its MSS is 0 or too large");
         return HCA_LOCAL_OPERATION_ERROR;
     }
 
@@ -71,7 +77,8 @@ static enum hca_status send_large(struct qp *qp, struct wqe *wqe, uint8_t *frame
         memcpy(frame, wqe->bytes + HEADERS, segment.header_size);
         memcpy(frame + segment.header_size, payload + segment.offset, segment.size);
         if (!offload_fit_headers(&segment, frame)) {
-            card_diagnose(qp->card, "its headers are not those of Ethernet, IP and TCP");
+            chassis_diagnose(&qp->card->chassis,
+                             "its headers are not those of Ethernet, IP and TCP");
             return HCA_LOCAL_OPERATION_ERROR;
         }
         status = finish_frame(qp, wqe, frame, segment.header_size + segment.size);
@@ -90,25 +97,6 @@ enum hca_status ethernet_send(struct qp *qp, struct wqe *wqe)
     enum hca_status status = request_gather(qp, wqe, CONTROL_SEGMENT_SIZE, frame, &size);
 
     return status ? status : finish_frame(qp, wqe, frame, size);
-}
-
-static enum hca_status scatter(struct qp *qp, uint8_t *bytes, size_t size)
-{
-    const struct hca_receive *receive = &qp->receive.request;
-    size_t done = 0;
-
-    for (uint32_t i = 0; i < receive->sge_count && done < size; i++) {
-        uint32_t length = MIN(receive->sges[i].length, size - done);
-
-        if (length &&
-            !mpt_copy(qp->card, &receive->sges[i], receive->pd, bytes + done, length, true))
-            return HCA_LOCAL_PROTECTION_ERROR;
-        done += length;
-    }
-    if (done == size)
-        return HCA_SUCCESS;
-    card_diagnose(qp->card, "it has room for %zu of a frame's %zu bytes", done, size);
-    return HCA_LOCAL_LENGTH_ERROR;
 }
 
 enum {
@@ -146,8 +134,9 @@ static void place_frame(struct qp *qp, const struct wire_frame *frame, const uin
     size -= stripped;
     memcpy(copy, bytes, MACS_SIZE);
     memcpy(copy + MACS_SIZE, bytes + MACS_SIZE + stripped, size - MACS_SIZE);
+    mpt_follow_list(qp->card, qp->receive.sges, qp->receive.request.sge_count);
 
-    enum hca_status status = scatter(qp, copy, size);
+    enum hca_status status = chassis_scatter(&qp->card->chassis, &qp->receive.request, copy, size);
 
     if (status) {
         qp_fail_receive(qp, status);

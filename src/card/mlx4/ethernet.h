@@ -3,7 +3,7 @@
 
 #include "card/mlx4/qp.h"
 
-/* Sends the frame that a WQE of an MLX QP holds. On failure card_diagnose() says why. */
+/* Sends the frame that a WQE of an MLX QP holds. On failure chassis_diagnose() says why. */
 enum hca_status ethernet_send(struct qp *qp, struct wqe *wqe);
 
 /* Gives a frame to the QPs that the filters and the steering table name. */

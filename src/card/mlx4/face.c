@@ -68,7 +68,7 @@ static bool take_send(struct qp *qp)
 
     /* Once an MLX QP's WQE is taken its frame must be sent, so wait for room before taking it. */
     if (qp->service == SERVICE_MLX && qp->sends.credit &&
-        hca_qp_state(&qp->engine.hca) == HCA_RTS && port_is_congested(card, NULL)) {
+        hca_qp_state(&qp->engine.hca) == HCA_RTS && chassis_is_congested(&card->chassis, NULL)) {
         if (!list_is_linked(&qp->paused_node))
             list_append(&card->paused_qps, &qp->paused_node);
         return false;
@@ -106,7 +106,8 @@ static enum hca_status execute(struct hca_qp *engine, uint32_t index)
 
     if (wqe_opcode(wqe) == WQE_FAST_REGISTER) {
         if (!qp->may_register) {
-            card_diagnose(qp->card, "the QP's context does not enable fast registration");
+            chassis_diagnose(&qp->card->chassis,
+                             "the QP's context does not enable fast registration");
             status = HCA_LOCAL_OPERATION_ERROR;
         } else if (!mpt_register_fast(qp->card, qp->engine.hca.shared->pd,
                                       wqe->bytes + CONTROL_SEGMENT_SIZE)) {
@@ -178,15 +179,6 @@ static const struct hca_receive *receive_at(struct hca_qp *engine, uint32_t srq_
     return &qp_of(engine)->receive.request;
 }
 
-/* When guest memory is out of reach, the card's diagnosis is more exact than the engine's. */
-static const char *explain(struct qp *qp)
-{
-    if (qp->engine.hca.shared->diagnosis.cause != HCA_CAUSE_UNMAPPED)
-        hca_explain(&qp->engine.hca.shared->diagnosis, qp->card->diagnosis,
-                    sizeof(qp->card->diagnosis));
-    return qp->card->diagnosis;
-}
-
 static void add_entry(struct qp *qp, uint16_t index, uint8_t entry[RING_ENTRY_SIZE], bool solicited)
 {
     bool is_send = entry[CQE_OPCODE] & CQE_IS_SEND;
@@ -230,21 +222,8 @@ void qp_complete_receive(struct qp *qp, uint8_t entry[RING_ENTRY_SIZE], bool sol
 
 void qp_fail_receive(struct qp *qp, enum hca_status status)
 {
-    add_error(qp, false, qp->receive.request.index, status, qp->card->diagnosis);
+    add_error(qp, false, qp->receive.request.index, status, qp->card->chassis.diagnosis);
     break_down(qp);
-}
-
-static const char *explain_send(struct qp *qp, const struct wqe *wqe, enum hca_status status)
-{
-    if (qp->engine.hca.shared->diagnosis.cause == HCA_CAUSE_INJECTED)
-        return explain(qp);
-    if (status == HCA_RETRIES_EXCEEDED)
-        return "the peer does not answer";
-    if (status == HCA_RNR_RETRIES_EXCEEDED)
-        return "the peer has no receive posted";
-    if (status >= HCA_REMOTE_INVALID_REQUEST)
-        return "the peer refuses it";
-    return wqe->defect ? wqe->defect : explain(qp);
 }
 
 static void complete_send(struct qp *qp, const struct hca_completion *completion)
@@ -258,7 +237,8 @@ static void complete_send(struct qp *qp, const struct hca_completion *completion
         return;
     if (completion->status)
         add_error(qp, true, wqe->counter, completion->status,
-                  explain_send(qp, wqe, completion->status));
+                  chassis_explain_send(&qp->card->chassis, &qp->engine.hca, completion->status,
+                                       wqe->defect));
     else
         add_entry(qp, wqe->counter, entry, false);
 }
@@ -268,7 +248,8 @@ static void complete_receive(struct qp *qp, const struct hca_completion *complet
     uint8_t entry[RING_ENTRY_SIZE] = {[CQE_OPCODE] = CQE_RECEIVED};
 
     if (completion->status) {
-        add_error(qp, false, completion->index, completion->status, explain(qp));
+        add_error(qp, false, completion->index, completion->status,
+                  chassis_explain(&qp->card->chassis, &qp->engine.hca));
         return;
     }
     if (completion->flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE)) {
@@ -304,7 +285,7 @@ static void report_event(struct hca_qp *engine, enum hca_event event)
 
     if (event >= HCA_EVENT_INVALID_REQUEST) {
         log_error("QP %#x goes to ERR with event 0x%02x (%s): %s", qp->number, types[event],
-                  hca_event_name(event), explain(qp));
+                  hca_event_name(event), chassis_explain(&qp->card->chassis, &qp->engine.hca));
         qp_watch(qp);
     }
     qp->card->statistics.invalid_requests += event == HCA_EVENT_INVALID_REQUEST;

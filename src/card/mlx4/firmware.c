@@ -146,14 +146,13 @@ enum status firmware_open(struct card *card, struct command *command)
     card->firmware.responder_depth = 1U << (in[PROFILE_LOG_RESPONDER_DEPTH] & 7);
     card->firmware.has_windows = in[PROFILE_WINDOWS] & HAS_WINDOWS;
     card->steering.by_group = in[PROFILE_STEERING] & STEERS_BY_GROUP;
-    card->statistics.at_start = *card->shard->hca.counters;
-    port_init(card);
+    card->statistics.at_start = *card->chassis.shard->hca.counters;
     memcpy(card->firmware.profile, in, PROFILE_SIZE);
     card->firmware.phase = PHASE_OPEN;
     return command_accept(command,
                           "%u QPs, %u CQs, %u SRQs, %u EQs, %u MPTs, MTTs at ICM %#" PRIx64,
                           card->qps.count, card->cqs.count, card->srqs.count, card->eqs.count,
-                          card->shard->hca.keys.count, card->icm.mtts);
+                          card->chassis.shard->hca.keys.count, card->icm.mtts);
 }
 
 enum status firmware_query_profile(struct card *card, struct command *command)

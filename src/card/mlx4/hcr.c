@@ -84,7 +84,7 @@ void hcr_write(struct card *card, uint32_t offset, uint32_t value)
         log_error("command %#x has the toggle bit %d again: it starts at 1 and flips each time",
                   value & OPCODE_MASK, toggle);
     hcr->toggle = toggle;
-    if (!card_is_strict(card)) {
+    if (!chassis_is_strict(&card->chassis)) {
         carry_out(card, hcr->bytes, true);
         return;
     }

@@ -31,7 +31,7 @@ static bool is_guest_memory(struct card *card, uint64_t address, uint64_t size)
     while (size) {
         uint32_t length = MIN(size, UINT32_MAX);
 
-        if (!dma_span(&card->function.dma, address, &length, true))
+        if (!dma_span(&card->chassis.function.dma, address, &length, true))
             return false;
         address += length;
         size -= length;
@@ -187,9 +187,9 @@ uint8_t *icm_at(struct card *card, uint64_t address, uint32_t size)
     uint8_t *bytes = NULL;
 
     if (entry && address % PAGE + size <= PAGE)
-        bytes = dma_at(&card->function.dma, entry - 1 + address % PAGE, size, true);
+        bytes = dma_at(&card->chassis.function.dma, entry - 1 + address % PAGE, size, true);
     if (!bytes)
-        card_diagnose(card, "ICM address %#" PRIx64 " is not mapped", address);
+        chassis_diagnose(&card->chassis, "ICM address %#" PRIx64 " is not mapped", address);
     return bytes;
 }
 
@@ -209,7 +209,7 @@ enum status icm_write_mtt(struct card *card, struct command *command)
         places[i] = icm_at(card, card->icm.mtts + first + i * MTT_SIZE, MTT_SIZE);
         if (!places[i])
             return command_refuse(command, STATUS_ICM_ERROR, "MTT entry %#" PRIx64 ": %s",
-                                  first / MTT_SIZE + i, card->diagnosis);
+                                  first / MTT_SIZE + i, card->chassis.diagnosis);
     }
     for (uint32_t i = 0; i < count; i++)
         memcpy(places[i], command->in + ENTRIES + i * MTT_SIZE, MTT_SIZE);
@@ -225,9 +225,10 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
     const uint8_t *place = icm_at(card, card->icm.mtts + mtt, MTT_SIZE);
 
     if (!place) {
-        card_diagnose(card,
-                      "MTT entry %#" PRIx64 " is at ICM address %#" PRIx64 ", which is not mapped",
-                      mtt / MTT_SIZE, card->icm.mtts + mtt);
+        chassis_diagnose(&card->chassis,
+                         "MTT entry %#" PRIx64 " is at ICM address %#" PRIx64
+                         ", which is not mapped",
+                         mtt / MTT_SIZE, card->icm.mtts + mtt);
         return NULL;
     }
 
@@ -236,11 +237,12 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
 
     *length = MIN(*length, page_size - offset);
     if (entry & MTT_PRESENT)
-        bytes = dma_span(&card->function.dma, (entry & -(uint64_t)PAGE) + offset, length, writing);
+        bytes = dma_span(&card->chassis.function.dma, (entry & -(uint64_t)PAGE) + offset, length,
+                         writing);
     if (!bytes)
-        card_diagnose(
-            card, "MTT entry %#" PRIx64 " holds %#" PRIx64 ", which %s", mtt / MTT_SIZE, entry,
-            entry & MTT_PRESENT ? "is not in the guest's memory" : "lacks the present bit");
+        chassis_diagnose(
+            &card->chassis, "MTT entry %#" PRIx64 " holds %#" PRIx64 ", which %s", mtt / MTT_SIZE,
+            entry, entry & MTT_PRESENT ? "is not in the guest's memory" : "lacks the present bit");
     return bytes;
 }
 
@@ -265,7 +267,7 @@ uint8_t *guest_ring_entry(struct card *card, const struct guest_ring *ring, uint
 
     if (length == ring->stride)
         return entry;
-    card_diagnose(card, "the guest's memory ends within an entry");
+    chassis_diagnose(&card->chassis, "the guest's memory ends within an entry");
     return NULL;
 }
 
@@ -337,7 +339,7 @@ enum status context_check_free(struct card *card, struct command *command,
                               table->noun, number);
     if (!icm_at(card, table->base + (uint64_t)number * table->context_size, table->context_size))
         return command_refuse(command, STATUS_ICM_ERROR, "the context of %s %#x has no page: %s",
-                              table->noun, number, card->diagnosis);
+                              table->noun, number, card->chassis.diagnosis);
     return STATUS_OK;
 }
 

@@ -26,7 +26,7 @@ command_handler icm_write_mtt;
 enum status icm_accept_pages(struct card *card, struct command *command, uint64_t *pages);
 void icm_clear(struct icm *icm);
 
-/* `size` bytes of ICM within one page, or NULL after card_diagnose(). */
+/* `size` bytes of ICM within one page, or NULL after chassis_diagnose(). */
 uint8_t *icm_at(struct card *card, uint64_t address, uint32_t size);
 
 /* Memory that consecutive MTT entries describe. */
@@ -35,7 +35,7 @@ struct pages {
     uint8_t log_size;
 };
 
-/* Like dma_span(), for a byte of such memory. Returns NULL after card_diagnose(). */
+/* Like dma_span(), for a byte of such memory. Returns NULL after chassis_diagnose(). */
 uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t position,
                     uint32_t *length, bool writing);
 
@@ -62,7 +62,7 @@ static inline const char *guest_ring_check_start(const struct guest_ring *ring)
                : NULL;
 }
 
-/* Returns entry `count` modulo the ring's size, or NULL after card_diagnose(). */
+/* Returns entry `count` modulo the ring's size, or NULL after chassis_diagnose(). */
 uint8_t *guest_ring_entry(struct card *card, const struct guest_ring *ring, uint32_t count,
                           bool writing);
 
@@ -78,10 +78,11 @@ static inline uint32_t ring_page_offset(const uint8_t *field)
     return load_be32(field) & ((1 << LOG_PAGE_SIZE) - RING_ENTRY_SIZE);
 }
 
-/* Marks all entries, from `count` on, as not yet written. Returns false after card_diagnose(). */
+/* Marks all entries, from `count` on, as not yet written. Returns false after chassis_diagnose().
+ */
 bool guest_ring_take_over(struct card *card, const struct guest_ring *ring, uint32_t count);
 
-/* Writes an entry whole, and then its ownership bit. Returns false after card_diagnose(). */
+/* Writes an entry whole, and then its ownership bit. Returns false after chassis_diagnose(). */
 bool guest_ring_publish(struct card *card, const struct guest_ring *ring, uint32_t count,
                         const uint8_t entry[RING_ENTRY_SIZE]);
 

@@ -131,7 +131,7 @@ enum status firmware_query_adapter(struct card *card, struct command *command)
 enum status firmware_configure(struct card *card, struct command *command)
 {
     enum { SET = 0, QUERY_PORT = 2 };
-    uint64_t guid = card_guid(card);
+    uint64_t guid = chassis_guid(&card->chassis);
 
     if (command->variant == SET)
         return command_accept(command, "static settings have no effect");
@@ -164,9 +164,9 @@ enum { MAD_UNSUPPORTED = 0x000c };
 static void describe_node(const struct card *card, uint8_t *data)
 {
     memset(data, 1, 4); /* both versions, a channel adapter, and its one port */
-    store_be64(data + 4, card_guid(card));
-    store_be64(data + 12, card_guid(card));
-    store_be64(data + 20, card_guid(card));
+    store_be64(data + 4, chassis_guid(&card->chassis));
+    store_be64(data + 12, chassis_guid(&card->chassis));
+    store_be64(data + 20, chassis_guid(&card->chassis));
     store_be16(data + 28, 1); /* partitions */
     store_be16(data + 30, card->model->device_id);
     data[36] = 1; /* the port that was asked */
@@ -223,7 +223,7 @@ enum status firmware_set_node(struct card *card, struct command *command)
 {
     memcpy(card->firmware.description, command->in, sizeof(card->firmware.description));
     if (card->layer->publish_description)
-        card->layer->publish_description(card->link, card->firmware.description);
+        card->layer->publish_description(card->chassis.link, card->firmware.description);
     return command_accept(command, "the node has a new description");
 }
 

@@ -12,7 +12,7 @@ static const char *complete_path(const struct card *card, uint8_t source, unsign
 {
     path->has_grh = source & HAS_GRH;
     path->path_bits = source & PATH_BITS_MASK;
-    if (port_start_path(&card->base_port, path->has_grh ? gid_index : 0, path))
+    if (port_start_path(&card->chassis.port, path->has_grh ? gid_index : 0, path))
         return "its GID index names an empty entry of the port's table";
     return NULL;
 }
@@ -47,26 +47,22 @@ static void describe_source(const struct qp *qp, const struct hca_completion *co
     store_be16(entry + CQE_SOURCE_MAC, path->remote_lid);
 }
 
-/* The port's LID may have changed since the path was made. */
 static void send_packet(struct qp *qp, struct wire_path path, const struct wire_packet *packet,
                         const struct iovec *pieces, unsigned count)
 {
     struct card *card = qp->card;
 
-    if (path.local_lid != WIRE_PERMISSIVE_LID)
-        path.local_lid = port_source_lid(&card->base_port, path.path_bits);
-    if (!card->port.open)
-        log_call("QP %#x sends a packet, but the port is closed", qp->number);
-    else if (!card->link->ops->send(card->link, &path, packet, pieces, count))
+    if (chassis_send_packet(&card->chassis, qp->number, path, packet, pieces, count))
         statistics_count_for_qp(&card->statistics, qp->counter, SENT, wire_transport_size(packet));
 }
 
-static int transmit(struct link_flow *flow, const struct wire_path *path,
-                    const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
+int infiniband_transmit(struct link_flow *flow, const struct wire_path *path,
+                        const struct wire_packet *packet, const struct iovec *pieces,
+                        unsigned count)
 {
     struct qp *qp = container_of(flow, struct qp, engine.flow);
 
-    if (port_is_congested(qp->card, NULL))
+    if (chassis_is_congested(&qp->card->chassis, NULL))
         return -EAGAIN;
     send_packet(qp, *path, packet, pieces, count);
     return 0;
@@ -114,13 +110,13 @@ static enum hca_status send_built(struct qp *qp, struct wqe *wqe)
     const char *defect = read_built(wqe, bytes, size, &path, &packet);
 
     if (defect) {
-        card_diagnose(qp->card, "%s", defect);
+        chassis_diagnose(&qp->card->chassis, "%s", defect);
         return HCA_LOCAL_OPERATION_ERROR;
     }
     /* A receiver would drop it, so the sender sees no error. iPXE leaves its groups this way. */
     if (!(load_be32(wqe->bytes + CONTROL_FLAG_WORD) & ON_LANE_15) != !!packet.dest_qpn) {
         log_call("QP %#x loses a packet: lane 15 is for QP0, and QP0 takes no other", qp->number);
-        qp->card->shard->hca.counters->port_xmit_discards++;
+        qp->card->chassis.shard->hca.counters->port_xmit_discards++;
         return HCA_SUCCESS;
     }
     log_packet("QP %#x sent %u bytes to QP %#x at LID %u", qp->number, packet.length,
@@ -134,7 +130,7 @@ static void hand_over(struct card *card, struct qp *qp, const struct wire_packet
 {
     if (!qp) {
         log_packet("port: dropping a packet for QP %#x, which is not there", packet->dest_qpn);
-        card->shard->hca.counters->no_receiver++;
+        card->chassis.shard->hca.counters->no_receiver++;
         return;
     }
     qp_receive(qp, packet, path, wire_transport_size(packet));
@@ -147,21 +143,13 @@ static struct qp *find_qp(struct card *card, uint32_t number, bool is_special)
     return qp && (qp->service == SERVICE_MLX) == is_special ? qp : NULL;
 }
 
-/* QP0 checks no key, and QP1 is in all of the port's partitions. */
 static void hand_to_special(struct card *card, struct wire_packet packet,
                             const struct wire_path *path)
 {
     struct qp *qp = find_qp(card, packet.dest_qpn ? card->port.gsi_qp : card->port.smi_qp, true);
-    struct hca_qp_attributes *attributes = qp ? &qp->engine.hca.shared->attributes : NULL;
-    int index = port_match_pkey(&card->base_port, packet.pkey);
 
-    if (qp && !packet.dest_qpn) {
-        attributes->pkey = packet.pkey = WIRE_DEFAULT_PKEY;
-        packet.qkey = attributes->qkey;
-    } else if (qp && index >= 0) {
-        attributes->pkey = port_record(&card->base_port)->pkeys[index];
-        attributes->pkey_index = index;
-    }
+    if (qp)
+        chassis_admit_management(&card->chassis, &qp->engine.hca, &packet);
     hand_over(card, qp, &packet, path);
 }
 
@@ -169,7 +157,7 @@ static void hand_to_group(struct card *card, const struct wire_packet *packet,
                           const struct wire_path *path)
 {
     struct members members = steering_find_gid(&card->steering, &path->local);
-    bool is_ours = subnet_port_has_lid(port_record(&card->base_port), path->remote_lid);
+    bool is_ours = subnet_port_has_lid(port_record(&card->chassis.port), path->remote_lid);
 
     if (packet->dest_qpn != WIRE_MULTICAST_QPN || !path->has_grh ||
         (packet->opcode & WIRE_TRANSPORT_MASK) != WIRE_UD)
@@ -182,11 +170,11 @@ static void hand_to_group(struct card *card, const struct wire_packet *packet,
     }
 }
 
-void infiniband_receive(struct card *card, const struct wire_packet *packet,
+void infiniband_receive(struct chassis *chassis, const struct wire_packet *packet,
                         const struct wire_path *path)
 {
-    if (!card->port.open)
-        return;
+    struct card *card = card_of(chassis);
+
     if (wire_path_arrives_at_group(path))
         hand_to_group(card, packet, path);
     else if (packet->dest_qpn <= WIRE_GSI_QPN)
@@ -201,10 +189,8 @@ const struct layer infiniband_layer = {
     .set_port = infiniband_set_port,
     .answer_mad = infiniband_answer_mad,
     .publish_description = bridge_subnet_describe,
-    .follow_carrier = infiniband_follow_carrier,
     .read_path = read_path,
     .read_address = read_address,
     .describe_source = describe_source,
-    .transmit = transmit,
     .send_built = send_built,
 };

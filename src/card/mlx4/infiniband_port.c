@@ -8,7 +8,7 @@ enum { MTU_4096 = 5 };
 enum status infiniband_query_port(struct card *card, struct command *command)
 {
     enum { LINK_UP = 0x80, TYPE_INFINIBAND = 0x01, WIDTHS_1X_4X = 3 };
-    bool up = port_state(&card->base_port) > PORT_DOWN;
+    bool up = port_state(&card->chassis.port) > PORT_DOWN;
     uint8_t *out = command->out;
 
     out[0x00] = TYPE_INFINIBAND | (up ? LINK_UP : 0);
@@ -17,10 +17,11 @@ enum status infiniband_query_port(struct card *card, struct command *command)
     out[0x07] = __builtin_ctz(SUBNET_GUIDS) << 4 | __builtin_ctz(SUBNET_PKEYS);
     out[0x0a] = LOG_PORT_TABLE_SIZE << 4 | LOG_PORT_TABLE_SIZE; /* drivers warn of fewer MACs */
     out[0x0b] = 1;                                              /* virtual lanes */
-    store_be16(out + 0x12, load_be16(card->mac)); /* iPXE makes its IPoIB address from this */
-    store_be32(out + 0x14, load_be32(card->mac + 2));
-    return command_accept(command, "InfiniBand, GUID %016" PRIx64 ", link %s", card_guid(card),
-                          up ? "up" : "down");
+    store_be16(out + 0x12,
+               load_be16(card->chassis.mac)); /* iPXE makes its IPoIB address from this */
+    store_be32(out + 0x14, load_be32(card->chassis.mac + 2));
+    return command_accept(command, "InfiniBand, GUID %016" PRIx64 ", link %s",
+                          chassis_guid(&card->chassis), up ? "up" : "down");
 }
 
 enum status infiniband_set_port(struct card *card, struct command *command)
@@ -43,11 +44,11 @@ enum status infiniband_set_port(struct card *card, struct command *command)
         defect = "its MTU is not 256 to 4096";
     if (defect)
         return command_refuse(command, STATUS_BAD_PARAMETER, "%s", defect);
-    bridge_subnet_configure(card->link, load_be32(command->in + CAPABILITIES),
+    bridge_subnet_configure(card->chassis.link, load_be32(command->in + CAPABILITIES),
                             flags & SETS_MTU ? 128 << mtu : 0);
     return command_accept(command, "capabilities %#x, MTU %u",
-                          port_record(&card->base_port)->capabilities,
-                          port_record(&card->base_port)->mtu);
+                          port_record(&card->chassis.port)->capabilities,
+                          port_record(&card->chassis.port)->mtu);
 }
 
 enum status infiniband_answer_mad(struct card *card, struct command *command)
@@ -58,41 +59,29 @@ enum status infiniband_answer_mad(struct card *card, struct command *command)
 
     if (port_check_number(command))
         return STATUS_BAD_PARAMETER;
-    if (header.base_version != WIRE_MAD_BASE_VERSION || wire_mad_is_response(&header))
-        return command_refuse(command, STATUS_BAD_PACKET, "it is no request of base version 1");
-    infiniband_follow_carrier(card); /* INIT_PORT may have come in the same turn */
-    if (!management_ask_port(card->shard, &card->base_port, mad, command->variant & IGNORES_KEY)) {
-        if (wire_class_is_subnet(header.management_class))
-            return command_refuse(command, STATUS_BAD_PACKET, "its M_Key is wrong");
-        wire_mad_answer(mad, WIRE_MAD_BAD_ATTRIBUTE);
-    }
+
+    const char *defect = chassis_answer_mad(&card->chassis, mad, command->variant & IGNORES_KEY);
+
+    if (defect)
+        return command_refuse(command, STATUS_BAD_PACKET, "%s", defect);
     return command_accept(command, "class %#x, method %#x, attribute %#x: status %#x",
                           header.management_class, header.method, header.attribute,
                           wire_mad_header_decode(mad).status & INT16_MAX);
-}
-
-/* A port that a fault rule has disabled loses its link, so that the driver's queries agree. */
-void infiniband_follow_carrier(struct card *card)
-{
-    bridge_subnet_set_on(card->link, card->port.open && !card->base_port.is_disabled);
-    if (!card->port.open && port_record(&card->base_port)->capabilities & PORT_IS_MANAGER)
-        bridge_subnet_configure(card->link, 0, 0);
 }
 
 static void follow_pkeys(struct card *card)
 {
     for (uint32_t slot = 0; slot < card->qps.count; slot++) {
         struct qp *qp = card->qps.objects[slot];
-        struct hca_qp_attributes *attributes = qp ? &qp->engine.hca.shared->attributes : NULL;
 
         if (qp)
-            attributes->pkey = port_record(&card->base_port)->pkeys[attributes->pkey_index];
+            chassis_follow_pkeys(&card->chassis, &qp->engine.hca);
     }
 }
 
 static void report_port_info(struct card *card, uint32_t changes)
 {
-    const struct subnet_port *record = &card->base_port.seen;
+    const struct subnet_port *record = &card->chassis.port.seen;
     uint8_t data[PORT_MANAGEMENT_DATA_SIZE] = {[11] = record->manager_service_level};
 
     store_be16(data, record->manager_lid);
@@ -114,9 +103,10 @@ static void report_table(struct card *card, uint8_t attribute, unsigned blocks, 
     }
 }
 
-void infiniband_report(struct card *card, enum port_event event)
+void infiniband_report(struct chassis *chassis, enum port_event event)
 {
     enum { MANAGER_LID = 1, PREFIX = 2, LID = 4, REREGISTER = 8, MANAGER_LEVEL = 16 };
+    struct card *card = card_of(chassis);
 
     switch (event) {
     case PORT_GIDS_CHANGED:

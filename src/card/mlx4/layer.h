@@ -56,10 +56,6 @@ struct layer {
     /* NULL if only the driver can ask for it. */
     void (*publish_description)(struct link *link, const char *text);
 
-    /* After INIT_PORT and CLOSE_PORT, and in each turn. Raises the event if the link has changed.
-     */
-    void (*follow_carrier)(struct card *card);
-
     /*
      * Complete a path that has the fields of a GRH, from a QP's context or from an address vector.
      * They return a defect, or NULL.
@@ -73,10 +69,8 @@ struct layer {
     void (*describe_source)(const struct qp *qp, const struct hca_completion *completion,
                             uint8_t *entry);
 
-    /* Sends a packet of the engine. */
-    link_send *transmit;
-
-    /* Sends what a WQE of an MLX QP holds, headers and all. On failure card_diagnose() says why. */
+    /* Sends what a WQE of an MLX QP holds, headers and all. On failure chassis_diagnose() says why.
+     */
     enum hca_status (*send_built)(struct qp *qp, struct wqe *wqe);
 };
 

@@ -62,17 +62,13 @@ enum status mpts_open(struct card *card, struct command *command, uint64_t base,
     uint32_t count = 1U << log_count;
 
     card->mpts = (struct mpts){.base = base, .entries = calloc(count, sizeof(struct mpt))};
-    card->shard->hca.keys.count = count;
+    card->chassis.shard->hca.keys.count = count;
     return card->mpts.entries ? STATUS_OK
                               : command_refuse(command, STATUS_INTERNAL_ERROR, "out of memory");
 }
 
 void mpts_close(struct card *card)
 {
-    struct tables *tables = card->shard->adapter->tables;
-
-    memset(tables->keys, 0, tables->keys_used * sizeof(*tables->keys));
-    tables->keys_used = card->shard->hca.keys.count = 0;
     free(card->mpts.entries);
     memset(&card->mpts, 0, sizeof(card->mpts));
 }
@@ -105,7 +101,7 @@ static uint8_t *entry_in_icm(struct card *card, uint32_t index)
 static bool check_page_size(struct card *card, uint32_t log_size)
 {
     return (log_size >= LOG_PAGE_SIZE && log_size <= LOG_MAX_PAGE_SIZE) ||
-           card_diagnose(card, "pages cannot have 2^%u bytes", log_size);
+           chassis_diagnose(&card->chassis, "pages cannot have 2^%u bytes", log_size);
 }
 
 /* `offset` is that of the first byte in its page. */
@@ -146,7 +142,7 @@ static const char *check_entry(const struct card *card, const uint8_t *entry, bo
     return unmodelled_find(unmodelled, entry);
 }
 
-/* Fills a free key from an entry. Returns false after card_diagnose(). */
+/* Fills a free key from an entry. Returns false after chassis_diagnose(). */
 static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
 {
     uint32_t flags = load_be32(entry + MPT_FLAGS), pd = load_be32(entry + MPT_PD);
@@ -154,15 +150,15 @@ static bool load_entry(struct card *card, uint32_t index, const uint8_t *entry)
     uint32_t mtt_flags = load_be32(entry + MPT_MTT_FLAGS);
     uint64_t start = load_be64(entry + MPT_START);
     bool has_memory = flags & FLAG_REGION && (entry[0] & STATE_MASK) != STATE_FREE;
-    struct hca_key *key = &card->shard->hca.keys.entries[index];
+    struct hca_key *key = &card->chassis.shard->hca.keys.entries[index];
     struct mpt *mpt = &card->mpts.entries[index];
     const char *defect = check_entry(card, entry, has_memory);
 
     if (defect)
-        return card_diagnose(card, "%s", defect);
-    if (hca_key_slot(&card->shard->hca.keys, key_of(entry)) != index)
-        return card_diagnose(card, "its key field, %#x, does not end in its index",
-                             load_be32(entry + MPT_KEY));
+        return chassis_diagnose(&card->chassis, "%s", defect);
+    if (hca_key_slot(&card->chassis.shard->hca.keys, key_of(entry)) != index)
+        return chassis_diagnose(&card->chassis, "its key field, %#x, does not end in its index",
+                                load_be32(entry + MPT_KEY));
     if (has_memory && !(flags & FLAG_PHYSICAL) && !check_page_size(card, log_page_size))
         return false;
     *mpt = (struct mpt){
@@ -200,14 +196,14 @@ enum status mpt_create(struct card *card, struct command *command)
     };
     uint32_t index = command->modifier;
 
-    if (index >= card->shard->hca.keys.count)
+    if (index >= card->chassis.shard->hca.keys.count)
         return command_refuse(command, STATUS_BAD_INDEX, "MPT %#x is past the %u of INIT_HCA",
-                              index, card->shard->hca.keys.count);
+                              index, card->chassis.shard->hca.keys.count);
     if (index < 1 << LOG_RESERVED_MPTS)
         return command_refuse(command, STATUS_BAD_RESOURCE, "MPT %#x is among the %u reserved ones",
                               index, 1 << LOG_RESERVED_MPTS);
 
-    const struct hca_key *key = &card->shard->hca.keys.entries[index];
+    const struct hca_key *key = &card->chassis.shard->hca.keys.entries[index];
     uint8_t *entry = entry_in_icm(card, index);
 
     if (key->kind != HCA_KEY_FREE)
@@ -215,13 +211,13 @@ enum status mpt_create(struct card *card, struct command *command)
                               index);
     if (!entry || !load_entry(card, index, command->in))
         return command_refuse(command, entry ? STATUS_BAD_PARAMETER : STATUS_ICM_ERROR,
-                              "MPT %#x: %s", index, card->diagnosis);
+                              "MPT %#x: %s", index, card->chassis.diagnosis);
     card->mpts.entries[index].is_mappable =
         key->kind == HCA_KEY_REGION && !key->length && !card->mpts.entries[index].physical;
     memcpy(entry, command->in, MPT_SIZE);
     entry[0] = key->valid ? STATE_VALID : STATE_FREE;
-    card->shard->adapter->tables->keys_used =
-        MAX(card->shard->adapter->tables->keys_used, index + 1);
+    card->chassis.shard->adapter->tables->keys_used =
+        MAX(card->chassis.shard->adapter->tables->keys_used, index + 1);
     return command_accept(
         command, "%s%s, key %#x, PD %u, %#" PRIx64 " bytes at %#" PRIx64 ", access%s%s%s%s%s",
         card->mpts.entries[index].physical ? "physical " : "", kinds[key->kind], key->key, key->pd,
@@ -236,18 +232,20 @@ enum status mpt_query(struct card *card, struct command *command)
 {
     uint32_t index = command->modifier;
 
-    if (index >= card->shard->hca.keys.count ||
-        card->shard->hca.keys.entries[index].kind == HCA_KEY_FREE)
+    if (index >= card->chassis.shard->hca.keys.count ||
+        card->chassis.shard->hca.keys.entries[index].kind == HCA_KEY_FREE)
         return command_refuse(command,
-                              index < card->shard->hca.keys.count ? STATUS_BAD_RESOURCE_STATE
-                                                                  : STATUS_BAD_INDEX,
+                              index < card->chassis.shard->hca.keys.count
+                                  ? STATUS_BAD_RESOURCE_STATE
+                                  : STATUS_BAD_INDEX,
                               "the card has no MPT %#x", index);
 
-    const struct hca_key *key = &card->shard->hca.keys.entries[index];
+    const struct hca_key *key = &card->chassis.shard->hca.keys.entries[index];
     const uint8_t *entry = entry_in_icm(card, index);
 
     if (!entry)
-        return command_refuse(command, STATUS_ICM_ERROR, "MPT %#x: %s", index, card->diagnosis);
+        return command_refuse(command, STATUS_ICM_ERROR, "MPT %#x: %s", index,
+                              card->chassis.diagnosis);
     memcpy(command->out, entry, MPT_SIZE);
     command->out[0] = key->valid ? STATE_VALID : STATE_FREE;
     store_be32(command->out + MPT_KEY, key->key >> 8 | key->key << 24);
@@ -264,12 +262,12 @@ enum status mpt_destroy(struct card *card, struct command *command)
     if (status)
         return status;
 
-    struct hca_key *key = &card->shard->hca.keys.entries[command->modifier];
+    struct hca_key *key = &card->chassis.shard->hca.keys.entries[command->modifier];
 
     if (key->windows)
         return command_refuse(command, STATUS_WINDOWS_BOUND, "%u windows are bound to key %#x",
                               key->windows, key->key);
-    hca_key_withdraw(&card->shard->hca, key);
+    hca_key_withdraw(&card->chassis.shard->hca, key);
     key->kind = HCA_KEY_FREE;
     card->mpts.entries[command->modifier].released = true;
     card->mpts.entries[command->modifier].is_mappable = false;
@@ -279,24 +277,25 @@ enum status mpt_destroy(struct card *card, struct command *command)
 
 static void remap(struct card *card, uint32_t index)
 {
-    struct hca_key *key = &card->shard->hca.keys.entries[index];
+    struct hca_key *key = &card->chassis.shard->hca.keys.entries[index];
     const uint8_t *place = card->mpts.entries[index].is_mappable ? entry_in_icm(card, index) : NULL;
     uint8_t entry[MPT_SIZE];
 
     if (!place || key->windows)
         return;
     memcpy(entry, place, MPT_SIZE);
-    hca_key_withdraw(&card->shard->hca, key);
+    hca_key_withdraw(&card->chassis.shard->hca, key);
     if ((entry[0] & STATE_MASK) == STATE_VALID && kind_of(entry) == HCA_KEY_REGION &&
         !load_entry(card, index, entry))
-        log_error("MPT %#x, as the driver has edited it in ICM: %s", index, card->diagnosis);
+        log_error("MPT %#x, as the driver has edited it in ICM: %s", index,
+                  card->chassis.diagnosis);
     card->mpts.entries[index].is_mappable = true;
 }
 
 void mpt_follow(struct card *card, uint32_t key)
 {
-    uint32_t index = hca_key_slot(&card->shard->hca.keys, key);
-    const struct hca_key *known = &card->shard->hca.keys.entries[index];
+    uint32_t index = hca_key_slot(&card->chassis.shard->hca.keys, key);
+    const struct hca_key *known = &card->chassis.shard->hca.keys.entries[index];
 
     if (!known->valid || known->key != key)
         remap(card, index);
@@ -313,7 +312,7 @@ enum status mpt_synchronise(struct card *card, struct command *command)
 {
     unsigned revived = 0;
 
-    for (uint32_t index = 0; index < card->shard->adapter->tables->keys_used; index++) {
+    for (uint32_t index = 0; index < card->chassis.shard->adapter->tables->keys_used; index++) {
         const uint8_t *place =
             card->mpts.entries[index].released ? entry_in_icm(card, index) : NULL;
         uint8_t entry[MPT_SIZE];
@@ -323,7 +322,7 @@ enum status mpt_synchronise(struct card *card, struct command *command)
             continue;
         memcpy(entry, place, MPT_SIZE);
         if ((entry[0] & STATE_MASK) == STATE_VALID && kind_of(entry) == HCA_KEY_REGION &&
-            key_of(entry) == card->shard->hca.keys.entries[index].key)
+            key_of(entry) == card->chassis.shard->hca.keys.entries[index].key)
             revived += load_entry(card, index, entry);
     }
     return command_accept(command, "%u regions are read back from ICM", revived);
@@ -332,48 +331,30 @@ enum status mpt_synchronise(struct card *card, struct command *command)
 void *mpt_locate(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
                  uint32_t *length, bool writing)
 {
-    struct card *card = container_of(kind, struct card, memory_kinds[MEMORY_GUEST]);
+    struct card *card = container_of(kind, struct card, chassis.memory_kinds[MEMORY_GUEST]);
     const struct mpt *mpt = &card->mpts.entries[key->handle];
 
-    if (!mpt->physical)
-        return pages_span(card, &mpt->pages, position, length, writing);
-
-    uint8_t *bytes = dma_span(&card->function.dma, position, length, writing);
-
-    if (!bytes)
-        card_diagnose(card, "bus address %#" PRIx64 " is not in the guest's memory", position);
-    return bytes;
+    return mpt->physical ? chassis_span(&card->chassis, position, length, writing)
+                         : pages_span(card, &mpt->pages, position, length, writing);
 }
 
 bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t *buffer,
               uint32_t length, bool to_guest)
 {
-    struct hca_key_use use = {
-        .key = sge->key,
-        .pd = pd,
-        .right = to_guest ? HCA_LOCAL_WRITE : 0,
-        .address = sge->address,
-        .length = length,
-    };
-    struct hca_diagnosis why;
-
     mpt_follow(card, sge->key);
-    if (hca_key_copy(&card->shard->hca.keys, use, buffer, &why))
-        return true;
-    if (why.cause != HCA_CAUSE_UNMAPPED) /* otherwise mpt_locate() has given the diagnosis */
-        hca_explain(&why, card->diagnosis, sizeof(card->diagnosis));
-    return false;
+    return chassis_copy(&card->chassis, &(struct hca_sge){sge->address, length, sge->key}, pd,
+                        buffer, to_guest);
 }
 
 static bool copy_page_list(struct card *card, const struct mpt *mpt, uint64_t list, uint32_t count)
 {
     for (uint64_t offset = 0; offset < (uint64_t)count * MTT_SIZE; offset += MTT_SIZE) {
-        const uint8_t *from = dma_at(&card->function.dma, list + offset, MTT_SIZE, false);
+        const uint8_t *from = dma_at(&card->chassis.function.dma, list + offset, MTT_SIZE, false);
         uint8_t *to = icm_at(card, card->icm.mtts + mpt->pages.mtt + offset, MTT_SIZE);
 
         if (!from)
-            return card_diagnose(card, "the page list at %#" PRIx64 " is not in the guest's memory",
-                                 list);
+            return chassis_diagnose(
+                &card->chassis, "the page list at %#" PRIx64 " is not in the guest's memory", list);
         if (!to)
             return false;
         memmove(to, from, MTT_SIZE);
@@ -386,21 +367,22 @@ bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment)
     unsigned access = mpt_segment_access(load_be32(segment));
     uint32_t new_key = load_be32(segment + 4), log_page_size = load_be32(segment + 36);
     uint64_t start = load_be64(segment + 16), length = load_be64(segment + 24);
-    uint32_t index = hca_key_slot(&card->shard->hca.keys, new_key);
-    struct hca_key *key = &card->shard->hca.keys.entries[index];
+    uint32_t index = hca_key_slot(&card->chassis.shard->hca.keys, new_key);
+    struct hca_key *key = &card->chassis.shard->hca.keys.entries[index];
     struct mpt *mpt = &card->mpts.entries[index];
 
     if (key->kind != HCA_KEY_FAST_REGION || key->key >> 8 != new_key >> 8 || key->pd != pd ||
         mpt->physical)
-        return card_diagnose(card, "key %#x names no region for fast registration in PD %u",
-                             new_key, pd);
+        return chassis_diagnose(
+            &card->chassis, "key %#x names no region for fast registration in PD %u", new_key, pd);
     if (key->valid || key->windows)
-        return card_diagnose(card, "key %#x is still valid: invalidate it first", key->key);
+        return chassis_diagnose(&card->chassis, "key %#x is still valid: invalidate it first",
+                                key->key);
     if (access & HCA_REMOTE_ACCESS && !mpt->may_be_remote)
-        return card_diagnose(card, "the MPT entry of key %#x does not allow remote access",
-                             new_key);
+        return chassis_diagnose(&card->chassis,
+                                "the MPT entry of key %#x does not allow remote access", new_key);
     if (load_be32(segment + 32))
-        return card_diagnose(card, "an offset for the first byte is not modelled");
+        return chassis_diagnose(&card->chassis, "an offset for the first byte is not modelled");
     if (!check_page_size(card, log_page_size))
         return false;
 
@@ -408,8 +390,8 @@ bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment)
     uint64_t pages = length / page_size + (offset + length % page_size + page_size - 1) / page_size;
 
     if (pages > mpt->mtt_count)
-        return card_diagnose(card, "key %#x has room for %u pages, not %" PRIu64, new_key,
-                             mpt->mtt_count, pages);
+        return chassis_diagnose(&card->chassis, "key %#x has room for %u pages, not %" PRIu64,
+                                new_key, mpt->mtt_count, pages);
     if (!copy_page_list(card, mpt, load_be64(segment + 8), pages))
         return false;
     mpt->pages.log_size = log_page_size;

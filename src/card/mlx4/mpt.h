@@ -24,16 +24,16 @@ command_handler mpt_create, mpt_query, mpt_destroy, mpt_synchronise;
 void mpt_follow(struct card *card, uint32_t key);
 void mpt_follow_list(struct card *card, const struct hca_sge *sges, uint32_t count);
 
-/* See hca_memory.locate. Returns NULL after card_diagnose(). */
+/* See hca_memory.locate. Returns NULL after chassis_diagnose(). */
 void *mpt_locate(const struct hca_memory *kind, const struct hca_key *key, uint64_t position,
                  uint32_t *length, bool writing);
 
-/* Copies the first `length` bytes of an SGE in or out. Returns false after card_diagnose(). */
+/* Copies the first `length` bytes of an SGE in or out. Returns false after chassis_diagnose(). */
 bool mpt_copy(struct card *card, const struct hca_sge *sge, uint32_t pd, uint8_t *buffer,
               uint32_t length, bool to_guest);
 
 /* The access that the first word of a bind or fast-registration segment grants. */
 unsigned mpt_segment_access(uint32_t word);
 
-/* Carries out a WQE's fast-registration segment. Returns false after card_diagnose(). */
+/* Carries out a WQE's fast-registration segment. Returns false after chassis_diagnose(). */
 bool mpt_register_fast(struct card *card, uint32_t pd, const uint8_t *segment);

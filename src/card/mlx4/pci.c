@@ -6,53 +6,7 @@
 #include <linux/pci_regs.h>
 #include <linux/vfio.h>
 
-enum {
-    REGISTERS_SIZE = 1 << 20,
-    MSIX_TABLE = 0x7c000, /* in BAR 0; QEMU emulates the table and the pending bits */
-    MSIX_PENDING_BITS = 0x7d000,
-    CAPABILITY_POWER = 0x40,
-    CAPABILITY_EXPRESS = 0x60,
-    CAPABILITY_MSIX = 0x9c,
-    EXPRESS_VERSION = 2,
-    MSIX_CONTROL = CAPABILITY_MSIX + PCI_MSIX_FLAGS,
-};
-
-/* Configuration space is little-endian. pci_reset() adds what depends on the model. */
-static const struct config_field {
-    uint8_t offset, size;
-    uint32_t initial, writable;
-} config_fields[] = {
-    {PCI_VENDOR_ID, 2, PCI_VENDOR, 0},
-    {PCI_COMMAND, 2, 0, PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER | PCI_COMMAND_INTX_DISABLE},
-    {PCI_STATUS, 2, PCI_STATUS_CAP_LIST, 0},
-    {PCI_CACHE_LINE_SIZE, 1, 0, 0xff},
-    {PCI_BASE_ADDRESS_0, 4, PCI_BASE_ADDRESS_MEM_TYPE_64, -REGISTERS_SIZE},
-    {PCI_BASE_ADDRESS_1, 4, 0, UINT32_MAX},
-    {PCI_BASE_ADDRESS_2, 4, PCI_BASE_ADDRESS_MEM_TYPE_64 | PCI_BASE_ADDRESS_MEM_PREFETCH,
-     -(1 << LOG_UAR_AREA_SIZE)},
-    {PCI_BASE_ADDRESS_3, 4, 0, UINT32_MAX},
-    {PCI_SUBSYSTEM_VENDOR_ID, 2, PCI_VENDOR, 0},
-    {PCI_CAPABILITY_LIST, 1, CAPABILITY_POWER, 0},
-    {PCI_INTERRUPT_LINE, 1, 0, 0xff},
-    {PCI_INTERRUPT_PIN, 1, 1, 0},
-
-    {CAPABILITY_POWER, 2, PCI_CAP_ID_PM | CAPABILITY_MSIX << 8, 0},
-    {CAPABILITY_POWER + PCI_PM_PMC, 2, 3, 0},
-    {CAPABILITY_POWER + PCI_PM_CTRL, 2, PCI_PM_CTRL_NO_SOFT_RESET, PCI_PM_CTRL_STATE_MASK},
-
-    {CAPABILITY_MSIX, 2, PCI_CAP_ID_MSIX | CAPABILITY_EXPRESS << 8, 0},
-    {MSIX_CONTROL, 2, MSIX_VECTORS - 1, PCI_MSIX_FLAGS_ENABLE | PCI_MSIX_FLAGS_MASKALL},
-    {CAPABILITY_MSIX + PCI_MSIX_TABLE, 4, MSIX_TABLE, 0},
-    {CAPABILITY_MSIX + PCI_MSIX_PBA, 4, MSIX_PENDING_BITS, 0},
-
-    {CAPABILITY_EXPRESS, 2, PCI_CAP_ID_EXP, 0},
-    {CAPABILITY_EXPRESS + PCI_EXP_FLAGS, 2, EXPRESS_VERSION, 0},
-    {CAPABILITY_EXPRESS + PCI_EXP_DEVCAP, 4, PCI_EXP_DEVCAP_RBER, 0},
-    {CAPABILITY_EXPRESS + PCI_EXP_DEVCTL, 2, PCI_EXP_DEVCTL_READRQ_512B, 0x7fff},
-    {CAPABILITY_EXPRESS + PCI_EXP_LNKCAP, 4, PCI_EXP_LNKSTA_NLW_X8, 0},
-    {CAPABILITY_EXPRESS + PCI_EXP_LNKCTL, 2, 0, PCI_EXP_LNKCTL_CCC},
-    {CAPABILITY_EXPRESS + PCI_EXP_LNKSTA, 2, PCI_EXP_LNKSTA_NLW_X8, 0},
-};
+enum { REGISTERS_SIZE = 1 << 20, MSIX_TABLE = 0x7c000, MSIX_PENDING_BITS = 0x7d000 };
 
 uint32_t pci_region_size(uint32_t region)
 {
@@ -70,18 +24,20 @@ uint32_t pci_region_size(uint32_t region)
 
 void pci_reset(struct card *card)
 {
+    struct pci_config *config = &card->chassis.function.config;
+
     card_reset(card);
     memset(&card->pci, 0, sizeof(card->pci));
-    for (size_t i = 0; i < ARRAY_SIZE(config_fields); i++) {
-        const struct config_field *field = &config_fields[i];
-
-        for (unsigned byte = 0; byte < field->size; byte++)
-            card->pci.config[field->offset + byte] = field->initial >> 8 * byte;
-    }
-    store_le16(card->pci.config + PCI_DEVICE_ID, card->model->device_id);
-    store_le16(card->pci.config + PCI_CLASS_DEVICE, card->layer->pci_class);
-    card->pci.config[CAPABILITY_EXPRESS + PCI_EXP_LNKCAP] |= card->model->express_speed;
-    card->pci.config[CAPABILITY_EXPRESS + PCI_EXP_LNKSTA] |= card->model->express_speed;
+    pci_config_reset(config, &(struct pci_identity){
+                                 .device = card->model->device_id,
+                                 .class = card->layer->pci_class,
+                                 .link = card->model->express_speed | PCI_EXP_LNKSTA_NLW_X8,
+                                 .msix_table = MSIX_TABLE,
+                                 .msix_pending = MSIX_PENDING_BITS,
+                                 .has_pin = true,
+                             });
+    pci_config_add_bar(config, 0, REGISTERS_SIZE, false);
+    pci_config_add_bar(config, 2, 1 << LOG_UAR_AREA_SIZE, true);
 }
 
 const char *pci_check_uar(const struct card *card, uint32_t uar)
@@ -91,38 +47,9 @@ const char *pci_check_uar(const struct card *card, uint32_t uar)
                : "its UAR is past those of INIT_HCA, or of BAR 2";
 }
 
-bool pci_is_bus_master(const struct card *card)
-{
-    return load_le16(card->pci.config + PCI_COMMAND) & PCI_COMMAND_MASTER;
-}
-
-bool pci_uses_msix(const struct card *card)
-{
-    return load_le16(card->pci.config + MSIX_CONTROL) & PCI_MSIX_FLAGS_ENABLE;
-}
-
-bool pci_uses_line(const struct card *card)
-{
-    return !pci_uses_msix(card) &&
-           !(load_le16(card->pci.config + PCI_COMMAND) & PCI_COMMAND_INTX_DISABLE);
-}
-
 bool pci_line_is_asserted(const struct card *card)
 {
-    return card->events.asserting && pci_uses_line(card);
-}
-
-static void write_config(struct pci *pci, uint32_t offset, uint8_t value)
-{
-    for (size_t i = 0; i < ARRAY_SIZE(config_fields); i++) {
-        uint32_t byte = offset - config_fields[i].offset;
-
-        if (byte < config_fields[i].size) {
-            uint8_t writable = config_fields[i].writable >> 8 * byte;
-
-            pci->config[offset] = (pci->config[offset] & ~writable) | (value & writable);
-        }
-    }
+    return card->events.asserting && pci_uses_line(&card->chassis.function.config);
 }
 
 /* Reading a semaphore takes it, and says whether somebody else had it already. */
@@ -201,10 +128,10 @@ void pci_read(struct card *card, uint32_t region, uint32_t offset, uint8_t *byte
 {
     memset(bytes, 0, size);
     if (region == VFIO_PCI_CONFIG_REGION_INDEX) {
-        card->pci.config[PCI_STATUS] &= ~PCI_STATUS_INTERRUPT;
+        card->chassis.function.config.bytes[PCI_STATUS] &= ~PCI_STATUS_INTERRUPT;
         if (card->events.asserting)
-            card->pci.config[PCI_STATUS] |= PCI_STATUS_INTERRUPT;
-        memcpy(bytes, card->pci.config + offset, size);
+            card->chassis.function.config.bytes[PCI_STATUS] |= PCI_STATUS_INTERRUPT;
+        memcpy(bytes, card->chassis.function.config.bytes + offset, size);
     } else if (region == VFIO_PCI_BAR0_REGION_INDEX && is_whole_words(region, offset, size)) {
         for (uint32_t i = 0; i < size; i += 4)
             store_be32(bytes + i, read_register(card, offset + i));
@@ -215,8 +142,7 @@ void pci_write(struct card *card, uint32_t region, uint32_t offset, const uint8_
                uint32_t size)
 {
     if (region == VFIO_PCI_CONFIG_REGION_INDEX) {
-        for (uint32_t i = 0; i < size; i++)
-            write_config(&card->pci, offset + i, bytes[i]);
+        pci_config_write(&card->chassis.function.config, offset, bytes, size);
         return;
     }
     if (!is_whole_words(region, offset, size))

@@ -3,8 +3,6 @@
 
 #include "base/util.h"
 
-#define PCI_VENDOR 0x15b3
-
 /* Registers in BAR 0. A driver knows where the first four are, and QUERY_FW tells it the others. */
 enum {
     REGISTER_COMMAND = 0x80680,
@@ -31,7 +29,6 @@ enum {
 struct card;
 
 struct pci {
-    uint8_t config[256];
     bool owned, semaphore_held;
     uint32_t cq_doorbells[UAR_COUNT]; /* the first word, until the second comes */
 };
@@ -50,7 +47,4 @@ void pci_write(struct card *card, uint32_t region, uint32_t offset, const uint8_
 /* Resets the whole function, as a reboot does. */
 void pci_reset(struct card *card);
 
-bool pci_is_bus_master(const struct card *card);
-bool pci_uses_msix(const struct card *card);
-bool pci_uses_line(const struct card *card);
 bool pci_line_is_asserted(const struct card *card);

@@ -4,8 +4,6 @@
 #define VLAN_VALID (1U << 31)
 #define MAC_MASK   0xffffffffffffULL
 
-enum { DEFAULT_MTU = 1500 + WIRE_ETHERNET_SIZE + WIRE_VLAN_SIZE + WIRE_FCS_SIZE };
-
 /* What SET_PORT sets: the second byte of its input modifier. */
 enum {
     SET_GENERAL = 0x0,
@@ -25,11 +23,6 @@ static void store_mac(uint8_t mac[WIRE_MAC_SIZE], uint64_t value)
 {
     store_be16(mac, value >> 32);
     store_be32(mac + 2, value);
-}
-
-void port_init(struct card *card)
-{
-    card->port.mtu = DEFAULT_MTU;
 }
 
 enum status port_check_number(struct command *command)
@@ -53,7 +46,7 @@ enum status port_set(struct card *card, struct command *command)
 enum status port_query_ethernet(struct card *card, struct command *command)
 {
     enum { LINK_UP = 0x80, TYPE_ETHERNET = 0x02, MTU_4096 = 5, WIDTH_4X = 2 };
-    bool up = port_has_carrier(card) && !card->base_port.is_disabled;
+    bool up = chassis_has_carrier(&card->chassis) && !card->chassis.port.is_disabled;
     uint8_t *out = command->out;
 
     out[0x00] = TYPE_ETHERNET | (up ? LINK_UP : 0);
@@ -64,16 +57,16 @@ enum status port_query_ethernet(struct card *card, struct command *command)
     out[0x07] = LOG_PORT_TABLE_SIZE << 4; /* GIDs, and one P_Key */
     out[0x0a] = LOG_PORT_TABLE_SIZE << 4 | LOG_PORT_TABLE_SIZE;
     out[0x0b] = 1; /* virtual lanes */
-    store_be64(out + 0x10, mac_value(card->mac));
-    return command_accept(command, "Ethernet, MAC %012" PRIx64 ", link %s", mac_value(card->mac),
-                          up ? "up" : "down");
+    store_be64(out + 0x10, mac_value(card->chassis.mac));
+    return command_accept(command, "Ethernet, MAC %012" PRIx64 ", link %s",
+                          mac_value(card->chassis.mac), up ? "up" : "down");
 }
 
 enum status port_open(struct card *card, struct command *command)
 {
     if (port_check_number(command))
         return STATUS_BAD_PARAMETER;
-    card->port.open = true;
+    card->chassis.is_open = true;
     return command_accept(command, "packets may flow");
 }
 
@@ -81,11 +74,11 @@ enum status port_close(struct card *card, struct command *command)
 {
     if (port_check_number(command))
         return STATUS_BAD_PARAMETER;
-    card->port.open = false;
+    card->chassis.is_open = false;
     return command_accept(command, "packets stop");
 }
 
-static enum status set_general(struct card_port *port, struct command *command)
+static enum status set_general(struct chassis *chassis, struct command *command)
 {
     enum { SETS_MTU = 1 };
     static const struct unmodelled unmodelled[] = {
@@ -94,14 +87,14 @@ static enum status set_general(struct card_port *port, struct command *command)
         {0},
     };
     const char *defect = unmodelled_find(unmodelled, command->in);
-    uint16_t mtu = command->in[3] & SETS_MTU ? load_be16(command->in + 6) : port->mtu;
+    uint16_t mtu = command->in[3] & SETS_MTU ? load_be16(command->in + 6) : chassis->mtu;
 
     if (defect)
         return command_refuse(command, STATUS_BAD_PARAMETER, "%s", defect);
     if (mtu > MAX_PORT_MTU)
         return command_refuse(command, STATUS_BAD_PARAMETER, "MTU %u is over %d", mtu,
                               MAX_PORT_MTU);
-    port->mtu = mtu;
+    chassis->mtu = mtu;
     return command_accept(command, "frames of up to %u bytes", mtu);
 }
 
@@ -118,7 +111,7 @@ static enum status set_macs(struct card *card, struct command *command)
     /* The bridge addresses a process's packets to the first valid MAC. */
     for (unsigned i = PORT_TABLE_SIZE; i-- > 0;)
         if (port->macs[i] & MAC_VALID)
-            store_mac(card->base_port.mac, port->macs[i]);
+            store_mac(card->chassis.port.mac, port->macs[i]);
     return STATUS_OK;
 }
 
@@ -166,7 +159,7 @@ enum status port_set_ethernet(struct card *card, struct command *command)
                               "an Ethernet port needs opcode modifier 1, not %u", command->variant);
     switch (subject) {
     case SET_GENERAL:
-        return set_general(&card->port, command);
+        return set_general(&card->chassis, command);
     case SET_RECEIVERS:
         return steering_set_rule(card, command);
     case SET_MACS:
@@ -177,7 +170,7 @@ enum status port_set_ethernet(struct card *card, struct command *command)
     case SET_GIDS:
         if (subject == SET_GIDS && !card->model->has_roce_v2)
             return command_refuse(command, STATUS_BAD_PARAMETER, "this model has no RoCE v2");
-        return set_gids(&card->base_port, command, subject == SET_GIDS);
+        return set_gids(&card->chassis.port, command, subject == SET_GIDS);
     default:
         return command_refuse(command, STATUS_BAD_PARAMETER, "setting %#x is not modelled",
                               subject);
@@ -267,7 +260,7 @@ const char *port_fill_source(const struct card *card, unsigned gid_index, unsign
 {
     uint64_t mac = card->port.macs[mac_index % PORT_TABLE_SIZE];
 
-    if (port_start_path(&card->base_port, gid_index % PORT_TABLE_SIZE, path))
+    if (port_start_path(&card->chassis.port, gid_index % PORT_TABLE_SIZE, path))
         return "its GID index names an empty entry of the port's table";
     if (!(mac & MAC_VALID))
         return "its source MAC index names an empty entry of the port's table";

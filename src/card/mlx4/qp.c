@@ -127,7 +127,7 @@ void qp_free(void *object)
     struct qp *qp = object;
 
     if (qp->engine.hca.hca)
-        shard_qp_destroy(qp->card->shard, &qp->engine);
+        shard_qp_destroy(qp->card->chassis.shard, &qp->engine);
     list_remove(&qp->failed_node);
     list_remove(&qp->paused_node);
     send_queue_destroy(&qp->sends);
@@ -163,7 +163,7 @@ static const char *decode_attributes(const struct card *card, const uint8_t *con
         .send_psn = load_be24(context + CONTEXT_SEND_PSN),
         .receive_psn = load_be24(context + CONTEXT_RECEIVE_PSN),
         .mtu = 128 << (context[CONTEXT_MTU] >> 5),
-        .pkey = port_record(&card->base_port)->pkeys[context[PATH_PKEY_INDEX] % SUBNET_PKEYS],
+        .pkey = port_record(&card->chassis.port)->pkeys[context[PATH_PKEY_INDEX] % SUBNET_PKEYS],
         .pkey_index = context[PATH_PKEY_INDEX],
         .access = (access & MAY_READ ? HCA_REMOTE_READ : 0) |
                   (access & MAY_WRITE ? HCA_REMOTE_WRITE : 0) |
@@ -175,7 +175,7 @@ static const char *decode_attributes(const struct card *card, const uint8_t *con
         .requester_depth = 1 << (context[CONTEXT_REQUESTER] >> 5),
         .responder_depth = 1 << (context[CONTEXT_RESPONDER_DEPTH] >> 5),
     };
-    if (mask & HCA_ATTR_PKEY && attributes->pkey_index >= port_pkey_count(&card->base_port))
+    if (mask & HCA_ATTR_PKEY && attributes->pkey_index >= port_pkey_count(&card->chassis.port))
         return "its P_Key index is past the port's table";
     if (mask & HCA_ATTR_RESPONDER_DEPTH &&
         attributes->responder_depth > card->firmware.responder_depth)
@@ -395,11 +395,11 @@ static enum status set_up(struct card *card, struct command *command, struct qp 
         .uses_srq = qp->has_srq,
     };
 
-    if (shard_qp_create(card->shard, &qp->engine, config))
+    if (shard_qp_create(card->chassis.shard, &qp->engine, config))
         qp->engine.hca.hca = NULL;
     if (!qp->engine.hca.hca || (!qp->spreads && !send_queue_init(&qp->sends)))
         return command_refuse(command, STATUS_INTERNAL_ERROR, "out of memory");
-    hca_qp_set_route(&qp->engine.hca, card->link->is_lossy ? &lossy_route : NULL);
+    hca_qp_set_route(&qp->engine.hca, card->chassis.link->is_lossy ? &lossy_route : NULL);
     return make_transition(card, command, qp);
 }
 

@@ -70,7 +70,7 @@ void qp_watch(struct qp *qp);
 /* Completes the receive last taken. It adds the QP's number and the WQE's index to `entry`. */
 void qp_complete_receive(struct qp *qp, uint8_t entry[RING_ENTRY_SIZE], bool solicited);
 
-/* Fails the receive last taken, with the diagnosis that card_diagnose() was given. */
+/* Fails the receive last taken, with the diagnosis that chassis_diagnose() was given. */
 void qp_fail_receive(struct qp *qp, enum hca_status status);
 
 static inline struct qp *qp_of(struct hca_qp *engine)

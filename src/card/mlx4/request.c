@@ -198,7 +198,7 @@ enum hca_status request_gather(struct qp *qp, struct wqe *wqe, uint32_t offset, 
         uint32_t length = segment.sge.length;
 
         if (length > room - *size) {
-            card_diagnose(qp->card, "it has more than %zu bytes of data", room);
+            chassis_diagnose(&qp->card->chassis, "it has more than %zu bytes of data", room);
             return HCA_LOCAL_LENGTH_ERROR;
         }
         if (segment.inline_data)

@@ -26,7 +26,7 @@ const char *request_name(const struct request *request);
 
 /*
  * Copies the data segments of an MLX QP's WQE, from `offset` on. `size` gives the room, and returns
- * what was used. On failure card_diagnose() or the WQE's defect says why.
+ * what was used. On failure chassis_diagnose() or the WQE's defect says why.
  */
 enum hca_status request_gather(struct qp *qp, struct wqe *wqe, uint32_t offset, uint8_t *bytes,
                                size_t *size);

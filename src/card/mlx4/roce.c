@@ -3,23 +3,16 @@
 #include "card/mlx4/cq.h"
 #include "card/mlx4/ethernet.h"
 
-#include <errno.h>
-
-enum { FIRST_SOURCE_PORT = 0xc000 };
-
-static int transmit(struct link_flow *flow, const struct wire_path *path,
-                    const struct wire_packet *packet, const struct iovec *pieces,
-                    unsigned piece_count)
+int roce_transmit(struct link_flow *flow, const struct wire_path *path,
+                  const struct wire_packet *packet, const struct iovec *pieces, unsigned count)
 {
     struct qp *qp = container_of(flow, struct qp, engine.flow);
-    uint16_t source_port = FIRST_SOURCE_PORT | (qp->entropy ? qp->entropy : qp->number);
-    uint8_t frame[WIRE_MAX_ROCE_FRAME_SIZE];
+    int size =
+        chassis_send_roce(&qp->card->chassis, qp->number, qp->entropy, path, packet, pieces, count);
 
-    if (port_is_congested(qp->card, path->remote_mac))
-        return -EAGAIN;
-    port_send(qp, frame, wire_frame_encode(path, source_port, packet, pieces, piece_count, frame),
-              FRAME_IS_ROCE);
-    return 0;
+    if (size > 0)
+        statistics_count_for_qp(&qp->card->statistics, qp->counter, SENT, size);
+    return MIN(size, 0);
 }
 
 struct arrival {
@@ -34,7 +27,7 @@ static void hand_over(struct card *card, uint32_t number, const struct arrival *
 
     if (!qp || (qp->service == SERVICE_MLX && number != card->port.gsi_qp)) {
         log_packet("port: dropping a packet for QP %#x, which takes no RoCE", number);
-        card->shard->hca.counters->no_receiver++;
+        card->chassis.shard->hca.counters->no_receiver++;
         return;
     }
     qp_receive(qp, &arrival->packet, &arrival->path, arrival->size);
@@ -68,18 +61,14 @@ bool roce_receive(struct card *card, const struct wire_frame *frame, const uint8
         members = steering_find_gid(&card->steering, destination);
     if (!members.count &&
         !(port_has_mac(&card->port, bytes) &&
-          port_find_gid(&card->base_port, destination, arrival.path.protocol) >= 0)) {
+          port_find_gid(&card->chassis.port, destination, arrival.path.protocol) >= 0)) {
         log_packet("port: a RoCE frame is for another MAC or GID");
         return false;
     }
 
-    int error = wire_frame_decode(frame, bytes, &arrival.packet);
-
-    if (error) {
-        log_error("port: dropping a RoCE frame whose %s",
-                  error == -EILSEQ ? "ICRC is wrong" : "headers are malformed");
-        card->shard->hca.counters->port_rcv_errors++;
-    } else if (members.count) {
+    if (!chassis_decode_roce(&card->chassis, frame, bytes, &arrival.packet))
+        return true;
+    if (members.count) {
         hand_to_group(card, members, &arrival, sender);
     } else {
         uint32_t number = arrival.packet.dest_qpn;
@@ -140,10 +129,8 @@ const struct layer ethernet_layer = {
     .query_port = port_query_ethernet,
     .set_port = port_set_ethernet,
     .answer_mad = firmware_answer_ethernet_mad,
-    .follow_carrier = port_follow_carrier,
     .read_path = read_path,
     .read_address = read_address,
     .describe_source = describe_source,
-    .transmit = transmit,
     .send_built = ethernet_send,
 };

@@ -9,3 +9,5 @@
  */
 bool roce_receive(struct card *card, const struct wire_frame *frame, const uint8_t *bytes,
                   size_t size, uint32_t sender);
+
+link_send roce_transmit;

@@ -61,8 +61,9 @@ int send_queue_take(struct card *card, struct send_queue *queue, uint32_t oldest
         oldest == queue->taken ? 0 : queue->counter - queue->counters[oldest % ring->size];
 
     if (used + strides > ring->size) {
-        card_diagnose(card, "send WQE %u overruns the queue, where %u of %u places are in use",
-                      queue->counter, used, ring->size);
+        chassis_diagnose(&card->chassis,
+                         "send WQE %u overruns the queue, where %u of %u places are in use",
+                         queue->counter, used, ring->size);
         return -1;
     }
     for (uint32_t i = 0; i < strides; i++) {

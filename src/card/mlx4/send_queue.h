@@ -72,7 +72,7 @@ void send_queue_destroy(struct send_queue *queue);
 
 /*
  * Takes the next WQE if the card owns it. WQEs from `oldest` on are still in use. Returns 1, 0 if
- * there is none, or -1 after card_diagnose().
+ * there is none, or -1 after chassis_diagnose().
  */
 int send_queue_take(struct card *card, struct send_queue *queue, uint32_t oldest);
 

@@ -46,7 +46,8 @@ void receive_read(struct receive *receive, const uint8_t *segments, uint32_t siz
 
 uint16_t receive_count(struct card *card, uint64_t record, uint16_t taken)
 {
-    const uint8_t *posted = dma_at(&card->function.dma, record & ~3ULL, sizeof(uint32_t), false);
+    const uint8_t *posted =
+        dma_at(&card->chassis.function.dma, record & ~3ULL, sizeof(uint32_t), false);
 
     return posted ? dma_acquire_be32(posted) - taken : 0;
 }
@@ -74,7 +75,7 @@ enum status srq_create(struct card *card, struct command *command)
         return command_refuse(command, STATUS_EXCEEDS_LIMIT,
                               "%u WQEs of %u bytes: the limits are %d and %d", srq.ring.size,
                               srq.ring.stride, 1 << LOG_MAX_WQES, MAX_RECEIVE_WQE_SIZE);
-    if (!dma_at(&card->function.dma, srq.record, sizeof(uint32_t), false))
+    if (!dma_at(&card->chassis.function.dma, srq.record, sizeof(uint32_t), false))
         return command_refuse(command, STATUS_BAD_PARAMETER,
                               "the doorbell record at %#" PRIx64 " is not in the guest's memory",
                               srq.record);
@@ -141,7 +142,7 @@ bool srq_claim(struct card *card, uint32_t number, struct receive *receive)
     const uint8_t *wqe = guest_ring_entry(card, &srq->ring, srq->next, false);
 
     if (!wqe) {
-        log_error("SRQ %#x cannot be read and stops: %s", number, card->diagnosis);
+        log_error("SRQ %#x cannot be read and stops: %s", number, card->chassis.diagnosis);
         srq->broken = true;
         eq_report(card, EVENT_SRQ_FATAL, number);
         return false;

@@ -1,15 +1,5 @@
 #include "card/mlx4/card.h"
 
-void statistics_count_frame(struct wire_traffic *traffic, const uint8_t *frame, size_t size)
-{
-    traffic->all.frames++;
-    traffic->all.bytes += size + WIRE_FCS_SIZE;
-    if (memcmp(frame, "\xff\xff\xff\xff\xff\xff", WIRE_MAC_SIZE) == 0)
-        traffic->broadcasts++;
-    else if (wire_mac_is_multicast(frame))
-        traffic->multicasts++;
-}
-
 void statistics_count_for_qp(struct statistics *statistics, unsigned set, enum direction direction,
                              size_t size)
 {
@@ -22,31 +12,31 @@ void statistics_count_for_qp(struct statistics *statistics, unsigned set, enum d
 /* Hardware has each counter for eight priorities too; all frames count as untagged here. */
 enum status statistics_dump_port(struct card *card, struct command *command)
 {
-    struct statistics *statistics = &card->statistics;
+    struct frame_statistics *statistics = &card->chassis.statistics;
     const struct wire_traffic *in = &statistics->received, *sent = &statistics->sent;
     bool clear = command->modifier >> 8 & 1;
     uint8_t *out = command->out;
 
     if (port_check_number(command))
         return STATUS_BAD_PARAMETER;
-    store_be64(out + 0x310, in->broadcasts);
-    store_be64(out + 0x358, in->multicasts);
-    store_be64(out + 0x3a0, in->all.frames - in->broadcasts - in->multicasts);
+    store_be64(out + 0x310, in->broadcasts.frames);
+    store_be64(out + 0x358, in->multicasts.frames);
+    store_be64(out + 0x3a0, in->all.frames - in->broadcasts.frames - in->multicasts.frames);
     store_be64(out + 0x478, in->all.bytes);
     store_be64(out + 0x540, in->all.frames);
-    store_be64(out + 0x8f8, sent->broadcasts);
-    store_be64(out + 0x948, sent->multicasts);
-    store_be64(out + 0x998, sent->all.frames - sent->broadcasts - sent->multicasts);
+    store_be64(out + 0x8f8, sent->broadcasts.frames);
+    store_be64(out + 0x948, sent->multicasts.frames);
+    store_be64(out + 0x998, sent->all.frames - sent->broadcasts.frames - sent->multicasts.frames);
     store_be64(out + 0xa78, sent->all.bytes);
     store_be64(out + 0xb58, sent->all.frames);
-    store_be32(out + 0xb9c, statistics->missed_receives);
+    store_be32(out + 0xb9c, card->statistics.missed_receives);
     store_be32(out + 0xba0, statistics->bad_lengths);
     store_be32(out + 0xba8, statistics->dropped_sends);
     command_accept(command, "%" PRIu64 " frames in, %" PRIu64 " out%s", in->all.frames,
                    sent->all.frames, clear ? "; cleared" : "");
     if (clear) {
-        statistics->received = statistics->sent = (struct wire_traffic){0};
-        statistics->missed_receives = statistics->bad_lengths = statistics->dropped_sends = 0;
+        *statistics = (struct frame_statistics){0};
+        card->statistics.missed_receives = 0;
     }
     return STATUS_OK;
 }
@@ -77,7 +67,7 @@ enum status statistics_report_diagnostics(struct card *card, struct command *com
 {
     enum { TRANSPORT_ERRORS = 2 };
     const struct statistics *all = &card->statistics;
-    const struct port_counters *now = card->shard->hca.counters, *start = &all->at_start;
+    const struct port_counters *now = card->chassis.shard->hca.counters, *start = &all->at_start;
     const uint32_t *receives = all->errors[RECEIVED], *sends = all->errors[SENT];
     const struct {
         uint16_t offset;

@@ -1,7 +1,7 @@
 /* What the card counts, and the commands that read it. */
 #pragma once
 
-#include "base/counters.h"
+#include "card/chassis/chassis.h"
 #include "card/mlx4/command.h"
 #include "hca/work.h"
 
@@ -11,18 +11,8 @@
 
 enum direction { RECEIVED, SENT };
 
-struct traffic {
-    uint64_t frames, bytes;
-};
-
-struct wire_traffic {
-    struct traffic all;
-    uint64_t broadcasts, multicasts;
-};
-
 struct statistics {
-    struct wire_traffic received, sent;
-    uint32_t bad_lengths, missed_receives, dropped_sends;
+    uint32_t missed_receives;
     struct traffic sets[COUNTER_SETS][SENT + 1];
 
     struct port_counters at_start;                           /* the engine's own, at INIT_HCA */
@@ -30,7 +20,6 @@ struct statistics {
     uint32_t invalid_requests, access_violations, cq_overflows;
 };
 
-void statistics_count_frame(struct wire_traffic *traffic, const uint8_t *frame, size_t size);
 void statistics_count_for_qp(struct statistics *statistics, unsigned set, enum direction direction,
                              size_t size);
 

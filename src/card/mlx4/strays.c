@@ -9,7 +9,7 @@ static void explain(struct card *card, enum stray_cause cause)
         [STRAY_SHARED_LINE] = "another device shares the INTx line, and has raised it",
         [STRAY_TAKEN] = "an earlier pass has taken the entries that it was raised for",
     };
-    bool is_news = card_is_strict(card) && !(card->strays.explained >> cause & 1);
+    bool is_news = chassis_is_strict(&card->chassis) && !(card->strays.explained >> cause & 1);
 
     if (log_enabled(is_news ? LOG_ERRORS : LOG_CALLS))
         log_line("an interrupt finds no entry that software owns: %s", reasons[cause]);
@@ -33,16 +33,18 @@ void strays_begin_pass(struct card *card, bool has_entries)
 void strays_note_taking(struct card *card, unsigned vector, bool is_empty)
 {
     card->strays.pass_has_taken = true;
-    if (card_is_strict(card) && pci_uses_msix(card) && is_empty) {
-        interrupts_raise_vector(&card->function.interrupts, vector);
+    if (chassis_is_strict(&card->chassis) && pci_uses_msix(&card->chassis.function.config) &&
+        is_empty) {
+        interrupts_raise_vector(&card->chassis.function.interrupts, vector);
         explain(card, STRAY_TAKEN);
     }
 }
 
 void strays_end_pass(struct card *card)
 {
-    if (card_is_strict(card) && card->strays.pass_has_taken && pci_uses_line(card)) {
-        interrupts_pulse_line(&card->function.interrupts);
+    if (chassis_is_strict(&card->chassis) && card->strays.pass_has_taken &&
+        pci_uses_line(&card->chassis.function.config)) {
+        interrupts_pulse_line(&card->chassis.function.interrupts);
         card->strays.cause = STRAY_TAKEN;
     }
     card->strays.pass_has_taken = false;
@@ -56,11 +58,12 @@ uint64_t strays_run(struct card *card, uint64_t now)
 {
     struct strays *strays = &card->strays;
 
-    if (!card_is_strict(card) || !strays->has_handler || !pci_uses_line(card))
+    if (!chassis_is_strict(&card->chassis) || !strays->has_handler ||
+        !pci_uses_line(&card->chassis.function.config))
         return TIME_NEVER;
     if (now >= strays->next_neighbour) {
         if (strays->next_neighbour)
-            interrupts_pulse_line(&card->function.interrupts);
+            interrupts_pulse_line(&card->chassis.function.interrupts);
         strays->next_neighbour = now + NEIGHBOUR_INTERVAL;
     }
     return strays->next_neighbour;

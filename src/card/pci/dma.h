@@ -1,26 +1,35 @@
-/* The guest's memory, by bus address. An address from the guest can lead to no other memory. */
+/*
+ * The guest's memory, by bus address. An address from the guest can lead to no other memory. Behind
+ * an IOMMU the machine maps and unmaps single pages all the time, so each file is mapped only once.
+ */
 #pragma once
 
 #include "base/bytes.h"
-#include "base/util.h"
+#include "base/intervals.h"
 
-#define DMA_MAX_REGIONS 256
+#include <sys/types.h>
 
-struct dma_region {
-    uint64_t address, size;
-    uint8_t *bytes;
-    bool writable;
-};
+#define DMA_MAX_REGIONS 1048576
+#define DMA_MAX_FILES   256
 
 /* A zeroed one has no regions. */
 struct dma {
     unsigned count;
-    struct dma_region regions[DMA_MAX_REGIONS];
+    struct intervals regions;
+    struct dma_file {
+        dev_t device;
+        ino_t inode;
+        bool writable;
+        uint8_t *bytes;
+        uint64_t size;
+        unsigned regions; /* 0 in an unused entry */
+    } files[DMA_MAX_FILES];
 };
 
-/* Maps part of a file at a bus address. Returns 0 or a negative errno. */
+/* These put a part of a file, or the caller's memory, at a bus address. They return 0 or -errno. */
 int dma_map(struct dma *dma, uint64_t address, uint64_t size, int fd, uint64_t offset,
             bool writable);
+int dma_lend(struct dma *dma, uint64_t address, uint64_t size, uint8_t *bytes, bool writable);
 
 /* Unmaps every region that starts within the range. */
 void dma_unmap(struct dma *dma, uint64_t address, uint64_t size);

@@ -16,14 +16,19 @@
  */
 #pragma once
 
+#include "card/pci/config.h"
 #include "card/pci/dma.h"
 #include "card/pci/interrupts.h"
 
 struct pci_function {
     const struct pci_function_ops *ops;
+    struct pci_config config;
     struct dma dma;
     struct interrupts interrupts;
-    int link_fd; /* when this is readable, the server calls `serve_link` */
+
+    /* When the descriptor is readable, the server calls the function. */
+    int link_fd;
+    void (*serve_link)(struct pci_function *function);
 };
 
 struct pci_function_ops {
@@ -38,9 +43,6 @@ struct pci_function_ops {
 
     /* Resets the whole function, as a reboot does. */
     void (*reset)(struct pci_function *function);
-
-    /* Handles what has happened on the descriptors of the card's link. */
-    void (*serve_link)(struct pci_function *function);
 
     /* Does a bounded amount of work. Returns when to call again: 0, a time, or TIME_NEVER. */
     uint64_t (*run)(struct pci_function *function, uint64_t now);

@@ -55,7 +55,7 @@ int server_run(struct pci_function *function, int listener, int stop)
         if (error || waits[WAIT_STOP].revents)
             break;
         if (waits[WAIT_LINK].revents)
-            function->ops->serve_link(function);
+            function->serve_link(function);
         if (waits[WAIT_UNMASK].revents)
             interrupts_take_unmask(&function->interrupts);
         if (waits[WAIT_CLIENT].revents && vfio_user_serve(&client) < 0) {
