@@ -134,6 +134,7 @@ struct adapter {
     struct gsi gsi;
     struct shard_qp management_qps[MAX_DEVICES];
     struct management *management; /* NULL on RoCE */
+    struct raw_segment *segment;   /* NULL while there is no raw packet QP */
 
     struct port_counters own_counters; /* of a card that is on no fabric */
     struct list node;                  /* for process.c */

@@ -1,6 +1,7 @@
 /* From a link to a QP: finding whom an arriving packet is for. */
 #include "adapter/injection.h"
 #include "adapter/progress.h"
+#include "adapter/raw/raw.h"
 #include "adapter/xrc/xrc.h"
 #include "link/udp/link.h"
 
@@ -223,6 +224,8 @@ static OUT_OF_LINE void deliver_any(struct link_peer *peer, const struct wire_pa
         xrc_receive_relayed(shm_peer_of(peer), packet);
     else if (shard->injection && !injection_admits(shard->injection, peer, path, packet))
         return;
+    else if (path && !path->protocol && packet->dest_qpn == FRAME_QPN && peer->member >= 0)
+        raw_arrive_from_member(shard, shm_peer_of(peer), packet);
     else if (path)
         deliver_by_path(shard, packet, path, peer->member);
     else

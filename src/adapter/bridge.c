@@ -2,14 +2,13 @@
 
 #include "adapter/bridge_cm.h"
 #include "adapter/injection.h"
+#include "adapter/raw/raw.h"
 #include "link/ether/queue.h"
 #include "wire/neighbour.h"
 
 #include <stdlib.h>
 
 enum {
-    /* Between cards a frame is the payload of a datagram for this number, which no QP has. */
-    FRAME_QPN = 2,
     STATIONS = 256,
     SOURCE_PORT = 0xc000,
 };
@@ -94,6 +93,9 @@ static void deliver(void *from, const struct wire_packet *packet,
     bool is_frame =
         packet && packet->dest_qpn == FRAME_QPN && shm_is_card(&shard->shm, peer->member);
 
+    /* A card hears every group, and so also the frames of programs' raw packet QPs. */
+    if (packet && packet->dest_qpn == FRAME_QPN && !is_frame)
+        return;
     if (!packet || packet->reference || packet->burst_mtu ||
         (!is_frame && packet->length > WIRE_MAX_MTU)) {
         shard->hca.counters->port_rcv_errors++;

@@ -114,6 +114,8 @@ static void raise_event(struct shard *shard, const struct fault_rule *rule, uint
 
 static enum fault_operation operation_of(const struct hca_send *send)
 {
+    if (send->operation == HCA_SEGMENTED_SEND)
+        return FAULT_ON_SEND;
     if (send->operation >= HCA_INVALIDATE)
         return FAULT_ANY_OPERATION;
     return FAULT_ON_SEND + MIN(send->operation, HCA_COMPARE_SWAP);

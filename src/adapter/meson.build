@@ -33,6 +33,8 @@ adapter = static_library(
     'progress.c',
     'qp_life.c',
     'queues.c',
+    'raw/segment.c',
+    'raw/steering.c',
     'regions.c',
     'route.c',
     'shard.c',

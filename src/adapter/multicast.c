@@ -136,6 +136,10 @@ void multicast_deliver(struct shard *shard, const struct wire_packet *packet,
 
         if (is_infiniband && !(port->subnet && port_hears_group(port, path)))
             continue;
+        if (group->qps[i]->ignores_own_multicast &&
+            packet->source_qpn == group->qps[i]->hca.shared->qpn &&
+            port_find_gid(port, &path->remote, path->protocol) >= 0)
+            continue;
         hca_receive(&group->qps[i]->hca, packet, path, NULL);
         counters->multicast_rcv_packets += counters->port_rcv_packets - before;
     }

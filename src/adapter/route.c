@@ -3,6 +3,7 @@
 
 #include "adapter/injection.h"
 #include "adapter/management/management.h"
+#include "adapter/raw/raw.h"
 #include "adapter/xrc/xrc.h"
 #include "base/clock.h"
 #include "debug/explain.h"
@@ -520,6 +521,7 @@ static void revoke_access(struct hca *hca, uint32_t key, uint32_t qpn)
 const struct hca_link route_engine_link = {
     .is_usual = true,
     .transmit = transmit,
+    .transmit_frame = raw_transmit,
     .waitlist_for = waitlist_for,
     .is_in_transit = is_in_transit,
     .peer_qp = peer_qp,

@@ -26,6 +26,8 @@ struct shard_qp {
     bool is_proxy;           /* for an XRC receive QP of another member */
     bool has_explained_loss; /* of an unreliable message, on its way */
     bool may_hear_at_home;   /* it has moved, and its peer may not have followed: see moves.c */
+    bool ignores_own_multicast;
+    struct raw_qp *raw;      /* see raw/raw.h */
     struct xrc_relay *relay; /* see xrc/relay.c */
 };
 

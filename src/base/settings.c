@@ -80,14 +80,24 @@ static const char *parse_devices(struct settings *settings, const char *value)
     return NULL;
 }
 
-static const char *parse_net(struct settings *settings, const char *value)
+static const char *parse_interface(char name[IF_NAMESIZE], const char *value)
 {
     size_t length = strlen(value);
 
-    if (!length || length >= sizeof(settings->net))
+    if (!length || length >= IF_NAMESIZE)
         return "the name of a network interface";
-    memcpy(settings->net, value, length + 1);
+    memcpy(name, value, length + 1);
     return NULL;
+}
+
+static const char *parse_net(struct settings *settings, const char *value)
+{
+    return parse_interface(settings->net, value);
+}
+
+static const char *parse_tap(struct settings *settings, const char *value)
+{
+    return parse_interface(settings->tap, value);
 }
 
 static const char *parse_link(struct settings *settings, const char *value)
@@ -247,6 +257,7 @@ const struct setting setting_table[] = {
     {"devices", "SOFTHCA_DEVICES", "N", "offer N devices, softhca0 and up (1)", parse_devices},
     {"net", "SOFTHCA_NET", "IFACE", "put softhca0 on this interface's network, as RoCE v2",
      parse_net},
+    {"tap", "SOFTHCA_TAP", "IFACE", "also connect raw packet QPs to this tap device", parse_tap},
     {"link", "SOFTHCA_LINK", "auto|ring|udp",
      "within a host; ring: no direct copies; udp: by --net (auto)", parse_link},
     {"zero-copy", "SOFTHCA_ZERO_COPY", NULL,
@@ -291,6 +302,8 @@ static const char *find_conflict(const struct settings *settings)
     if (*settings->net && *settings->node)
         return "--net cannot go with --node, which has no address on the network; give each node "
                "a network namespace";
+    if (*settings->tap && settings->link_layer == LAYER_INFINIBAND)
+        return "--tap carries Ethernet frames, so it cannot go with --link-layer infiniband";
     if (settings->manager && settings->link_layer != LAYER_INFINIBAND)
         return "--sm needs --link-layer infiniband";
     if (settings->mlx5 && settings->profile && settings->profile != PROFILE_CONNECTX_5)

@@ -31,6 +31,7 @@ struct settings {
     enum manager_choice manager;
     unsigned devices;
     char net[IF_NAMESIZE]; /* empty without --net */
+    char tap[IF_NAMESIZE]; /* empty without --tap */
     enum link_choice link;
     bool zero_copy;
     enum log_level log;

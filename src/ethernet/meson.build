@@ -1,6 +1,7 @@
 ethernet = static_library(
   'ethernet',
   files(
+    'flow.c',
     'offload.c',
   ),
   link_with: wire,

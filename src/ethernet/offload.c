@@ -57,6 +57,17 @@ uint16_t offload_transport_sum(const struct wire_frame *frame, const uint8_t *by
     return sum_of(parts, sizeof(parts));
 }
 
+bool offload_checksums_are_good(const struct wire_frame *frame, const uint8_t *bytes)
+{
+    if (!is_ipv4(frame) ||
+        wire_ip_checksum(bytes + frame->network, frame->payload - frame->network))
+        return false;
+    if (offload_transport(frame) == IPPROTO_UDP &&
+        !load_be16(bytes + frame->payload + UDP_CHECKSUM))
+        return true;
+    return offload_transport_sum(frame, bytes) == UINT16_MAX;
+}
+
 void offload_fill_transport_checksum(const struct wire_frame *frame, uint8_t *bytes)
 {
     unsigned transport = offload_transport(frame);
@@ -110,7 +121,7 @@ bool offload_fit_headers(const struct tcp_segment *segment, uint8_t *bytes)
 }
 
 /* For each input bit that is set, XORs in the 32 bits of the key that start at the same bit. */
-static uint32_t toeplitz(const uint8_t *key, const uint8_t *input, size_t size)
+uint32_t rss_toeplitz(const uint8_t *key, const uint8_t *input, size_t size)
 {
     uint32_t hash = 0;
 
@@ -145,6 +156,6 @@ uint32_t rss_choose(const struct rss *rss, const struct wire_frame *frame, const
         size += PORTS_SIZE;
         base = transport == IPPROTO_UDP ? rss->udp_base : base;
     }
-    *hash = toeplitz(rss->key, input, size);
+    *hash = rss_toeplitz(rss->key, input, size);
     return base + *hash % rss->count;
 }

@@ -35,6 +35,12 @@ bool offload_fit_headers(const struct tcp_segment *segment, uint8_t *bytes);
  */
 uint16_t offload_transport_sum(const struct wire_frame *frame, const uint8_t *bytes);
 
+/* Whether it is TCP or UDP over IPv4, and no checksum is wrong: what IBV_WC_IP_CSUM_OK says. */
+bool offload_checksums_are_good(const struct wire_frame *frame, const uint8_t *bytes);
+
+/* The key must be four bytes longer than the input. */
+uint32_t rss_toeplitz(const uint8_t *key, const uint8_t *input, size_t size);
+
 /* The kinds of traffic to hash. The values are those of a ConnectX-3's QP context. */
 enum {
     HASH_UDP_IPV6 = 1 << 0,

@@ -29,8 +29,9 @@ struct hca_offer {
 static inline uint8_t hca_transport(uint8_t type)
 {
     /* The table has 256 entries, because a peer may publish any byte as its type. */
-    static const uint8_t transports[UINT8_MAX + 1] = {WIRE_RC, WIRE_UC, WIRE_UD, WIRE_XRC,
-                                                      WIRE_XRC};
+    static const uint8_t transports[UINT8_MAX + 1] = {
+        WIRE_RC,  WIRE_UC,  WIRE_UD,
+        WIRE_XRC, WIRE_XRC, [HCA_RAW] = WIRE_TRANSPORT_MASK /* which no packet has */};
 
     return transports[type];
 }

@@ -36,6 +36,8 @@ const char *hca_explain(const struct hca_diagnosis *diagnosis, char *text, size_
     switch (diagnosis->cause) {
     case HCA_CAUSE_UNKNOWN_KEY:
         return SAY("key %#llx names no region or window: it is wrong, or no longer registered", a);
+    case HCA_CAUSE_FRAME_HEADERS:
+        return SAY("a frame needs an Ethernet header, and a segmented one IP and TCP headers too");
     case HCA_CAUSE_WRONG_PD:
         return SAY("key %#llx belongs to another PD than the QP or SRQ", a);
     case HCA_CAUSE_WINDOW_ELSEWHERE:
@@ -158,11 +160,13 @@ const char *hca_operation_name(enum hca_operation operation)
         [HCA_COMPARE_SWAP] = "compare-and-swap",
         [HCA_FETCH_ADD] = "fetch-and-add",
         [HCA_ATOMIC_WRITE] = "atomic write",
+        [HCA_SEGMENTED_SEND] = "segmented SEND",
         [HCA_INVALIDATE] = "invalidation",
         [HCA_BIND_WINDOW] = "bind",
         [HCA_FACE_OPERATION] = "local operation",
         [HCA_RECEIVE] = "receive",
         [HCA_RECEIVE_WRITE] = "receive of a WRITE",
+        [HCA_RECEIVE_FRAME] = "receive of a frame",
     };
 
     return NAME(names, operation);

@@ -35,6 +35,7 @@ enum hca_cause {
     HCA_CAUSE_DEREGISTERED,       /* key */
     HCA_CAUSE_OTHER_KEY,          /* key, whether the use was remote */
     HCA_CAUSE_DATAGRAM_TOO_LARGE, /* payload, room */
+    HCA_CAUSE_FRAME_HEADERS,
 };
 
 /* Puts a diagnosis into words, such as "key 0x9c01 names no region". Returns `text`. */

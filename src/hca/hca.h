@@ -1,5 +1,5 @@
 /*
- * The adapter's engine: RC, UC, UD and XRC over packets.
+ * The adapter's engine: RC, UC, UD and XRC over packets, and the queues of raw packet QPs.
  *
  * It makes no system call, reads no clock and takes no lock. Its owner serialises all calls, gives
  * it queues and memory (struct hca_face) and a link to send on (struct hca_link), and then:
@@ -137,6 +137,14 @@ struct hca_link {
                     const struct wire_packet *packet, const struct iovec *pieces,
                     unsigned piece_count);
 
+    /*
+     * For a raw QP. `frame` holds the request's bytes from `offset` on, after its header if it is
+     * segmented, and has room for HCA_MAX_FRAME. Returns 0, -EAGAIN, or -EBADMSG to fail the
+     * request.
+     */
+    int (*transmit_frame)(struct hca_qp *qp, const struct hca_send *send, uint32_t offset,
+                          uint8_t *frame, size_t size);
+
     /* The rest are for peers on this host, and may be NULL. */
 
     /* Where a QP that was just refused waits; with NULL it tries at every hca_unblock(). */
@@ -207,6 +215,17 @@ void hca_receive(struct hca_qp *qp, const struct wire_packet *packet, const stru
  * returns false, the packet still has to go there.
  */
 bool hca_receive_predicted(struct hca_qp *qp, const struct wire_packet *packet);
+
+/* A frame as its receive is to hold it, and what the completion says about it. */
+struct hca_frame {
+    struct iovec pieces[3];
+    uint32_t flow_tag;
+    uint16_t vlan_tag;
+    bool has_good_checksums;
+};
+
+/* Takes in a frame for a raw QP. */
+void hca_receive_frame(struct hca_qp *qp, const struct hca_frame *frame);
 
 /* Whether hca_receive() would take the packet in. A refusal is counted. */
 bool hca_admits(struct hca_qp *qp, const struct wire_packet *packet, const struct wire_path *path);

@@ -174,6 +174,11 @@ bool span_steady(struct hca_qp *qp, struct span *span)
     return true;
 }
 
+bool span_read(struct hca_qp *qp, const struct span *span, uint8_t *to)
+{
+    return copy_all(span, to, false, qp_diagnosis(qp));
+}
+
 bool span_fill(struct hca_qp *qp, const struct span *span, const uint8_t *from, bool ends_message)
 {
     for (unsigned i = 0; i < span->count; from += span->pieces[i++].iov_len) {

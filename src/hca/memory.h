@@ -24,5 +24,8 @@ bool span_of_send(struct hca_qp *qp, struct span *span, const struct hca_send *s
 /* Makes a span of at most one MTU safe for a link to read: guarded memory is copied first. */
 bool span_steady(struct hca_qp *qp, struct span *span);
 
+/* Copies the whole of a span out. */
+bool span_read(struct hca_qp *qp, const struct span *span, uint8_t *to);
+
 /* Fills a span. If that ends a message, its last word is placed last: programs spin on it. */
 bool span_fill(struct hca_qp *qp, const struct span *span, const uint8_t *from, bool ends_message);

@@ -8,7 +8,7 @@
 
 #include <stdatomic.h>
 
-enum hca_qp_type { HCA_RC, HCA_UC, HCA_UD, HCA_XRC_SEND, HCA_XRC_RECEIVE, HCA_QP_TYPES };
+enum hca_qp_type { HCA_RC, HCA_UC, HCA_UD, HCA_XRC_SEND, HCA_XRC_RECEIVE, HCA_RAW, HCA_QP_TYPES };
 
 enum hca_qp_state { HCA_RESET, HCA_INIT, HCA_RTR, HCA_RTS, HCA_SQD, HCA_SQE, HCA_ERR, HCA_STATES };
 

@@ -14,7 +14,7 @@ static void set_state(struct hca_qp *qp, enum hca_qp_state state)
 
 static void revoke_direct_access(struct hca_qp *qp)
 {
-    if (qp->hca->link->revoke && qp->type != HCA_UD)
+    if (qp->hca->link->revoke && qp->type != HCA_UD && qp->type != HCA_RAW)
         qp->hca->link->revoke(qp->hca, 0, qp->shared->qpn);
 }
 

@@ -61,7 +61,7 @@ struct hca_requester {
     uint32_t unacked_psn;          /* the first PSN not acknowledged */
     uint32_t next_psn;             /* the next to send; a retry moves it back */
     uint32_t fresh_psn;            /* the first never sent */
-    uint32_t copied;               /* bytes of the current request copied directly */
+    uint32_t copied;               /* bytes of the current request copied directly, or segmented */
     uint8_t delegated;             /* so many of the oldest requests are: see delegation.h */
     uint8_t reads_in_flight;       /* READs and atomics */
     uint8_t unasked;               /* packets sent since one asked for an ACK */
@@ -218,18 +218,21 @@ static inline enum hca_qp_state hca_qp_state(const struct hca_qp *qp)
 
 static inline bool hca_qp_is_reliable(const struct hca_qp *qp)
 {
-    return qp->type != HCA_UC && qp->type != HCA_UD;
+    return (1U << HCA_RC | 1U << HCA_XRC_SEND | 1U << HCA_XRC_RECEIVE) >> qp->type & 1;
 }
 
 /*
  * Whether a type of QP can carry out a request. The engine fails one that it cannot. The man page
- * ibv_post_send(3) has the table.
+ * ibv_post_send(3) has the table. Keeping segmented sends from RC and XRC is left to the face.
  */
 static inline bool hca_qp_supports(enum hca_qp_type type, enum hca_operation operation,
                                    unsigned flags)
 {
     if (type == HCA_RC || type == HCA_XRC_SEND)
         return true;
+    if (type == HCA_RAW)
+        return (operation == HCA_SEND || operation == HCA_SEGMENTED_SEND) &&
+               !(flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE));
     if (type == HCA_XRC_RECEIVE || (flags & HCA_WITH_INVALIDATE))
         return false;
     if (operation == HCA_SEND || operation == HCA_FACE_OPERATION)

@@ -5,6 +5,7 @@
 #include "hca/pacing.h"
 #include "hca/predicted.h"
 #include "hca/sequence.h"
+#include "wire/frame.h"
 
 /* From this size, one copy with a system call beats two copies through a ring. */
 #define BULK_BYTES (16U << 10)
@@ -245,6 +246,50 @@ static enum step send_datagram(struct hca_qp *qp, const struct hca_send *send)
     return finish_at_once(qp, send, 1);
 }
 
+static enum step refuse_frame(struct hca_qp *qp, enum hca_status status, enum hca_cause cause,
+                              uint64_t a, uint64_t b)
+{
+    hca_diagnose(qp_diagnosis(qp), cause, a, b, 0);
+    return fail_in_turn(qp, status);
+}
+
+static OUT_OF_LINE enum step send_frame(struct hca_qp *qp, const struct hca_send *send,
+                                        uint32_t *budget)
+{
+    bool is_segmented = send->operation == HCA_SEGMENTED_SEND;
+    uint32_t limit = is_segmented ? HCA_MAX_SEGMENTED : HCA_MAX_FRAME;
+    uint32_t offset = qp->requester.copied, left = send->length - offset;
+    uint32_t start = is_segmented ? send->segments.header_size : 0;
+    uint32_t length = is_segmented ? MIN(left, send->segments.size) : left;
+    uint8_t frame[HCA_MAX_FRAME];
+    struct span span;
+
+    if (send->length > limit)
+        return refuse_frame(qp, HCA_LOCAL_LENGTH_ERROR, HCA_CAUSE_MESSAGE_SIZE, send->length,
+                            limit);
+    if (start + length < WIRE_ETHERNET_SIZE)
+        return refuse_frame(qp, HCA_LOCAL_LENGTH_ERROR, HCA_CAUSE_FRAME_HEADERS, 0, 0);
+    if (is_segmented)
+        memcpy(frame, send->segments.header, start);
+    if (!span_of_send(qp, &span, send, offset, length, 0) || !span_read(qp, &span, frame + start))
+        return fail_in_turn(qp, HCA_LOCAL_PROTECTION_ERROR);
+
+    int error = qp->hca->link->transmit_frame(qp, send, offset, frame, start + length);
+
+    if (error == -EAGAIN)
+        return STEP_BLOCKED;
+    if (error)
+        return refuse_frame(qp, HCA_LOCAL_OPERATION_ERROR, HCA_CAUSE_FRAME_HEADERS, 0, 0);
+    qp->counters->port_xmit_packets++;
+    qp->counters->port_xmit_bytes += start + length;
+    turn_spend(budget, length);
+    if (length == left)
+        return finish_at_once(qp, send, 0);
+    qp->requester.copied += length;
+    mark_started(&qp->requester);
+    return STEP_TAKEN;
+}
+
 static enum step send_read_or_atomic(struct hca_qp *qp, const struct hca_send *send,
                                      uint32_t offset)
 {
@@ -391,6 +436,8 @@ static OUT_OF_LINE enum step take_step(struct hca_qp *qp, const struct hca_send 
         return run_locally(qp, send);
     if (qp->type == HCA_UD)
         return send_datagram(qp, send);
+    if (qp->type == HCA_RAW)
+        return send_frame(qp, send, budget);
 
     if (requester_may_copy(qp, send) && !offset)
         return requester_copy_or_send(qp, send, budget);

@@ -95,7 +95,7 @@ static void deliver(struct hca_qp *qp, const struct wire_packet *packet, uint32_
 
 void responder_flush(struct hca_qp *qp)
 {
-    bool owns_queue = !qp->uses_srq && qp->type <= HCA_UD;
+    bool owns_queue = !qp->uses_srq && hca_transport(qp->type) != WIRE_XRC;
 
     qp->responder.message = 0;
     while (qp->responder.has_receive || (owns_queue && claim_receive(qp, 0)))
@@ -504,4 +504,50 @@ OUT_OF_LINE void responder_receive_datagram(struct hca_qp *qp, const struct wire
         qp->counters->port_rcv_errors++; /* a stranger must not be able to stop QP1 */
     else
         fail(qp, verdict);
+}
+
+static enum verdict execute_frame(struct hca_qp *qp, const struct hca_frame *frame, size_t size)
+{
+    const struct hca_receive *receive = claim_receive(qp, 0);
+    const struct iovec *piece = frame->pieces;
+    struct span span;
+
+    if (!receive)
+        return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
+    if (!has_room(qp, receive, size))
+        return RECEIVE_TOO_SMALL;
+    for (size_t offset = 0; offset < size; offset += piece++->iov_len)
+        if (!span_of_list(qp, &span, receive, offset, piece->iov_len, HCA_LOCAL_WRITE) ||
+            !span_fill(qp, &span, piece->iov_base, offset + piece->iov_len == size))
+            return RECEIVE_UNUSABLE;
+    return EXECUTED;
+}
+
+void hca_receive_frame(struct hca_qp *qp, const struct hca_frame *frame)
+{
+    size_t size = 0;
+
+    if (qp->failing || !hca_state_receives(hca_qp_state(qp))) {
+        qp->counters->no_receiver++;
+        return;
+    }
+    for (size_t i = 0; i < ARRAY_SIZE(frame->pieces); i++)
+        size += frame->pieces[i].iov_len;
+    qp->counters->port_rcv_packets++;
+    qp->counters->port_rcv_bytes += size;
+
+    enum verdict verdict = execute_frame(qp, frame, size);
+
+    if (verdict == NOT_READY)
+        qp->counters->out_of_buffer++;
+    else if (verdict)
+        fail(qp, verdict);
+    else
+        complete_receive(qp, &(struct hca_completion){
+                                 .operation = HCA_RECEIVE_FRAME,
+                                 .flags = frame->has_good_checksums ? HCA_CHECKSUMS : 0,
+                                 .length = size,
+                                 .immediate = frame->flow_tag,
+                                 .vlan_tag = frame->vlan_tag,
+                             });
 }

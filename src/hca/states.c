@@ -29,9 +29,10 @@ struct transition {
 /* clang-format off */
 #define TO_RTS {CURRENT | ACCESS | RNR_TIMER, CURRENT | ACCESS, CURRENT | QKEY, \
                 CURRENT | ACCESS, CURRENT | ACCESS | RNR_TIMER}
-#define FOR_INIT {PORT | ACCESS, PORT | ACCESS, PORT | QKEY, PORT | ACCESS, PORT | ACCESS}
+#define FOR_INIT {PORT | ACCESS, PORT | ACCESS, PORT | QKEY, PORT | ACCESS, PORT | ACCESS, \
+                  HCA_ATTR_PORT}
 
-/* The columns are RC, UC, UD, XRC send and XRC receive. */
+/* The columns are RC, UC, UD, XRC send, XRC receive and raw packet. */
 static const struct transition table[HCA_STATES][HCA_STATES] = {
     [HCA_RESET][HCA_INIT] = {true, .required = FOR_INIT},
     [HCA_INIT][HCA_INIT]  = {true, .optional = FOR_INIT},
@@ -74,7 +75,7 @@ const char *hca_qp_state_name(enum hca_qp_state state)
 
 const char *hca_qp_type_name(enum hca_qp_type type)
 {
-    static const char *const names[] = {"RC", "UC", "UD", "XRC send", "XRC receive"};
+    static const char *const names[] = {"RC", "UC", "UD", "XRC send", "XRC receive", "raw packet"};
 
     return type < ARRAY_SIZE(names) ? names[type] : "unknown";
 }

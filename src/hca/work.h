@@ -3,8 +3,10 @@
 
 #include "wire/address.h"
 
-#define HCA_MAX_SGES    32
-#define HCA_MAX_MESSAGE (1U << 30)
+#define HCA_MAX_SGES      32
+#define HCA_MAX_MESSAGE   (1U << 30)
+#define HCA_MAX_FRAME     9216 /* of a raw QP, without the FCS */
+#define HCA_MAX_SEGMENTED (256U << 10)
 
 enum hca_operation {
     HCA_SEND,
@@ -12,7 +14,8 @@ enum hca_operation {
     HCA_READ,
     HCA_COMPARE_SWAP,
     HCA_FETCH_ADD,
-    HCA_ATOMIC_WRITE, /* its eight bytes are inline data */
+    HCA_ATOMIC_WRITE,   /* its eight bytes are inline data */
+    HCA_SEGMENTED_SEND, /* of a raw QP: a TCP payload that is cut into frames */
     /* These send nothing, and run once all earlier requests have completed. */
     HCA_INVALIDATE,
     HCA_BIND_WINDOW,
@@ -20,6 +23,7 @@ enum hca_operation {
     /* Only in completions. */
     HCA_RECEIVE,
     HCA_RECEIVE_WRITE, /* consumed by a WRITE with immediate */
+    HCA_RECEIVE_FRAME,
 };
 
 enum hca_work_flag {
@@ -29,6 +33,7 @@ enum hca_work_flag {
     HCA_WITH_IMMEDIATE = 1 << 3,
     HCA_WITH_INVALIDATE = 1 << 4, /* `immediate` holds the key */
     HCA_MALFORMED = 1 << 5,       /* the face could not make sense of the request */
+    HCA_CHECKSUMS = 1 << 6,       /* of a frame: fill them in; or, they are good */
 };
 
 enum hca_status {
@@ -90,6 +95,10 @@ struct hca_send {
             uint32_t qpn;
             uint32_t qkey;
         } datagram;
+        struct {
+            const uint8_t *header;      /* from Ethernet through TCP */
+            uint16_t header_size, size; /* together at most HCA_MAX_FRAME; `size` is not 0 */
+        } segments;
         struct hca_bind bind;
     };
 };
@@ -108,8 +117,11 @@ struct hca_completion {
     uint8_t flags; /* HCA_SOLICITED, HCA_WITH_IMMEDIATE, HCA_WITH_INVALIDATE */
     uint32_t length;
     uint32_t immediate;
-    uint32_t srq_number;          /* XRC */
-    uint32_t source_qpn;          /* of a received datagram */
+    uint32_t srq_number; /* XRC */
+    union {
+        uint32_t source_qpn; /* of a received datagram */
+        uint32_t vlan_tag;   /* of a received frame, whose flow's tag is `immediate` */
+    };
     const struct wire_path *path; /* of a received datagram; otherwise NULL */
 };
 

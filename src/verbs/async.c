@@ -57,6 +57,8 @@ static struct async_source *source_of(const struct ibv_async_event *event)
     case IBV_EVENT_SQ_DRAINED:
     case IBV_EVENT_QP_LAST_WQE_REACHED:
         return &qp_of(event->element.qp)->events;
+    case IBV_EVENT_WQ_FATAL:
+        return &raw_qp_behind(event->element.wq)->events;
     default:
         return NULL;
     }

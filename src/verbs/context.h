@@ -31,6 +31,7 @@
 
 struct context {
     const struct device *device;
+    uint32_t number; /* unique in the process */
     struct async_queue async;
     struct list keys;        /* its regions and windows, under all locks */
     struct shard *key_shard; /* where those are; NULL before the first */

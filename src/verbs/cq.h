@@ -19,6 +19,12 @@ struct cq_entry {
     uint32_t index;
     uint32_t older; /* see cq_purge.c */
     uint64_t time;
+    union {
+        struct {
+            uint32_t flow_tag;
+            uint16_t vlan_tag;
+        } frame;
+    };
 };
 
 /* A QP's use of a CQ. */

@@ -7,7 +7,8 @@
 enum {
     TIME_FIELDS =
         IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
-    KNOWN_FIELDS = IBV_WC_STANDARD_FLAGS | TIME_FIELDS,
+    FRAME_FIELDS = IBV_WC_EX_WITH_CVLAN | IBV_WC_EX_WITH_FLOW_TAG,
+    KNOWN_FIELDS = IBV_WC_STANDARD_FLAGS | TIME_FIELDS | FRAME_FIELDS,
     KNOWN_MASK = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
     KNOWN_FLAGS = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
 };
@@ -93,6 +94,8 @@ static void end_poll(struct ibv_cq_ex *ex)
     X(uint32_t, read_slid, wc.slid)                                                                \
     X(uint8_t, read_sl, wc.sl)                                                                     \
     X(uint8_t, read_dlid_path_bits, wc.dlid_path_bits)                                             \
+    X(uint16_t, read_cvlan, frame.vlan_tag)                                                        \
+    X(uint32_t, read_flow_tag, frame.flow_tag)                                                     \
     X(uint64_t, read_completion_ts, time)
 
 #define X(type, reader, field)                                                                     \
@@ -125,6 +128,7 @@ static int check_profile(const struct ibv_cq_init_attr_ex *init)
 
     if (require_if(fields & TIME_FIELDS, FEATURE_TIMESTAMPS, "timestamps") ||
         require_if(wants_wall_clock, FEATURE_WALL_CLOCK, "timestamps by the wall clock") ||
+        require_if(fields & FRAME_FIELDS, FEATURE_RAW_PACKETS, "VLAN or flow tags") ||
         require_if(fields & IBV_WC_EX_WITH_DLID_PATH_BITS, FEATURE_PATH_BITS, "path bits"))
         return -EOPNOTSUPP;
     return require_if(flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, FEATURE_IGNORED_OVERRUN,
@@ -136,7 +140,8 @@ static int check_request(const struct ibv_cq_init_attr_ex *init)
     if (init->comp_mask & ~KNOWN_MASK)
         return refuse(EINVAL, "comp_mask %#x of a CQ has unknown bits", init->comp_mask);
     if (init->wc_flags & ~(uint64_t)KNOWN_FIELDS)
-        return refuse(EOPNOTSUPP, "completions have no VLAN, flow tag or tag-matching fields");
+        return refuse(EOPNOTSUPP, "wc_flags %#llx of a CQ have unknown bits",
+                      (unsigned long long)init->wc_flags);
     if ((init->comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS) && (init->flags & ~KNOWN_FLAGS))
         return refuse(EOPNOTSUPP, "flags %#x of a CQ have unknown bits", init->flags);
     if ((init->comp_mask & IBV_CQ_INIT_ATTR_MASK_PD) &&

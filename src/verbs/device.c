@@ -4,6 +4,7 @@
 #include "verbs/faults.h"
 #include "verbs/limits.h"
 #include "verbs/memory.h"
+#include "verbs/raw.h"
 #include "verbs/strict.h"
 #include "verbs/verb.h"
 
@@ -22,6 +23,8 @@ struct listed_device {
 
 /* They last as long as the process, so a context may outlive the list that it came from. */
 static struct listed_device listed[MAX_DEVICES];
+
+static atomic_uint openings;
 
 static const struct device *device_of(struct ibv_device *device)
 {
@@ -137,6 +140,7 @@ static void install_ops(struct verbs_context *verbs)
     domain_install_ops(verbs);
     memory_install_ops(verbs);
     query_install_ops(verbs);
+    raw_install_ops(verbs);
     xrcd_install_ops(verbs);
     mlx5_install_ops(verbs);
     strict_install_ops(verbs);
@@ -159,6 +163,7 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 
     struct ibv_context *ibv = &context->verbs.context;
     context->device = device_of(device);
+    context->number = ++openings;
     log_call("ibv_open_device: %s", device->name);
     ibv->device = device;
     ibv->num_comp_vectors = LIMIT_COMP_VECTORS;

@@ -3,6 +3,7 @@
 #define HCA_USUAL /* they are defined here */
 
 #include "adapter/cm/service.h"
+#include "adapter/raw/raw.h"
 #include "hca/usual.h"
 #include "verbs/channel.h"
 #include "verbs/qp.h"
@@ -152,10 +153,12 @@ static ALWAYS_INLINE void describe(struct ibv_wc *wc, const struct hca_qp *engin
         [HCA_COMPARE_SWAP] = IBV_WC_COMP_SWAP,
         [HCA_FETCH_ADD] = IBV_WC_FETCH_ADD,
         [HCA_ATOMIC_WRITE] = IBV_WC_ATOMIC_WRITE,
+        [HCA_SEGMENTED_SEND] = IBV_WC_TSO,
         [HCA_INVALIDATE] = IBV_WC_LOCAL_INV,
         [HCA_BIND_WINDOW] = IBV_WC_BIND_MW,
         [HCA_RECEIVE] = IBV_WC_RECV,
         [HCA_RECEIVE_WRITE] = IBV_WC_RECV_RDMA_WITH_IMM,
+        [HCA_RECEIVE_FRAME] = IBV_WC_RECV,
     };
 
     *wc = (struct ibv_wc){
@@ -241,10 +244,16 @@ static ALWAYS_INLINE void complete_receive(struct hca_qp *engine,
     uint64_t id = receive_slot_at(home.queue, completion->index)->id;
     struct cq_entry *entry = deliver(home.cq, engine, id, completion);
 
-    if (entry)
-        entry->receives = home.queue;
-    else
+    if (unlikely(!entry)) {
         receive_queue_release(home.queue, completion->index);
+        return;
+    }
+    entry->receives = home.queue;
+    if (unlikely(completion->operation == HCA_RECEIVE_FRAME)) {
+        entry->wc.wc_flags = completion->flags & HCA_CHECKSUMS ? IBV_WC_IP_CSUM_OK : 0;
+        entry->frame.flow_tag = completion->immediate;
+        entry->frame.vlan_tag = completion->vlan_tag;
+    }
 }
 
 ALWAYS_INLINE void hca_usual_complete(struct hca_qp *engine,
@@ -267,8 +276,12 @@ static void post_event(struct qp *qp, enum hca_event event)
         [HCA_EVENT_FATAL] = IBV_EVENT_QP_FATAL,
     };
 
-    async_post(qp->ibv.context,
-               &(struct ibv_async_event){.element.qp = &qp->ibv, .event_type = types[event]});
+    struct ibv_async_event posted = {.element.qp = &qp->ibv, .event_type = types[event]};
+
+    if (raw_work_queue_of(qp))
+        posted = (struct ibv_async_event){.element.wq = raw_work_queue_of(qp),
+                                          .event_type = IBV_EVENT_WQ_FATAL};
+    async_post(qp->ibv.context, &posted);
 }
 
 static void post_xrc_event(struct xrc_handle *handle, enum hca_event event)
@@ -303,6 +316,7 @@ struct shard *verbs_shard_open(void)
         .port_changed = async_port_changed,
         .break_down = faults_break_down,
         .port_event = async_port_event,
+        .receive_frame = raw_arrive_from_tap,
     };
     const struct adapter_face *base = process_settings() && is_mlx5() ? mlx5_face(&face) : &face;
     const struct adapter_face *chosen =

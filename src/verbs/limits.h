@@ -18,5 +18,9 @@
 #define LIMIT_AHS           16777216
 #define LIMIT_COMP_VECTORS  16
 #define LIMIT_DEVICE_MEMORY 262144 /* bytes for each device */
+#define LIMIT_TABLES        65536  /* of work queues, for receive hashing */
+#define LIMIT_TABLE_SIZE    2048
+#define LIMIT_TSO_HEADER    512
+#define LIMIT_RATE          (IDENTITY_GBPS * 1000000) /* kb/s */
 #define LIMIT_MR_SIZE       (1ULL << 56)
 #define DEVICE_CLOCK_KHZ    1000000 /* completion timestamps are clock_now() */

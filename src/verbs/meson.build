@@ -42,6 +42,10 @@ verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'qp_attributes.c',
   'qp_request.c',
   'query.c',
+  'raw/counters.c',
+  'raw/flow.c',
+  'raw/qp.c',
+  'raw/work_queue.c',
   'receive.c',
   'refusals.c',
   'send.c',
@@ -58,7 +62,7 @@ verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'strict/receives.c',
   'strict/sends.c',
   'strict/sleepers.c',
-    'strict/turns.c',
+  'strict/turns.c',
   'xrcd.c',
 )
 verbs_arguments = ['-DSOFTHCA_VERSION="@0@"'.format(meson.project_version())]

@@ -12,7 +12,10 @@
 enum {
     ALL_CARDS_LACK = FEATURE_SRQ_RESIZING | FEATURE_ATOMIC_WRITE | FEATURE_UNRELIABLE_ON_DEMAND,
     ONLY_CONNECTX_5_HAS = FEATURE_ON_DEMAND | FEATURE_DEVICE_MEMORY | FEATURE_BATCHES |
-                          FEATURE_WALL_CLOCK | FEATURE_PARENT_DOMAINS,
+                          FEATURE_WALL_CLOCK | FEATURE_PARENT_DOMAINS | FEATURE_FLOW_COUNTERS |
+                          FEATURE_RATE_LIMITS,
+    /* The card has these, but --mlx5 has no formats for them. */
+    MLX5_LACKS = FEATURE_RAW_PACKETS,
 };
 
 static const struct profile profiles[] = {
@@ -104,7 +107,7 @@ static const struct profile profiles[] = {
             .group_qps = 8,
             .lacks = ALL_CARDS_LACK | ONLY_CONNECTX_5_HAS | FEATURE_UC | FEATURE_XRC |
                      FEATURE_ATOMICS | FEATURE_TIMESTAMPS | FEATURE_PATH_BITS |
-                     FEATURE_EMPTY_REGIONS,
+                     FEATURE_EMPTY_REGIONS | FEATURE_RAW_PACKETS | FEATURE_MULTICAST_BLOCKING,
             .oversize_error = EINVAL,
         },
 };
@@ -116,10 +119,16 @@ const struct profile *profile(void)
     return &profiles[process_settings()->profile];
 }
 
+bool profile_has(enum feature feature)
+{
+    return !((profile()->lacks | (is_mlx5() ? MLX5_LACKS : 0)) & feature);
+}
+
 int profile_require(enum feature feature, const char *what)
 {
-    return profile()->lacks & feature ? refuse(EOPNOTSUPP, "%s has no %s", profile()->name, what)
-                                      : 0;
+    return profile_has(feature)
+               ? 0
+               : refuse(EOPNOTSUPP, "%s has no %s", is_mlx5() ? "--mlx5" : profile()->name, what);
 }
 
 void profile_restrict(struct ibv_device_attr *attr)

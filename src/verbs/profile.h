@@ -20,6 +20,10 @@ enum feature {
     FEATURE_EMPTY_REGIONS = 1 << 13,
     FEATURE_UNRELIABLE_ON_DEMAND = 1 << 14, /* but for sends and SRQs of UD */
     FEATURE_BIND_BY_TAG = 1 << 15,          /* of a window's new key, only the low byte counts */
+    FEATURE_RAW_PACKETS = 1 << 16,          /* with flows and work queues */
+    FEATURE_FLOW_COUNTERS = 1 << 17,
+    FEATURE_RATE_LIMITS = 1 << 18,
+    FEATURE_MULTICAST_BLOCKING = 1 << 19,
 };
 
 struct profile {
@@ -34,6 +38,8 @@ struct profile {
 };
 
 const struct profile *profile(void);
+
+bool profile_has(enum feature feature);
 
 /* Returns 0; or -EOPNOTSUPP, and says why, if the card lacks the feature. */
 int profile_require(enum feature feature, const char *what);

@@ -48,6 +48,7 @@ static void free_handle(struct qp *qp)
     buffer_free(&qp->receives.buffer);
     mlx5_free_qp(qp);
     free(qp->tracker);
+    free(qp->raw);
     free(qp);
     qp_count--;
 }
@@ -97,7 +98,7 @@ static void show_queues(struct qp *qp)
 
 static int start_engine(struct qp *qp)
 {
-    if (qp->type != HCA_XRC_RECEIVE)
+    if (qp->ibv.send_cq)
         group_place_qp(qp);
 
     struct hca_qp_config config = {
@@ -120,6 +121,16 @@ static int start_engine(struct qp *qp)
     use_cq(qp, &qp->receive_cq_use, qp->ibv.recv_cq);
     count_uses(&qp->ibv, qp->xrcd, 1);
     return 0;
+}
+
+static int start(struct qp *qp, const struct ibv_qp_init_attr_ex *init)
+{
+    int error = strict_start_qp(qp);
+
+    if (!error)
+        error = qp->type == HCA_RAW ? raw_start_qp(qp, init, start_engine) : start_engine(qp);
+    qp->engine.ignores_own_multicast = init->create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB;
+    return error;
 }
 
 struct ibv_qp_cap qp_capacities(const struct qp *qp)
@@ -157,7 +168,7 @@ static struct ibv_qp *create_qp(struct ibv_context *context, struct ibv_qp_init_
 
     if (!qp)
         return fail_null(ENOMEM);
-    error = allocate_queues(qp, &init) ?: verb_enter_all(shard) ?: verb_leave(shard, strict_start_qp(qp) ?: start_engine(qp));
+    error = allocate_queues(qp, &init) ?: verb_enter_all(shard) ?: verb_leave(shard, start(qp, &init));
     if (error) {
         free_handle(qp);
         return fail_null(-error);
@@ -292,7 +303,11 @@ void qp_empty(struct qp *qp)
 /* Returns 0 or -EBUSY. */
 static int stop_engine(struct qp *qp)
 {
+    if (qp->raw && raw_check_unused(qp))
+        return -EBUSY;
     if (qp->shard->is_inherited) {
+        if (qp->raw)
+            raw_stop_qp(qp);
         list_remove(&qp->node);
         return 0;
     }
@@ -309,6 +324,8 @@ static int stop_engine(struct qp *qp)
     qp_empty(qp);
     shard_qp_destroy(qp->shard, &qp->engine);
     mlx5_stop_qp(qp);
+    if (qp->raw)
+        raw_stop_qp(qp);
     list_remove(&qp->send_cq_use.node);
     list_remove(&qp->receive_cq_use.node);
     return 0;
@@ -354,6 +371,8 @@ void qp_stop_all(struct context *context)
 
         if (qp->shard->is_inherited || qp->ibv.context != &context->verbs.context)
             continue;
+        if (qp->raw)
+            raw_abandon_qp(qp);
         if (qp->xrc.entry) {
             xrc_close(shard, &qp->xrc);
         } else if (qp->type != HCA_XRC_RECEIVE) {

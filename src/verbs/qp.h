@@ -1,6 +1,7 @@
 /* Queue pairs, as the verbs face keeps them. */
 #pragma once
 
+#include "verbs/raw.h"
 #include "verbs/srq.h"
 
 /* The requests between ibv_wr_start and ibv_wr_complete. */
@@ -41,6 +42,7 @@ struct qp {
     struct exposed_qp *exposed; /* see mlx5/inside.h */
     struct dc *dc;              /* see mlx5/dc/dc.h */
     struct mlx5_batch *mlx5_batch;
+    struct raw_part *raw;        /* see raw/inside.h */
     uint16_t receives_completed; /* counted only with --mlx5 */
 };
 

@@ -63,7 +63,7 @@ static const char *first_name(uint32_t mask)
 static bool only_restates_migration(const struct qp *qp, const struct ibv_qp_attr *attr,
                                     const struct change *change)
 {
-    return attr->path_mig_state == IBV_MIG_MIGRATED && qp->type != HCA_UD &&
+    return attr->path_mig_state == IBV_MIG_MIGRATED && qp->type != HCA_UD && !qp->raw &&
            (change->to == HCA_RTS || (change->to == HCA_SQD && change->from == HCA_SQD));
 }
 
@@ -85,8 +85,13 @@ static int read_mask(const struct qp *qp, const struct ibv_qp_attr *attr, unsign
     }
     if ((flags & IBV_QP_PATH_MIG_STATE) && only_restates_migration(qp, attr, change))
         flags &= ~IBV_QP_PATH_MIG_STATE;
-    if (flags & IBV_QP_RATE_LIMIT)
-        return qp_refuse(qp, EOPNOTSUPP, "there are no rate limits");
+    if (flags & IBV_QP_RATE_LIMIT) {
+        int error = raw_check_rate(qp, attr->rate_limit);
+
+        if (error || change->to != HCA_RTS)
+            return error ?: qp_refuse(qp, EINVAL, "a rate limit needs the state RTS");
+        flags &= ~IBV_QP_RATE_LIMIT;
+    }
     if (flags)
         return qp_refuse(qp, EINVAL, "mask bits %#x: there are no alternate paths, and no resizing",
                          flags);
@@ -189,6 +194,8 @@ static int modify(struct qp *qp, const struct ibv_qp_attr *attr, unsigned flags)
         explain_refusal(qp, &change);
     if (error)
         return error;
+    if ((flags & IBV_QP_RATE_LIMIT) || (qp->raw && change.to == HCA_RESET))
+        raw_set_rate(qp, change.to == HCA_RESET ? 0 : attr->rate_limit, 0);
     qp->ibv.state = (enum ibv_qp_state)change.to;
     log_call("ibv_modify_qp: QP %#x: %s to %s", qp->ibv.qp_num, hca_qp_state_name(change.from),
              hca_qp_state_name(change.to));
@@ -237,6 +244,7 @@ static int query(struct qp *qp, struct ibv_qp_attr *attr)
         .timeout = values.timeout,
         .retry_cnt = values.retry_count,
         .rnr_retry = values.rnr_retry,
+        .rate_limit = qp->raw ? raw_rate(qp) : 0,
     };
     if (values.path.protocol)
         path_to_ah_attr(&values.path, &attr->ah_attr);

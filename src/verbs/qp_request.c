@@ -4,7 +4,26 @@
 enum {
     KNOWN_MASK = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
                  IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+    RAW_MASK =
+        IBV_QP_INIT_ATTR_MAX_TSO_HEADER | IBV_QP_INIT_ATTR_IND_TABLE | IBV_QP_INIT_ATTR_RX_HASH,
 };
+
+/* A frame never returns to its sender, so a raw QP blocks its own multicast anyway. */
+static int check_create_flags(uint32_t flags, enum hca_qp_type type)
+{
+    static const uint32_t known[HCA_QP_TYPES] = {
+        [HCA_UD] = IBV_QP_CREATE_BLOCK_SELF_MCAST_LB,
+        [HCA_RAW] = IBV_QP_CREATE_BLOCK_SELF_MCAST_LB | IBV_QP_CREATE_SCATTER_FCS |
+                    IBV_QP_CREATE_CVLAN_STRIPPING,
+    };
+
+    if (flags & ~known[type])
+        return refuse(EOPNOTSUPP, "%s QPs lack the create_flags %#x", hca_qp_type_name(type),
+                      flags & ~known[type]);
+    return flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB
+               ? profile_require(FEATURE_MULTICAST_BLOCKING, "way to block a QP's own multicast")
+               : 0;
+}
 
 static int read_type(enum ibv_qp_type asked, enum hca_qp_type *type)
 {
@@ -14,16 +33,17 @@ static int read_type(enum ibv_qp_type asked, enum hca_qp_type *type)
         [HCA_UD] = IBV_QPT_UD,
         [HCA_XRC_SEND] = IBV_QPT_XRC_SEND,
         [HCA_XRC_RECEIVE] = IBV_QPT_XRC_RECV,
+        [HCA_RAW] = IBV_QPT_RAW_PACKET,
     };
 
     for (*type = 0; *type < HCA_QP_TYPES; ++*type)
         if (types[*type] == asked)
-            return profile_require(*type == HCA_UC  ? FEATURE_UC
-                                   : *type > HCA_UD ? FEATURE_XRC
-                                                    : 0,
+            return profile_require(*type == HCA_UC                                     ? FEATURE_UC
+                                   : *type == HCA_XRC_SEND || *type == HCA_XRC_RECEIVE ? FEATURE_XRC
+                                                                                       : 0,
                                    "QPs of this type");
-    if (asked == IBV_QPT_RAW_PACKET || asked == IBV_QPT_DRIVER)
-        return refuse(EOPNOTSUPP, "there are no raw packet QPs or vendor QPs");
+    if (asked == IBV_QPT_DRIVER)
+        return refuse(EOPNOTSUPP, "there are no vendor QPs");
     return refuse(EINVAL, "there is no QP type %d", asked);
 }
 
@@ -38,7 +58,8 @@ static int check_operations(uint64_t flags, enum hca_qp_type type)
         bool is_atomic_write = 1ULL << bit == IBV_QP_EX_WITH_ATOMIC_WRITE;
         struct send_kind kind = send_kind_of(is_atomic_write ? IBV_WR_ATOMIC_WRITE : bit);
 
-        if ((flags >> bit & 1) && (bit == IBV_WR_ATOMIC_WRITE || !send_kind_suits(kind, type)))
+        if ((flags >> bit & 1) && (bit == IBV_WR_ATOMIC_WRITE || !send_kind_suits(kind, type) ||
+                                   (bit == IBV_WR_TSO && type != HCA_RAW)))
             return refuse(EOPNOTSUPP, "%s QPs lack the operation %#llx in send_ops_flags",
                           hca_qp_type_name(type), 1ULL << bit);
     }
@@ -76,14 +97,17 @@ static int read_receive_side(struct ibv_context *context, const struct ibv_qp_in
     return cq_check_usable(init->recv_cq, context);
 }
 
-static int read_send_side(struct ibv_context *context, const struct ibv_qp_init_attr_ex *given,
-                          struct ibv_qp_init_attr_ex *init)
+static int read_domain(const struct ibv_qp_init_attr_ex *given, struct ibv_qp_init_attr_ex *init)
 {
     if (!(given->comp_mask & IBV_QP_INIT_ATTR_PD) || !given->pd || pd_check(given->pd))
         return refuse(EINVAL, "a QP needs a PD");
-    if (pd_check_device(given->pd))
-        return -EIO;
     init->pd = given->pd;
+    return pd_check_device(given->pd);
+}
+
+static int read_send_side(struct ibv_context *context, const struct ibv_qp_init_attr_ex *given,
+                          struct ibv_qp_init_attr_ex *init)
+{
     init->send_cq = given->send_cq;
     init->sq_sig_all = given->sq_sig_all;
     init->cap.max_send_wr = given->cap.max_send_wr;
@@ -100,17 +124,29 @@ int qp_read_request(struct ibv_context *context, const struct ibv_qp_init_attr_e
 
     if (error)
         return error;
-    if ((mask & ~KNOWN_MASK) || ((mask & IBV_QP_INIT_ATTR_CREATE_FLAGS) && given->create_flags))
-        return refuse(EOPNOTSUPP, "QPs have no create_flags, segmentation or receive hashing");
+    if (mask & ~(KNOWN_MASK | (*type == HCA_RAW ? RAW_MASK : 0)))
+        return refuse(EOPNOTSUPP, "%s QPs lack some of comp_mask %#x", hca_qp_type_name(*type),
+                      mask);
 
     *init = (struct ibv_qp_init_attr_ex){
-        .qp_context = given->qp_context, .qp_type = given->qp_type, .comp_mask = mask};
+        .qp_context = given->qp_context,
+        .qp_type = given->qp_type,
+        .comp_mask = mask,
+        .create_flags = mask & IBV_QP_INIT_ATTR_CREATE_FLAGS ? given->create_flags : 0,
+    };
+    if ((error = check_create_flags(init->create_flags, *type)))
+        return error;
     if (*type == HCA_XRC_RECEIVE) {
         /* This QP needs no PD, but librdmacm reads the pointer back. */
         init->pd = mask & IBV_QP_INIT_ATTR_PD ? given->pd : NULL;
         init->xrcd = mask & IBV_QP_INIT_ATTR_XRCD ? given->xrcd : NULL;
         return init->xrcd ? 0 : refuse(EINVAL, "an XRC receive QP needs a domain");
     }
+    error = read_domain(given, init);
+    if (!error && *type == HCA_RAW)
+        error = raw_read_request(context, given, init);
+    if (error || init->rwq_ind_tbl)
+        return error;
     error = read_send_side(context, given, init);
     if (!error && *type != HCA_XRC_SEND)
         error = read_receive_side(context, given, init);

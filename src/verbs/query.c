@@ -5,6 +5,7 @@
 #include "verbs/context.h"
 #include "verbs/limits.h"
 #include "verbs/profile.h"
+#include "verbs/raw.h"
 
 #include <endian.h>
 #include <stdio.h>
@@ -38,7 +39,7 @@ static const struct port *port_of(struct ibv_context *context)
 
 static uint32_t capabilities_of(struct ibv_context *context)
 {
-    return CAPABILITIES |
+    return CAPABILITIES | raw_capabilities(context) |
            (port_of(context)->subnet ? IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR : 0);
 }
 
@@ -110,6 +111,7 @@ static int query_device_ex(struct ibv_context *context,
     if (ibv_query_device(context, &all.orig_attr))
         return errno;
     profile_restrict_extended(&all);
+    raw_describe(context, &all);
     copy_sized(attr, size, &all, sizeof(all));
     return 0;
 }

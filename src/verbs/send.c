@@ -3,31 +3,33 @@
 
 #include <endian.h>
 
-static uint16_t lacking_operations(void)
+static uint16_t lacking_operations(const struct ibv_qp_init_attr_ex *init)
 {
     unsigned lacks = profile()->lacks;
 
     return (lacks & FEATURE_ATOMICS ? 1 << HCA_COMPARE_SWAP | 1 << HCA_FETCH_ADD : 0) |
-           (lacks & FEATURE_ATOMIC_WRITE ? 1 << HCA_ATOMIC_WRITE : 0);
+           (lacks & FEATURE_ATOMIC_WRITE ? 1 << HCA_ATOMIC_WRITE : 0) |
+           (init->max_tso_header ? 0 : 1 << HCA_SEGMENTED_SEND);
 }
 
 int send_queue_init(struct send_queue *queue, const struct ibv_qp_init_attr_ex *init)
 {
     uint32_t max_sges = MAX(init->cap.max_send_sge, 1);
     uint32_t payload = MAX(max_sges * sizeof(struct hca_sge), init->cap.max_inline_data);
-    uint32_t path = init->qp_type == IBV_QPT_UD ? sizeof(struct wire_path) : 0;
+    uint32_t last = init->qp_type == IBV_QPT_UD ? sizeof(struct wire_path) : init->max_tso_header;
     uint32_t slots =
         is_mlx5() ? mlx5_send_slots(init) : round_up_to_power_of_two(init->cap.max_send_wr);
 
     *queue = (struct send_queue){
-        .stride = ALIGN_UP(sizeof(struct send_slot) + payload + path, CACHE_LINE),
+        .stride = ALIGN_UP(sizeof(struct send_slot) + payload + last, CACHE_LINE),
         .mask = slots - 1,
         .depth = init->cap.max_send_wr,
         .max_sges = max_sges,
         .max_inline = payload,
         .common_flags = init->sq_sig_all ? HCA_SIGNALED : 0,
         .safe_sges = MIN(max_sges, profile()->read_sges),
-        .lacking_operations = lacking_operations(),
+        .lacking_operations = lacking_operations(init),
+        .max_header = init->max_tso_header,
     };
     return buffer_allocate(&queue->buffer, init->pd, BUFFER_SENDS, (size_t)slots * queue->stride);
 }
@@ -76,9 +78,16 @@ static ALWAYS_INLINE int fill_slot(struct qp *qp, const struct ibv_send_wr *wr,
 
     switch (send->operation) {
     case HCA_SEND:
+        if (likely(qp->type == HCA_RC))
+            break;
         if (qp->type == HCA_UD)
             error = slot_set_destination(qp, slot, wr->wr.ud.ah, wr->wr.ud.remote_qpn,
                                          wr->wr.ud.remote_qkey);
+        else if (qp->type == HCA_RAW)
+            slot_set_checksums(slot, wr->send_flags);
+        break;
+    case HCA_SEGMENTED_SEND:
+        error = slot_set_segments(qp, slot, wr->tso.hdr, wr->tso.hdr_sz, wr->tso.mss);
         break;
     case HCA_COMPARE_SWAP:
         slot_set_remote(slot, wr->wr.atomic.rkey, wr->wr.atomic.remote_addr);

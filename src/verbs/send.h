@@ -9,7 +9,8 @@
 
 struct qp;
 
-/* After it come its SGEs or inline data, and last in a UD slot the path. */
+/* After it come its SGEs or inline data, and last a datagram's path or a segmented send's header.
+ */
 struct send_slot {
     uint64_t id;
     struct hca_send send;
@@ -26,7 +27,8 @@ struct send_queue {
     struct hca_qp_gauges *gauges; /* for `softhca ps` */
     uint8_t common_flags;
     uint8_t safe_sges;           /* a count that every operation allows */
-    uint16_t lacking_operations; /* by the profile; a bit for each */
+    uint16_t lacking_operations; /* by the profile or the type; a bit for each */
+    uint16_t max_header;         /* of a segmented send */
 };
 
 static inline struct send_slot *send_slot_at(const struct send_queue *queue, uint32_t index)

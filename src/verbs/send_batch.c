@@ -58,6 +58,14 @@ static void add_send(struct ibv_qp_ex *ex)
     add(ex, IBV_WR_SEND, 0);
 }
 
+static void add_frame(struct ibv_qp_ex *ex)
+{
+    struct send_slot *slot = add(ex, IBV_WR_SEND, 0);
+
+    if (slot)
+        slot_set_checksums(slot, ex->wr_flags);
+}
+
 static void add_send_immediate(struct ibv_qp_ex *ex, __be32 immediate)
 {
     add(ex, IBV_WR_SEND_WITH_IMM, be32toh(immediate));
@@ -70,8 +78,11 @@ static void add_send_invalidate(struct ibv_qp_ex *ex, uint32_t key)
 
 static void add_segmented_send(struct ibv_qp_ex *ex, void *header, uint16_t size, uint16_t mss)
 {
-    (void)header, (void)size, (void)mss;
-    add(ex, IBV_WR_TSO, 0); /* which no transport has */
+    struct qp *qp = qp_of(&ex->qp_base);
+    struct send_slot *slot = add(ex, IBV_WR_TSO, 0);
+
+    if (slot)
+        qp->batch.error = slot_set_segments(qp, slot, header, size, mss);
 }
 
 static void add_invalidate(struct ibv_qp_ex *ex, uint32_t key)
@@ -239,7 +250,7 @@ void send_batch_install_ops(struct ibv_qp_ex *ex)
     ex->wr_start = start;
     ex->wr_complete = complete;
     ex->wr_abort = finish;
-    ex->wr_send = add_send;
+    ex->wr_send = qp_of(&ex->qp_base)->type == HCA_RAW ? add_frame : add_send;
     ex->wr_send_imm = add_send_immediate;
     ex->wr_send_inv = add_send_invalidate;
     ex->wr_send_tso = add_segmented_send;

@@ -22,6 +22,7 @@ static inline struct send_kind send_kind_of(unsigned opcode)
         [IBV_WR_LOCAL_INV] = {true, HCA_INVALIDATE, 0},
         [IBV_WR_BIND_MW] = {true, HCA_BIND_WINDOW, 0},
         [IBV_WR_SEND_WITH_INV] = {true, HCA_SEND, HCA_WITH_INVALIDATE},
+        [IBV_WR_TSO] = {true, HCA_SEGMENTED_SEND, HCA_CHECKSUMS},
         [IBV_WR_ATOMIC_WRITE] = {true, HCA_ATOMIC_WRITE, 0},
     };
 
@@ -136,6 +137,28 @@ static inline int slot_set_destination(const struct qp *qp, struct send_slot *sl
     slot->send.datagram.path = path;
     slot->send.datagram.qpn = qpn & WIRE_24_BITS;
     slot->send.datagram.qkey = qkey;
+    return 0;
+}
+
+static inline void slot_set_checksums(struct send_slot *slot, unsigned flags)
+{
+    slot->send.flags |= flags & IBV_SEND_IP_CSUM ? HCA_CHECKSUMS : 0;
+}
+
+/* The header is copied, as inline data is. */
+static inline int slot_set_segments(const struct qp *qp, struct send_slot *slot, const void *header,
+                                    uint16_t header_size, uint16_t size)
+{
+    uint8_t *copy = (uint8_t *)slot + qp->sends.stride - qp->sends.max_header;
+
+    if (!header || header_size > qp->sends.max_header)
+        return qp_refuse(qp, EINVAL, "a header has %u bytes, and max_tso_header is %u", header_size,
+                         qp->sends.max_header);
+    if (!size || header_size + size > HCA_MAX_FRAME)
+        return qp_refuse(qp, EINVAL, "mss is 0, or makes frames of over %d bytes", HCA_MAX_FRAME);
+    slot->send.segments.header = memcpy(copy, header, header_size);
+    slot->send.segments.header_size = header_size;
+    slot->send.segments.size = size;
     return 0;
 }
 

@@ -166,7 +166,7 @@ static struct cm_offer take_offer(struct input *input)
 
 static void connect_end(struct end *end, struct input *input)
 {
-    struct cm_request request = {.type = take(input, 1) % HCA_QP_TYPES, .mtu = 1024};
+    struct cm_request request = {.type = take(input, 1) % HCA_RAW, .mtu = 1024};
     struct cm_connection *connection;
 
     request.offer = take_offer(input);

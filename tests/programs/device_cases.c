@@ -159,7 +159,6 @@ static void refusals(void)
     REQUIRE(!ibv_import_device(context->cmd_fd) && errno == EOPNOTSUPP);
     REQUIRE(!ibv_import_pd(context, pd->handle) && errno == EOPNOTSUPP);
     REQUIRE(!ibv_alloc_null_mr(pd) && errno == EOPNOTSUPP);
-    REQUIRE(!ibv_create_wq(context, &(struct ibv_wq_init_attr){0}) && errno == EOPNOTSUPP);
 }
 
 int main(int argc, char **argv)

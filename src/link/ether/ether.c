@@ -1,5 +1,6 @@
 #include "link/ether/ether.h"
 
+#include "base/descriptor.h"
 #include "base/log.h"
 #include "link/ether/queue.h"
 
@@ -15,6 +16,7 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -25,6 +27,7 @@ struct ether {
     struct watch watch;  /* its descriptor is -1 once the link is broken for good */
     bool is_waiting;     /* the descriptor is a listener, and the other end has yet to come */
     bool waits_for_room; /* the descriptor is watched for writing too */
+    bool is_tap;         /* which the library opens too, so its descriptor is a kept one */
     const char *path;
     struct ether_queue in, out;
 };
@@ -85,7 +88,10 @@ static void unplug(struct ether *ether)
     if (ether->is_waiting)
         unlink(ether->path);
     watch_remove(&ether->link.owner->watches, &ether->watch);
-    close(ether->watch.fd);
+    if (ether->is_tap)
+        descriptor_close(ether->watch.fd);
+    else
+        close(ether->watch.fd);
     ether->watch.fd = -1;
     ether->is_waiting = ether->waits_for_room = false;
     ether->in.start = ether->in.end;
@@ -191,9 +197,14 @@ static void read_cable(struct watch *watch)
         give_up(ether, result);
 }
 
+/* Not by write(), which could cancel a program's thread while it holds the lock. */
 static int send_on_tap(struct link *link, const uint8_t *frame, size_t size)
 {
-    return write(ether_of(link)->watch.fd, frame, size) < 0 ? -EIO : 0;
+    int fd = ether_of(link)->watch.fd, saved_errno = errno;
+    bool is_sent = fd >= 0 && descriptor_is_kept(fd) && syscall(SYS_write, fd, frame, size) >= 0;
+
+    errno = saved_errno;
+    return is_sent ? 0 : -EIO;
 }
 
 static void read_tap(struct watch *watch)
@@ -216,7 +227,7 @@ static int open_tap(const char *name)
         return -ENODEV;
     snprintf(request.ifr_name, IFNAMSIZ, "%s", name);
 
-    int fd = open("/dev/net/tun", O_RDWR | O_NONBLOCK | O_CLOEXEC);
+    int fd = descriptor_keep(open("/dev/net/tun", O_RDWR | O_NONBLOCK | O_CLOEXEC));
 
     if (fd < 0)
         return -errno;
@@ -226,7 +237,7 @@ static int open_tap(const char *name)
 
     int error = -errno;
 
-    close(fd);
+    descriptor_close(fd);
     return error;
 }
 
@@ -295,7 +306,7 @@ int ether_open_tap(struct link_owner *owner, const char *name, struct link **lin
 
     if (!ether)
         return -ENOMEM;
-    ether->link.is_lossy = true;
+    ether->link.is_lossy = ether->is_tap = true;
     return finish_opening(ether, plug(ether, open_tap(name)), link);
 }
 
