@@ -116,7 +116,7 @@ static enum fault_operation operation_of(const struct hca_send *send)
 {
     if (send->operation == HCA_SEGMENTED_SEND)
         return FAULT_ON_SEND;
-    if (send->operation >= HCA_INVALIDATE)
+    if (send->operation >= HCA_FLUSH)
         return FAULT_ANY_OPERATION;
     return FAULT_ON_SEND + MIN(send->operation, HCA_COMPARE_SWAP);
 }

@@ -66,7 +66,7 @@ void shard_region_publish(struct shard *shard, struct hca_key *key, struct pin *
                           bool is_writable)
 {
     key->handle = key - shard->hca.keys.entries;
-    if (shard->adapter->config.settings->zero_copy)
+    if (shard->adapter->config.settings->zero_copy && key->memory != MEMORY_NULL)
         zero_copy_share(shard->adapter, key);
     if (pin)
         pin_start(pin, key->handle, key->base, key->length, is_writable, key->is_shared);

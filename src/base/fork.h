@@ -12,6 +12,7 @@ enum fork_rank {
     FORK_EVENTS,
     FORK_STRICT,
     FORK_TRACKING,
+    FORK_SHARING,
     FORK_DESCRIPTORS,
     FORK_RANKS
 };

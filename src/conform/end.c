@@ -96,9 +96,11 @@ static void create_qp(struct end *end, const struct end_options *options)
         .cap = init.cap,
         .qp_type = init.qp_type,
         .sq_sig_all = init.sq_sig_all,
-        .comp_mask =
-            IBV_QP_INIT_ATTR_PD | (options->send_ops ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0),
+        .comp_mask = IBV_QP_INIT_ATTR_PD |
+                     (options->send_ops ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0) |
+                     (options->create_flags ? IBV_QP_INIT_ATTR_CREATE_FLAGS : 0),
         .pd = end->pd,
+        .create_flags = options->create_flags,
         .send_ops_flags = options->send_ops,
     };
 
@@ -106,7 +108,7 @@ static void create_qp(struct end *end, const struct end_options *options)
         MUST_SYS(rdma_create_qp(options->id, end->pd, &init));
         end->qp = options->id->qp;
         end->cap = init.cap;
-    } else if (options->send_ops || end->transport == XRC) {
+    } else if (options->send_ops || options->create_flags || end->transport == XRC) {
         end->qp = OPTIONAL(ibv_create_qp_ex(dev.context, &extended));
         end->cap = extended.cap;
     } else {

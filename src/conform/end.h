@@ -23,6 +23,7 @@ struct end_options {
     int extra_access;
     bool signal_all;
     bool channel;
+    uint32_t create_flags;
     uint64_t send_ops; /* for the ibv_wr_* calls */
     struct ibv_pd *pd;
     struct ibv_cq *send_cq;

@@ -73,14 +73,14 @@ static inline struct hca_offer hca_offer_from(const struct hca_qp_shared *sender
 }
 
 /*
- * Whether a QP lets its peer WRITE, READ or operate atomically. If not, says why. See rxe's
+ * Whether a QP lets its peer WRITE, READ, FLUSH or operate atomically. If not, says why. See rxe's
  * check_qp_attr_access() for the rights, and check_resource() for the depth.
  */
 static inline bool hca_permits(const struct hca_qp_shared *qp, uint32_t right,
                                struct hca_diagnosis *why)
 {
-    if (!(qp->attributes.access & right))
-        return hca_diagnose(why, HCA_CAUSE_QP_RIGHT, right, 0, 0);
+    if (right & ~qp->attributes.access)
+        return hca_diagnose(why, HCA_CAUSE_QP_RIGHT, right & ~qp->attributes.access, 0, 0);
     if (right != HCA_REMOTE_WRITE && !qp->attributes.responder_depth)
         return hca_diagnose(why, HCA_CAUSE_READ_DEPTH, 0, 0, 0);
     return true;

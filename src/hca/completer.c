@@ -280,7 +280,7 @@ static enum hca_status store_response(struct hca_qp *qp, const struct hca_send *
         hca_diagnose(qp_diagnosis(qp), HCA_CAUSE_OPCODE_ORDER, packet->opcode, 0, 0);
         return HCA_BAD_RESPONSE;
     }
-    if (send->operation == HCA_ATOMIC_WRITE)
+    if (send->operation >= HCA_ATOMIC_WRITE)
         return length ? HCA_BAD_RESPONSE : HCA_SUCCESS;
 
     uint32_t left = send->length - offset;

@@ -11,8 +11,9 @@
 
 static const char *right_name(uint64_t rights)
 {
-    static const char *const names[] = {"LOCAL_WRITE", "REMOTE_WRITE", "REMOTE_READ",
-                                        "REMOTE_ATOMIC", "MW_BIND"};
+    static const char *const names[] = {"LOCAL_WRITE",   "REMOTE_WRITE",    "REMOTE_READ",
+                                        "REMOTE_ATOMIC", "MW_BIND",         "ZERO_BASED",
+                                        "FLUSH_GLOBAL",  "FLUSH_PERSISTENT"};
 
     for (size_t bit = 0; bit < ARRAY_SIZE(names); bit++)
         if (rights >> bit & 1)
@@ -160,6 +161,7 @@ const char *hca_operation_name(enum hca_operation operation)
         [HCA_COMPARE_SWAP] = "compare-and-swap",
         [HCA_FETCH_ADD] = "fetch-and-add",
         [HCA_ATOMIC_WRITE] = "atomic write",
+        [HCA_FLUSH] = "FLUSH",
         [HCA_SEGMENTED_SEND] = "segmented SEND",
         [HCA_INVALIDATE] = "invalidation",
         [HCA_BIND_WINDOW] = "bind",

@@ -101,11 +101,12 @@ static ALWAYS_INLINE const struct hca_send *qp_send_at(struct hca_qp *qp, uint32
                                                           : qp->face->send_at(qp, index);
 }
 
+/* For a predicted SEND, which is declined if its face must see it first. */
 static ALWAYS_INLINE const struct hca_receive *qp_claim_receive(struct hca_qp *qp)
 {
-    return likely(qp->face->claim_receive == hca_usual_claim_receive)
-               ? hca_usual_claim_receive(qp, 0)
-               : qp->face->claim_receive(qp, 0);
+    if (likely(qp->face->claim_receive == hca_usual_claim_receive))
+        return hca_usual_claim_receive(qp, 0);
+    return qp->face->match_receive ? NULL : qp->face->claim_receive(qp, 0);
 }
 
 static ALWAYS_INLINE void qp_complete(struct hca_qp *qp, struct hca_completion completion)
@@ -136,10 +137,10 @@ static ALWAYS_INLINE int qp_transmit_single(struct hca_qp *qp, const struct wire
                        &(struct iovec){(void *)payload, copy.length}, copy.length != 0);
 }
 
-/* Whether a request is answered by data rather than by an ACK. */
+/* Whether a request is answered by a response rather than by an ACK. So is a FLUSH. */
 static inline bool send_is_read_or_atomic(const struct hca_send *send)
 {
-    return send->operation >= HCA_READ && send->operation <= HCA_ATOMIC_WRITE;
+    return send->operation >= HCA_READ && send->operation <= HCA_FLUSH;
 }
 
 static inline bool send_is_one_sided_copy(const struct hca_send *send)

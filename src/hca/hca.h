@@ -47,6 +47,8 @@
 /* See delegation.h. It outlasts a target's system call, but not the waking of its thread. */
 #define DELEGATION_PATIENCE (14 * MICROSECOND)
 
+#define HCA_MATCHED_BYTES 64
+
 struct hca_qp_shared;
 struct hca_congestion;
 
@@ -61,7 +63,8 @@ struct hca_face {
     /* A receive that was claimed and has not completed; NULL if its SRQ is gone. */
     const struct hca_receive *(*receive_at)(struct hca_qp *qp, uint32_t srq_number, uint32_t index);
 
-    /* Not called for a successful unsignaled request. May call hca_qp_fail_soon(). */
+    /* Not called for a successful unsignaled request. May call hca_qp_fail_soon() and
+     * hca_qp_wake(). */
     void (*complete)(struct hca_qp *qp, const struct hca_completion *completion);
     void (*event)(struct hca_qp *qp, enum hca_event event);
 
@@ -69,6 +72,14 @@ struct hca_face {
 
     /* Finds the PD of an XRC SRQ in the QP's domain. */
     bool (*find_xrc_srq)(struct hca_qp *qp, uint32_t srq_number, uint32_t *pd);
+
+    /*
+     * Takes the place of `claim_receive` for a SEND, and chooses by its first bytes. `start` has up
+     * to HCA_MATCHED_BYTES of the `length` in its first packet. The first `*skipped` of those are
+     * not placed. It may add completions.
+     */
+    const struct hca_receive *(*match_receive)(struct hca_qp *qp, const uint8_t *start,
+                                               uint32_t length, bool is_whole, uint8_t *skipped);
 
     /* Carries out an HCA_FACE_OPERATION. May publish and withdraw keys. */
     enum hca_status (*execute)(struct hca_qp *qp, uint32_t index);

@@ -60,7 +60,7 @@ static ALWAYS_INLINE bool refuse_key(const struct hca_key *entry, const struct h
     if (entry->kind == HCA_KEY_FREE && entry->length)
         return hca_diagnose(why, HCA_CAUSE_DEREGISTERED, use->key, 0, 0);
     return hca_diagnose(why, is_valid(entry) ? HCA_CAUSE_OTHER_KEY : HCA_CAUSE_UNKNOWN_KEY,
-                        use->key, use->right & HCA_REMOTE_ACCESS, 0);
+                        use->key, use->right & HCA_PEER_ACCESS, 0);
 }
 
 static ALWAYS_INLINE bool permits(const struct hca_key *entry, const struct hca_key_use *use,
@@ -68,8 +68,8 @@ static ALWAYS_INLINE bool permits(const struct hca_key *entry, const struct hca_
 {
     /* A window has no local key. The checks match rxe's lookup_mr() and rxe_lookup_mw(). */
     if (!entry || !is_valid(entry) ||
-        (use->right & HCA_REMOTE_ACCESS ? entry->key != use->key
-                                        : local_key(entry) != use->key || is_window(entry)))
+        (use->right & HCA_PEER_ACCESS ? entry->key != use->key
+                                      : local_key(entry) != use->key || is_window(entry)))
         return refuse_key(entry, use, why);
     if (entry->pd != use->pd)
         return hca_diagnose(why, HCA_CAUSE_WRONG_PD, use->key, 0, 0);

@@ -81,7 +81,10 @@ enum hca_access {
     HCA_REMOTE_ATOMIC = 1 << 3,
     HCA_MAY_BIND = 1 << 4,
     HCA_ZERO_BASED = 1 << 5, /* in a bind: the window's addresses start at 0 */
+    HCA_FLUSH_GLOBAL = 1 << 6,
+    HCA_FLUSH_PERSISTENT = 1 << 7,
     HCA_REMOTE_ACCESS = HCA_REMOTE_WRITE | HCA_REMOTE_READ | HCA_REMOTE_ATOMIC,
+    HCA_PEER_ACCESS = HCA_REMOTE_ACCESS | HCA_FLUSH_GLOBAL | HCA_FLUSH_PERSISTENT,
 };
 
 enum hca_key_kind {

@@ -142,7 +142,6 @@ void qp_enter_error(struct hca_qp *qp)
 
 /* X(bit, field, largest value) */
 #define NUMERIC_ATTRIBUTES(X)                                                                      \
-    X(HCA_ATTR_ACCESS, access, 0x3fU)                                                              \
     X(HCA_ATTR_PORT, port, HCA_MAX_PORTS - 1)                                                      \
     X(HCA_ATTR_MTU, mtu, WIRE_MAX_MTU)                                                             \
     X(HCA_ATTR_TIMEOUT, timeout, 31)                                                               \
@@ -171,6 +170,7 @@ static void set_attributes(struct hca_qp *qp, const struct hca_qp_attributes *fr
 
 #define X(bit, field, largest) to->field = mask & (bit) ? from->field : to->field;
     NUMERIC_ATTRIBUTES(X)
+    X(HCA_ATTR_ACCESS, access, )
     X(HCA_ATTR_PKEY, pkey, )
     X(HCA_ATTR_PKEY, pkey_index, )
     X(HCA_ATTR_QKEY, qkey, )

@@ -104,6 +104,7 @@ struct hca_responder {
     uint16_t never_answered;
     uint8_t never_answered_count;
     uint8_t next_response; /* the oldest, and so the next to reuse */
+    uint8_t skipped;       /* see hca_face.match_receive */
     uint64_t write_address;
 
     struct hca_response responses[HCA_MAX_RESPONDER_DEPTH];

@@ -314,6 +314,11 @@ static enum step send_read_or_atomic(struct hca_qp *qp, const struct hca_send *s
         packet.opcode = WIRE_READ_REQUEST;
         packet.address += offset;
         packet.dma_length = length;
+    } else if (send->operation == HCA_FLUSH) {
+        packet.opcode = WIRE_FLUSH;
+        packet.dma_length = send->remote.flush_length;
+        packet.placement = send->remote.placement;
+        packet.selectivity = send->remote.selectivity;
     } else if (send->operation == HCA_ATOMIC_WRITE) {
         if (!span_of_send(qp, &span, send, 0, length, 0) || !span_steady(qp, &span))
             return fail_in_turn(qp, HCA_LOCAL_PROTECTION_ERROR);
@@ -339,7 +344,7 @@ static enum step send_read_or_atomic(struct hca_qp *qp, const struct hca_send *s
  */
 static enum hca_status check_request(struct hca_qp *qp, const struct hca_send *send)
 {
-    bool is_atomic = send_is_read_or_atomic(send) && send->operation != HCA_READ;
+    bool is_atomic = send->operation > HCA_READ && send->operation <= HCA_ATOMIC_WRITE;
     uint32_t limit = is_atomic ? 8 : qp->type == HCA_UD ? qp_attributes(qp)->mtu : HCA_MAX_MESSAGE;
 
     if ((send->flags & HCA_MALFORMED) || !hca_qp_supports(qp->type, send->operation, send->flags)) {

@@ -161,6 +161,53 @@ static enum verdict execute_send(struct hca_qp *qp, const struct wire_packet *pa
     return EXECUTED;
 }
 
+static enum verdict match_receive(struct hca_qp *qp, const struct wire_packet *packet,
+                                  struct hca_route *route)
+{
+    uint8_t start[HCA_MATCHED_BYTES];
+    struct wire_packet head = *packet;
+
+    head.length = MIN(packet->length, sizeof(start));
+
+    struct span span = {.count = head.length != 0, .pieces = {{start, head.length}}};
+    enum verdict verdict = place(qp, &head, route, &span, RECEIVE_UNUSABLE);
+
+    if (verdict)
+        return verdict;
+
+    const struct hca_receive *receive = qp->face->match_receive(
+        qp, start, packet->length,
+        (wire_traits[packet->opcode] & WIRE_IS_LAST) && !packet->reference, &qp->responder.skipped);
+
+    if (!receive)
+        return refuse(qp, NOT_READY, HCA_CAUSE_NO_RECEIVE, 0, 0);
+    responder_hold_receive(&qp->responder, receive, 0);
+    return EXECUTED;
+}
+
+/* For the first packet of a SEND. If it comes again after a NAK, it has its receive already. */
+static OUT_OF_LINE enum verdict execute_matched_send(struct hca_qp *qp,
+                                                     const struct wire_packet *packet,
+                                                     struct hca_route *route, uint32_t pd)
+{
+    enum verdict verdict = qp->responder.has_receive ? EXECUTED : match_receive(qp, packet, route);
+    uint32_t skipped = MIN(qp->responder.skipped, packet->length);
+    struct wire_packet rest = *packet;
+    struct wire_reference reference;
+
+    if (verdict)
+        return verdict;
+    rest.length -= skipped;
+    if (packet->reference) {
+        reference = *packet->reference;
+        reference.address += skipped;
+        rest.reference = &reference;
+    } else if (skipped) {
+        rest.payload += skipped;
+    }
+    return execute_send(qp, &rest, route, pd);
+}
+
 /*
  * Checks a whole one-sided request first, so that a bad one touches nothing. An empty one needs no
  * valid key (C9-88, in rxe's check_rkey()). A right that the QP lacks is an access error here;
@@ -333,6 +380,42 @@ static enum verdict execute_read_or_atomic(struct hca_qp *qp, const struct wire_
     return EXECUTED;
 }
 
+/*
+ * All earlier requests have been placed by now, so a fence makes them visible. For a whole region
+ * the range is not checked, as in rxe's check_rkey().
+ */
+static OUT_OF_LINE enum verdict execute_flush(struct hca_qp *qp, const struct wire_packet *packet,
+                                              uint32_t pd)
+{
+    struct hca_key_use use = {
+        .key = packet->rkey,
+        .pd = pd,
+        .qpn = qp->shared->qpn,
+        .right = (packet->placement & WIRE_FLUSH_GLOBAL ? HCA_FLUSH_GLOBAL : 0) |
+                 (packet->placement & WIRE_FLUSH_PERSISTENT ? HCA_FLUSH_PERSISTENT : 0),
+        .address = packet->address,
+        .length = packet->dma_length,
+    };
+
+    if (!use.right || packet->selectivity > WIRE_FLUSH_REGION)
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_MALFORMED, 0, 0);
+    if (packet->selectivity == WIRE_FLUSH_REGION) {
+        use.address = qp->keys->count ? qp->keys->entries[hca_key_slot(qp->keys, use.key)].iova : 0;
+        use.length = 0;
+    }
+    if (!hca_permits(qp->shared, use.right, qp_diagnosis(qp)))
+        return qp_diagnosis(qp)->cause == HCA_CAUSE_QP_RIGHT ? ACCESS_VIOLATION : INVALID_REQUEST;
+    if (!hca_key_check(qp->keys, &use, qp_diagnosis(qp)))
+        return ACCESS_VIOLATION;
+    if (!responder_has_room(qp))
+        return refuse(qp, INVALID_REQUEST, HCA_CAUSE_READ_DEPTH, qp_attributes(qp)->responder_depth,
+                      0);
+    atomic_thread_fence(memory_order_seq_cst);
+    reply_with(
+        qp, &(struct hca_response){.first_psn = packet->psn, .psn_count = 1, .psn = packet->psn});
+    return EXECUTED;
+}
+
 static enum verdict execute(struct hca_qp *qp, const struct wire_packet *packet,
                             struct hca_route *route, uint32_t *psn_count)
 {
@@ -350,9 +433,13 @@ static enum verdict execute(struct hca_qp *qp, const struct wire_packet *packet,
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNKNOWN_SRQ, packet->srq_number, 0);
 
     if (kind == WIRE_IS_SEND)
-        return execute_send(qp, packet, route, pd);
+        return unlikely(qp->face->match_receive) && (traits & WIRE_IS_FIRST)
+                   ? execute_matched_send(qp, packet, route, pd)
+                   : execute_send(qp, packet, route, pd);
     if (kind == WIRE_IS_WRITE)
         return execute_write(qp, packet, route, pd);
+    if (unlikely(traits & WIRE_HAS_FETH))
+        return execute_flush(qp, packet, pd);
     return execute_read_or_atomic(qp, packet, pd, psn_count);
 }
 

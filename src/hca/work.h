@@ -15,6 +15,7 @@ enum hca_operation {
     HCA_COMPARE_SWAP,
     HCA_FETCH_ADD,
     HCA_ATOMIC_WRITE,   /* its eight bytes are inline data */
+    HCA_FLUSH,          /* its `length` is 0, since it moves no bytes */
     HCA_SEGMENTED_SEND, /* of a raw QP: a TCP payload that is cut into frames */
     /* These send nothing, and run once all earlier requests have completed. */
     HCA_INVALIDATE,
@@ -88,7 +89,12 @@ struct hca_send {
         struct {
             uint64_t address;
             uint32_t key;
-            uint64_t swap_add, compare;
+            uint8_t placement, selectivity; /* of a FLUSH */
+            union {
+                uint64_t swap_add;
+                uint32_t flush_length;
+            };
+            uint64_t compare;
         } remote;
         struct {
             const struct wire_path *path;

@@ -61,6 +61,7 @@ struct cm_offer {
     uint8_t responder_depth, requester_depth;
     uint8_t rnr_retry; /* for the other end's QP */
     bool flow_control, uses_srq;
+    uint32_t ece_vendor, ece_options;
     struct cm_data data;
 };
 

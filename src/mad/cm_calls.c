@@ -32,6 +32,8 @@ static void put_offer(struct wire_cm *message, struct cm_connection *connection,
     message->rnr_retry = MIN(offer->rnr_retry, MAX_RETRY_COUNT);
     message->flow_control = offer->flow_control;
     message->uses_srq = offer->uses_srq;
+    message->ece_vendor = offer->ece_vendor & WIRE_24_BITS;
+    message->ece_options = offer->ece_options;
 }
 
 /* Fills in a REQ. Linux's cm_format_req() also gives an XRC sender no responder resources. */

@@ -42,10 +42,22 @@ static bool is_always_writable(void *word)
     return word;
 }
 
+/* The blocks are large, so that the longest copy fits the pieces of a span. */
+static void *locate_nothing(const struct hca_memory *kind, const struct hca_key *key,
+                            uint64_t position, uint32_t *length, bool writing)
+{
+    static uint8_t zeroes[64 << 10], drain[sizeof(zeroes)];
+
+    (void)kind, (void)key, (void)position;
+    *length = MIN(*length, sizeof(zeroes));
+    return writing ? drain : zeroes;
+}
+
 const struct hca_memory memory_kinds[HCA_MEMORY_KINDS] = {
     [MEMORY_ON_DEMAND] = {NULL, copy, guarded_is_writable},
     [MEMORY_MOVED] = {locate, NULL, NULL},
     [MEMORY_MOVED_GUARDED] = {locate, copy, guarded_is_writable},
     [MEMORY_WATCHED] = {NULL, copy_unseen, is_always_writable},
     [MEMORY_INDIRECT] = {indirect_locate, NULL, NULL},
+    [MEMORY_NULL] = {locate_nothing, NULL, NULL},
 };

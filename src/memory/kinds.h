@@ -14,6 +14,7 @@ enum memory_kind {
     MEMORY_MOVED_GUARDED, /* and some may be unmapped or protected */
     MEMORY_WATCHED,       /* plain memory under --strict, which only our own code touches */
     MEMORY_INDIRECT,      /* pieces of other regions: see indirect.h */
+    MEMORY_NULL,          /* reads as zeroes, and forgets what is written */
 };
 
 extern const struct hca_memory memory_kinds[HCA_MEMORY_KINDS];

@@ -65,7 +65,13 @@ void channel_remove_cq(struct cq *cq)
     __atomic_fetch_sub(&channel->ibv.refcnt, 1, __ATOMIC_RELEASE);
 }
 
-void channel_notify(struct cq *cq)
+OUT_OF_LINE void channel_notify(struct cq *cq)
+{
+    if (likely(!cq->moderation.count) || !moderation_holds_event(cq))
+        channel_post_event(cq);
+}
+
+void channel_post_event(struct cq *cq)
 {
     struct channel *channel = channel_of(cq->ibv.channel);
 

@@ -22,5 +22,6 @@ static inline struct channel *channel_of(struct ibv_comp_channel *channel)
 void channel_add_cq(struct cq *cq);
 void channel_remove_cq(struct cq *cq);
 
-/* With the CQ's lock: disarms a CQ, and queues its event. */
+/* With the CQ's lock: disarms a CQ, and queues its event. The first lets moderation hold that. */
 void channel_notify(struct cq *cq);
+void channel_post_event(struct cq *cq);

@@ -14,9 +14,9 @@
  *
  * A queue is on a shard (grouping.h), whose lock covers it. A verb enters that shard, or all of
  * them if it makes, changes or destroys a QP or a key (verb.h). The lock of an ibv_wr_* batch, or
- * of an ibv_start_poll() batch, is taken before a shard's. The locks of channel.c, async.c and
- * strict.c are taken after it. It is never held while we wait for the program to acknowledge an
- * event, or call a parent domain's allocator.
+ * of an ibv_start_poll() batch, is taken before a shard's. The locks of channel.c, async.c,
+ * sharing.c and strict.c are taken after it. It is never held while we wait for the program to
+ * acknowledge an event, or call a parent domain's allocator.
  */
 #pragma once
 
@@ -25,6 +25,7 @@
 #include "base/later_verbs.h"
 #include "verbs/async.h"
 #include "verbs/handle.h"
+#include "verbs/sharing.h"
 
 /* Vendor libraries read their own fields past the public structures, and must find zeroes. */
 #define VENDOR_ROOM 4096
@@ -32,6 +33,8 @@
 struct context {
     const struct device *device;
     uint32_t number; /* unique in the process */
+    struct family family;
+    bool is_imported;
     struct async_queue async;
     struct list keys;        /* its regions and windows, under all locks */
     struct shard *key_shard; /* where those are; NULL before the first */
@@ -45,9 +48,10 @@ struct context {
 struct pd {
     struct ibv_pd ibv;
     struct handle handle;
-    uint32_t number;   /* a parent domain has its protection domain's */
-    atomic_uint users; /* whoever is created on it counts itself here */
-    unsigned removals; /* of its device, when it was made */
+    uint32_t number;    /* a parent domain has its protection domain's */
+    atomic_uint users;  /* whoever is created on it counts itself here */
+    unsigned removals;  /* of its device, when it was made */
+    struct share share; /* unless it is a parent domain */
     bool is_parent;
     struct ibv_parent_domain_init_attr parent; /* what comp_mask leaves out is NULL */
 };

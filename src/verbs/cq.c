@@ -93,6 +93,12 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv_cq)
         return verb_result(refuse(EBUSY, "a QP or an SRQ still uses the CQ"));
     strict_gone(cq);
     log_call("ibv_destroy_cq: CQ %u", ibv_cq->handle);
+    if (cq->moderation.count && !cq->shard->is_inherited) {
+        struct shard *shard = shard_enter_at(&cq->shard);
+
+        moderation_forget(cq);
+        shard_leave(shard);
+    }
     if (cq->exposed)
         mlx5_free_cq(cq);
     queue_withdraw(cq->shard, cq->gauges);
@@ -236,5 +242,6 @@ void cq_install_ops(struct verbs_context *verbs)
 {
     verbs->context.ops.poll_cq = poll_cq;
     verbs->context.ops.req_notify_cq = arm;
+    verbs->modify_cq = moderation_modify;
     verbs->create_cq_ex = cq_create_extended;
 }

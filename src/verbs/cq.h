@@ -24,6 +24,10 @@ struct cq_entry {
             uint32_t flow_tag;
             uint16_t vlan_tag;
         } frame;
+        struct {
+            uint64_t tag;
+            uint32_t user_data;
+        } match; /* with IBV_WC_TM_MATCH */
     };
 };
 
@@ -48,6 +52,14 @@ struct waking {
     bool was_armed_late, has_had_receive; /* it had entries then */
 };
 
+/* See moderation.c. */
+struct moderation {
+    uint16_t count, period; /* `count` is 0 if events do not wait; `period` is in microseconds */
+    uint16_t waiting;       /* completions that would have fired it */
+    uint64_t due;
+    struct shard_service timer; /* on the CQ's shard, while its `advance` is set */
+};
+
 struct cq {
     union {
         struct ibv_cq ibv;
@@ -64,7 +76,7 @@ struct cq {
     bool keeps_time;
     bool is_observed; /* see strict.h */
 
-    atomic_uint users; /* QPs and XRC SRQs */
+    atomic_uint users; /* QPs, and SRQs of XRC or with tags */
     struct list qps;
     struct ibv_pd *parent_domain;
     struct async_source events;
@@ -80,6 +92,7 @@ struct cq {
     struct cq_entry current; /* of that batch */
     struct handle handle;
     struct waking waking;
+    struct moderation moderation;
 
     /* See mlx5/inside.h. */
     struct exposed_cq *exposed;
@@ -194,6 +207,12 @@ static inline int cq_leave_second_look(struct cq *cq, int taken)
 /* Makes a CQ of either kind. Needs no lock. NULL with errno on failure. */
 struct cq *cq_create(struct ibv_context *context, const struct ibv_cq_init_attr_ex *init);
 struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_init_attr_ex *init);
+
+/* moderation.c. The first is ibv_modify_cq, and takes the lock. */
+int moderation_modify(struct ibv_cq *cq, struct ibv_modify_cq_attr *attr);
+bool moderation_holds_event(struct cq *cq); /* for a completion that fires a moderated CQ */
+void moderation_end_wait(struct cq *cq);    /* gives a held event now, as before the CQ moves */
+void moderation_forget(struct cq *cq);
 
 /* Whether a new QP or SRQ of this device may use the CQ. Returns 0, -EINVAL or -EIO. */
 int cq_check_usable(struct ibv_cq *cq, struct ibv_context *context);

@@ -8,7 +8,7 @@ enum {
     TIME_FIELDS =
         IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
     FRAME_FIELDS = IBV_WC_EX_WITH_CVLAN | IBV_WC_EX_WITH_FLOW_TAG,
-    KNOWN_FIELDS = IBV_WC_STANDARD_FLAGS | TIME_FIELDS | FRAME_FIELDS,
+    KNOWN_FIELDS = IBV_WC_STANDARD_FLAGS | TIME_FIELDS | FRAME_FIELDS | IBV_WC_EX_WITH_TM_INFO,
     KNOWN_MASK = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD,
     KNOWN_FLAGS = IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
 };
@@ -115,6 +115,15 @@ static uint64_t read_wall_clock(struct ibv_cq_ex *ex)
     return now.tv_sec * SECOND + now.tv_nsec - age;
 }
 
+static void read_match(struct ibv_cq_ex *ex, struct ibv_wc_tm_info *info)
+{
+    const struct cq_entry *entry = &cq_of_ex(ex)->current;
+
+    *info = entry->wc.wc_flags & IBV_WC_TM_MATCH
+                ? (struct ibv_wc_tm_info){entry->match.tag, entry->match.user_data}
+                : (struct ibv_wc_tm_info){0};
+}
+
 static int require_if(bool is_asked, enum feature feature, const char *what)
 {
     return is_asked ? profile_require(feature, what) : 0;
@@ -128,6 +137,7 @@ static int check_profile(const struct ibv_cq_init_attr_ex *init)
 
     if (require_if(fields & TIME_FIELDS, FEATURE_TIMESTAMPS, "timestamps") ||
         require_if(wants_wall_clock, FEATURE_WALL_CLOCK, "timestamps by the wall clock") ||
+        require_if(fields & IBV_WC_EX_WITH_TM_INFO, FEATURE_TAG_MATCHING, "tag matching") ||
         require_if(fields & FRAME_FIELDS, FEATURE_RAW_PACKETS, "VLAN or flow tags") ||
         require_if(fields & IBV_WC_EX_WITH_DLID_PATH_BITS, FEATURE_PATH_BITS, "path bits"))
         return -EOPNOTSUPP;
@@ -176,6 +186,7 @@ struct ibv_cq_ex *cq_create_extended(struct ibv_context *context, struct ibv_cq_
     cq->ex.start_poll = start_poll;
     cq->ex.next_poll = next_poll;
     cq->ex.end_poll = end_poll;
+    cq->ex.read_tm_info = read_match;
     cq->ex.read_completion_wallclock_ns = read_wall_clock;
 #define X(type, reader, field) cq->ex.reader = reader;
     READERS(X)

@@ -10,9 +10,9 @@
 
 #include <dlfcn.h>
 #include <endian.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 struct listed_device {
@@ -23,8 +23,6 @@ struct listed_device {
 
 /* They last as long as the process, so a context may outlive the list that it came from. */
 static struct listed_device listed[MAX_DEVICES];
-
-static atomic_uint openings;
 
 static const struct device *device_of(struct ibv_device *device)
 {
@@ -146,6 +144,17 @@ static void install_ops(struct verbs_context *verbs)
     strict_install_ops(verbs);
 }
 
+static int start_context(struct context *context)
+{
+    static atomic_uint openings;
+
+    context->number = ++openings;
+    context->verbs.context.num_comp_vectors = LIMIT_COMP_VECTORS;
+    pthread_mutex_init(&context->verbs.context.mutex, NULL);
+    install_ops(&context->verbs);
+    return async_open(context);
+}
+
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
     /*
@@ -162,22 +171,22 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
         return NULL;
 
     struct ibv_context *ibv = &context->verbs.context;
-    context->device = device_of(device);
-    context->number = ++openings;
-    log_call("ibv_open_device: %s", device->name);
-    ibv->device = device;
-    ibv->num_comp_vectors = LIMIT_COMP_VECTORS;
-    pthread_mutex_init(&ibv->mutex, NULL);
-    install_ops(&context->verbs);
 
-    /* No command goes through it, but programs duplicate it and set its flags. */
-    ibv->cmd_fd = descriptor_expose(open("/dev/null", O_RDWR | O_CLOEXEC), context);
-    int error = ibv->cmd_fd < 0 ? errno : -async_open(context);
+    context->device = device_of(device);
+    ibv->device = device;
+    log_call("ibv_open_device: %s", device->name);
+
+    /* No command goes through it. It is a file of its own so that ibv_import_device() knows it. */
+    ibv->cmd_fd = descriptor_expose(memfd_create("softhca-context", MFD_CLOEXEC), context);
+
+    int error = ibv->cmd_fd < 0 ? -errno : start_context(context);
+
     if (error) {
         descriptor_close_exposed(ibv->cmd_fd, context);
         free(context);
-        return fail_null(error);
+        return fail_null(-error);
     }
+    family_start(context);
     return ibv;
 }
 
@@ -185,19 +194,50 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
  * As with libibverbs, the memory of objects that the program did not destroy is leaked. They refer
  * to their context, so it stays too.
  */
+static void end_context(struct context *context)
+{
+    if (!context->users) {
+        free(context);
+        return;
+    }
+    qp_stop_all(context);
+    memory_withdraw_all(context);
+}
+
+/* The context owns the descriptor from now on, unless this fails. */
+EXPORT struct ibv_context *ibv_import_device(int cmd_fd)
+{
+    if (!process_settings() || profile_require(FEATURE_IMPORTING, "way to import a context"))
+        return fail_null(EOPNOTSUPP);
+
+    struct context *context = calloc(1, sizeof(*context));
+    int error = context ? family_join(context, cmd_fd) : -ENOMEM;
+
+    if (error) {
+        free(context);
+        return fail_null(-error);
+    }
+    if ((error = start_context(context))) {
+        family_leave(context, end_context);
+        return fail_null(-error);
+    }
+    context->verbs.context.cmd_fd = cmd_fd;
+    context->is_imported = true;
+    log_call("ibv_import_device: %s", context->device->name);
+    return &context->verbs.context;
+}
+
 EXPORT int ibv_close_device(struct ibv_context *ibv)
 {
     struct context *context = context_of(ibv);
 
-    if (context->users) {
-        qp_stop_all(context);
-        memory_withdraw_all(context);
-    }
     log_call("ibv_close_device: %s", ibv->device->name);
     async_close(context);
-    descriptor_close_exposed(ibv->cmd_fd, context);
-    if (!context->users)
-        free(context);
+    if (!context->is_imported)
+        descriptor_close_exposed(ibv->cmd_fd, context);
+    else if (descriptor_identity(ibv->cmd_fd) == context->family.file)
+        close(ibv->cmd_fd);
+    family_leave(context, end_context);
     return 0;
 }
 

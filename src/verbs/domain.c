@@ -16,6 +16,20 @@ static struct thread_domain *thread_domain_of(struct ibv_td *td)
     return container_of(td, struct thread_domain, ibv);
 }
 
+static struct pd *pd_of_share(struct share *share)
+{
+    return container_of(share, struct pd, share);
+}
+
+static void free_pd(struct share *share)
+{
+    struct pd *pd = pd_of_share(share);
+
+    context_of(pd->ibv.context)->users--;
+    pd_count--;
+    free(pd);
+}
+
 static struct pd *create_pd(struct ibv_context *context, uint32_t number)
 {
     if (quota_take(&pd_count, profile()->pds, "PDs"))
@@ -29,6 +43,7 @@ static struct pd *create_pd(struct ibv_context *context, uint32_t number)
     pd->ibv = (struct ibv_pd){.context = context, .handle = number};
     pd->handle = handle_seen_in(&pd->ibv);
     pd->number = number;
+    pd->share = (struct share){.free = free_pd, .users = &pd->users};
     pd->removals = context_of(context)->device->port.removals;
     context_of(context)->users++;
     return pd;
@@ -45,6 +60,7 @@ EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
 
     if (!pd)
         return NULL;
+    share_offer(&pd->share, context, pd->number);
     log_call("ibv_alloc_pd: PD %u", pd->number);
     return strict_made("PD", &pd->ibv);
 }
@@ -53,20 +69,47 @@ EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
 {
     struct pd *pd = pd_of(ibv);
 
-    if (pd_check(ibv))
+    if (pd_check(ibv) || (!pd->is_parent && share_check(&pd->share)))
         return fail_with(ENOENT);
-    if (pd->users)
-        return verb_result(refuse(EBUSY, "PD %u still has %u objects", pd->number, pd->users));
-    strict_gone(ibv);
+
+    unsigned users = pd->is_parent ? pd->users : share_count_users(&pd->share);
+
+    if (users)
+        return verb_result(refuse(EBUSY, "PD %u still has %u objects", pd->number, users));
     log_call("ibv_dealloc_pd: PD %u", pd->number);
-    if (pd->is_parent)
-        pd_of(pd->parent.pd)->users--;
+    if (!pd->is_parent) {
+        strict_gone(&pd_of_share(pd->share.original)->ibv);
+        share_destroyed(&pd->share);
+        return 0;
+    }
+    pd_of(pd->parent.pd)->users--;
     if (pd->parent.td)
         thread_domain_of(pd->parent.td)->users--;
-    context_of(ibv->context)->users--;
-    pd_count--;
-    free(pd);
+    free_pd(&pd->share);
     return 0;
+}
+
+EXPORT struct ibv_pd *ibv_import_pd(struct ibv_context *context, uint32_t handle)
+{
+    struct pd *pd = create_pd(context, handle);
+    int error = pd ? share_import(&pd->share, context, handle) : -ENOMEM;
+
+    if (error) {
+        if (pd)
+            free_pd(&pd->share);
+        return fail_null(-error);
+    }
+    pd->removals = pd_of_share(pd->share.original)->removals;
+    log_call("ibv_import_pd: PD %u", pd->number);
+    return &pd->ibv;
+}
+
+EXPORT void ibv_unimport_pd(struct ibv_pd *pd)
+{
+    if (pd_of(pd)->is_parent)
+        ibv_dealloc_pd(pd); /* it is only this process's wrapper */
+    else
+        share_give_up(&pd_of(pd)->share);
 }
 
 static struct ibv_pd *alloc_parent_domain(struct ibv_context *context,

@@ -153,6 +153,7 @@ static ALWAYS_INLINE void describe(struct ibv_wc *wc, const struct hca_qp *engin
         [HCA_COMPARE_SWAP] = IBV_WC_COMP_SWAP,
         [HCA_FETCH_ADD] = IBV_WC_FETCH_ADD,
         [HCA_ATOMIC_WRITE] = IBV_WC_ATOMIC_WRITE,
+        [HCA_FLUSH] = IBV_WC_FLUSH,
         [HCA_SEGMENTED_SEND] = IBV_WC_TSO,
         [HCA_INVALIDATE] = IBV_WC_LOCAL_INV,
         [HCA_BIND_WINDOW] = IBV_WC_BIND_MW,
@@ -204,7 +205,6 @@ static RARE void log_failure(struct hca_qp *engine, uint64_t id,
               hca_status_name(completion->status), text);
 }
 
-/* Returns the entry, whose queue the caller sets; or NULL, if the completion is lost. */
 static ALWAYS_INLINE struct cq_entry *deliver(struct cq *cq, struct hca_qp *engine, uint64_t id,
                                               const struct hca_completion *completion)
 {
@@ -222,6 +222,12 @@ static ALWAYS_INLINE struct cq_entry *deliver(struct cq *cq, struct hca_qp *engi
     if (hca_completion_fires(completion, cq->arming))
         channel_notify(cq);
     return entry;
+}
+
+OUT_OF_LINE struct cq_entry *face_deliver(struct cq *cq, struct hca_qp *engine, uint64_t id,
+                                          const struct hca_completion *completion)
+{
+    return deliver(cq, engine, id, completion);
 }
 
 static ALWAYS_INLINE void complete_send(struct qp *qp, const struct hca_completion *completion)

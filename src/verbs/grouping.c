@@ -18,6 +18,8 @@ static void take_queue(struct shard *shard, struct shard *_Atomic *place, bool i
 
 void group_take_cq(struct shard *shard, struct cq *cq)
 {
+    if (cq->shard != shard)
+        moderation_end_wait(cq);
     take_queue(shard, &cq->shard, cq->users);
 }
 
@@ -127,6 +129,8 @@ static void move_group(const struct group *group, struct shard *from)
     for (size_t i = 0; i < group->count; i++) {
         struct qp *qp = qp_at(group, i);
 
+        moderation_end_wait(cq_of(qp->ibv.send_cq));
+        moderation_end_wait(cq_of(qp->ibv.recv_cq));
         qp->shard = cq_of(qp->ibv.send_cq)->shard = cq_of(qp->ibv.recv_cq)->shard = to;
         if (qp->ibv.srq)
             srq_of(qp->ibv.srq)->shard = to;

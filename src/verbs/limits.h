@@ -18,6 +18,7 @@
 #define LIMIT_AHS           16777216
 #define LIMIT_COMP_VECTORS  16
 #define LIMIT_DEVICE_MEMORY 262144 /* bytes for each device */
+#define LIMIT_TAGS          1024   /* in an SRQ */
 #define LIMIT_TABLES        65536  /* of work queues, for receive hashing */
 #define LIMIT_TABLE_SIZE    2048
 #define LIMIT_TSO_HEADER    512

@@ -16,11 +16,7 @@
 
 #define KNOWN_FLAGS ((IBV_ACCESS_HUGETLB << 1) - 1)
 
-/* Flushing to global visibility and to persistence, which later releases define. */
-#define FLUSH_FLAGS (3U << 8)
-
-/* The right to bind counts, because a window may then grant writing. */
-#define WRITING_FLAGS (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND)
+#define FLUSH_FLAGS (IBV_ACCESS_FLUSH_GLOBAL | IBV_ACCESS_FLUSH_PERSISTENT)
 
 /* An entry of the adapter's key table. */
 struct held_key {
@@ -37,6 +33,7 @@ struct region {
     struct extent extent;
     atomic_uint *holder;
     struct pin pin;
+    struct share share; /* a view has only this and `ibv` */
 };
 
 struct window {
@@ -51,9 +48,14 @@ static struct quota {
 static const struct {
     unsigned ibv, hca;
 } rights[] = {
-    {IBV_ACCESS_LOCAL_WRITE, HCA_LOCAL_WRITE}, {IBV_ACCESS_REMOTE_WRITE, HCA_REMOTE_WRITE},
-    {IBV_ACCESS_REMOTE_READ, HCA_REMOTE_READ}, {IBV_ACCESS_REMOTE_ATOMIC, HCA_REMOTE_ATOMIC},
-    {IBV_ACCESS_MW_BIND, HCA_MAY_BIND},        {IBV_ACCESS_ZERO_BASED, HCA_ZERO_BASED},
+    {IBV_ACCESS_LOCAL_WRITE, HCA_LOCAL_WRITE},
+    {IBV_ACCESS_REMOTE_WRITE, HCA_REMOTE_WRITE},
+    {IBV_ACCESS_REMOTE_READ, HCA_REMOTE_READ},
+    {IBV_ACCESS_REMOTE_ATOMIC, HCA_REMOTE_ATOMIC},
+    {IBV_ACCESS_MW_BIND, HCA_MAY_BIND},
+    {IBV_ACCESS_ZERO_BASED, HCA_ZERO_BASED},
+    {IBV_ACCESS_FLUSH_GLOBAL, HCA_FLUSH_GLOBAL},
+    {IBV_ACCESS_FLUSH_PERSISTENT, HCA_FLUSH_PERSISTENT},
 };
 
 unsigned access_from_ibv(unsigned flags)
@@ -162,21 +164,23 @@ static int check_flags(unsigned flags)
         return refuse(EINVAL, "remote write or atomic access needs local write too");
     if (flags & IBV_ACCESS_ON_DEMAND && profile_require(FEATURE_ON_DEMAND, "on-demand paging"))
         return -EOPNOTSUPP;
-    return flags & FLUSH_FLAGS ? -EOPNOTSUPP : 0;
+    if (flags & IBV_ACCESS_FLUSH_PERSISTENT)
+        return refuse(EOPNOTSUPP, "no registered memory is persistent");
+    return flags & FLUSH_FLAGS ? profile_require(FEATURE_FLUSH, "FLUSH") : 0;
 }
 
 /* Checks an extent, and faults its pages in unless they come on demand. */
-static int prepare(const struct extent *extent, bool is_device_memory)
+static int prepare(const struct extent *extent)
 {
     bool on_demand = extent->flags & IBV_ACCESS_ON_DEMAND;
-    bool writing = extent->flags & WRITING_FLAGS;
+    bool writing = extent->flags & MEMORY_WRITING_FLAGS;
     int error = check_flags(extent->flags);
 
     if (error)
         return error;
     if (on_demand && !extent->start && !extent->iova && extent->length == SIZE_MAX)
         return 0; /* an implicit region: the whole address space */
-    if (is_device_memory)
+    if (extent->source != SOURCE_PROGRAM)
         return 0; /* its range is checked already, and may be empty */
     if (!extent->length) {
         /*
@@ -202,14 +206,21 @@ static int prepare(const struct extent *extent, bool is_device_memory)
     return 0;
 }
 
+static enum memory_kind kind_of(const struct extent *extent)
+{
+    if (extent->source == SOURCE_NOTHING)
+        return MEMORY_NULL;
+    if ((extent->flags & IBV_ACCESS_ON_DEMAND) || extent->source == SOURCE_FILE)
+        return MEMORY_ON_DEMAND;
+    return is_strict() ? MEMORY_WATCHED : MEMORY_PLAIN;
+}
+
 static void publish(struct region *region)
 {
     const struct extent *extent = &region->extent;
     struct hca_key *entry = region->key.entry;
 
-    entry->memory = extent->flags & IBV_ACCESS_ON_DEMAND ? MEMORY_ON_DEMAND
-                    : is_strict()                        ? MEMORY_WATCHED
-                                                         : MEMORY_PLAIN;
+    entry->memory = kind_of(extent);
     entry->is_on_demand = extent->flags & IBV_ACCESS_ON_DEMAND;
     entry->access = access_from_ibv(extent->flags & ~IBV_ACCESS_ZERO_BASED);
     entry->pd = pd_of(region->ibv.pd)->number;
@@ -218,24 +229,36 @@ static void publish(struct region *region)
     entry->base = extent->start;
     entry->local_flip = is_strict() ? 0x55 : 0;
     region->ibv.lkey = entry->key ^ entry->local_flip;
-    region->key.pin = entry->is_on_demand || region->holder ? NULL : &region->pin;
-    shard_region_publish(region->key.shard, entry, region->key.pin, extent->flags & WRITING_FLAGS);
-    region->ibv.addr = region->holder ? NULL : (void *)extent->start;
+    region->key.pin = entry->is_on_demand || extent->source ? NULL : &region->pin;
+    shard_region_publish(region->key.shard, entry, region->key.pin,
+                         extent->flags & MEMORY_WRITING_FLAGS);
+    region->ibv.addr = extent->source ? NULL : (void *)extent->start;
     region->ibv.length = extent->length;
     log_call("ibv_reg_mr: MR %#x: %zu bytes at %p, access %#x", entry->key, extent->length,
              (void *)extent->start, extent->flags);
 }
 
+static struct region *region_of_share(struct share *share)
+{
+    return container_of(share, struct region, share);
+}
+
+static void free_region(struct share *share)
+{
+    free(region_of_share(share));
+}
+
 struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_uint *holder)
 {
-    int error = injected(reg_mr, pd->context, 0) ?: prepare(&extent, holder);
+    int error = injected(reg_mr, pd->context, 0) ?: prepare(&extent);
 
-    if (error || (!holder && (error = memlock_take(extent.start, extent.length, extent.flags))))
+    if (error ||
+        (!extent.source && (error = memlock_take(extent.start, extent.length, extent.flags))))
         return fail_null(-error);
 
     struct region *region = calloc(1, sizeof(*region));
     if (!region || !take_key(&region->key, pd, HCA_KEY_REGION)) {
-        if (!holder)
+        if (!extent.source)
             memlock_release(extent.start, extent.length, extent.flags);
         free(region);
         return NULL;
@@ -249,13 +272,16 @@ struct ibv_mr *memory_register(struct ibv_pd *pd, struct extent extent, atomic_u
         ++*holder;
     publish(region);
     shard_leave(region->key.shard);
+    region->share.free = free_region;
+    share_offer(&region->share, pd->context, key);
     return strict_made("region", &region->ibv);
 }
 
 EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length,
                                        uint64_t iova, unsigned flags)
 {
-    return memory_register(pd, (struct extent){(uintptr_t)address, length, iova, flags}, NULL);
+    return memory_register(
+        pd, (struct extent){(uintptr_t)address, length, iova, flags, SOURCE_PROGRAM}, NULL);
 }
 
 EXPORT struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *address, size_t length,
@@ -269,21 +295,63 @@ EXPORT struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length
     return ibv_reg_mr_iova2(pd, address, length, (uintptr_t)address, flags);
 }
 
-EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
+EXPORT int ibv_dereg_mr(struct ibv_mr *given)
 {
-    struct region *region = container_of(mr, struct region, ibv);
-    int error = handle_check(region->key.handle, mr, "region") ?: injected(dereg_mr, mr->context, 0) ?: drop_key(&region->key, mr->pd, &regions);
+    struct share *share = &container_of(given, struct region, ibv)->share;
+    struct region *region = region_of_share(share->original);
+    struct ibv_mr *mr = &region->ibv;
+    int error = share_check(share) ?: handle_check(region->key.handle, mr, "region");
 
-    if (error)
+    if (error || (error = injected(dereg_mr, mr->context, 0)) ||
+        (error = drop_key(&region->key, mr->pd, &regions)))
         return fail_with(-error);
     strict_gone(mr);
-    if (!region->holder)
+    if (region->extent.source == SOURCE_PROGRAM)
         memlock_release(region->extent.start, region->extent.length, region->extent.flags);
+    else if (region->extent.source == SOURCE_DMABUF || region->extent.source == SOURCE_FILE)
+        dmabuf_unmap(&region->extent);
     log_call("ibv_dereg_mr: MR %#x: deregistered", mr->lkey);
     if (region->holder)
         --*region->holder;
-    free(region);
+    share_destroyed(share);
     return 0;
+}
+
+static struct ibv_mr *alloc_null_mr(struct ibv_pd *pd)
+{
+    struct extent extent = {
+        .length = SIZE_MAX, .flags = IBV_ACCESS_LOCAL_WRITE, .source = SOURCE_NOTHING};
+
+    if (profile_require(FEATURE_NULL_REGIONS, "null regions"))
+        return fail_null(EOPNOTSUPP);
+    return memory_register(pd, extent, NULL);
+}
+
+EXPORT struct ibv_mr *ibv_import_mr(struct ibv_pd *pd, uint32_t handle)
+{
+    struct region *view = calloc(1, sizeof(*view));
+
+    if (!view)
+        return NULL;
+    view->share.free = free_region;
+
+    int error = share_import(&view->share, pd->context, handle);
+
+    if (error) {
+        free(view);
+        return fail_null(-error);
+    }
+    view->ibv = region_of_share(view->share.original)->ibv;
+    view->ibv.context = pd->context;
+    view->ibv.pd = pd;
+    view->ibv.addr = NULL;
+    log_call("ibv_import_mr: MR %#x", handle);
+    return &view->ibv;
+}
+
+EXPORT void ibv_unimport_mr(struct ibv_mr *mr)
+{
+    share_give_up(&container_of(mr, struct region, ibv)->share);
 }
 
 /* The region keeps its keys. On failure it is as it was. */
@@ -291,12 +359,12 @@ static int register_again(struct region *region, struct ibv_pd *pd, const struct
 {
     struct shard *shard = region->key.shard;
 
-    if (region->holder)
+    if (region->extent.source)
         return -EOPNOTSUPP;
     if (shard->is_inherited || pd->context != region->ibv.context)
         return -EINVAL;
 
-    int error = prepare(extent, false);
+    int error = prepare(extent);
     if (error)
         return error;
     shard_enter_all(shard);
@@ -325,13 +393,15 @@ EXPORT int ibv_rereg_mr(struct ibv_mr *mr, int changes, struct ibv_pd *pd, void 
 
     if (!(changes & IBV_REREG_MR_CHANGE_PD))
         pd = mr->pd;
-    if (!changes || changes & ~IBV_REREG_MR_FLAGS_SUPPORTED || !pd ||
-        (moves && (!address || !length)) || (flags && !(changes & IBV_REREG_MR_CHANGE_ACCESS))) {
+    if (region->share.original != &region->share || !changes ||
+        changes & ~IBV_REREG_MR_FLAGS_SUPPORTED || !pd || (moves && (!address || !length)) ||
+        (flags && !(changes & IBV_REREG_MR_CHANGE_ACCESS))) {
         errno = EINVAL;
         return IBV_REREG_MR_ERR_INPUT;
     }
     if (moves)
-        extent = (struct extent){(uintptr_t)address, length, (uintptr_t)address, extent.flags};
+        extent = (struct extent){(uintptr_t)address, length, (uintptr_t)address, extent.flags,
+                                 extent.source};
     if (changes & IBV_REREG_MR_CHANGE_ACCESS)
         extent.flags = flags;
 
@@ -432,6 +502,7 @@ static int dealloc_mw(struct ibv_mw *mw)
 
 void memory_install_ops(struct verbs_context *verbs)
 {
+    verbs->alloc_null_mr = alloc_null_mr;
     verbs->advise_mr = advise_mr;
     verbs->context.ops.alloc_mw = alloc_mw;
     verbs->context.ops.dealloc_mw = dealloc_mw;

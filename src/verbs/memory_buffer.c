@@ -12,8 +12,14 @@ struct ibv_buf {
     size_t length;
 };
 
-/* Which fields of a registration are set. The other bits are for dmabuf and DMA handles. */
-enum { HAS_IOVA = 1 << 0, HAS_ADDRESS = 1 << 1, HAS_BUFFER = 1 << 5 };
+/* Which fields of a registration are set. The other bit is for DMA handles. */
+enum {
+    HAS_IOVA = 1 << 0,
+    HAS_ADDRESS = 1 << 1,
+    HAS_FD = 1 << 2,
+    HAS_FD_OFFSET = 1 << 3,
+    HAS_BUFFER = 1 << 5
+};
 
 /* Laid out as struct ibv_mr_init_attr. */
 struct registration {
@@ -56,10 +62,21 @@ EXPORT int ibv_export_buf_dmabuf_fd(struct ibv_buf *buffer)
     return fail_minus_one(ENODATA);
 }
 
+static struct ibv_mr *register_dmabuf(struct ibv_pd *pd, const struct registration *attr)
+{
+    if (attr->comp_mask != (HAS_FD | HAS_FD_OFFSET | HAS_IOVA))
+        return fail_null(EINVAL);
+    return dmabuf_register(
+        pd, attr->fd, attr->fd_offset,
+        (struct extent){.length = attr->length, .iova = attr->iova, .flags = attr->access});
+}
+
 static struct ibv_mr *register_as(struct ibv_pd *pd, const struct registration *attr)
 {
-    if (attr->comp_mask & ~(uint64_t)(HAS_IOVA | HAS_ADDRESS | HAS_BUFFER))
+    if (attr->comp_mask & ~(uint64_t)(HAS_IOVA | HAS_ADDRESS | HAS_FD | HAS_FD_OFFSET | HAS_BUFFER))
         return fail_null(EOPNOTSUPP);
+    if (attr->comp_mask & (HAS_FD | HAS_FD_OFFSET))
+        return register_dmabuf(pd, attr);
     if (!(attr->comp_mask & HAS_ADDRESS))
         return fail_null(EINVAL);
 
@@ -70,7 +87,8 @@ static struct ibv_mr *register_as(struct ibv_pd *pd, const struct registration *
         return fail_null(EINVAL);
 
     uint64_t iova = attr->comp_mask & HAS_IOVA ? attr->iova : start;
-    return memory_register(pd, (struct extent){start, attr->length, iova, attr->access}, NULL);
+    return memory_register(
+        pd, (struct extent){start, attr->length, iova, attr->access, SOURCE_PROGRAM}, NULL);
 }
 
 EXPORT struct ibv_mr *ibv_reg_mr_ex(struct ibv_pd *pd, struct ibv_mr_init_attr *attr)

@@ -11,6 +11,7 @@ verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'cq_purge.c',
   'device.c',
   'device_memory.c',
+  'dmabuf.c',
   'domain.c',
   'face.c',
   'faults.c',
@@ -35,6 +36,7 @@ verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'mlx5/ring.c',
   'mlx5/sends.c',
   'mlx5/watcher.c',
+  'moderation.c',
   'names.c',
   'pages.c',
   'profile.c',
@@ -50,6 +52,7 @@ verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'refusals.c',
   'send.c',
   'send_batch.c',
+  'sharing.c',
   'srq.c',
   'strict/atomics.c',
   'strict/buffers.c',
@@ -63,6 +66,8 @@ verbs_sources = verbs_rdma_cm_sources + verbs_umad_sources + files(
   'strict/sends.c',
   'strict/sleepers.c',
   'strict/turns.c',
+  'tags/face.c',
+  'tags/list.c',
   'xrcd.c',
 )
 verbs_arguments = ['-DSOFTHCA_VERSION="@0@"'.format(meson.project_version())]

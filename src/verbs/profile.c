@@ -10,12 +10,14 @@
 #include <unistd.h>
 
 enum {
-    ALL_CARDS_LACK = FEATURE_SRQ_RESIZING | FEATURE_ATOMIC_WRITE | FEATURE_UNRELIABLE_ON_DEMAND,
+    ALL_CARDS_LACK = FEATURE_SRQ_RESIZING | FEATURE_ATOMIC_WRITE | FEATURE_UNRELIABLE_ON_DEMAND |
+                     FEATURE_FLUSH | FEATURE_ECE,
     ONLY_CONNECTX_5_HAS = FEATURE_ON_DEMAND | FEATURE_DEVICE_MEMORY | FEATURE_BATCHES |
                           FEATURE_WALL_CLOCK | FEATURE_PARENT_DOMAINS | FEATURE_FLOW_COUNTERS |
-                          FEATURE_RATE_LIMITS,
+                          FEATURE_RATE_LIMITS | FEATURE_TAG_MATCHING | FEATURE_NULL_REGIONS |
+                          FEATURE_IMPORTING,
     /* The card has these, but --mlx5 has no formats for them. */
-    MLX5_LACKS = FEATURE_RAW_PACKETS,
+    MLX5_LACKS = FEATURE_RAW_PACKETS | FEATURE_TAG_MATCHING,
 };
 
 static const struct profile profiles[] = {
@@ -62,7 +64,7 @@ static const struct profile profiles[] = {
             .groups = 8192,
             .group_qps = 248,
             .lacks = ALL_CARDS_LACK | ONLY_CONNECTX_5_HAS | FEATURE_IGNORED_OVERRUN |
-                     FEATURE_BIND_BY_TAG,
+                     FEATURE_BIND_BY_TAG | FEATURE_DMABUF,
             .oversize_error = ENOMEM,
         },
     [PROFILE_CONNECTX_5] =
@@ -107,7 +109,8 @@ static const struct profile profiles[] = {
             .group_qps = 8,
             .lacks = ALL_CARDS_LACK | ONLY_CONNECTX_5_HAS | FEATURE_UC | FEATURE_XRC |
                      FEATURE_ATOMICS | FEATURE_TIMESTAMPS | FEATURE_PATH_BITS |
-                     FEATURE_EMPTY_REGIONS | FEATURE_RAW_PACKETS | FEATURE_MULTICAST_BLOCKING,
+                     FEATURE_EMPTY_REGIONS | FEATURE_RAW_PACKETS | FEATURE_MULTICAST_BLOCKING |
+                     FEATURE_MODERATION,
             .oversize_error = EINVAL,
         },
 };
@@ -168,6 +171,8 @@ void profile_restrict_extended(struct ibv_device_attr_ex *attr)
         attr->odp_caps.per_transport_caps.rc_odp_caps &= ~IBV_ODP_SUPPORT_ATOMIC_WRITE;
         attr->xrc_odp_caps &= ~IBV_ODP_SUPPORT_ATOMIC_WRITE;
     }
+    if (profile()->lacks & FEATURE_MODERATION)
+        attr->cq_mod_caps = (struct ibv_cq_moderation_caps){0};
     if (profile()->lacks & FEATURE_UNRELIABLE_ON_DEMAND) {
         attr->odp_caps.per_transport_caps.uc_odp_caps = 0;
         attr->odp_caps.per_transport_caps.ud_odp_caps &= ~IBV_ODP_SUPPORT_RECV;

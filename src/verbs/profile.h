@@ -24,6 +24,13 @@ enum feature {
     FEATURE_FLOW_COUNTERS = 1 << 17,
     FEATURE_RATE_LIMITS = 1 << 18,
     FEATURE_MULTICAST_BLOCKING = 1 << 19,
+    FEATURE_TAG_MATCHING = 1 << 20,
+    FEATURE_MODERATION = 1 << 21,
+    FEATURE_NULL_REGIONS = 1 << 22,
+    FEATURE_DMABUF = 1 << 23,
+    FEATURE_FLUSH = 1 << 24,
+    FEATURE_IMPORTING = 1 << 25,
+    FEATURE_ECE = 1 << 26,
 };
 
 struct profile {

@@ -49,6 +49,7 @@ static void free_handle(struct qp *qp)
     mlx5_free_qp(qp);
     free(qp->tracker);
     free(qp->raw);
+    free(qp->matching);
     free(qp);
     qp_count--;
 }
@@ -125,6 +126,9 @@ static int start_engine(struct qp *qp)
 
 static int start(struct qp *qp, const struct ibv_qp_init_attr_ex *init)
 {
+    if (init->srq && srq_of(init->srq)->tags)
+        return tag_matching_start_qp(qp, start_engine);
+
     int error = strict_start_qp(qp);
 
     if (!error)
@@ -287,7 +291,9 @@ void qp_empty(struct qp *qp)
     mlx5_end_work(qp);
     hca_qp_finish_delegated(&qp->engine.hca);
     strict_empty_qp(qp);
-    if (responder->has_receive)
+    if (qp->matching)
+        tag_matching_empty_qp(qp);
+    else if (responder->has_receive)
         face_abandon_receive(&qp->engine.hca, responder->srq_number, responder->receive_index);
     if (qp->ibv.send_cq)
         cq_purge_qp(cq_of(qp->ibv.send_cq), qp->ibv.qp_num);

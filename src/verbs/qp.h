@@ -42,8 +42,9 @@ struct qp {
     struct exposed_qp *exposed; /* see mlx5/inside.h */
     struct dc *dc;              /* see mlx5/dc/dc.h */
     struct mlx5_batch *mlx5_batch;
-    struct raw_part *raw;        /* see raw/inside.h */
-    uint16_t receives_completed; /* counted only with --mlx5 */
+    struct raw_part *raw;         /* see raw/inside.h */
+    struct matching_qp *matching; /* see tags/face.c */
+    uint16_t receives_completed;  /* counted only with --mlx5 */
 };
 
 #define qp_refuse(qp, error, format, ...)                                                          \

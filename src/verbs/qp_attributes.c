@@ -284,14 +284,22 @@ EXPORT int ibv_query_qp_data_in_order(struct ibv_qp *qp, enum ibv_wr_opcode op, 
     return 0;
 }
 
+/* softhca's transport has no options, so whatever is offered, none is agreed. */
 EXPORT int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
-    (void)qp, (void)ece;
-    return fail_with(EOPNOTSUPP);
+    int error = qp_check(qp) ? -EINVAL : profile_require(FEATURE_ECE, "ECE");
+
+    if (!error)
+        *ece = (struct ibv_ece){.vendor_id = identity()->vendor};
+    return verb_result(error);
 }
 
+/* A program may pass on what its peer has sent, so any vendor is taken. */
 EXPORT int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
-    (void)qp, (void)ece;
-    return fail_with(EOPNOTSUPP);
+    int error = qp_check(qp) || ece->comp_mask ? -EINVAL : profile_require(FEATURE_ECE, "ECE");
+
+    if (!error)
+        ece->options = 0;
+    return verb_result(error);
 }

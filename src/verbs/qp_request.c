@@ -47,22 +47,29 @@ static int read_type(enum ibv_qp_type asked, enum hca_qp_type *type)
     return refuse(EINVAL, "there is no QP type %d", asked);
 }
 
+/* Up to IBV_WR_TSO, each flag is 1 << its opcode. */
+static struct send_kind kind_of_flag(unsigned bit)
+{
+    if (1ULL << bit == IBV_QP_EX_WITH_FLUSH)
+        return send_kind_of(IBV_WR_FLUSH);
+    if (1ULL << bit == IBV_QP_EX_WITH_ATOMIC_WRITE)
+        return send_kind_of(IBV_WR_ATOMIC_WRITE);
+    return bit <= IBV_WR_TSO ? send_kind_of(bit) : (struct send_kind){0};
+}
+
 static int check_operations(uint64_t flags, enum hca_qp_type type)
 {
     if (profile_require(FEATURE_BATCHES, "ibv_wr_* calls") ||
         ((flags & IBV_QP_EX_WITH_ATOMIC_WRITE) &&
          profile_require(FEATURE_ATOMIC_WRITE, "atomic write")))
         return -EOPNOTSUPP;
-    for (unsigned bit = 0; bit < 64; bit++) {
-        /* Each flag is 1 << its opcode, except the one for atomic writes. */
-        bool is_atomic_write = 1ULL << bit == IBV_QP_EX_WITH_ATOMIC_WRITE;
-        struct send_kind kind = send_kind_of(is_atomic_write ? IBV_WR_ATOMIC_WRITE : bit);
-
-        if ((flags >> bit & 1) && (bit == IBV_WR_ATOMIC_WRITE || !send_kind_suits(kind, type) ||
-                                   (bit == IBV_WR_TSO && type != HCA_RAW)))
+    if ((flags & IBV_QP_EX_WITH_FLUSH) && profile_require(FEATURE_FLUSH, "FLUSH"))
+        return -EOPNOTSUPP;
+    for (unsigned bit = 0; bit < 64; bit++)
+        if ((flags >> bit & 1) &&
+            (!send_kind_suits(kind_of_flag(bit), type) || (bit == IBV_WR_TSO && type != HCA_RAW)))
             return refuse(EOPNOTSUPP, "%s QPs lack the operation %#llx in send_ops_flags",
                           hca_qp_type_name(type), 1ULL << bit);
-    }
     return 0;
 }
 
@@ -93,6 +100,10 @@ static int read_receive_side(struct ibv_context *context, const struct ibv_qp_in
         return refuse(EINVAL, "a QP's SRQ must be a basic one on the same device");
     } else if (srq_of(init->srq)->shard->is_inherited) {
         return refuse(EIO, "the SRQ was made before a fork");
+    } else if (srq_of(init->srq)->tags) {
+        if (init->qp_type != IBV_QPT_RC)
+            return refuse(EINVAL, "only an RC QP can have an SRQ that matches tags");
+        init->cap = (struct ibv_qp_cap){0}; /* its send queue is the SRQ's */
     }
     return cq_check_usable(init->recv_cq, context);
 }

@@ -6,6 +6,7 @@
 #include "verbs/limits.h"
 #include "verbs/profile.h"
 #include "verbs/raw.h"
+#include "verbs/tag_matching.h"
 
 #include <endian.h>
 #include <stdio.h>
@@ -100,6 +101,7 @@ static int query_device_ex(struct ibv_context *context,
         .completion_timestamp_mask = UINT64_MAX,
         .hca_core_clock = DEVICE_CLOCK_KHZ,
         .device_cap_flags_ex = capabilities_of(context),
+        .cq_mod_caps = {UINT16_MAX, UINT16_MAX},
         .max_dm_size = LIMIT_DEVICE_MEMORY,
 #ifndef RDMA_CORE_BEFORE_35
         .phys_port_cnt_ex = 1,
@@ -111,6 +113,7 @@ static int query_device_ex(struct ibv_context *context,
     if (ibv_query_device(context, &all.orig_attr))
         return errno;
     profile_restrict_extended(&all);
+    tag_matching_describe(&all);
     raw_describe(context, &all);
     copy_sized(attr, size, &all, sizeof(all));
     return 0;

@@ -94,6 +94,7 @@ void rdma_cm_describe_notice(const struct cm_notice *notice, struct rdma_ucm_eve
     event->id = notice->group ? notice->group->handle : subject->handle;
     event->event = notice->type;
     event->status = notice->status;
+    event->ece = (struct rdma_ucm_ece){notice->message.ece_vendor, notice->message.ece_options};
     if (notice->type >= CM_FROM_PROGRAM)
         memcpy(&event->param, &notice->argument, sizeof(notice->argument));
     else if (subject->type == HCA_UD)

@@ -172,7 +172,8 @@ static int query_route(struct call *call)
     return 0;
 }
 
-static struct cm_offer offer_from(const struct rdma_ucm_conn_param *parameters)
+static struct cm_offer offer_from(const struct rdma_ucm_conn_param *parameters,
+                                  const struct rdma_ucm_ece *ece)
 {
     return (struct cm_offer){
         .qpn = parameters->qp_num,
@@ -182,6 +183,8 @@ static struct cm_offer offer_from(const struct rdma_ucm_conn_param *parameters)
         .rnr_retry = parameters->rnr_retry_count,
         .flow_control = parameters->flow_control,
         .uses_srq = parameters->srq,
+        .ece_vendor = ece->vendor_id,
+        .ece_options = ece->attr_mod,
         .data = {parameters->private_data, parameters->private_data_len},
     };
 }
@@ -189,7 +192,7 @@ static struct cm_offer offer_from(const struct rdma_ucm_conn_param *parameters)
 static int connect_id(struct call *call)
 {
     const struct rdma_ucm_conn_param *parameters = &call->in.connect.conn_param;
-    struct cm_offer offer = offer_from(parameters);
+    struct cm_offer offer = offer_from(parameters, &call->in.connect.ece);
 
     return parameters->valid ? cm_id_connect(call->id, &offer, parameters->retry_count) : -EINVAL;
 }
@@ -203,7 +206,7 @@ static int listen_id(struct call *call)
 static int accept_id(struct call *call)
 {
     struct cm_connection *connection = call->id->connection;
-    struct cm_offer offer = offer_from(&call->in.accept.conn_param);
+    struct cm_offer offer = offer_from(&call->in.accept.conn_param, &call->in.accept.ece);
 
     if (!connection)
         return -EINVAL;

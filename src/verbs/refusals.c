@@ -12,17 +12,7 @@
         return result;                                                                             \
     }
 
-/* Objects shared with another process through the kernel's descriptor. */
-REFUSE(void *, ibv_import_device, NULL)
-REFUSE(void *, ibv_import_pd, NULL)
-REFUSE(void *, ibv_import_mr, NULL)
-REFUSE(void *, ibv_import_dm, NULL)
-REFUSE(void, ibv_unimport_pd, )
-REFUSE(void, ibv_unimport_mr, )
-REFUSE(void, ibv_unimport_dm, )
-
-/* dmabuf and DMA handles. */
-REFUSE(void *, ibv_reg_dmabuf_mr, NULL)
+/* Exporting a dmabuf, which only the kernel can make, and DMA handles. */
 REFUSE(int, ibv_dm_export_dmabuf_fd, -1)
 REFUSE(void *, ibv_alloc_dmah, NULL)
 REFUSE(int, ibv_dealloc_dmah, EOPNOTSUPP)

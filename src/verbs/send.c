@@ -8,6 +8,7 @@ static uint16_t lacking_operations(const struct ibv_qp_init_attr_ex *init)
     unsigned lacks = profile()->lacks;
 
     return (lacks & FEATURE_ATOMICS ? 1 << HCA_COMPARE_SWAP | 1 << HCA_FETCH_ADD : 0) |
+           (lacks & FEATURE_FLUSH ? 1 << HCA_FLUSH : 0) |
            (lacks & FEATURE_ATOMIC_WRITE ? 1 << HCA_ATOMIC_WRITE : 0) |
            (init->max_tso_header ? 0 : 1 << HCA_SEGMENTED_SEND);
 }
@@ -86,6 +87,8 @@ static ALWAYS_INLINE int fill_slot(struct qp *qp, const struct ibv_send_wr *wr,
         else if (qp->type == HCA_RAW)
             slot_set_checksums(slot, wr->send_flags);
         break;
+    case HCA_FLUSH:
+        return qp_refuse(qp, EINVAL, "only ibv_wr_flush can post a FLUSH");
     case HCA_SEGMENTED_SEND:
         error = slot_set_segments(qp, slot, wr->tso.hdr, wr->tso.hdr_sz, wr->tso.mss);
         break;

@@ -159,7 +159,7 @@ static void set_sge_list(struct ibv_qp_ex *ex, size_t count, const struct ibv_sg
     struct qp *qp = qp_of(&ex->qp_base);
     struct send_slot *slot = latest(qp);
 
-    if (slot)
+    if (slot && likely(slot->send.operation != HCA_FLUSH)) /* which has no data */
         qp->batch.error = slot_set_sges(qp, slot, sges, count);
 }
 
@@ -190,6 +190,22 @@ static void add_atomic_write(struct ibv_qp_ex *ex, uint32_t key, uint64_t addres
 {
     add_remote(ex, IBV_WR_ATOMIC_WRITE, key, address, 0);
     set_inline(ex, (void *)value, sizeof(uint64_t));
+}
+
+static void add_flush(struct ibv_qp_ex *ex, uint32_t key, uint64_t address, size_t length,
+                      uint8_t placement, uint8_t selectivity)
+{
+    struct qp *qp = qp_of(&ex->qp_base);
+    struct send_slot *slot = add_remote(ex, IBV_WR_FLUSH, key, address, 0);
+
+    if (!slot)
+        return;
+    if (!placement || (placement & ~(IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT)) ||
+        selectivity > IBV_FLUSH_MR || (selectivity == IBV_FLUSH_RANGE && length > UINT32_MAX))
+        qp->batch.error = qp_refuse(qp, EINVAL, "a FLUSH has a wrong type, level or length");
+    slot->send.remote.flush_length = length;
+    slot->send.remote.placement = placement;
+    slot->send.remote.selectivity = selectivity;
 }
 
 static void start(struct ibv_qp_ex *ex)
@@ -260,6 +276,7 @@ void send_batch_install_ops(struct ibv_qp_ex *ex)
     ex->wr_atomic_cmp_swp = add_compare_swap;
     ex->wr_atomic_fetch_add = add_fetch_add;
     *atomic_write_of(ex) = add_atomic_write;
+    *flush_of(ex) = add_flush;
     ex->wr_bind_mw = add_bind;
     ex->wr_local_inv = add_invalidate;
     ex->wr_set_ud_addr = set_destination;

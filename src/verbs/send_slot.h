@@ -22,6 +22,7 @@ static inline struct send_kind send_kind_of(unsigned opcode)
         [IBV_WR_LOCAL_INV] = {true, HCA_INVALIDATE, 0},
         [IBV_WR_BIND_MW] = {true, HCA_BIND_WINDOW, 0},
         [IBV_WR_SEND_WITH_INV] = {true, HCA_SEND, HCA_WITH_INVALIDATE},
+        [IBV_WR_FLUSH] = {true, HCA_FLUSH, 0},
         [IBV_WR_TSO] = {true, HCA_SEGMENTED_SEND, HCA_CHECKSUMS},
         [IBV_WR_ATOMIC_WRITE] = {true, HCA_ATOMIC_WRITE, 0},
     };

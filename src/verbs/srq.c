@@ -36,8 +36,10 @@ static int check_request(const struct ibv_srq_init_attr_ex *init)
         return -EIO;
     if (type_asked(init) == IBV_SRQT_BASIC)
         return 0;
+    if (type_asked(init) == IBV_SRQT_TM)
+        return tag_matching_check_request(init);
     if (type_asked(init) != IBV_SRQT_XRC)
-        return refuse(EOPNOTSUPP, "an SRQ is basic or XRC; there is no tag matching");
+        return refuse(EOPNOTSUPP, "there is no SRQ type %d", type_asked(init));
     if ((XRC_NEEDS & ~init->comp_mask) || !init->xrcd)
         return refuse(EINVAL, "an XRC SRQ needs a domain and a CQ");
     return cq_check_usable(init->cq, init->pd->context);
@@ -87,7 +89,10 @@ static int set_up(struct srq *srq, struct shard *shard, const struct ibv_srq_ini
     srq->ibv.srq_context = init->srq_context;
     srq->ibv.pd = init->pd;
     srq->shard = shard;
-    return error || type_asked(init) != IBV_SRQT_XRC ? error : join_domain(srq, init);
+    if (error || type_asked(init) == IBV_SRQT_BASIC)
+        return error;
+    return type_asked(init) == IBV_SRQT_XRC ? join_domain(srq, init)
+                                            : tag_matching_start(srq, init);
 }
 
 static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_init_attr_ex *init)
@@ -154,6 +159,8 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv_srq)
     queue_withdraw(srq->shard, srq->gauges);
     if (srq->xrcd)
         leave_domain(srq);
+    if (srq->tags)
+        tag_matching_stop(srq);
     if (!srq->shard->is_inherited)
         async_forget(ibv_srq->context, &srq->events);
     if (srq->exposed)
@@ -251,4 +258,5 @@ void srq_install_ops(struct verbs_context *verbs)
     verbs->context.ops.post_srq_recv = post;
     verbs->create_srq_ex = create_srq;
     verbs->get_srq_num = get_number;
+    tag_matching_install_ops(verbs);
 }

@@ -1,7 +1,8 @@
-/* Shared receive queues, plain and XRC. */
+/* Shared receive queues, plain, XRC, and those that match tags. */
 #pragma once
 
 #include "verbs/cq.h"
+#include "verbs/tag_matching.h"
 
 struct srq {
     struct ibv_srq ibv;
@@ -14,6 +15,8 @@ struct srq {
     struct handle handle;
     struct exposed_srq *exposed; /* see mlx5/inside.h */
     uint64_t found_by;           /* see grouping.c */
+
+    struct tag_list *tags; /* see tags/inside.h */
 
     /* Only an XRC SRQ has these. */
     struct xrcd *xrcd;

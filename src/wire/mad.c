@@ -16,11 +16,15 @@ enum {
     EXTENSION_BITS = 3,
 };
 
+/* A REP has its ECE vendor in three separate bytes, as in Linux's ibta_vol1_c12.h. */
+static const uint8_t rep_vendor_at[] = {15, 19, 23};
+
 #define FIELD(...) WIRE_FIELD(wire_cm, __VA_ARGS__)
 #define BOTH_IDS   FIELD(sender_id, 0, 0, 32), FIELD(receiver_id, 4, 0, 32)
 
 static const struct wire_field req[] = {
     FIELD(sender_id, 0, 0, 32),
+    FIELD(ece_vendor, 5, 0, 24),
     FIELD(service, 8, 0, 64),
     FIELD(guid, 16, 0, 64),
     FIELD(qpn, 32, 0, 24),
@@ -127,13 +131,16 @@ void wire_cm_encode(const struct wire_cm *message, uint8_t mad[WIRE_MAD_SIZE])
                                                      .class_version = CM_VERSION,
                                                      .method = WIRE_MAD_SEND,
                                                      .transaction = message->transaction,
-                                                     .attribute = message->kind},
+                                                     .attribute = message->kind,
+                                                     .modifier = message->ece_options},
                            mad);
     wire_fields_encode(layout->fields, layout->field_count, message, body);
     if (message->kind == WIRE_CM_REQ) {
         wire_put_bits(body, TRANSPORT_AT, TRANSPORT_BITS, message->transport >> EXTENSION_BITS);
         wire_put_bits(body, EXTENSION_AT, EXTENSION_BITS, message->transport);
     }
+    for (size_t i = 0; message->kind == WIRE_CM_REP && i < sizeof(rep_vendor_at); i++)
+        body[rep_vendor_at[i]] = message->ece_vendor >> (16 - 8 * i);
     memcpy(mad + WIRE_MAD_SIZE - layout->private_size, message->private_data, layout->private_size);
 }
 
@@ -158,6 +165,10 @@ int wire_cm_decode(struct wire_cm *message, const uint8_t *mad, size_t size)
     if (kind == WIRE_CM_REQ)
         message->transport = wire_get_bits(body, TRANSPORT_AT, TRANSPORT_BITS) << EXTENSION_BITS |
                              wire_get_bits(body, EXTENSION_AT, EXTENSION_BITS);
+    for (size_t i = 0; kind == WIRE_CM_REP && i < sizeof(rep_vendor_at); i++)
+        message->ece_vendor = message->ece_vendor << 8 | body[rep_vendor_at[i]];
+    if (kind == WIRE_CM_REQ || kind == WIRE_CM_REP)
+        message->ece_options = header.modifier;
     memcpy(message->private_data, mad + WIRE_MAD_SIZE - layout->private_size, layout->private_size);
     return 0;
 }

@@ -69,6 +69,7 @@ struct wire_cm {
     uint8_t responder_depth, requester_depth;
     uint8_t rnr_retry;
     uint8_t flow_control, uses_srq;
+    uint32_t ece_vendor, ece_options;
 
     /* Timeouts are exponents: see wire_timeout(). */
     uint8_t sender_timeout;   /* REQ, MRA: how long the sender may take to answer */

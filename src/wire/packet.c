@@ -9,6 +9,7 @@
 enum {
     DETH_SIZE = 8,
     XRCETH_SIZE = 4,
+    FETH_SIZE = 4,
     RETH_SIZE = 16,
     ATOMIC_ETH_SIZE = 28,
     AETH_SIZE = 4,
@@ -25,7 +26,7 @@ enum {
 #define BTH_ACK_REQUEST (1U << 31)
 
 enum {
-    EXTENDED_HEADERS = WIRE_HAS_PAYLOAD - 1,
+    EXTENDED_HEADERS = (WIRE_HAS_PAYLOAD - 1) | WIRE_HAS_FETH,
     FIRST = WIRE_IS_FIRST,
     LAST = WIRE_IS_LAST,
     ONLY = FIRST | LAST,
@@ -56,6 +57,7 @@ enum {
     X(transport, READ_REQUEST,         (more) | ONLY | WIRE_HAS_RETH) \
     X(transport, COMPARE_SWAP,         (more) | ONLY | WIRE_HAS_ATOMIC_ETH) \
     X(transport, FETCH_ADD,            (more) | ONLY | WIRE_HAS_ATOMIC_ETH) \
+    X(transport, FLUSH,                (more) | ONLY | WIRE_HAS_FETH | WIRE_HAS_RETH) \
     X(transport, ATOMIC_WRITE,         (more) | ONLY | WIRE_HAS_RETH | WIRE_HAS_PAYLOAD) \
     X(transport, READ_RESPONSE_FIRST,  READ_RESPONSE | FIRST | WIRE_HAS_AETH) \
     X(transport, READ_RESPONSE_MIDDLE, READ_RESPONSE) \
@@ -76,7 +78,7 @@ enum {
 #define SIZE_IF(traits, header) ((traits) & WIRE_HAS_##header ? header##_SIZE : 0)
 #define TRAITS(transport, operation, traits) [(transport) | WIRE_##operation] = (traits),
 #define SIZE(transport, operation, traits) [(transport) | WIRE_##operation] = WIRE_BTH_SIZE + \
-    SIZE_IF(traits, DETH) + SIZE_IF(traits, XRCETH) + SIZE_IF(traits, RETH) + \
+    SIZE_IF(traits, DETH) + SIZE_IF(traits, XRCETH) + SIZE_IF(traits, FETH) + SIZE_IF(traits, RETH) + \
     SIZE_IF(traits, ATOMIC_ETH) + SIZE_IF(traits, AETH) + SIZE_IF(traits, ATOMIC_ACK_ETH) + \
     SIZE_IF(traits, IMMEDIATE) + SIZE_IF(traits, INVALIDATE),
 /* clang-format on */
@@ -107,6 +109,10 @@ static ALWAYS_INLINE void encode_extended(const struct wire_packet *packet, unsi
         at += XRCETH_SIZE;
     }
     if (traits & WIRE_HAS_RETH) {
+        if (unlikely(traits & WIRE_HAS_FETH)) {
+            store_be32(at, (packet->selectivity & 3) << 4 | (packet->placement & 0xf));
+            at += FETH_SIZE;
+        }
         store_be64(at, packet->address);
         store_be32(at + 8, packet->rkey);
         store_be32(at + 12, packet->dma_length);
@@ -184,6 +190,13 @@ static ALWAYS_INLINE void decode_extended(struct wire_packet *packet, unsigned t
         at += XRCETH_SIZE;
     }
     if (traits & WIRE_HAS_RETH) {
+        if (unlikely(traits & WIRE_HAS_FETH)) {
+            uint32_t word = load_be32(at);
+
+            packet->selectivity = word >> 4 & 3;
+            packet->placement = word & 0xf;
+            at += FETH_SIZE;
+        }
         packet->address = load_be64(at);
         packet->rkey = load_be32(at + 8);
         packet->dma_length = load_be32(at + 12);
@@ -294,6 +307,8 @@ static const char *operation_name(const struct wire_packet *packet)
         return "compare-and-swap";
     case WIRE_FETCH_ADD:
         return "fetch-and-add";
+    case WIRE_FLUSH:
+        return "FLUSH";
     case WIRE_ATOMIC_WRITE:
         return "atomic write";
     case WIRE_ATOMIC_ACK:

@@ -63,7 +63,8 @@ enum wire_operation {
     WIRE_FETCH_ADD,
     WIRE_SEND_LAST_INVALIDATE = 0x16,
     WIRE_SEND_ONLY_INVALIDATE,
-    WIRE_ATOMIC_WRITE = 0x1d,
+    WIRE_FLUSH = 0x1c,
+    WIRE_ATOMIC_WRITE,
     WIRE_OPERATION_MASK = 0x1f,
 };
 
@@ -85,6 +86,7 @@ enum wire_trait {
     WIRE_IS_SEND = 1 << 11,
     WIRE_IS_WRITE = 1 << 12,
     WIRE_IS_RESPONSE = 1 << 13,
+    WIRE_HAS_FETH = 1 << 14, /* just before the RETH */
 };
 
 /*
@@ -105,6 +107,10 @@ enum wire_syndrome {
     WIRE_NAK_OPERATION = 0x63,
 };
 
+/* What a FLUSH asks for. The values are those of Linux's ib_verbs.h. */
+enum { WIRE_FLUSH_GLOBAL = 1 << 0, WIRE_FLUSH_PERSISTENT = 1 << 1 };
+enum { WIRE_FLUSH_RANGE, WIRE_FLUSH_REGION };
+
 /* A payload that goes by reference: the receiver copies it from the sender's registered memory. */
 struct wire_reference {
     uint64_t address;
@@ -120,6 +126,7 @@ struct wire_packet {
     bool ack_request;
     uint8_t syndrome; /* AETH */
     uint16_t pkey;
+    uint8_t placement, selectivity; /* FETH */
     uint32_t dest_qpn;
     uint32_t psn;
     uint32_t msn;        /* AETH */

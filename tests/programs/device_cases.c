@@ -15,6 +15,7 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 static struct ibv_pd *pd;
@@ -151,14 +152,16 @@ static void newer_verbs(void)
 
 static void refusals(void)
 {
-    struct ibv_context *context = pd->context;
+    void *(*alloc_dmah)(struct ibv_context *, void *) =
+        dlvsym(RTLD_DEFAULT, "ibv_alloc_dmah", "IBVERBS_1.15");
+    int status, cmd_fd = pd->context->cmd_fd;
 
-#ifndef RDMA_CORE_BEFORE_35
-    REQUIRE(!ibv_reg_dmabuf_mr(pd, 0, 4096, 0, -1, 0) && errno == EOPNOTSUPP);
-#endif
-    REQUIRE(!ibv_import_device(context->cmd_fd) && errno == EOPNOTSUPP);
-    REQUIRE(!ibv_import_pd(context, pd->handle) && errno == EOPNOTSUPP);
-    REQUIRE(!ibv_alloc_null_mr(pd) && errno == EOPNOTSUPP);
+    REQUIRE(alloc_dmah && !alloc_dmah(pd->context, NULL) && errno == EOPNOTSUPP);
+    REQUIRE(!ibv_import_device(-1) && errno == EBADF);
+    REQUIRE(!ibv_import_pd(ibv_open_device(pd->context->device), pd->handle) && errno == ENOENT);
+    if (!fork())
+        _exit(ibv_import_device(dup(cmd_fd)) ? 0 : errno);
+    REQUIRE(wait(&status) > 0 && WIFEXITED(status) && WEXITSTATUS(status) == EOPNOTSUPP);
 }
 
 int main(int argc, char **argv)

@@ -28,6 +28,8 @@ ANSWERS = {
     "datagram/longer-than-mtu.ud": "local length error",
     "device/every-gid-carries-traffic.*": "0; 1; 2; 3",
     "infiniband/completion-names-the-source.ud": "LMC 0",
+    "moderation/by-count.rc": "with the last completion",
+    "moderation/by-time.rc": "after the period",
     "odp/capability-bits.rc": "send srq write read atomic atomic-write",
     "odp/capability-bits.uc": "send srq write",
     "odp/capability-bits.ud": "send srq",
@@ -109,7 +111,8 @@ def test_on_infiniband(make_fabric):
             assert check["detail"] == "0"
             check["detail"] = "0; 1; 2; 3"
     assert_all_pass(checks.values(),
-                    lacks=("no RoCE port", "no second partition", "no limited membership"))
+                    lacks=("no RoCE port", "no second partition", "no limited membership",
+                           "no raw packet QPs with flow steering"))
 
 
 def test_with_zero_copy(make_fabric):

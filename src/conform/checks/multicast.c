@@ -15,10 +15,8 @@ static struct rdma_ud_param join(int which)
 }
 
 /* An end that sends to the group and has receives posted, but is not attached. */
-static struct end *member(struct rdma_ud_param *group)
+static struct end *as_member(struct end *end, struct rdma_ud_param *group)
 {
-    struct end *end = OPEN();
-
     end->attr.qkey = group->qkey;
     end->ah = MADE(ibv_create_ah(dev.pd, &group->ah_attr));
     end->peer.recv_qpn = group->qp_num;
@@ -26,6 +24,11 @@ static struct end *member(struct rdma_ud_param *group)
     for (int id = 0; id < 8; id++)
         post_recv(end, id, KIB * (id + 1), KIB);
     return end;
+}
+
+static struct end *member(struct rdma_ud_param *group)
+{
+    return as_member(OPEN(), group);
 }
 
 static int attach(struct end *end, const struct rdma_ud_param *group)
@@ -114,6 +117,28 @@ CHECK(detach, PAIR | UD, "A detached QP gets no more, while the others still do.
         expect_silence(leaver);
         MUST(detach(stayer, &group));
     }
+}
+
+CHECK(own_copy_blocked, PAIR | UD,
+      "A QP with BLOCK_SELF_MCAST_LB does not hear itself, but hears others, and they hear it.",
+      MAN("ibv_create_qp_ex"))
+{
+    struct rdma_ud_param group = join(0);
+    struct end *deaf = as_member(OPEN(.create_flags = IBV_QP_CREATE_BLOCK_SELF_MCAST_LB), &group);
+    struct end *plain = member(&group);
+
+    MUST(attach(deaf, &group));
+    MUST(attach(plain, &group));
+    barrier();
+    send_from(A, deaf, 1);
+    expect_copy(plain, 0, 1);
+    send_from(A, plain, 2);
+    expect_copy(plain, 1, 2);
+    if (self.side == B)
+        expect_copy(deaf, 0, 1);
+    expect_copy(deaf, self.side == B, 2);
+    MUST(detach(deaf, &group));
+    MUST(detach(plain, &group));
 }
 
 CHECK(groups_are_apart, PAIR | UD, "A QP hears only the groups that it is attached to.", SOURCE)
