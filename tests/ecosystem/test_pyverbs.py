@@ -8,15 +8,13 @@ import pytest
 
 SUITE = Path("usr/share/doc/rdma-core/tests")
 VENDOR_FILES = re.compile("test_(mlx5|efa|cuda)")
-PASSES_WANTED = 135
+PASSES_WANTED = {"default": 157, "infiniband": 145}
 
-# Every reason for which a test may be skipped. docs/queues.md explains them.
+# Every reason for which a test may be skipped. docs/outside-suite.md explains them.
 KNOWN_SKIPS = re.compile("|".join([
-    "RAW QP|Raw Packet QP|QP type 8|Must be run by root on Ethernet",
-    "Tag matching|Extended CQ is not supported",  # the tag-matching tests ask for its CQ fields
-    "/dev/dri|dma-?buf",
-    "access flags (258|514) is not",  # regions for the FLUSH operation
-    "[Ii]mport",
+    "by root on Ethernet",  # only on InfiniBand
+    "/dev/dri",
+    "access flags 514 is not",  # regions of persistent memory
     "[Hh]uge pages",
     "is InfiniBand , skip RoCE test",
 ]))
@@ -51,16 +49,19 @@ def answer_for_rdma_tool(fabric):
 @pytest.mark.parametrize("mode", ["default", "infiniband"])
 def test_suite_passes(make_fabric, mode, tmp_path):
     fabric = make_fabric(mode)
+    if fabric.spawn("unshare", "--map-root-user", "true").wait(check=False).returncode:
+        pytest.skip("needs an unprivileged user namespace")
     unpack(find_suite(tmp_path), fabric.directory / "tests")
     answer_for_rdma_tool(fabric)
-    report = fabric.run("/usr/bin/python3", "tests/run_tests.py", "--dev", "softhca0", "-v",
-                        timeout=600).stderr
+    # The suite tries raw packet QPs only as root.
+    report = fabric.spawn("unshare", "--map-root-user", "softhca", "run", "/usr/bin/python3",
+                          "tests/run_tests.py", "--dev", "softhca0", "-v").wait(timeout=600).stderr
 
     total = int(re.search(r"^Ran (\d+) tests", report, re.MULTILINE)[1])
     skips = re.findall(r"skipped ['\"](.*)['\"]$", report, re.MULTILINE)
     assert [reason for reason in skips if not KNOWN_SKIPS.search(reason)] == []
     assert f"OK (skipped={len(skips)})" in report
-    assert total - len(skips) >= PASSES_WANTED
+    assert total - len(skips) >= PASSES_WANTED[mode]
 
     counters = fabric.counters()
     assert counters["received_messages"] > 0

@@ -4,6 +4,7 @@ fuzz_targets = [
   'cm',
   'fault_rules',
   'firmware',
+  'frames',
   'infiniband',
   'line_files',
   'management',

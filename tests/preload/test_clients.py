@@ -92,6 +92,7 @@ def test_fork_as_the_adapter_starts_under_asan(fabric):
     "async-descriptor",
     "verb-left-to-stock-library",
     "newer-verbs",
+    "truncated-dmabuf",
     "refusals",
 ])
 def test_device_case(fabric, case):

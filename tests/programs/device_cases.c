@@ -150,6 +150,21 @@ static void newer_verbs(void)
     free_buf(handle);
 }
 
+/* A real dmabuf cannot shrink, but softhca takes any file that it can map. */
+static void truncated_dmabuf(void)
+{
+    struct ibv_mr *(*reg_dmabuf_mr)(struct ibv_pd *, uint64_t, size_t, uint64_t, int, int) =
+        dlvsym(RTLD_DEFAULT, "ibv_reg_dmabuf_mr", "IBVERBS_1.12");
+    struct loopback end = loopback_open(pd);
+    int fd = memfd_create("buffer", 0);
+
+    REQUIRE(ftruncate(fd, LOOPBACK_SIZE) == 0);
+    struct ibv_mr *mr = reg_dmabuf_mr(pd, 0, LOOPBACK_SIZE, 0, fd, WRITABLE);
+    REQUIRE(mr && loopback_write(&end, 1, NULL, mr->rkey) == IBV_WC_SUCCESS);
+    REQUIRE(ftruncate(fd, 0) == 0);
+    REQUIRE(loopback_write(&end, 2, NULL, mr->rkey) != IBV_WC_SUCCESS);
+}
+
 static void refusals(void)
 {
     void *(*alloc_dmah)(struct ibv_context *, void *) =
@@ -173,6 +188,7 @@ int main(int argc, char **argv)
         {"async-descriptor", async_descriptor},
         {"verb-left-to-stock-library", verb_left_to_stock_library},
         {"newer-verbs", newer_verbs},
+        {"truncated-dmabuf", truncated_dmabuf},
         {"refusals", refusals},
         {0},
     };

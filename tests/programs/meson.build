@@ -17,6 +17,7 @@ test_programs = {
   'shard_cases': [ibverbs],
   'xrc_cases': [ibverbs],
   'races': [ibverbs],
+  'raw_cases': [ibverbs],
   'rdma_cm_cases': [ibverbs, rdmacm],
   'rdma_cm_descriptor': [rdmacm, threads],
   'rdma_cm_first_calls': [rdmacm, threads],

@@ -32,6 +32,25 @@ static void a_write_has_the_standard_layout(void **state)
     assert_memory_equal(bytes, expected, sizeof(expected));
 }
 
+/* Linux's rxe_opcode.c has the order of the headers, and rxe_hdr.h the bits of the FETH. */
+static void a_flush_has_its_feth_before_the_reth(void **state)
+{
+    static const uint8_t expected[] = {0, 0, 0, 0x12, 0, 0, 0, 0, 0, 0,
+                                       0, 1, 0, 0,    0, 2, 0, 0, 0, 3};
+    struct wire_packet packet = {.opcode = WIRE_RC | WIRE_FLUSH,
+                                 .placement = WIRE_FLUSH_PERSISTENT,
+                                 .selectivity = WIRE_FLUSH_REGION,
+                                 .address = 1,
+                                 .rkey = 2,
+                                 .dma_length = 3};
+    uint8_t bytes[WIRE_MAX_HEADERS_SIZE];
+
+    (void)state;
+    assert_int_equal(wire_encode(&packet, bytes), WIRE_BTH_SIZE + sizeof(expected));
+    assert_int_equal(bytes[0], 0x1c);
+    assert_memory_equal(bytes + WIRE_BTH_SIZE, expected, sizeof(expected));
+}
+
 static void every_opcode_decodes_to_what_was_encoded(void **state)
 {
     (void)state;
@@ -116,6 +135,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_write_has_the_standard_layout),
+        cmocka_unit_test(a_flush_has_its_feth_before_the_reth),
         cmocka_unit_test(every_opcode_decodes_to_what_was_encoded),
         cmocka_unit_test(sequence_numbers_wrap),
         cmocka_unit_test(rnr_codes_give_their_delays),

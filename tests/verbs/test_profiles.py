@@ -35,7 +35,8 @@ def try_limits(fabric, *command, options):
 
 def advertised_limits(fabric, options):
     listing = fabric.run("ibv_devinfo", "-v", options=options).stdout
-    return dict(re.findall(r"(max_\w+):\s+(\d+)", listing)), listing
+    # The first max_sge is the device's; tag matching has another.
+    return dict(reversed(re.findall(r"(max_\w+):\s+(\d+)", listing))), listing
 
 
 @pytest.mark.parametrize("card", CARDS)

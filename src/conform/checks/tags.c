@@ -233,12 +233,12 @@ CHECK(deleted, PAIR | RC, "A deleted tag matches nothing; deleting one that has 
     }
 }
 
-static void ask_for_rendezvous(struct end *end, size_t size)
+static void ask_for_rendezvous(struct end *end, size_t size, uint32_t key)
 {
     ON (A) {
         put_header(end, IBV_TMH_RNDV, 5);
         *(struct ibv_rvh *)(end->buffer + HEADER) = (struct ibv_rvh){
-            htobe64((uintptr_t)end->buffer + DATA_AT), htobe32(end->mr->rkey), htobe32(size)};
+            htobe64((uintptr_t)end->buffer + DATA_AT), htobe32(key), htobe32(size)};
         fill(end->buffer + DATA_AT, size, 3);
         post_recv(end, 1, KIB, KIB);
         perform_op(end, SEND, 0, HEADERS);
@@ -259,7 +259,7 @@ CHECK(
             fill(end->buffer + DATA_AT, size, BLANK);
             add_tag(end, 0, 5, size + 1, 0);
         }
-        ask_for_rendezvous(end, size);
+        ask_for_rendezvous(end, size, end->mr->rkey);
         ON (A) {
             expect_received(end, 1, HEADERS);
             EXPECT_EQ(end->buffer[KIB], IBV_TMH_FIN);
@@ -280,13 +280,37 @@ CHECK(rendezvous_too_large, PAIR | RC,
     need(dev.attr_ex.tm_caps.max_rndv_hdr_size >= HEADERS, "rendezvous");
     ON (B)
         add_tag(end, 0, 5, 100, 0);
-    ask_for_rendezvous(end, 101);
+    ask_for_rendezvous(end, 101, end->mr->rkey);
     ON (B) {
         EXPECT_EQ(next_report().status, IBV_WC_TM_RNDV_INCOMPLETE);
         EXPECT_EQ(be32toh(((struct ibv_rvh *)(end->buffer + DATA_AT + HEADER))->len), 101);
     }
     ON (A)
         expect_silence(end);
+}
+
+CHECK(rendezvous_fails, PAIR | RC,
+      "If the READ of a rendezvous fails, so does its buffer. The SRQ can then be destroyed.",
+      SOURCE)
+{
+    struct end *end = connect_with_tags();
+
+    need(dev.attr_ex.tm_caps.max_rndv_hdr_size >= HEADERS, "rendezvous");
+    ON (B)
+        add_tag(end, 1, 5, 100, 0);
+    ask_for_rendezvous(end, 100, wrong_key(end->mr->rkey));
+    ON (B) {
+        expect_report(1, IBV_WC_TM_RECV, IBV_WC_TM_MATCH);
+
+        struct report report = next_report();
+
+        EXPECT_EQ(report.id, 1);
+        EXPECT_NE(report.status, IBV_WC_SUCCESS);
+        EXPECT_ERRNO(ibv_destroy_cq(ibv_cq_ex_to_cq(cq)), EBUSY);
+        end_destroy_qp(end);
+        MUST(ibv_destroy_srq(end->srq));
+        MUST(ibv_destroy_cq(ibv_cq_ex_to_cq(cq)));
+    }
 }
 
 CHECK(list_is_full, PAIR | RC, "Adding more tags than the list holds fails with ENOMEM.",
