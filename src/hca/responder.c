@@ -635,6 +635,6 @@ void hca_receive_frame(struct hca_qp *qp, const struct hca_frame *frame)
                                  .flags = frame->has_good_checksums ? HCA_CHECKSUMS : 0,
                                  .length = size,
                                  .immediate = frame->flow_tag,
-                                 .vlan_tag = frame->vlan_tag,
+                                 .source_qpn = frame->vlan_tag,
                              });
 }

@@ -122,12 +122,9 @@ struct hca_completion {
     uint8_t operation;
     uint8_t flags; /* HCA_SOLICITED, HCA_WITH_IMMEDIATE, HCA_WITH_INVALIDATE */
     uint32_t length;
-    uint32_t immediate;
-    uint32_t srq_number; /* XRC */
-    union {
-        uint32_t source_qpn; /* of a received datagram */
-        uint32_t vlan_tag;   /* of a received frame, whose flow's tag is `immediate` */
-    };
+    uint32_t immediate;           /* for a frame, the tag of its flow */
+    uint32_t srq_number;          /* XRC */
+    uint32_t source_qpn;          /* of a received datagram; for a frame, its stripped VLAN tag */
     const struct wire_path *path; /* of a received datagram; otherwise NULL */
 };
 

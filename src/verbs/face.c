@@ -258,7 +258,7 @@ static ALWAYS_INLINE void complete_receive(struct hca_qp *engine,
     if (unlikely(completion->operation == HCA_RECEIVE_FRAME)) {
         entry->wc.wc_flags = completion->flags & HCA_CHECKSUMS ? IBV_WC_IP_CSUM_OK : 0;
         entry->frame.flow_tag = completion->immediate;
-        entry->frame.vlan_tag = completion->vlan_tag;
+        entry->frame.vlan_tag = completion->source_qpn;
     }
 }
 
