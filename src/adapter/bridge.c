@@ -94,7 +94,7 @@ static void deliver(void *from, const struct wire_packet *packet,
         packet && packet->dest_qpn == FRAME_QPN && shm_is_card(&shard->shm, peer->member);
 
     /* A card hears every group, and so also the frames of programs' raw packet QPs. */
-    if (packet && packet->dest_qpn == FRAME_QPN && !is_frame)
+    if (packet && !is_frame && envelope->path && wire_gid_equal(&envelope->path->local, &raw_group))
         return;
     if (!packet || packet->reference || packet->burst_mtu ||
         (!is_frame && packet->length > WIRE_MAX_MTU)) {

@@ -8,23 +8,25 @@
 #include <infiniband/verbs.h>
 #include <stddef.h>
 
-#define IBV_WR_FLUSH                  ((enum ibv_wr_opcode)14)
-#define IBV_WR_ATOMIC_WRITE           ((enum ibv_wr_opcode)15)
-#define IBV_WC_FLUSH                  ((enum ibv_wc_opcode)8)
-#define IBV_QP_EX_WITH_FLUSH          (1 << 11)
-#define IBV_ACCESS_FLUSH_GLOBAL       (1 << 8)
-#define IBV_ACCESS_FLUSH_PERSISTENT   (1 << 9)
-#define IBV_FLUSH_GLOBAL              1
-#define IBV_FLUSH_PERSISTENT          2
-#define IBV_FLUSH_RANGE               0
-#define IBV_FLUSH_MR                  1
-#define IBV_DM_MASK_HANDLE            1
-#define IBV_WC_ATOMIC_WRITE           ((enum ibv_wc_opcode)9)
-#define IBV_QP_EX_WITH_ATOMIC_WRITE   (1 << 12)
-#define IBV_ODP_SUPPORT_ATOMIC_WRITE  (1 << 7)
-#define IBV_EVENT_DEVICE_SPEED_CHANGE ((enum ibv_event_type)20)
-#define IBV_RATE_800_GBPS             ((enum ibv_rate)23)
-#define IBV_RATE_1200_GBPS            ((enum ibv_rate)24)
+#define IBV_WR_FLUSH                                           ((enum ibv_wr_opcode)14)
+#define IBV_WR_ATOMIC_WRITE                                    ((enum ibv_wr_opcode)15)
+#define IBV_WC_FLUSH                                           ((enum ibv_wc_opcode)8)
+#define IBV_QP_EX_WITH_FLUSH                                   (1 << 11)
+#define IBV_ACCESS_FLUSH_GLOBAL                                (1 << 8)
+#define IBV_ACCESS_FLUSH_PERSISTENT                            (1 << 9)
+#define IBV_FLUSH_GLOBAL                                       1
+#define IBV_FLUSH_PERSISTENT                                   2
+#define IBV_FLUSH_RANGE                                        0
+#define IBV_FLUSH_MR                                           1
+#define IBV_DM_MASK_HANDLE                                     1
+#define IBV_WC_ATOMIC_WRITE                                    ((enum ibv_wc_opcode)9)
+#define IBV_QP_EX_WITH_ATOMIC_WRITE                            (1 << 12)
+#define IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC (1 << 2)
+#define IBV_ODP_SUPPORT_FLUSH                                  (1 << 6)
+#define IBV_ODP_SUPPORT_ATOMIC_WRITE                           (1 << 7)
+#define IBV_EVENT_DEVICE_SPEED_CHANGE                          ((enum ibv_event_type)20)
+#define IBV_RATE_800_GBPS                                      ((enum ibv_rate)23)
+#define IBV_RATE_1200_GBPS                                     ((enum ibv_rate)24)
 
 #ifdef RDMA_CORE_BEFORE_35
 enum ibv_fork_status { IBV_FORK_DISABLED, IBV_FORK_ENABLED, IBV_FORK_UNNEEDED };

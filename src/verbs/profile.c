@@ -166,11 +166,12 @@ void profile_restrict(struct ibv_device_attr *attr)
 
 void profile_restrict_extended(struct ibv_device_attr_ex *attr)
 {
+    uint32_t lacking = (profile_has(FEATURE_ATOMIC_WRITE) ? 0 : IBV_ODP_SUPPORT_ATOMIC_WRITE) |
+                       (profile_has(FEATURE_FLUSH) ? 0 : IBV_ODP_SUPPORT_FLUSH);
+
     attr->device_cap_flags_ex = attr->orig_attr.device_cap_flags;
-    if (profile()->lacks & FEATURE_ATOMIC_WRITE) {
-        attr->odp_caps.per_transport_caps.rc_odp_caps &= ~IBV_ODP_SUPPORT_ATOMIC_WRITE;
-        attr->xrc_odp_caps &= ~IBV_ODP_SUPPORT_ATOMIC_WRITE;
-    }
+    attr->odp_caps.per_transport_caps.rc_odp_caps &= ~lacking;
+    attr->xrc_odp_caps &= ~lacking;
     if (profile()->lacks & FEATURE_MODERATION)
         attr->cq_mod_caps = (struct ibv_cq_moderation_caps){0};
     if (profile()->lacks & FEATURE_UNRELIABLE_ON_DEMAND) {

@@ -22,7 +22,7 @@
 #define ODP_MESSAGES (IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV)
 #define ODP_RELIABLE                                                                               \
     (ODP_MESSAGES | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC |        \
-     IBV_ODP_SUPPORT_ATOMIC_WRITE)
+     IBV_ODP_SUPPORT_ATOMIC_WRITE | IBV_ODP_SUPPORT_FLUSH)
 
 #define ACK_DELAY 15 /* 4.096 us times two to this power */
 
