@@ -138,7 +138,7 @@ static int check_profile(const struct ibv_cq_init_attr_ex *init)
     if (require_if(fields & TIME_FIELDS, FEATURE_TIMESTAMPS, "timestamps") ||
         require_if(wants_wall_clock, FEATURE_WALL_CLOCK, "timestamps by the wall clock") ||
         require_if(fields & IBV_WC_EX_WITH_TM_INFO, FEATURE_TAG_MATCHING, "tag matching") ||
-        require_if(fields & FRAME_FIELDS, FEATURE_RAW_PACKETS, "VLAN or flow tags") ||
+        require_if(fields & FRAME_FIELDS, FEATURE_FRAME_TAGS, "VLAN or flow tags") ||
         require_if(fields & IBV_WC_EX_WITH_DLID_PATH_BITS, FEATURE_PATH_BITS, "path bits"))
         return -EOPNOTSUPP;
     return require_if(flags & IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, FEATURE_IGNORED_OVERRUN,

@@ -15,9 +15,9 @@ enum {
     ONLY_CONNECTX_5_HAS = FEATURE_ON_DEMAND | FEATURE_DEVICE_MEMORY | FEATURE_BATCHES |
                           FEATURE_WALL_CLOCK | FEATURE_PARENT_DOMAINS | FEATURE_FLOW_COUNTERS |
                           FEATURE_RATE_LIMITS | FEATURE_TAG_MATCHING | FEATURE_NULL_REGIONS |
-                          FEATURE_IMPORTING,
+                          FEATURE_IMPORTING | FEATURE_FRAME_TAGS,
     /* The card has these, but --mlx5 has no formats for them. */
-    MLX5_LACKS = FEATURE_RAW_PACKETS | FEATURE_TAG_MATCHING,
+    MLX5_LACKS = FEATURE_FRAME_TAGS | FEATURE_RAW_PACKETS | FEATURE_TAG_MATCHING,
 };
 
 static const struct profile profiles[] = {

@@ -31,6 +31,7 @@ enum feature {
     FEATURE_FLUSH = 1 << 24,
     FEATURE_IMPORTING = 1 << 25,
     FEATURE_ECE = 1 << 26,
+    FEATURE_FRAME_TAGS = 1 << 27, /* stripping VLAN tags, and the tags of flows */
 };
 
 struct profile {

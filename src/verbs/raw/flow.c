@@ -88,7 +88,7 @@ static int read_spec(struct flow *flow, enum kind kind, const struct ibv_flow_sp
         break;
     case TAG:
         flow->rule.tag = spec->flow_tag.tag_id;
-        break;
+        return profile_require(FEATURE_FRAME_TAGS, "tags for flows");
     case DROP:
         flow->rule.drops = true;
         break;

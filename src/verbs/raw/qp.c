@@ -32,8 +32,9 @@ void raw_describe(struct ibv_context *context, struct ibv_device_attr_ex *attr)
     if (!is_offered(context))
         return;
     attr->device_cap_flags_ex |= IBV_DEVICE_RAW_SCATTER_FCS;
-    attr->raw_packet_caps = IBV_RAW_PACKET_CAP_CVLAN_STRIPPING | IBV_RAW_PACKET_CAP_SCATTER_FCS |
-                            IBV_RAW_PACKET_CAP_IP_CSUM;
+    attr->raw_packet_caps =
+        (profile_has(FEATURE_FRAME_TAGS) ? IBV_RAW_PACKET_CAP_CVLAN_STRIPPING : 0) |
+        IBV_RAW_PACKET_CAP_SCATTER_FCS | IBV_RAW_PACKET_CAP_IP_CSUM;
     attr->tso_caps = (struct ibv_tso_caps){HCA_MAX_SEGMENTED, RAW_QPS};
     attr->rss_caps = (struct ibv_rss_caps){RAW_QPS, LIMIT_TABLES, LIMIT_TABLE_SIZE, FLOW_HASH_ALL,
                                            IBV_RX_HASH_FUNC_TOEPLITZ};
@@ -67,7 +68,8 @@ static int read_hashing(struct ibv_context *context, const struct ibv_qp_init_at
 int raw_read_request(struct ibv_context *context, const struct ibv_qp_init_attr_ex *given,
                      struct ibv_qp_init_attr_ex *init)
 {
-    if (raw_require(context))
+    if (raw_require(context) || ((init->create_flags & IBV_QP_CREATE_CVLAN_STRIPPING) &&
+                                 profile_require(FEATURE_FRAME_TAGS, "VLAN stripping")))
         return -EOPNOTSUPP;
     if (given->srq)
         return refuse(EINVAL, "a raw packet QP cannot have an SRQ");

@@ -144,6 +144,10 @@ static int modify(struct ibv_wq *wq, const struct ibv_wq_attr *attr)
         return refuse(EOPNOTSUPP, "work queues lack the flags %#x",
                       attr->flags_mask & ~KNOWN_FLAGS);
 
+    if ((mask & IBV_WQ_ATTR_FLAGS) && (attr->flags_mask & IBV_WQ_FLAGS_CVLAN_STRIPPING) &&
+        profile_require(FEATURE_FRAME_TAGS, "VLAN stripping"))
+        return -EOPNOTSUPP;
+
     int error = mask & IBV_WQ_ATTR_STATE ? change_state(qp, from, attr->wq_state) : 0;
 
     if (!error && (mask & IBV_WQ_ATTR_FLAGS))
