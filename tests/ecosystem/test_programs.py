@@ -39,7 +39,8 @@ def test_devices_are_listed_with_their_own_guids(fabric):
 
 def test_devinfo_shows_an_active_base_port(fabric):
     process = fabric.run("ibv_devinfo", "-v")
-    fields = dict(re.findall(r"^\s*([^:\n]+):[ \t]+(.*)$", process.stdout, re.M))
+    # The first max_sge is the device's; tag matching has another.
+    fields = dict(reversed(re.findall(r"^\s*([^:\n]+):[ \t]+(.*)$", process.stdout, re.M)))
     assert process.stderr == ""
     assert fields["hca_id"] == "softhca0"
     assert fields["state"] == "PORT_ACTIVE (4)"

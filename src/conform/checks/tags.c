@@ -241,7 +241,8 @@ static void ask_for_rendezvous(struct end *end, size_t size, uint32_t key)
             htobe64((uintptr_t)end->buffer + DATA_AT), htobe32(key), htobe32(size)};
         fill(end->buffer + DATA_AT, size, 3);
         post_recv(end, 1, KIB, KIB);
-        perform_op(end, SEND, 0, HEADERS);
+        /* If the READ is refused, that may fail the QP before this has completed. */
+        post_op(end, SEND, 2, 0, HEADERS);
     }
 }
 
@@ -261,6 +262,7 @@ CHECK(
         }
         ask_for_rendezvous(end, size, end->mr->rkey);
         ON (A) {
+            expect_sent(end, 2);
             expect_received(end, 1, HEADERS);
             EXPECT_EQ(end->buffer[KIB], IBV_TMH_FIN);
             expect_same(end->buffer + KIB + 1, end->buffer + 1, HEADERS - 1);
@@ -285,8 +287,10 @@ CHECK(rendezvous_too_large, PAIR | RC,
         EXPECT_EQ(next_report().status, IBV_WC_TM_RNDV_INCOMPLETE);
         EXPECT_EQ(be32toh(((struct ibv_rvh *)(end->buffer + DATA_AT + HEADER))->len), 101);
     }
-    ON (A)
+    ON (A) {
+        expect_sent(end, 2);
         expect_silence(end);
+    }
 }
 
 CHECK(rendezvous_fails, PAIR | RC,
