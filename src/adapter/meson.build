@@ -20,6 +20,7 @@ adapter = static_library(
     'injection.c',
     'interface.c',
     'key_slots.c',
+    'listings.c',
     'locks.c',
     'management/claims.c',
     'management/routing.c',

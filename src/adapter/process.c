@@ -1,5 +1,6 @@
 /* The adapter of this process: its start, fork and exit. */
 #include "adapter/adapter.h"
+#include "adapter/listings.h"
 #include "adapter/thread_setup.h"
 #include "base/clock.h"
 #include "base/fork.h"
@@ -61,6 +62,7 @@ static void after_fork_in_child(void)
 
     if (running)
         page_file_after_fork(&running->pages, true);
+    listings_move_to(NULL);
     task_forget_self();
     thread_mark_main();
     for (unsigned i = 0; running && i < running->shard_count; i++) {
@@ -114,6 +116,7 @@ static int start(const struct adapter_face *face)
     if (error)
         return error;
     regions_init(adapter);
+    listings_move_to(adapter->tables);
     if (face->started)
         face->started(adapter->shards[0]);
     running = adapter;

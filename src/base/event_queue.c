@@ -20,7 +20,8 @@ uint64_t event_socket_name(int fd)
     int saved_errno = errno;
     uint64_t name = 0;
 
-    if (getsockname(fd, (struct sockaddr *)&address, &size) == 0 && address.sun_family == AF_UNIX &&
+    /* The stand-in for getsockname() asks this function. */
+    if (syscall(SYS_getsockname, fd, &address, &size) == 0 && address.sun_family == AF_UNIX &&
         size == sizeof(address.sun_family) + NAME_SIZE)
         memcpy(&name, address.sun_path, NAME_SIZE);
     errno = saved_errno;

@@ -17,7 +17,7 @@
 #include <pthread.h>
 #include <sys/uio.h>
 
-#define FABRIC_LAYOUT 6
+#define FABRIC_LAYOUT 7
 
 #define FABRIC_MAX_MEMBERS 4096
 #define MAX_SHARDS         32 /* of one process; each is a member */
@@ -58,7 +58,7 @@ struct roster_entry {
 };
 
 /* The nodes file. It ends with the last node that has been used. */
-#define FABRIC_NODES_FILE "nodes-6"
+#define FABRIC_NODES_FILE "nodes-7"
 #define FABRIC_MAX_NODES  SUBNET_PORTS
 #define NODE_GIDS         8
 #define NODE_ADDRESSES    16
@@ -92,13 +92,13 @@ struct node_table {
 };
 
 /* An InfiniBand fabric has a struct subnet in this file. */
-#define FABRIC_SUBNET_FILE "subnet-6"
+#define FABRIC_SUBNET_FILE "subnet-7"
 
 /* An empty file. A manager's issm descriptor has a lock on the byte of its port of the switch. */
 #define FABRIC_MANAGERS_FILE "managers"
 
 /* Each node has a file of counters, with a record for each member, RECORD_SIZE apart. */
-#define FABRIC_RECORDS_FILE "records-6.%u"
+#define FABRIC_RECORDS_FILE "records-7.%u"
 #define RECORD_SIZE         65536
 
 /* A member has counters for each device of a process, and after those for a card. */
@@ -110,7 +110,7 @@ struct node_table {
 #define FABRIC_RULE_FILE "faults"
 
 /* The board: see board.h. */
-#define FABRIC_BOARD_FILE "board-6"
+#define FABRIC_BOARD_FILE "board-7"
 #define BOARD_ENTRIES     64
 
 /* A one-sided request that its process holds back, or an order for the QP that it goes to. */
@@ -168,6 +168,7 @@ struct udp_table {
 #define TABLES_MAX_NUMBERS (TABLES_MAX_BLOCKS * FABRIC_BLOCK_SIZE)
 #define TABLES_MAX_KEYS    (1U << 20) /* regions and windows together */
 #define TABLES_MAX_QUEUES  (1U << 17) /* CQs and SRQs together */
+#define TABLES_MAX_OBJECTS (1U << 15) /* contexts, PDs and CM ids; any more are not listed */
 #define TABLES_NAME        "softhca-tables"
 
 struct shard_status {
@@ -194,6 +195,27 @@ struct queue_gauges {
     uint32_t number; /* from 1 */
     uint32_t entries, depth;
     uint32_t holes; /* among those: entries of destroyed QPs, which no poll will return */
+    uint32_t pd;    /* these two are of an SRQ */
+    bool is_xrc;
+};
+
+enum listed_kind { LISTED_FREE, LISTED_CONTEXT, LISTED_PD, LISTED_CM_ID };
+
+#define LISTED_ON_ALL 0xff /* in place of a port: a CM id that listens on every device */
+
+struct listed_address {
+    struct wire_gid ip;
+    uint16_t port, family;
+};
+
+/* See adapter/listings.h. */
+struct listed_object {
+    uint8_t kind, port;
+    uint8_t state, qp_type; /* from here on, all but `number` is of a CM id */
+    uint32_t number;        /* of a PD, or of an id's QP */
+    uint16_t space;
+    bool is_disconnected;
+    struct listed_address local, remote;
 };
 
 /* A QP that has left the member that holds its number: see adapter/moves.c. Otherwise zeroes. */
@@ -219,7 +241,7 @@ struct tables {
 
     /* How much of each array has ever been used. */
     _Alignas(LINE_PAIR) uint32_t blocks_used;
-    uint32_t keys_used, queues_used;
+    uint32_t keys_used, queues_used, objects_used;
 
     struct shard_status shards[MAX_SHARDS];
     uint8_t block_places[FABRIC_BLOCKS];       /* where a block's QPs are, from 1; or 0 */
@@ -228,6 +250,7 @@ struct tables {
     _Atomic struct qp_move qp_moves[TABLES_MAX_NUMBERS];
     struct hca_key keys[TABLES_MAX_KEYS];
     struct queue_gauges queues[TABLES_MAX_QUEUES];
+    struct listed_object objects[TABLES_MAX_OBJECTS];
 };
 
 static inline uint32_t block_of_number(uint32_t number)
@@ -334,8 +357,9 @@ _Static_assert(offsetof(struct hca_qp_shared, gauges) >= 3 * CACHE_LINE, "peers 
 ASSERT_SIZE(hca_key, 64);
 ASSERT_SIZE(shard_status, 3 * LINE_PAIR);
 ASSERT_SIZE(queue_gauges, CACHE_LINE);
-ASSERT_SIZE(tables,
-            29312 + TABLES_MAX_NUMBERS * 264 + TABLES_MAX_KEYS * 64 + TABLES_MAX_QUEUES * 64);
+ASSERT_SIZE(listed_object, 52);
+ASSERT_SIZE(tables, 29312 + TABLES_MAX_NUMBERS * 264 + TABLES_MAX_KEYS * 64 +
+                        TABLES_MAX_QUEUES * 64 + TABLES_MAX_OBJECTS * 52);
 ASSERT_SIZE(ring_slot, CACHE_LINE);
 ASSERT_SIZE(ring, 2 * LINE_PAIR + RING_SLOTS * CACHE_LINE + RING_DATA_SIZE);
 ASSERT_SIZE(spill, LINE_PAIR + SPILL_SIZE);

@@ -2,6 +2,7 @@ node = static_library(
   'node',
   files(
     'devices.c',
+    'grafts.c',
     'ip_route.c',
   ),
   link_with: fabric,

@@ -22,6 +22,7 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 enum { PAGE_SLOTS = 1024, PAGES = 1024, RDMA_IOCTL_TYPE = 0x1b };
@@ -44,8 +45,7 @@ static struct slot *slot_of(int fd)
     return page ? &page[number % PAGE_SLOTS] : NULL;
 }
 
-/* NULL for any other descriptor. */
-static const struct device_kind *kind_of(int fd)
+const struct device_kind *device_kind_of(int fd)
 {
     const struct slot *slot = slot_of(fd);
     uint64_t name = slot ? slot->name : 0;
@@ -125,7 +125,7 @@ static int add_queue(const struct device_call *call, struct event_queue *queue)
     return queue->fd;
 }
 
-static int open_device(const struct device_kind *kind, unsigned index, int flags)
+int device_open(const struct device_kind *kind, unsigned index, int flags)
 {
     struct device_call call;
     struct event_queue *queue = NULL;
@@ -166,9 +166,9 @@ static OUT_OF_LINE bool open_by_name(const char *name, int flags, int *fd)
     int index;
 
     if (strcmp(name, "rdma_cm") == 0)
-        *fd = open_device(&rdma_cm_device, 0, flags);
+        *fd = device_open(&rdma_cm_device, 0, flags);
     else if ((index = index_in(name, "umad")) >= 0)
-        *fd = open_device(&umad_device, index, flags);
+        *fd = device_open(&umad_device, index, flags);
     else if ((index = index_in(name, "issm")) >= 0)
         *fd = issm_open(index, flags);
     else
@@ -201,6 +201,18 @@ static int find_queue(const struct device_call *call, int fd, struct event_queue
     if (call->kind->resume)
         call->kind->resume(*queue);
     return 0;
+}
+
+ssize_t device_act(const struct device_kind *kind, int fd, device_action *action, void *argument)
+{
+    struct device_call call;
+    struct event_queue *queue = NULL;
+    ssize_t result = begin_call(&call, kind) ?: find_queue(&call, fd, &queue);
+
+    if (!result)
+        result = action(queue, argument);
+    end_call(&call);
+    return result;
 }
 
 enum operation { WRITE, READ, IOCTL };
@@ -236,7 +248,7 @@ static ssize_t operate(const struct device_kind *kind, int fd, enum operation op
 
 bool device_reads(int fd, void *bytes, size_t size, ssize_t *result)
 {
-    const struct device_kind *kind = kind_of(fd);
+    const struct device_kind *kind = device_kind_of(fd);
 
     if (likely(!kind) || !kind->read)
         return false;
@@ -267,7 +279,7 @@ void devices_close_range(unsigned first, unsigned last)
         if (!pages[fd / PAGE_SLOTS])
             fd |= PAGE_SLOTS - 1;
         else
-            close_device(kind_of((int)fd), (int)fd);
+            close_device(device_kind_of((int)fd), (int)fd);
     }
 }
 
@@ -277,7 +289,7 @@ NEXT_STAT(fstat, __fxstat, (int fd, struct stat *status), fd, status)
 
 EXPORT ssize_t write(int fd, const void *bytes, size_t size)
 {
-    const struct device_kind *kind = kind_of(fd);
+    const struct device_kind *kind = device_kind_of(fd);
 
     return kind ? operate(kind, fd, WRITE, (void *)bytes, size) : next_write()(fd, bytes, size);
 }
@@ -291,7 +303,8 @@ typedef int ioctl_request;
 /* The requests that any file takes, such as FIONBIO, go to the socket. */
 EXPORT int ioctl(int fd, ioctl_request request, ...)
 {
-    const struct device_kind *kind = (request >> 8 & 0xff) == RDMA_IOCTL_TYPE ? kind_of(fd) : NULL;
+    const struct device_kind *kind =
+        (request >> 8 & 0xff) == RDMA_IOCTL_TYPE ? device_kind_of(fd) : NULL;
     va_list rest;
 
     va_start(rest, request);
@@ -310,12 +323,12 @@ EXPORT int ioctl(int fd, ioctl_request request, ...)
 static int disguise(int result, int fd, mode_t *mode, dev_t *device, dev_t *file_system,
                     ino_t *inode)
 {
-    const struct device_kind *kind = result ? NULL : kind_of(fd);
+    const struct device_kind *kind = result ? NULL : device_kind_of(fd);
     struct stat shown;
 
-    if (kind) {
+    if (kind && kind->is_character_device) {
         *mode = S_IFCHR | 0666;
-        *device = kind->number();
+        *device = makedev(VIEW_NODE_MAJOR, VIEW_NODE_MINOR);
     } else if (result == 0 && unlikely(view_may_be_live(fd)) && view_stat_live_file(fd, &shown)) {
         *mode = shown.st_mode;
         *file_system = shown.st_dev;

@@ -1,7 +1,7 @@
 /*
  * The character devices that stock libraries drive: /dev/infiniband/rdma_cm, and on InfiniBand
- * umadN and issmN. A descriptor of the first two is the socket of an event queue, so polling it
- * needs no stand-in.
+ * umadN and issmN. Sockets of RDMA netlink count as devices too. A descriptor of any but issmN is
+ * the socket of an event queue, so polling it needs no stand-in.
  */
 #pragma once
 
@@ -24,12 +24,21 @@ struct device_kind {
     ssize_t (*read)(struct event_queue *queue, void *bytes, size_t size);
     int (*ioctl)(struct event_queue *queue, unsigned request, void *argument);
 
-    dev_t (*number)(void); /* needs no lock */
+    bool is_character_device; /* or else fstat() shows the socket */
 };
 
 extern const struct device_kind rdma_cm_device, umad_device;
 
-/* Returns a descriptor, or -1 with errno set. */
+/* NULL for any other descriptor. */
+const struct device_kind *device_kind_of(int fd);
+
+/* Runs an action on a descriptor's queue, under the lock. Returns its result, or a negative errno.
+ */
+typedef ssize_t device_action(struct event_queue *queue, void *argument);
+ssize_t device_act(const struct device_kind *kind, int fd, device_action *action, void *argument);
+
+/* These return a descriptor, or -1 with errno set. */
+int device_open(const struct device_kind *kind, unsigned index, int flags);
 int issm_open(unsigned index, int flags);
 
 /* Whether the path is of one of the devices. If so, opens it, and sets `fd` as open() would. */

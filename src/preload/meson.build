@@ -1,6 +1,17 @@
-preload_sources = files(
+netlink_sources = files(
+  'linux_counters.c',
+  'netlink/devices.c',
+  'netlink/holders.c',
+  'netlink/messages.c',
+  'netlink/requests.c',
+  'netlink/resources.c',
+)
+
+preload_sources = netlink_sources + files(
   'closing.c',
   'devices.c',
+  'directories.c',
+  'entrances.c',
   'heap_calls.c',
   'mapping_calls.c',
   'names.c',
@@ -8,6 +19,7 @@ preload_sources = files(
   'process.c',
   'rdma_cm.c',
   'reading.c',
+  'sockets.c',
   'tree.c',
   'umad.c',
   'valgrind.c',
@@ -15,6 +27,7 @@ preload_sources = files(
   'view_counters.c',
   'view_pci.c',
   'view_port.c',
+  'walks.c',
 )
 
 # They must end in a tail call, which any instrumentation would prevent.

@@ -7,6 +7,7 @@
 
 #include "base/descriptor.h"
 #include "preload/devices.h"
+#include "preload/entrances.h"
 #include "preload/preload.h"
 #include "preload/view.h"
 #include "preload/view_counters.h"
@@ -22,10 +23,17 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-/* Only a path in the view gets a buffer: the caller may be a signal handler with little stack. */
+/* Few paths get a buffer: the caller may be a signal handler with little stack. */
+#define RESOLVE(at, path)                                                                          \
+    if (unlikely(entrance_may_be_in(path)))                                                        \
+    (path) = entrance_resolve(at, path, alloca(PATH_MAX))
+
 #define LOCATE_OR_RETURN(path, failure)                                                            \
     if (unlikely(view_covers(path)) && !((path) = view_locate(path, alloca(PATH_MAX))))            \
     return failure
+
+/* What a call's path is relative to: its first argument, if that is a descriptor. */
+#define START_OF(first, ...) _Generic(first, int : (first), default : AT_FDCWD)
 
 /*
  * Refreshes a live file. A relative path may lead to one, so only the last part is compared.
@@ -60,6 +68,7 @@ static FILE *opened_stream(FILE *stream, const char *path, const char *mode)
 #define STAND_IN(type, name, parameters, ...)                                                      \
     EXPORT type name parameters                                                                    \
     {                                                                                              \
+        RESOLVE(START_OF(__VA_ARGS__), path);                                                      \
         LOCATE_OR_RETURN(path, _Generic((type)0, int : -1, ssize_t : -1, default : NULL));         \
         return next_##name()(__VA_ARGS__);                                                         \
     }
@@ -80,6 +89,7 @@ static FILE *opened_stream(FILE *stream, const char *path, const char *mode)
     {                                                                                              \
         read_mode;                                                                                 \
         int fd;                                                                                    \
+        RESOLVE(START_OF(__VA_ARGS__), path);                                                      \
         if (unlikely(device_opens(path, flags, &fd)))                                              \
             return fd;                                                                             \
         LOCATE_OR_RETURN(path, -1);                                                                \
@@ -90,6 +100,7 @@ static FILE *opened_stream(FILE *stream, const char *path, const char *mode)
     NEXT(name)                                                                                     \
     EXPORT FILE *name(const char *path, const char *mode)                                          \
     {                                                                                              \
+        RESOLVE(AT_FDCWD, path);                                                                   \
         LOCATE_OR_RETURN(path, NULL);                                                              \
         return opened_stream(next_##name()(path, mode), path, mode);                               \
     }
@@ -108,6 +119,7 @@ static FILE *opened_stream(FILE *stream, const char *path, const char *mode)
     EXPORT int name parameters                                                                     \
     {                                                                                              \
         (void)version;                                                                             \
+        RESOLVE(START_OF(__VA_ARGS__), path);                                                      \
         LOCATE_OR_RETURN(path, -1);                                                                \
         return next_##modern()(__VA_ARGS__);                                                       \
     }
@@ -124,12 +136,7 @@ static FILE *opened_stream(FILE *stream, const char *path, const char *mode)
     FORWARD_STAT(fstatat##size, __fxstatat##size,                                                  \
                  (int at, const char *path, struct stat##size *out, int flags), at, path, out,     \
                  flags)                                                                            \
-    FORWARD(int, statfs##size, (const char *path, struct statfs##size *out), path, out)            \
-    FORWARD(int, scandir##size,                                                                    \
-            (const char *path, struct dirent##size ***out,                                         \
-             int (*filter)(const struct dirent##size *),                                           \
-             int (*compare)(const struct dirent##size **, const struct dirent##size **)),          \
-            path, out, filter, compare)
+    FORWARD(int, statfs##size, (const char *path, struct statfs##size *out), path, out)
 
 #define FORWARD_GLIBC_WITH_SIZE(size)                                                              \
     FORWARD_OPEN(__open##size##_2, (const char *path, int flags), , path, flags)                   \
@@ -197,12 +204,14 @@ static char *shown(char *resolved, const char *given)
 
 EXPORT char *realpath(const char *path, char *out)
 {
-    const char *located = path;
-
 #ifdef __GLIBC__
     if (!out) /* the oldest realpath() cannot allocate */
         return canonicalize_file_name(path);
 #endif
+    RESOLVE(AT_FDCWD, path);
+
+    const char *located = path;
+
     LOCATE_OR_RETURN(located, NULL);
     return shown(next_realpath()(located, out), path);
 }
@@ -215,6 +224,8 @@ NEXT(canonicalize_file_name)
 
 EXPORT char *__realpath_chk(const char *path, char *out, size_t room)
 {
+    RESOLVE(AT_FDCWD, path);
+
     const char *located = path;
 
     LOCATE_OR_RETURN(located, NULL);
@@ -223,6 +234,8 @@ EXPORT char *__realpath_chk(const char *path, char *out, size_t room)
 
 EXPORT char *canonicalize_file_name(const char *path)
 {
+    RESOLVE(AT_FDCWD, path);
+
     const char *located = path;
 
     LOCATE_OR_RETURN(located, NULL);

@@ -4,7 +4,9 @@
  * for everything that does not concern the adapter.
  *
  *   paths.c, reading.c, view*.c   the devices' files in /sys and /dev
+ *   directories.c, walks.c        the same in listings, glob() and nftw()
  *   devices.c, rdma_cm.c, umad.c  the descriptors of /dev/infiniband/rdma_cm, umadN and issmN
+ *   sockets.c, netlink/           RDMA netlink
  *   closing.c                     keeps the library's own descriptors open
  *   mapping_calls.c, heap_calls.c keep registered pages for their regions
  *   process.c                     fork handlers, scheduling and mlockall()
@@ -37,13 +39,20 @@
 #define NEXT(name) NEXT_OR(name, NULL)
 
 /* For a function that some libc lacks. */
-#define NEXT_OR(name, substitute)                                                                  \
+#define NEXT_OR(name, substitute) NEXT_FOUND(name, dlsym(RTLD_NEXT, #name), substitute)
+
+/* For one that has several versions on the older processors. */
+#define NEXT_AT(name, version)                                                                     \
+    NEXT_FOUND(name, dlvsym(RTLD_NEXT, #name, version) ?: (dlerror(), dlsym(RTLD_NEXT, #name)),    \
+               NULL)
+
+#define NEXT_FOUND(name, search, substitute)                                                       \
     static __typeof__(name) *next_##name(void)                                                     \
     {                                                                                              \
         static void *_Atomic next;                                                                 \
                                                                                                    \
         if (unlikely(!next)) {                                                                     \
-            void *found = dlsym(RTLD_NEXT, #name);                                                 \
+            void *found = (search);                                                                \
                                                                                                    \
             if (!found)                                                                            \
                 dlerror(); /* or the program would find our error */                               \

@@ -4,13 +4,7 @@
 #include "base/checkers.h"
 #include "preload/devices.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
-#include <sys/syscall.h>
-#include <sys/sysmacros.h>
-#include <unistd.h>
-
-enum { MISC_MAJOR = 10 };
 
 static struct cm_channel *channel_of(struct event_queue *queue)
 {
@@ -51,24 +45,8 @@ static ssize_t write_command(struct event_queue *queue, const void *bytes, size_
     return error ?: (ssize_t)size;
 }
 
-/* Where the kernel has the device too, librdmacm learns its number by netlink, and compares. */
-static dev_t device_number(void)
-{
-    char text[32] = "", *colon;
-    int saved = errno;
-    int fd = syscall(SYS_openat, AT_FDCWD, "/sys/class/misc/rdma_cm/dev", O_RDONLY | O_CLOEXEC);
-
-    if (fd >= 0) {
-        syscall(SYS_read, fd, text, sizeof(text) - 1);
-        syscall(SYS_close, fd);
-    }
-    errno = saved;
-    colon = strchr(text, ':');
-    return makedev(MISC_MAJOR, colon ? strtoul(colon + 1, NULL, 10) : 0);
-}
-
 const struct device_kind rdma_cm_device = {.end = cm_service_settle,
                                            .open = open_channel,
                                            .close = close_channel,
                                            .write = write_command,
-                                           .number = device_number};
+                                           .is_character_device = true};

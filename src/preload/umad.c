@@ -2,10 +2,8 @@
 #include "adapter/management/users.h"
 #include "preload/devices.h"
 #include "preload/preload.h"
-#include "preload/view.h"
 
 #include <stdlib.h>
-#include <sys/sysmacros.h>
 
 static struct mad_file *file_of(struct event_queue *queue)
 {
@@ -50,11 +48,6 @@ static int control_file(struct event_queue *queue, unsigned request, void *argum
     return umad_abi.ioctl(file_of(queue), request, argument);
 }
 
-static dev_t device_number(void)
-{
-    return makedev(VIEW_NODE_MAJOR, VIEW_NODE_MINOR);
-}
-
 const struct device_kind umad_device = {.begin = mad_users_attach,
                                         .open = open_file,
                                         .close = close_file,
@@ -62,7 +55,7 @@ const struct device_kind umad_device = {.begin = mad_users_attach,
                                         .write = write_file,
                                         .read = read_file,
                                         .ioctl = control_file,
-                                        .number = device_number};
+                                        .is_character_device = true};
 
 int issm_open(unsigned index, int flags)
 {

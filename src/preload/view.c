@@ -21,20 +21,6 @@
 
 #define NODE_TARGET "/dev/null"
 
-/* A space stands for the end of a component, and a dollar for the end of the path. */
-static const char *const covered[] = {
-    "/dev/infiniband ",
-    "/sys/class/infiniband ",
-    "/sys/class/infiniband_mad ",
-    "/sys/class/infiniband_verbs ",
-    "/sys/class/misc/rdma_cm ",
-    "/sys/class/pci_bus/" PCI_BUS " ",
-    "/sys/bus/pci/devices/" PCI_BUS ":",
-    "/sys/" PCI_ROOT " ",
-    "/sys/class/pci_bus$",
-    "/sys/bus/pci/devices$",
-};
-
 /* Where the tree is. Other threads may be using an earlier one, so none is ever freed. */
 static struct root {
     uint64_t state; /* of the devices, as it shows them */
@@ -42,45 +28,28 @@ static struct root {
     char path[];
 } * _Atomic root;
 
-/* Returns what follows the pattern in the path, or NULL. Doubled slashes count as one. */
-static const char *match(const char *path, const char *pattern)
+static bool is_directory(const char *path, const char *directory)
 {
-    for (; *pattern; pattern++) {
-        if (*pattern == ' ')
-            return *path == '/' || !*path ? path : NULL;
-        if (*pattern == '$')
-            return !path[strspn(path, "/")] ? path : NULL;
-        if (*path++ != *pattern)
-            return NULL;
-        while (*pattern == '/' && *path == '/')
-            path++;
-    }
-    return path;
+    const char *rest = path_after(path, directory);
+
+    return rest && !*rest;
 }
 
-/*
- * libc declares paths non-null, so the compiler would drop a plain test from our stand-ins. Yet
- * programs pass NULL, to probe for a system call.
- */
-static bool is_null(const char *volatile path)
+/* A machine without PCI lacks these, so there ours stand in whole. */
+static bool is_list_of_pci(const char *path)
 {
-    return !path;
+    return is_directory(path, "/sys/class/pci_bus") || is_directory(path, "/sys/bus/pci/devices");
 }
 
 bool view_covers(const char *path)
 {
-    if (is_null(path) || !(match(path, "/sys/") || match(path, "/dev/")))
-        return false;
-    for (size_t i = 0; i < ARRAY_SIZE(covered); i++) {
-        if (match(path, covered[i]))
-            return true;
-    }
-    return false;
+    return !path_is_null(path) && (path_after(path, "/sys") || path_after(path, "/dev")) &&
+           (path_is_grafted(path) || is_list_of_pci(path));
 }
 
 const char *view_device_name(const char *path)
 {
-    return is_null(path) ? NULL : match(path, "/dev/infiniband/");
+    return path_is_null(path) ? NULL : path_after(path, "/dev/infiniband");
 }
 
 static void describe_port(struct tree *tree, const char *function, const struct device *device)
@@ -144,7 +113,7 @@ static void describe_character_devices(struct tree *tree, const char *function,
     static const char *const for_management[] = {"umad", "issm"};
 
     describe_character_device(tree, function, device, "infiniband_verbs", "uverbs");
-    tree_file(tree, "abi_version", "1");
+    tree_file(tree, "abi_version", "%d", VIEW_UVERBS_ABI);
     for (size_t i = 0; device->port.subnet && i < ARRAY_SIZE(for_management); i++) {
         describe_character_device(tree, function, device, "infiniband_mad", for_management[i]);
         tree_file(tree, "port", "%d", DEVICE_PORT);
@@ -237,19 +206,27 @@ static int generate(char scratch[PATH_MAX])
     return adopt_root(scratch, state);
 }
 
-const char *view_locate(const char *path, char buffer[PATH_MAX])
+const char *view_locate_copy(const char *path, char buffer[PATH_MAX])
 {
-    int saved_errno = errno;
     bool growth = file_growth_begin();
     int error = generate(buffer);
     const struct root *known = root;
     bool is_located = known && snprintf(buffer, PATH_MAX, "%s%s", known->path, path) < PATH_MAX;
 
     file_growth_end(growth);
-    if (is_shortage(-error))
-        return fail_null(-error);
+    return is_located && !is_shortage(-error) ? buffer : fail_null(-error);
+}
+
+const char *view_locate(const char *path, char buffer[PATH_MAX])
+{
+    int saved_errno = errno;
+    bool is_real = is_list_of_pci(path) && syscall(SYS_faccessat, AT_FDCWD, path, F_OK) == 0;
+    const char *located = is_real ? path : view_locate_copy(path, buffer);
+
+    if (!located && is_shortage(errno))
+        return NULL;
     errno = saved_errno;
-    return is_located ? buffer : path;
+    return located ?: path;
 }
 
 void view_hide_root(char *path)

@@ -3,11 +3,13 @@
 #include "base/descriptor.h"
 #include "base/file_growth.h"
 #include "fabric/fabric.h"
+#include "preload/linux_counters.h"
 #include "preload/view_pci.h"
 #include "preload/view_port.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -17,73 +19,23 @@
 
 #define FUNCTION_PREFIX "/sys/" PCI_ROOT "/" PCI_BUS ":"
 
-enum { NONE = -1 };
-
-/* A file shows one of our counters, less another, in some unit. */
-static const struct counter_file {
-    const char *directory, *name;
-    int offset, less;
-    unsigned unit;
-} files[] = {
-#define AT(counter)                       offsetof(struct port_counters, counter)
-#define COUNTER(directory, name, counter) {directory, #name, AT(counter), NONE, 1},
-#define STANDARD(name)                    COUNTER("counters", name, name)
-#define HARDWARE(name)                    COUNTER("hw_counters", name, name)
-/* These count errors of cables, switches and InfiniBand's lanes, and so stay 0. */
-#define NEVER(name) {"counters", #name, NONE, NONE, 1},
-    /* clang-format off */
-    {"counters", "port_xmit_data", AT(port_xmit_bytes), NONE, 4},
-    {"counters", "port_rcv_data", AT(port_rcv_bytes), NONE, 4},
-    {"counters", "unicast_xmit_packets", AT(port_xmit_packets), AT(multicast_xmit_packets), 1},
-    {"counters", "unicast_rcv_packets", AT(port_rcv_packets), AT(multicast_rcv_packets), 1},
-    STANDARD(multicast_xmit_packets)
-    STANDARD(multicast_rcv_packets)
-    STANDARD(port_xmit_packets)
-    STANDARD(port_rcv_packets)
-    STANDARD(port_xmit_discards)
-    STANDARD(port_rcv_errors)
-    STANDARD(link_downed)
-    COUNTER("counters", port_rcv_constraint_errors, pkey_violations)
-    NEVER(port_xmit_constraint_errors)
-    NEVER(symbol_error)
-    NEVER(link_error_recovery)
-    NEVER(port_rcv_remote_physical_errors)
-    NEVER(port_rcv_switch_relay_errors)
-    NEVER(local_link_integrity_errors)
-    NEVER(excessive_buffer_overrun_errors)
-    NEVER(VL15_dropped)
-    NEVER(port_xmit_wait)
-    HARDWARE(duplicate_request)
-    HARDWARE(implied_nak_seq_err)
-    HARDWARE(local_ack_timeout_err)
-    HARDWARE(out_of_buffer)
-    HARDWARE(out_of_sequence)
-    HARDWARE(packet_seq_err)
-    HARDWARE(req_cqe_error)
-    HARDWARE(resp_cqe_error)
-    HARDWARE(rnr_nak_retry_err)
-    COUNTER("hw_counters", roce_adp_retrans, retransmissions)
-    COUNTER("hw_counters", rx_icrc_encapsulated, icrc_errors)
-    /* clang-format on */
-};
-
 _Atomic uint64_t view_live_marks[VIEW_MARKS / 64];
 
 void view_describe_counters(struct tree *tree, const char *port)
 {
-    for (size_t i = 0; i < ARRAY_SIZE(files); i++) {
-        tree_enter(tree, "%s/%s", port, files[i].directory);
-        tree_file(tree, files[i].name, "0");
+    for (const struct linux_counter *file = linux_counters; file->name; file++) {
+        tree_enter(tree, "%s/%s", port, file->directory);
+        tree_file(tree, file->name, "0");
     }
 }
 
-static const struct counter_file *file_named(const char *path)
+static const struct linux_counter *file_named(const char *path)
 {
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
 
-    for (size_t i = 0; i < ARRAY_SIZE(files); i++)
-        if (*name == *files[i].name && strcmp(name, files[i].name) == 0)
-            return &files[i];
+    for (const struct linux_counter *file = linux_counters; file->name; file++)
+        if (*name == *file->name && strcmp(name, file->name) == 0)
+            return file;
     return NULL;
 }
 
@@ -100,20 +52,6 @@ static void mark(int fd, bool is_live)
         view_live_marks[index / 64] |= 1ULL << index % 64;
     else if (index < VIEW_MARKS - 1)
         view_live_marks[index / 64] &= ~(1ULL << index % 64);
-}
-
-static uint64_t counter_at(const struct port_counters *counters, int offset)
-{
-    return offset == NONE ? 0 : *(const uint64_t *)((const char *)counters + offset);
-}
-
-/* The counters are read one after another, so the one to subtract may be the larger. */
-static unsigned long long value_of(const struct counter_file *file,
-                                   const struct port_counters *counters)
-{
-    uint64_t whole = counter_at(counters, file->offset), part = counter_at(counters, file->less);
-
-    return (whole - MIN(whole, part)) / file->unit;
 }
 
 /* The file is this reader's alone, as sysfs's buffer is. Its name tells which it stands for. */
@@ -177,7 +115,7 @@ static enum origin identify(int fd, char path[PATH_MAX])
 /* Leaves the text empty if the descriptor is good as it is. */
 static int read_now(const char *path, enum origin origin, char text[VIEW_TEXT_SIZE])
 {
-    const struct counter_file *file = file_named(path);
+    const struct linux_counter *file = file_named(path);
     unsigned long index = strtoul(path + strlen(FUNCTION_PREFIX), NULL, 16) % MAX_DEVICES;
     struct port_counters totals[COUNTER_SLOTS];
     char in_tree[VIEW_TEXT_SIZE];
@@ -185,7 +123,7 @@ static int read_now(const char *path, enum origin origin, char text[VIEW_TEXT_SI
     if (file) {
         int error = fabric_read_counters(process_settings(), totals);
 
-        snprintf(text, VIEW_TEXT_SIZE, "%llu", value_of(file, &totals[index]));
+        snprintf(text, VIEW_TEXT_SIZE, "%" PRIu64, linux_counter_value(file, &totals[index]));
         return error;
     }
 

@@ -3,7 +3,6 @@
 #include "base/bytes.h"
 #include "node/identity.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <linux/pci_regs.h>
 #include <stdlib.h>
@@ -17,38 +16,10 @@ enum {
     WORD_BITS = 32,
 };
 
-/* `directory` is within /sys. The dot keeps the path from leading to the view. */
-static void link_real_entries(struct tree *tree, const char *directory)
-{
-    char path[sizeof("/sys/./bus/pci/devices/") + NAME_MAX];
-
-    snprintf(path, sizeof(path), "/sys/./%s", directory);
-
-    DIR *real = opendir(path);
-
-    tree->has_gaps |= !real && is_shortage(errno);
-    tree_enter(tree, "sys/%s", directory);
-    for (const struct dirent *entry; real && (entry = readdir(real));) {
-        if (entry->d_name[0] == '.' || strncmp(entry->d_name, PCI_BUS, strlen(PCI_BUS)) == 0)
-            continue;
-        snprintf(path, sizeof(path), "/sys/./%s/%s", directory, entry->d_name);
-
-        char *target = realpath(path, NULL);
-
-        if (target)
-            tree_link(tree, entry->d_name, "%s", target);
-        tree->has_gaps |= !target && is_shortage(errno);
-        free(target);
-    }
-    if (real)
-        closedir(real);
-}
-
 void view_describe_bus(struct tree *tree)
 {
     tree_enter(tree, "sys/" PCI_ROOT "/pci_bus/" PCI_BUS);
-    link_real_entries(tree, "bus/pci/devices");
-    link_real_entries(tree, "class/pci_bus");
+    tree_enter(tree, "sys/class/pci_bus");
     tree_link(tree, PCI_BUS, "../../" PCI_ROOT "/pci_bus/" PCI_BUS);
 }
 

@@ -2,13 +2,9 @@
 #pragma once
 
 #include "node/devices.h"
+#include "node/grafts.h"
 #include "preload/tree.h"
 
-/* The devices have a domain to themselves, one in each slot. */
-#define PCI_BUS  "ffff:00"
-#define PCI_ROOT "devices/pci" PCI_BUS
-
-/* Our bus, and the machine's own buses and functions, which share their directories with ours. */
 void view_describe_bus(struct tree *tree);
 
 /* `function` is its directory within /sys. */

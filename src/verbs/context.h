@@ -21,6 +21,7 @@
 #pragma once
 
 #include "adapter/adapter.h"
+#include "adapter/listings.h"
 #include "base/export.h"
 #include "base/later_verbs.h"
 #include "verbs/async.h"
@@ -39,6 +40,7 @@ struct context {
     struct list keys;        /* its regions and windows, under all locks */
     struct shard *key_shard; /* where those are; NULL before the first */
     atomic_uint users;       /* its CQs and domains, which all other objects refer to */
+    struct listing listing;
     /* Later releases of verbs.h grow this at the front, and `verbs.sz` tells them how far. */
     struct verbs_context verbs;
     char vendor_room[VENDOR_ROOM];
@@ -54,6 +56,7 @@ struct pd {
     struct share share; /* unless it is a parent domain */
     bool is_parent;
     struct ibv_parent_domain_init_attr parent; /* what comp_mask leaves out is NULL */
+    struct listing listing;
 };
 
 struct ah {

@@ -88,11 +88,10 @@ EXPORT __be64 ibv_get_device_guid(struct ibv_device *device)
     return htobe64(device_of(device)->guid);
 }
 
-/* The kernel does not know the device. Given an index, callers would ask it over netlink. */
+/* The index by which RDMA netlink knows it. */
 EXPORT int ibv_get_device_index(struct ibv_device *device)
 {
-    (void)device;
-    return -1;
+    return device_of(device)->port.index;
 }
 
 /*
@@ -187,6 +186,8 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
         return fail_null(-error);
     }
     family_start(context);
+    listing_show(&context->listing, &(struct listed_object){.kind = LISTED_CONTEXT,
+                                                            .port = context->device->port.index});
     return ibv;
 }
 
@@ -232,6 +233,7 @@ EXPORT int ibv_close_device(struct ibv_context *ibv)
     struct context *context = context_of(ibv);
 
     log_call("ibv_close_device: %s", ibv->device->name);
+    listing_hide(&context->listing);
     async_close(context);
     if (!context->is_imported)
         descriptor_close_exposed(ibv->cmd_fd, context);

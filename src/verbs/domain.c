@@ -25,6 +25,7 @@ static void free_pd(struct share *share)
 {
     struct pd *pd = pd_of_share(share);
 
+    listing_hide(&pd->listing);
     context_of(pd->ibv.context)->users--;
     pd_count--;
     free(pd);
@@ -61,6 +62,10 @@ EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
     if (!pd)
         return NULL;
     share_offer(&pd->share, context, pd->number);
+    listing_show(&pd->listing,
+                 &(struct listed_object){.kind = LISTED_PD,
+                                         .port = context_of(context)->device->port.index,
+                                         .number = pd->number});
     log_call("ibv_alloc_pd: PD %u", pd->number);
     return strict_made("PD", &pd->ibv);
 }
@@ -79,6 +84,7 @@ EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
     log_call("ibv_dealloc_pd: PD %u", pd->number);
     if (!pd->is_parent) {
         strict_gone(&pd_of_share(pd->share.original)->ibv);
+        listing_hide(&pd_of_share(pd->share.original)->listing);
         share_destroyed(&pd->share);
         return 0;
     }

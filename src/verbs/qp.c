@@ -93,6 +93,8 @@ static void show_queues(struct qp *qp)
     gauges->has_queues = true;
     gauges->send_depth = qp->sends.depth;
     gauges->receive_depth = qp->receives.depth;
+    gauges->send_cq = qp->ibv.send_cq ? qp->ibv.send_cq->handle : 0;
+    gauges->receive_cq = qp->ibv.recv_cq ? qp->ibv.recv_cq->handle : 0;
     qp->sends.gauges = gauges;
     qp->receives.posted_gauge = &gauges->receives_posted;
 }

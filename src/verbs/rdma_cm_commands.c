@@ -95,6 +95,7 @@ static int destroy_id(struct call *call)
 {
     call->out.number = call->id->reported;
     cm_id_destroy(call->id);
+    call->id = NULL;
     return 0;
 }
 
@@ -476,6 +477,8 @@ static int run(const struct command *command, struct call *call, size_t room)
 
     if (!error)
         error = command->run(call);
+    if (call->id)
+        cm_id_show(call->id);
     if (!error && response)
         memcpy((void *)(uintptr_t)response, &call->out, MIN(room, command->max_out));
     return error;

@@ -119,6 +119,8 @@ static struct ibv_srq *create_srq(struct ibv_context *context, struct ibv_srq_in
     }
     srq->gauges = queue_enrol(shard, QUEUE_SRQ, context, srq, srq->receives.depth);
     srq->receives.posted_gauge = &srq->gauges->entries;
+    srq->gauges->pd = pd_of(init->pd)->number;
+    srq->gauges->is_xrc = srq->xrcd;
     srq->ibv.handle = srq->gauges->number;
     srq->handle = handle_seen_in(&srq->ibv);
     pd_of(init->pd)->users++;

@@ -9,6 +9,7 @@ fuzz_targets = [
   'line_files',
   'management',
   'mlx5_entries',
+  'netlink',
   'packets',
   'rdma_cm',
   'vfio_user',
@@ -33,7 +34,12 @@ endif
 # Only the product's branches guide the search.
 harness = {'c_args': '-fno-sanitize=fuzzer-no-link', 'include_directories': src}
 fuzz_library = static_library('fuzz', fuzz_shared, kwargs: harness)
-devices = static_library('devices', verbs_rdma_cm_sources + verbs_umad_sources, kwargs: layer)
+devices = static_library(
+  'devices',
+  netlink_sources + verbs_rdma_cm_sources + verbs_umad_sources,
+  c_args: verbs_arguments,
+  kwargs: layer,
+)
 
 fuzzers = []
 foreach name : fuzz_targets

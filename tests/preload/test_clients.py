@@ -1,5 +1,6 @@
 """The library as a stand-in for libibverbs, under clients that are built and behave in odd ways."""
 import errno
+import re
 import subprocess
 
 import pytest
@@ -52,7 +53,7 @@ def test_library_needs_and_exports_nothing_else(fabric):
     assert list(libraries) == ["libc.so.6"]
     of_libc = {symbol.split("@")[0] for symbol in defined_symbols(libraries["libc.so.6"])}
     others = defined_symbols(fabric.build.library) - of_libc
-    foreign = {symbol for symbol in others if "ibv_" not in symbol and "@MLX5_" not in symbol}
+    foreign = {symbol for symbol in others if not re.search("ibv_|@MLX5_|@GLIBC_", symbol)}
     assert foreign == {"__tsan_default_suppressions"}
 
 

@@ -53,7 +53,7 @@ def test_no_call_finds_a_device_that_is_absent(fabric):
 
 
 def test_other_paths_are_left_alone(fabric):
-    script = "umask 027; echo > made; stat -c %a made; rm made; ls /sys/class /dev/infinibandit"
+    script = "umask 027; echo > made; stat -c %a made; rm made; ls /sys/kernel /dev/infinibandit"
     plain = fabric.spawn("sh", "-c", script).wait(check=False)
     preloaded = fabric.run("sh", "-c", script, check=False)
     assert preloaded.stdout.startswith("640\n")

@@ -338,10 +338,11 @@ int cm_id_take_request(struct cm_connection *connection, const struct wire_cm *m
     if (listener->local.family == AF_IB) {
         id->local = address_on_subnet(path->local, path->pkey, message->service);
         id->remote = address_on_subnet(path->remote, path->pkey, 0);
-        return 0;
+    } else {
+        id->local = address_for(listener, device, ip.destination, listener->local.port);
+        id->remote = address_for(listener, device, ip.source, ip.source_port);
     }
-    id->local = address_for(listener, device, ip.destination, listener->local.port);
-    id->remote = address_for(listener, device, ip.source, ip.source_port);
+    cm_id_show(id);
     return 0;
 }
 

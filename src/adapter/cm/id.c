@@ -88,6 +88,33 @@ int cm_id_create(struct cm_channel *channel, enum cm_space space, enum hca_qp_ty
     return 0;
 }
 
+static struct listed_address listed(const struct cm_address *address)
+{
+    return (struct listed_address){address->ip, address->port, address->family};
+}
+
+/* As in Linux, an id is listed on its device, and a listener without one on every device. */
+void cm_id_show(struct cm_id *id)
+{
+    const struct cm_connection *connection = id->connection;
+
+    if (id->state == CM_ID_INHERITED || (!id->device && id->state != CM_ID_LISTENING)) {
+        listing_hide(&id->listing);
+        return;
+    }
+    listing_show(&id->listing, &(struct listed_object){
+                                   .kind = LISTED_CM_ID,
+                                   .port = id->device ? id->device->port.index : LISTED_ON_ALL,
+                                   .state = id->state,
+                                   .qp_type = id->type,
+                                   .number = connection ? connection->qpn : 0,
+                                   .space = id->space,
+                                   .is_disconnected = connection && connection->was_disconnected,
+                                   .local = listed(&id->local),
+                                   .remote = listed(&id->remote),
+                               });
+}
+
 static void let_go(struct cm_id *id)
 {
     if (id->connection)
@@ -104,6 +131,7 @@ static void free_id(struct cm_id *id)
     list_for_each (node, &id->spare_notices)
         free(cm_notice_at(node));
     list_remove(&id->channel_node);
+    listing_hide(&id->listing);
     handle_free(&ids, id->handle);
     free(id);
 }
@@ -198,6 +226,7 @@ struct cm_notice *cm_id_notify(struct cm_id *id, enum cm_notice_type type, int s
     *notice = (struct cm_notice){.type = type, .status = status, .id = id};
     list_append(&id->notices, &notice->id_node);
     event_queue_post(&id->channel->queue, &notice->node);
+    cm_id_show(id);
     return notice;
 }
 
@@ -344,6 +373,7 @@ void cm_ids_after_fork(void)
             continue;
         id->state = CM_ID_INHERITED;
         id->connection = NULL;
+        cm_id_show(id);
         list_for_each (node, &id->groups)
             container_of(node, struct cm_group, node)->notice = NULL;
         cm_port_forget(id);

@@ -8,6 +8,7 @@
 
 #include "adapter/cm/address.h"
 #include "adapter/cm/channel.h"
+#include "adapter/listings.h"
 #include "mad/cm.h"
 #include "wire/sa.h"
 
@@ -68,6 +69,7 @@ struct cm_id {
     int8_t family_only; /* or -1, which leaves it to the address */
     uint8_t type_of_service;
     int8_t ack_timeout; /* or -1 */
+    struct listing listing;
 };
 
 struct cm_group {
@@ -97,6 +99,9 @@ void cm_id_destroy(struct cm_id *id);
 struct cm_id *cm_id_find(uint32_t handle);
 void cm_id_migrate(struct cm_id *id, struct cm_channel *channel);
 int cm_id_set_option(struct cm_id *id, enum cm_option option, int value);
+
+/* Brings what other processes see of it up to date. Queueing a notice does that too. */
+void cm_id_show(struct cm_id *id);
 
 /* Allocates notices ahead of the step that causes them, so that queueing them cannot fail. */
 int cm_id_reserve_notices(struct cm_id *id, unsigned count);
