@@ -110,7 +110,7 @@ executable(
   'softhca',
   cli_sources,
   c_args: cli_arguments,
-  dependencies: [jansson, threads],
+  dependencies: [jansson, libdl, threads],
   include_directories: src,
   link_with: card,
   install: true,

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 enum { MAX_FABRIC_NAME = 64, MAX_FABRIC_PATH = 1024 };
 
@@ -311,14 +312,45 @@ static const char *find_conflict(const struct settings *settings)
     return NULL;
 }
 
+static const char *take_line(void *settings, char *line)
+{
+    const char *name = line_word(&line, "=");
+
+    for (const struct setting *setting = setting_table; setting->option; setting++)
+        if (strcasecmp(name, setting->variable) == 0)
+            return *line ? setting->parse(settings, line) : NULL;
+    return "a variable and its value, such as SOFTHCA_DEVICES=2";
+}
+
+const struct line_format settings_format = {"settings", 1, take_line};
+
+static bool load_file(struct settings *settings)
+{
+    char problem[LINES_PROBLEM_SIZE];
+    int saved_errno = errno, cancel_state;
+
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+
+    bool is_good = access(SETTINGS_FILE, F_OK) ||
+                   lines_read(&settings_format, SETTINGS_FILE, settings, problem);
+
+    pthread_setcancelstate(cancel_state, NULL);
+    if (!is_good)
+        log_line(SETTINGS_FILE ": %s", problem);
+    errno = saved_errno;
+    return is_good;
+}
+
 int settings_load(struct settings *settings)
 {
     *settings = (struct settings){.fabric = "default", .devices = 1, .log = LOG_ERRORS};
-    if (strcmp(getenv("GITHUB_ACTIONS") ?: "", "true") == 0)
+    if (strcmp(secure_getenv("GITHUB_ACTIONS") ?: "", "true") == 0)
         settings->annotation = ANNOTATE_GITHUB;
+    if (!load_file(settings))
+        return -EINVAL;
 
     for (const struct setting *setting = setting_table; setting->option; setting++) {
-        const char *value = getenv(setting->variable);
+        const char *value = secure_getenv(setting->variable);
         const char *expected = value && *value ? setting->parse(settings, value) : NULL;
 
         if (expected) {

@@ -4,6 +4,7 @@
  */
 #pragma once
 
+#include "base/lines.h"
 #include "base/log.h"
 
 #include <limits.h>
@@ -12,6 +13,9 @@
 #define MAX_DEVICES    16
 #define MAX_FAULT_TEXT 2048
 #define NODE_NAME_SIZE 64
+
+/* Written by `softhca enable`. Each line is VARIABLE=VALUE. */
+#define SETTINGS_FILE "/etc/softhca.conf"
 
 enum link_choice { LINK_AUTO, LINK_RING, LINK_UDP };
 
@@ -64,7 +68,12 @@ extern const struct setting setting_table[];
 /* Copies a node's name in lower case. Returns NULL, or what the name should have been. */
 const char *parse_node_name(char name[NODE_NAME_SIZE], const char *text);
 
-/* Reads the environment over the defaults. Logs one line and returns -EINVAL on a bad value. */
+extern const struct line_format settings_format;
+
+/*
+ * Reads SETTINGS_FILE over the defaults, and the environment over that, except in a set-user-ID
+ * program. Logs one line and returns -EINVAL on a bad value.
+ */
 int settings_load(struct settings *settings);
 
 /* This process's settings, read once. NULL, after one line on standard error, if one is bad. */

@@ -3,6 +3,9 @@
  * as argv[0], and returns an exit status.
  *
  *   run, env                 set LD_PRELOAD and the SOFTHCA_* variables for a program
+ *   enable, disable          do the same for a whole machine, by files in /etc
+ *   doctor                   says what a machine allows, and whether a program can be served
+ *   sysfs                    keeps a copy of /sys for programs that bypass libc
  *   ps, top, counters, fault read or write the files of a running fabric
  *   explore                  runs a program many times, under different schedules
  *   pci                      serves a card to a virtual machine
@@ -19,6 +22,7 @@
 #pragma once
 
 #include "base/settings.h"
+#include "node/grafts.h"
 
 #include <stdnoreturn.h>
 
@@ -27,6 +31,10 @@ enum { EXIT_USAGE = 2, EXIT_CANNOT_EXECUTE = 126, EXIT_NOT_FOUND = 127 };
 
 int run_main(int argc, char **argv);
 int env_main(int argc, char **argv);
+int enable_main(int argc, char **argv);
+int disable_main(int argc, char **argv);
+int doctor_main(int argc, char **argv);
+int sysfs_main(int argc, char **argv);
 int counters_main(int argc, char **argv);
 int ps_main(int argc, char **argv);
 int top_main(int argc, char **argv);
@@ -63,6 +71,15 @@ const struct setting *find_option(const char *argument);
  */
 int take_option(const struct setting *setting, char **argv, int at);
 
+/*
+ * Takes all settings, and returns the index of the first argument that is no option. `take_own` may
+ * be NULL. It returns the index after a command's own option, or `at` if that is none.
+ */
+int take_settings(int argc, char **argv, const char *help, int (*take_own)(char **argv, int at));
+
+/* The value of --interval, which may be NULL, in seconds. Exits if it is bad. */
+double read_interval(const char *value);
+
 void print_option(const struct setting *setting);
 noreturn void refuse_argument(const char *command, const char *argument);
 
@@ -85,3 +102,21 @@ void prepare_environment(void);
 
 /* Adds our library to LD_PRELOAD, and lets programs built with AddressSanitizer accept it. */
 void preload_library(void);
+
+/* Our library, and the one that `softhca enable` has named or else NULL. The caller frees them. */
+char *find_library(void);
+char *find_enabled_library(void);
+
+/* Whether a path exists without the library. */
+bool kernel_has(const char *path);
+
+/* The name of an RDMA device of the kernel's, which the caller frees; or NULL. */
+char *find_real_device(void);
+
+#define SHELL_SEES_DEVICE "test -d /sys/" PCI_ROOT
+
+/* Runs a script with this LD_PRELOAD. */
+bool shell_succeeds(const char *preload, const char *script);
+
+/* Exits unless a shell with this LD_PRELOAD sees a device. */
+void try_library(const char *preload);

@@ -13,6 +13,10 @@ static const struct command {
 } commands[] = {
     {"run", run_main, "run a command with the adapter present"},
     {"env", env_main, "print the same as shell exports, for a CI job or a debugger"},
+    {"enable", enable_main, "make the adapter present in every process of a container or machine"},
+    {"disable", disable_main, "undo that"},
+    {"doctor", doctor_main, "say what this machine allows, and whether a program can be served"},
+    {"sysfs", sysfs_main, "keep a copy of /sys with the adapter, for programs that bypass libc"},
     {"ps", ps_main, "list a fabric's processes, QPs, CQs and regions"},
     {"top", top_main, "show live rates"},
     {"counters", counters_main, "print what the processes of a fabric have sent and received"},

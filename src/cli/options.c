@@ -1,4 +1,5 @@
 /* Options that are settings. An option only sets its variable, so that children inherit it. */
+#include "base/numbers.h"
 #include "cli/cli.h"
 
 #include <stdio.h>
@@ -71,6 +72,45 @@ noreturn void refuse_argument(const char *command, const char *argument)
 {
     die(EXIT_USAGE, "%s '%s'; see 'softhca %s --help'",
         argument[0] == '-' ? "unknown option" : "unexpected argument", argument, command);
+}
+
+static noreturn void print_help(const char *help)
+{
+    printf("%s\nEach option overrides the variable beside it.\n\n", help);
+    for (const struct setting *setting = setting_table; setting->option; setting++)
+        print_option(setting);
+    exit(EXIT_SUCCESS);
+}
+
+int take_settings(int argc, char **argv, const char *help, int (*take_own)(char **argv, int at))
+{
+    int at = 1;
+
+    while (at < argc && argv[at][0] == '-') {
+        const struct setting *setting = find_option(argv[at]);
+
+        if (strcmp(argv[at], "--") == 0)
+            return at + 1;
+        if (is_help(argv[at]))
+            print_help(help);
+
+        int next = setting ? take_option(setting, argv, at) : take_own ? take_own(argv, at) : at;
+
+        if (next == at)
+            refuse_argument(argv[0], argv[at]);
+        at = next;
+    }
+    return at;
+}
+
+double read_interval(const char *value)
+{
+    double seconds;
+    const char *rest = value ? parse_decimal(value, &seconds) : NULL;
+
+    if (!rest || *rest || seconds < 0.01 || seconds > 3600)
+        die(EXIT_USAGE, "--interval needs a number of seconds from 0.01 to 3600");
+    return seconds;
 }
 
 void load_settings(struct settings *settings)

@@ -1,4 +1,5 @@
 /* Putting the library into LD_PRELOAD. */
+#include "base/preloading.h"
 #include "base/random.h"
 #include "cli/cli.h"
 
@@ -10,9 +11,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define LIBRARY    "libsofthca.so"
-#define SEPARATORS " :"
-
 /*
  * LD_PRELOAD has no quoting. So a path that the loader would split or expand is replaced by a link
  * in /tmp.
@@ -21,7 +19,7 @@ static char *link_from_plain_path(const char *library)
 {
     char *directory = format_text("/tmp/softhca-preload-%u-%016" PRIx64, geteuid(),
                                   hash_bytes(library, strlen(library)));
-    char *link = format_text("%s/" LIBRARY, directory);
+    char *link = format_text("%s/" PRELOAD_LIBRARY, directory);
     struct stat status;
 
     if ((mkdir(directory, 0755) != 0 && errno != EEXIST) || lstat(directory, &status) != 0)
@@ -35,57 +33,38 @@ static char *link_from_plain_path(const char *library)
     return link;
 }
 
-/*
- * Our library goes after the others, since a sanitizer's runtime must be first. But it goes before
- * tcmalloc, whose munmap() goes straight to the kernel. It replaces that of an outer `softhca run`.
- */
 static void append_to_preload(const char *library)
 {
-    char *inherited = format_text("%s", getenv("LD_PRELOAD") ?: "");
-    char *before = format_text("%s", ""), *after = format_text("%s", "");
-    char *rest = inherited;
+    const char *inherited = getenv("LD_PRELOAD") ?: "";
+    char *list = format_text("%s:%s", inherited, library); /* just long enough */
 
-    for (char *entry; (entry = strsep(&rest, SEPARATORS));) {
-        const char *slash = strrchr(entry, '/');
-
-        if (!*entry || strcmp(slash ? slash + 1 : entry, LIBRARY) == 0)
-            continue;
-
-        bool is_after = strstr(slash ?: entry, "libtcmalloc");
-        char **others = is_after ? &after : &before;
-        char *longer = format_text(is_after ? "%s:%s" : "%s%s:", *others, entry);
-
-        free(*others);
-        *others = longer;
-    }
-
-    char *list = format_text("%s%s%s", before, library, after);
-
+    preload_list_add(list, inherited, library);
     set_variable("LD_PRELOAD", list);
     free(list);
-    free(before);
-    free(after);
-    free(inherited);
 }
 
-/* A program linked to the shared AddressSanitizer otherwise refuses to start after a preload. */
 static void allow_address_sanitizer(void)
 {
     const char *inherited = getenv("ASAN_OPTIONS") ?: "";
 
-    if (strstr(inherited, "verify_asan_link_order"))
+    if (strstr(inherited, PRELOAD_ASAN_OPTION))
         return;
 
-    char *options = format_text("%s%sverify_asan_link_order=0", inherited, *inherited ? ":" : "");
+    char *options = format_text("%s%s" PRELOAD_ASAN_VALUE, inherited, *inherited ? ":" : "");
 
     set_variable("ASAN_OPTIONS", options);
     free(options);
 }
 
+char *find_library(void)
+{
+    return find_own_file(PRELOAD_LIBRARY, LIBRARY_DIRECTORY);
+}
+
 void preload_library(void)
 {
-    char *library = find_own_file(LIBRARY, LIBRARY_DIRECTORY);
-    char *link = strpbrk(library, SEPARATORS "$") ? link_from_plain_path(library) : NULL;
+    char *library = find_library();
+    char *link = strpbrk(library, PRELOAD_SEPARATORS "$") ? link_from_plain_path(library) : NULL;
 
     append_to_preload(link ?: library);
     allow_address_sanitizer();

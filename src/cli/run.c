@@ -1,4 +1,5 @@
 /* softhca run and softhca env: one environment, either entered or printed. */
+#include "base/shell.h"
 #include "cli/cli.h"
 #include "node/devices.h"
 
@@ -15,33 +16,6 @@ static const char run_help[] =
 static const char env_help[] =
     "Usage: eval \"$(softhca env [OPTION...])\"\n"
     "Print the exports that make the adapter present in all that a shell starts.\n";
-
-static noreturn void print_help(const char *help)
-{
-    printf("%s\nEach option overrides the variable beside it.\n\n", help);
-    for (const struct setting *setting = setting_table; setting->option; setting++)
-        print_option(setting);
-    exit(EXIT_SUCCESS);
-}
-
-/* Returns the index of the first argument that is no option. */
-static int take_options(int argc, char **argv, const char *help)
-{
-    int at = 1;
-
-    while (at < argc && argv[at][0] == '-') {
-        const struct setting *setting = find_option(argv[at]);
-
-        if (strcmp(argv[at], "--") == 0)
-            return at + 1;
-        if (is_help(argv[at]))
-            print_help(help);
-        if (!setting)
-            refuse_argument(argv[0], argv[at]);
-        at = take_option(setting, argv, at);
-    }
-    return at;
-}
 
 /* A child that changes its directory must stay in the same fabric. */
 static void make_fabric_absolute(const char *fabric)
@@ -85,7 +59,7 @@ void prepare_environment(void)
 
 int run_main(int argc, char **argv)
 {
-    int command = take_options(argc, argv, run_help);
+    int command = take_settings(argc, argv, run_help, NULL);
 
     if (command == argc)
         die(EXIT_USAGE, "no command to run; see 'softhca run --help'");
@@ -99,19 +73,14 @@ static void print_export(const char *variable)
 
     if (!value)
         return;
-    printf("export %s='", variable);
-    for (; *value; value++) {
-        if (*value == '\'')
-            fputs("'\\''", stdout);
-        else
-            putchar(*value);
-    }
-    puts("'");
+    printf("export %s=", variable);
+    shell_quote(stdout, value);
+    putchar('\n');
 }
 
 int env_main(int argc, char **argv)
 {
-    int rest = take_options(argc, argv, env_help);
+    int rest = take_settings(argc, argv, env_help, NULL);
 
     if (rest < argc)
         refuse_argument(argv[0], argv[rest]);

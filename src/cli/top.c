@@ -107,16 +107,6 @@ static void sample_all(const struct fabric *fabric)
     nodes_end_view(table);
 }
 
-static double read_interval(const char *value)
-{
-    double seconds;
-    const char *rest = value ? parse_decimal(value, &seconds) : NULL;
-
-    if (!rest || *rest || seconds < 0.01 || seconds > 3600)
-        die(EXIT_USAGE, "--interval needs a number of seconds from 0.01 to 3600");
-    return seconds;
-}
-
 int top_main(int argc, char **argv)
 {
     const struct setting *fabric_option = find_option("--fabric");

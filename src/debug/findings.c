@@ -127,7 +127,7 @@ static void write_json(enum finding_kind kind, const struct sides *sides)
 /* GitHub wants a path within the repository. */
 static const char *within_workspace(const char *path)
 {
-    const char *workspace = getenv("GITHUB_WORKSPACE") ?: "";
+    const char *workspace = secure_getenv("GITHUB_WORKSPACE") ?: "";
     size_t length = strlen(workspace);
 
     return length && strncmp(path, workspace, length) == 0 && path[length] == '/'

@@ -12,7 +12,6 @@ debug = static_library(
     'fault_rules.c',
     'findings.c',
     'injector.c',
-    'lines.c',
     'schedule.c',
     'sites.c',
     'suppressions.c',

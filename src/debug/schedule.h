@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "debug/lines.h"
+#include "base/lines.h"
 
 #define MAX_DEPARTURES    256
 #define PROCESS_NAME_SIZE 96

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "debug/lines.h"
+#include "base/lines.h"
 #include "debug/symbols.h"
 
 enum finding_kind {

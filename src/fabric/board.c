@@ -6,13 +6,12 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 struct board *board_map(const struct fabric *fabric)
 {
-    int fd = descriptor_keep(syscall(SYS_openat, fabric->directory, FABRIC_BOARD_FILE,
-                                     O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+    int fd = descriptor_keep(
+        fabric_open_file(fabric->directory, FABRIC_BOARD_FILE, O_RDWR | O_CREAT | O_CLOEXEC));
     void *board = fd < 0 || (errno = -file_reserve(fd, 0, sizeof(struct board)))
                       ? MAP_FAILED
                       : mmap(NULL, sizeof(struct board), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);

@@ -16,8 +16,7 @@ static int open_records(int directory, const char *path, unsigned node, int flag
     char name[PATH_MAX + 32];
 
     snprintf(name, sizeof(name), "%s/" FABRIC_RECORDS_FILE, path, node);
-    return descriptor_keep(
-        syscall(SYS_openat, directory, name, flags | O_CLOEXEC | O_NOFOLLOW, 0600));
+    return descriptor_keep(fabric_open_file(directory, name, flags | O_CLOEXEC));
 }
 
 static bool read_record(int fd, int member, struct port_counters counters[COUNTER_SLOTS])

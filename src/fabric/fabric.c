@@ -41,17 +41,13 @@ int fabric_complain(const char *path, const char *doing)
     return -error;
 }
 
-static int make_private_directory(const char *path, bool may_be_link)
+static int make_directory(const char *path, bool is_given)
 {
     struct stat status;
 
-    if ((mkdir(path, 0700) && errno != EEXIST) || (may_be_link ? stat : lstat)(path, &status))
+    if ((mkdir(path, 0700) && errno != EEXIST) || (is_given ? stat : lstat)(path, &status))
         return fabric_complain(path, "make");
-    if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & 077)) {
-        log_error("the fabric %s must be a directory of user %u with mode 0700", path, geteuid());
-        return -EACCES;
-    }
-    return 0;
+    return fabric_check_access(path, &status, is_given);
 }
 
 void fabric_path(const struct settings *settings, char path[PATH_MAX])
@@ -73,7 +69,7 @@ int fabric_directory(const struct settings *settings, char path[PATH_MAX])
     fabric_path(settings, path);
 
     bool is_new = !is_given && !holds_claims && access(path, F_OK);
-    int error = make_private_directory(path, is_given);
+    int error = make_directory(path, is_given);
 
     if (!error && is_new)
         fabric_sweep(path, strchr(strchr(path, '-') + 1, '-') + 1 - path); /* up to the user's id */
@@ -214,16 +210,15 @@ int fabric_find_tables(const struct fabric *fabric, int member, unsigned *shard)
 
 static int open_members(const struct fabric *fabric)
 {
-    if (mkdirat(fabric->directory, MEMBERS, MEMBERS_MODE) == 0)
-        (void)!fchmodat(fabric->directory, MEMBERS, MEMBERS_MODE, 0); /* whatever the umask */
+    if (fabric_make_directory(fabric->directory, MEMBERS, MEMBERS_MODE))
+        return -1;
     return descriptor_keep(
         openat(fabric->directory, MEMBERS, O_PATH | O_DIRECTORY | O_CLOEXEC | O_NOFOLLOW));
 }
 
 static int open_file(const struct fabric *fabric, const char *name)
 {
-    return descriptor_keep(
-        openat(fabric->directory, name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+    return descriptor_keep(fabric_open_file(fabric->directory, name, O_RDWR | O_CREAT | O_CLOEXEC));
 }
 
 static int check_layout(struct fabric *fabric)

@@ -1,5 +1,5 @@
 /*
- * A fabric is the private directory where the processes of one host find each other. There is no
+ * A fabric is the directory where the processes of one host find each other. There is no
  * daemon: everything in the directory is a plain file or a socket, and layout.h has the formats.
  *
  * Each shard of a process, and each card, is a *member* with a number. What a member owns (that
@@ -16,6 +16,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "fabric/access.h"
 #include "fabric/nodes.h"
 
 struct fabric {
@@ -36,7 +37,7 @@ struct member {
 /* Where the directory is, or would be. */
 void fabric_path(const struct settings *settings, char path[PATH_MAX]);
 
-/* Finds or makes the directory, and checks that it is ours alone. Logs why not. */
+/* Finds or makes the directory, and checks that we may use it (access.h). Logs why not. */
 int fabric_directory(const struct settings *settings, char path[PATH_MAX]);
 
 /* Logs what errno says of a failure to do something to the fabric, and returns it negated. */

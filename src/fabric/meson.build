@@ -1,6 +1,7 @@
 fabric = static_library(
   'fabric',
   files(
+    'access.c',
     'board.c',
     'counters.c',
     'fabric.c',

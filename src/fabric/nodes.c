@@ -37,7 +37,7 @@ static int open_file(const char *path, const char *name, int flags)
     char full[PATH_MAX + 32];
 
     snprintf(full, sizeof(full), "%s/%s", path, name);
-    return descriptor_keep(open(full, flags | O_CLOEXEC | O_NOFOLLOW, 0600));
+    return descriptor_keep(fabric_open_file(AT_FDCWD, full, flags | O_CLOEXEC));
 }
 
 static void *map_file(int fd, size_t size, int protection)

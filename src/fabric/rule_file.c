@@ -10,8 +10,8 @@
 
 int rule_file_open(const struct fabric *fabric, bool may_create)
 {
-    int flags = O_RDWR | O_APPEND | O_CLOEXEC | O_NOFOLLOW | (may_create ? O_CREAT : 0);
-    int fd = descriptor_keep(openat(fabric->directory, FABRIC_RULE_FILE, flags, 0600));
+    int flags = O_RDWR | O_APPEND | O_CLOEXEC | (may_create ? O_CREAT : 0);
+    int fd = descriptor_keep(fabric_open_file(fabric->directory, FABRIC_RULE_FILE, flags));
 
     if (fd < 0)
         return -errno;

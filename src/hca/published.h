@@ -47,7 +47,7 @@ struct hca_qp_gauges {
     bool has_queues;
     uint32_t sends_posted, sends_freed, send_depth;
     uint32_t receives_posted, receive_depth;
-    uint32_t send_cq, receive_cq; /* their numbers, or 0 */
+    uint32_t send_cq, receive_cq, srq; /* their numbers, or 0 */
 };
 
 /* The part of a QP that other processes may see. The engine's owner provides the memory. */

@@ -31,6 +31,7 @@ static void begin_generation(struct hca_qp_shared *shared)
     shared->gauges = (struct hca_qp_gauges){.has_queues = shared->gauges.has_queues,
                                             .send_cq = shared->gauges.send_cq,
                                             .receive_cq = shared->gauges.receive_cq,
+                                            .srq = shared->gauges.srq,
                                             .send_depth = shared->gauges.send_depth,
                                             .receive_depth = shared->gauges.receive_depth};
 }

@@ -6,30 +6,30 @@
  * glibc looks at dlopen()'s return address to choose the RUNPATH and $ORIGIN. Ours must therefore
  * end in a jump, and meson.build compiles this file so that it does, whatever the build's options.
  */
+#include "base/settings.h"
+
 #include <dlfcn.h>
-#include <stdbool.h>
-#include <stdlib.h>
 #include <string.h>
 
 static void *(*_Atomic next_dlopen)(const char *, int);
 
+/* A wheel's copy has a hash in its name, as in libibverbs-3f2a9c01.so.1.14, and may have two. */
 static bool names_library(const char *path, const char *stem)
 {
     const char *slash = strrchr(path, '/');
-    const char *name = slash ? slash + 1 : path;
+    const char *rest = slash ? slash + 1 : path;
 
-    if (strncmp(name, stem, strlen(stem)) != 0)
+    if (strncmp(rest, stem, strlen(stem)) != 0)
         return false;
-
-    const char *version = name + strlen(stem);
-    return version[strspn(version, ".0123456789")] == '\0';
+    for (rest += strlen(stem); *rest == '-';)
+        rest += 1 + strspn(rest + 1, "0123456789abcdef");
+    return strncmp(rest, ".so", 3) == 0 && !rest[3 + strspn(rest + 3, ".0123456789")];
 }
 
-/* The settings are not loaded for this, since the program may have no use for RDMA. */
 static bool is_ours(const char *path)
 {
-    return names_library(path, "libibverbs.so") ||
-           (names_library(path, "libmlx5.so") && strcmp(getenv("SOFTHCA_MLX5") ?: "", "1") == 0);
+    return names_library(path, "libibverbs") ||
+           (names_library(path, "libmlx5") && process_settings() && process_settings()->mlx5);
 }
 
 /* Not inline: a local whose address is taken would keep dlopen()'s frame alive. */

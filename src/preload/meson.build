@@ -12,6 +12,7 @@ preload_sources = netlink_sources + files(
   'devices.c',
   'directories.c',
   'entrances.c',
+  'exec.c',
   'heap_calls.c',
   'mapping_calls.c',
   'names.c',

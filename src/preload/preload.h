@@ -10,6 +10,7 @@
  *   closing.c                     keeps the library's own descriptors open
  *   mapping_calls.c, heap_calls.c keep registered pages for their regions
  *   process.c                     fork handlers, scheduling and mlockall()
+ *   exec.c                        keeps the library in children
  *   dlopen.c, dlsym.c             lookups by name, which would bypass a preloaded library
  *
  * Invariants:

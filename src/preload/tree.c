@@ -1,6 +1,7 @@
 #include "preload/tree.h"
 
 #include "base/random.h"
+#include "fabric/access.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -68,14 +69,16 @@ void tree_link(struct tree *tree, const char *name, const char *format, ...)
     va_end(arguments);
 }
 
-static int make_directories(int root, char *path)
+static int make_directories(int root, char *path, const struct stat *fabric)
 {
     for (char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        int result = mkdirat(root, path, 0755);
+
+        int error = mkdirat(root, path, 0755) ? -errno : fabric_share(root, path, fabric, 0777);
+
         *slash = '/';
-        if (result && errno != EEXIST)
-            return -errno;
+        if (error && error != -EEXIST)
+            return error;
     }
     return 0;
 }
@@ -103,7 +106,7 @@ static ssize_t decode_hexadecimal(char *text)
     return size;
 }
 
-static int write_records(const struct tree *tree, const char *directory)
+static int write_records(const struct tree *tree, const char *directory, const struct stat *fabric)
 {
     int root = open(directory, O_PATH | O_DIRECTORY | O_CLOEXEC);
     int error = 0;
@@ -115,13 +118,15 @@ static int write_records(const struct tree *tree, const char *directory)
         ssize_t length = strlen(text);
 
         if (*record == DIRECTORY)
-            error = make_directories(root, path);
+            error = make_directories(root, path, fabric);
         else if (*record == REGULAR)
             error = write_file(root, path, text, length);
         else if (*record == BINARY)
             error = write_file(root, path, text, decode_hexadecimal(text));
         else if (symlinkat(text, root, path))
             error = -errno;
+        if (!error && (*record == REGULAR || *record == BINARY))
+            error = fabric_share(root, path, fabric, 0444);
         record = text + length + 1;
     }
     close(root);
@@ -135,7 +140,7 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
 }
 
 /* Nobody sees half a tree: it is written under another name. Whoever renames first wins. */
-static int create(const struct tree *tree, const char *path)
+static int create(const struct tree *tree, const char *path, const struct stat *fabric)
 {
     char *draft;
 
@@ -148,7 +153,7 @@ static int create(const struct tree *tree, const char *path)
         return error;
     }
 
-    int error = write_records(tree, draft);
+    int error = write_records(tree, draft, fabric) ?: fabric_share(AT_FDCWD, draft, fabric, 0777);
     if (!error && rename(draft, path))
         error = -errno;
     if (error)
@@ -160,17 +165,20 @@ static int create(const struct tree *tree, const char *path)
 int tree_publish(struct tree *tree, char path[PATH_MAX])
 {
     size_t length = strlen(path);
+    struct stat fabric;
     int error = 0;
 
     if (fclose(tree->stream) || tree->has_gaps || !tree->records) {
         error = -ENOMEM;
     } else if (length + SUFFIX_ROOM > PATH_MAX) {
         error = -ENAMETOOLONG;
+    } else if (stat(path, &fabric)) {
+        error = -errno;
     } else {
         snprintf(path + length, SUFFIX_ROOM, "/view-%016" PRIx64,
                  hash_bytes(tree->records, tree->size));
         if (access(path, F_OK))
-            error = create(tree, path);
+            error = create(tree, path, &fabric);
     }
     free(tree->records);
     return error;

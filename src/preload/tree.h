@@ -26,7 +26,7 @@ void tree_bytes(struct tree *tree, const char *name, const void *bytes, size_t s
 void tree_link(struct tree *tree, const char *name, const char *format, ...) PRINTF_LIKE(3, 4);
 
 /*
- * Ends the description, and makes sure that the tree exists in the directory `path`, to which it
+ * Ends the description, and makes sure that the tree exists in the fabric at `path`, to which it
  * appends the root's name. That is a hash of the content, so a tree never changes, and processes
  * that describe the same one share it. Returns 0 or a negative errno.
  */

@@ -1,10 +1,13 @@
 #include "preload/view.h"
 
+#include "adapter/adapter.h"
+#include "adapter/cm/channel.h"
 #include "base/bytes.h"
 #include "base/file_growth.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "fabric/fabric.h"
+#include "fabric/rule_file.h"
 #include "node/identity.h"
 #include "preload/preload.h"
 #include "preload/tree.h"
@@ -217,10 +220,26 @@ const char *view_locate_copy(const char *path, char buffer[PATH_MAX])
     return is_located && !is_shortage(-error) ? buffer : fail_null(-error);
 }
 
+/* Only an adapter applies fault rules, which may have taken a port down or a device away. */
+static void apply_faults(void)
+{
+    struct shard *shard =
+        process_settings() && !process_nodes() && rule_file_may_have_rules(process_settings())
+            ? cm_abi.open_shard()
+            : NULL;
+
+    if (shard)
+        shard_leave(shard);
+}
+
 const char *view_locate(const char *path, char buffer[PATH_MAX])
 {
     int saved_errno = errno;
     bool is_real = is_list_of_pci(path) && syscall(SYS_faccessat, AT_FDCWD, path, F_OK) == 0;
+
+    if (!is_real)
+        apply_faults();
+
     const char *located = is_real ? path : view_locate_copy(path, buffer);
 
     if (!located && is_shortage(errno))

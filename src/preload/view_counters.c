@@ -86,6 +86,17 @@ static int replace(int fd, int fresh)
 
 enum origin { NOT_LIVE, IN_TREE, IN_MEMORY };
 
+/* Empty for any other file, also for one in somebody's copy of the tree. */
+static const char *place_in_sys(const char *path)
+{
+    const char *place = strstr(path, FUNCTION_PREFIX), *name = place;
+
+    while (name && name > path && *--name != '/')
+        continue;
+    return name && (strncmp(name, "/view-", 6) == 0 || strncmp(name, "/memfd:", 7) == 0) ? place
+                                                                                         : "";
+}
+
 /* What a descriptor has. Sets `path` to that file's place in /sys. */
 static enum origin identify(int fd, char path[PATH_MAX])
 {
@@ -97,7 +108,7 @@ static enum origin identify(int fd, char path[PATH_MAX])
 
     path[MAX(length, 0)] = '\0';
 
-    const char *start = strstr(path, FUNCTION_PREFIX) ?: "";
+    const char *start = place_in_sys(path);
 
     length = (ssize_t)strcspn(start, " "); /* " (deleted)" may follow */
 

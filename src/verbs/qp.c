@@ -95,6 +95,7 @@ static void show_queues(struct qp *qp)
     gauges->receive_depth = qp->receives.depth;
     gauges->send_cq = qp->ibv.send_cq ? qp->ibv.send_cq->handle : 0;
     gauges->receive_cq = qp->ibv.recv_cq ? qp->ibv.recv_cq->handle : 0;
+    gauges->srq = qp->ibv.srq ? qp->ibv.srq->handle : 0;
     qp->sends.gauges = gauges;
     qp->receives.posted_gauge = &gauges->receives_posted;
 }

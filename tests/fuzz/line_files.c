@@ -1,4 +1,5 @@
-/* Suppression and replay files. A step is a whole file. */
+/* Files of settings, suppressions and replays. A step is a whole file. */
+#include "base/settings.h"
 #include "debug/schedule.h"
 #include "debug/suppressions.h"
 #include "fuzz.h"
@@ -6,11 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { STEP_SUPPRESSIONS, STEP_REPLAY };
-const unsigned target_kinds = STEP_REPLAY + 1;
+enum { STEP_SUPPRESSIONS, STEP_REPLAY, STEP_SETTINGS };
+const unsigned target_kinds = STEP_SETTINGS + 1;
 
 static struct suppressions suppressions;
 static struct schedule schedule;
+static struct settings settings;
 
 static bool parse(const struct line_format *format, struct input *input, void *into)
 {
@@ -59,6 +61,9 @@ void target_step(unsigned kind, struct input *input)
         REQUIRE(schedule.count <= MAX_DEPARTURES && schedule.wait >= MILLISECOND);
         for (unsigned i = 0; i < schedule.count; i++)
             check_departure(&schedule.departures[i]);
+    } else if (kind == STEP_SETTINGS && parse(&settings_format, input, &settings)) {
+        REQUIRE(settings.devices <= MAX_DEVICES && strlen(settings.node) < NODE_NAME_SIZE);
+        EXPECT(settings.devices == 2);
     }
 }
 
@@ -72,16 +77,18 @@ static void play_text(unsigned kind, const char *text)
     play(kind);
 }
 
-static void both_kinds(void)
+static void every_kind(void)
 {
     play_text(STEP_SUPPRESSIONS,
               "softhca suppressions 1\r\n\n# why\nlost-wakeup wait_*\nLEAK: x.c:40\n");
     play_text(STEP_SUPPRESSIONS, "\xef\xbb\xbf* libx.so* # all of it");
     play_text(STEP_REPLAY, "softhca replay 1\nwait 2.5ms\nlate-start app-0000.1 qp0 7\n"
                            "pause-before-arming app-1f00-rank1@a CQ2 0x10\n");
+    play_text(STEP_SETTINGS,
+              "# why\r\nsofthca_devices = 2\r\nSOFTHCA_NODE=a\nSOFTHCA_MEMLOCK=8M\n");
 }
 
 void target_make_seeds(void)
 {
-    seed("both_kinds", both_kinds);
+    seed("every_kind", every_kind);
 }

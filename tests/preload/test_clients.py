@@ -54,7 +54,7 @@ def test_library_needs_and_exports_nothing_else(fabric):
     of_libc = {symbol.split("@")[0] for symbol in defined_symbols(libraries["libc.so.6"])}
     others = defined_symbols(fabric.build.library) - of_libc
     foreign = {symbol for symbol in others if not re.search("ibv_|@MLX5_|@GLIBC_", symbol)}
-    assert foreign == {"__tsan_default_suppressions"}
+    assert foreign == {"__asan_default_options", "__tsan_default_suppressions"}
 
 
 def test_names_and_rates_are_the_stock_ones(fabric):

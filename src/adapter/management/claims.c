@@ -56,13 +56,12 @@ int request_taker(struct shard *shard, struct request_kind kind)
     return member;
 }
 
-/* A bare call, since libc's could cancel a thread that holds a lock. */
 static int open_marks(const struct residence *residence, int flags)
 {
     char path[PATH_MAX + 32];
 
     snprintf(path, sizeof(path), "%s/" FABRIC_MANAGERS_FILE, residence->path);
-    return syscall(SYS_openat, AT_FDCWD, path, flags | O_RDWR | O_CREAT | O_NOFOLLOW, 0600);
+    return fabric_open_file(AT_FDCWD, path, flags | O_RDWR | O_CREAT);
 }
 
 static struct flock lock_for(unsigned end)

@@ -4,6 +4,7 @@
 #include "base/descriptor.h"
 #include "base/file_growth.h"
 #include "base/log.h"
+#include "fabric/access.h"
 #include "link/udp/filter.h"
 
 #include <errno.h>
@@ -124,7 +125,7 @@ static int open_table(struct udp_steering *steering, const char *path)
     uint64_t unset = 0, secret;
 
     steering->table_fd =
-        descriptor_keep(open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+        descriptor_keep(fabric_open_file(AT_FDCWD, path, O_RDWR | O_CREAT | O_CLOEXEC));
     if (steering->table_fd < 0 || getrandom(&secret, sizeof(secret), 0) < 0)
         return -errno;
 

@@ -70,6 +70,7 @@ static void count_users(struct holder *holder)
         use_pd(holder, qp->pd);
         use_queue(holder, qp->gauges.send_cq);
         use_queue(holder, qp->gauges.receive_cq);
+        use_queue(holder, qp->gauges.srq);
     }
     for (uint32_t place = 0; place < holder->key_count; place++)
         if (holder->tables->keys[place].kind != HCA_KEY_FREE)

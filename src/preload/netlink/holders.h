@@ -18,7 +18,7 @@ struct holder {
         uint8_t port;
     } * pds;
     size_t pd_count;
-    uint32_t *queue_users; /* by a CQ's place */
+    uint32_t *queue_users; /* by a queue's place */
 };
 
 /* Visits this process and each other that it may look into, until `visit` returns an error. */

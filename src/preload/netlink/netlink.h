@@ -10,7 +10,7 @@
 #include "base/event_queue.h"
 #include "preload/netlink/numbers.h"
 
-/* More than the longest, which has a port's counters. */
+/* More than the longest, which lists an SRQ's QPs. */
 #define NETLINK_MESSAGE_SIZE 2048
 
 struct netlink_datagram {

@@ -13,6 +13,9 @@
 _Static_assert(TABLES_MAX_KEYS <= 1 << PLACE_BITS && FABRIC_MAX_MEMBERS <= 1 << (32 - PLACE_BITS),
                "a member and a place fit a number");
 
+/* So many fit a message, and iproute2 prints fewer. */
+#define MAX_QPS_OF_SRQ 128U
+
 enum { ABSENT = -1 };
 
 static uint32_t number_of(const struct holder *holder, uint32_t place)
@@ -95,6 +98,23 @@ static void put_srq(struct netlink_call *call, const struct holder *holder, uint
 
     netlink_put_u8(call, NLDEV_TYPE, srq->is_xrc ? IBV_SRQT_XRC : IBV_SRQT_BASIC);
     put_pd_number(call, holder, srq->pd);
+
+    size_t table = netlink_open(call, NLDEV_QPS);
+    uint32_t left = MIN(holder->queue_users[place], MAX_QPS_OF_SRQ);
+
+    for (uint32_t at = 0; left && at < holder->qp_count; at++) {
+        const struct hca_qp_shared *qp = holder_qp(holder, at);
+
+        if (!qp || qp->gauges.srq != place + 1)
+            continue;
+
+        size_t entry = netlink_open(call, NLDEV_QPS + 1);
+
+        netlink_put_u32(call, NLDEV_QPN, qp->qpn);
+        netlink_close(call, entry);
+        left--;
+    }
+    netlink_close(call, table);
 }
 
 static void put_pd(struct netlink_call *call, const struct holder *holder, uint32_t place)

@@ -109,7 +109,7 @@ static int read_cq_request(const struct mlx5dv_cq_init_attr *attr)
 
     long size = mask & MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE
                     ? attr->cqe_size
-                    : strtol(getenv("MLX5_CQE_SIZE") ?: "64", NULL, 10);
+                    : strtol(secure_getenv("MLX5_CQE_SIZE") ?: "64", NULL, 10);
 
     if (size != MLX5_COMPLETION_SIZE && size != 2L * MLX5_COMPLETION_SIZE)
         return refuse(EINVAL, "cqe_size or MLX5_CQE_SIZE is 64 or 128, not %ld", size);

@@ -88,7 +88,7 @@ static uint64_t hash_arguments(void)
 /* Tells this process from the others of a run, and is the same in the next. */
 static const char *process_name(void)
 {
-    const char *rank = getenv("PMIX_RANK") ?: getenv("PMI_RANK") ?: "", *node = process_settings()->node;
+    const char *rank = secure_getenv("PMIX_RANK") ?: secure_getenv("PMI_RANK") ?: "", *node = process_settings()->node;
 
     if (*name)
         return name;

@@ -1,4 +1,4 @@
-#include "debug/lines.h"
+#include "base/lines.h"
 
 #include "base/numbers.h"
 
@@ -34,6 +34,14 @@ static char *trim(char *line)
         length--;
     line[length] = '\0';
     return line;
+}
+
+bool line_reads_back(const char *line)
+{
+    char copy[LINES_MAX_LENGTH + 1];
+
+    snprintf(copy, sizeof(copy), "%s", line);
+    return !strpbrk(line, "\r\n") && strcmp(trim(copy), line) == 0;
 }
 
 static bool is_our_heading(const struct line_format *format, char *line)

@@ -1,4 +1,4 @@
-/* Reading the files that users keep and edit: suppressions and replays. */
+/* Reading the files that users keep and edit: settings, suppressions and replays. */
 #pragma once
 
 #include "base/util.h"
@@ -26,3 +26,6 @@ bool lines_read(const struct line_format *format, const char *path, void *into,
 
 /* Takes the next word off a line, which spaces or `separators` end. Empty at the line's end. */
 char *line_word(char **line, const char *separators);
+
+/* Whether a line that is written to such a file would be taken just as it is. */
+bool line_reads_back(const char *line);
