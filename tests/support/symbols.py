@@ -4,7 +4,8 @@ import subprocess
 
 def defined_symbols(library):
     """As NAME, NAME@VERSION or, for the version that new programs bind to, NAME@@VERSION."""
-    rows = subprocess.check_output(["nm", "--dynamic", "--defined-only", library], text=True)
+    rows = subprocess.check_output(["nm", "--dynamic", "--defined-only", "--extern-only", library],
+                                   text=True)
     return {name for _, kind, name in map(str.split, rows.splitlines()) if kind != "A"}
 
 

@@ -83,7 +83,8 @@ int netlink_describe_chardev(struct netlink_call *call, const struct device *dev
         return -ENOENT;
     snprintf(name, sizeof(name), device ? "%s%u" : "%s", type, device ? device->port.index : 0);
     netlink_begin(call, NULL);
-    netlink_put_u64(call, NLDEV_CHARDEV, VIEW_NODE_MAJOR << 8 | VIEW_NODE_MINOR);
+    /* Given a number, librdmacm would answer a failure to open by trying /dev/char's /dev/null. */
+    netlink_put_u64(call, NLDEV_CHARDEV, device ? VIEW_NODE_MAJOR << 8 | VIEW_NODE_MINOR : 0);
     netlink_put_u64(call, NLDEV_CHARDEV_ABI, abi);
     netlink_put_text(call, NLDEV_CHARDEV_NAME, name);
     netlink_end(call);

@@ -39,6 +39,7 @@ static uint8_t linux_qp_type(unsigned type)
         [HCA_UD] = IBV_QPT_UD,
         [HCA_XRC_SEND] = IBV_QPT_XRC_SEND,
         [HCA_XRC_RECEIVE] = IBV_QPT_XRC_RECV,
+        [HCA_RAW] = IBV_QPT_RAW_PACKET,
     };
 
     return (type < HCA_QP_TYPES ? types[type] : 0) ?: IBV_QPT_DRIVER;
