@@ -53,7 +53,7 @@ static unsigned queue_for(const struct frame *frame, const uint8_t *key, bool ha
 
     for (unsigned place = 0; place < LOG_QUEUES; place++)
         for (size_t bit = 0; bit < 8 * (addresses + (has_ports ? 4 : 0)); bit++)
-            queue ^= (bit_of(input, bit) & bit_of(key, bit + 31 - place)) << place;
+            queue ^= (bit_of(input, bit) && bit_of(key, bit + 31 - place)) << place;
     return queue;
 }
 

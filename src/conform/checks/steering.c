@@ -126,7 +126,7 @@ CHECK(priority, PAIR,
     ON (B) {
         expect_frame(first, FRAME(.port = 7));
         expect_frame(second, FRAME());
-        MUST(ibv_destroy_flow(flow));
+        MUST(ibv_destroy_flow(MADE(flow)));
     }
     ON (A)
         send_frame(first, FRAME(.port = 7));
@@ -272,7 +272,7 @@ CHECK(counters, PAIR,
         EXPECT_LE(values[0], 3 * (counted->size + FCS_SIZE));
         EXPECT_ERRNO(attach(counters, IBV_COUNTER_PACKETS, 1), EBUSY);
         EXPECT_ERRNO(ibv_destroy_counters(counters), EBUSY);
-        MUST(ibv_destroy_flow(flow));
+        MUST(ibv_destroy_flow(MADE(flow)));
     }
     MUST(ibv_destroy_counters(counters));
 }
