@@ -37,14 +37,6 @@ def unpack(suite, directory, is_wanted=lambda name: not VENDOR_FILES.search(name
             (directory / file.name.removesuffix(".gz")).write_bytes(text)
 
 
-def answer_for_rdma_tool(fabric):
-    """Later suites ask `rdma link` before sysfs, and stop if the kernel has no RDMA subsystem."""
-    tool = fabric.directory / "rdma"
-    tool.write_text("#!/bin/sh\necho '[]'\n")
-    tool.chmod(0o755)
-    fabric.environment["PATH"] = f"{fabric.directory}:{fabric.environment['PATH']}"
-
-
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("mode", ["default", "infiniband"])
 def test_suite_passes(make_fabric, mode, tmp_path):
@@ -52,7 +44,6 @@ def test_suite_passes(make_fabric, mode, tmp_path):
     if fabric.spawn("unshare", "--map-root-user", "true").wait(check=False).returncode:
         pytest.skip("needs an unprivileged user namespace")
     unpack(find_suite(tmp_path), fabric.directory / "tests")
-    answer_for_rdma_tool(fabric)
     # The suite tries raw packet QPs only as root.
     report = fabric.spawn("unshare", "--map-root-user", "softhca", "run", "/usr/bin/python3",
                           "tests/run_tests.py", "--dev", "softhca0", "-v").wait(timeout=600).stderr
@@ -79,7 +70,6 @@ def test_mlx5_files(fabric, tmp_path):
     """docs/mlx5.md has the reasons for the skips."""
     unpack(find_suite(tmp_path), fabric.directory / "tests", lambda name: True)
     modules = sorted(file.stem for file in fabric.directory.glob("tests/test_mlx5*.py"))
-    answer_for_rdma_tool(fabric)
     report = fabric.run("/usr/bin/python3", "tests/run_tests.py", "--dev", "mlx5_0", "-v", *modules,
                         options=["--mlx5"], check=False).stderr
 
