@@ -5,6 +5,8 @@
 #   make demo-guest     Linux's mlx4 drivers in two QEMU guests, on the PCI face
 #   make install        into PREFIX (/usr/local), under DESTDIR if that is set
 #   make deb            a Debian package, in build/deb/
+#   make rpm            an RPM package, in build/rpm/RPMS/
+#   make tarball        a relocatable tarball for glibc 2.28, in build/tarball/
 #   make test           unit tests and tests of whole programs; ARGS go to pytest
 #   make test-slow      long runs, packaging, other releases of rdma-core
 #   make test-guest     QEMU guests: Soft-RoCE as a peer, Linux's drivers on the PCI face
@@ -29,6 +31,9 @@ ABSOLUTE_PREFIX = $(if $(filter /%,$(firstword $(PREFIX))),,$(CURDIR)/)$(PREFIX)
 FUZZ_SECONDS ?= 600
 export BUILD
 
+VERSION = $(shell sed -n 's/^Version: *//p' packaging/softhca.spec)
+PACKAGED = CHANGELOG.md docs LICENSE meson.build meson_options.txt README.md src
+
 # Debian's own Python: another one on PATH would not see the packages.
 PYTHON = /usr/bin/python3
 # Most tests spend their time waiting, so several run at once.
@@ -40,7 +45,7 @@ TEST_LIBRARIES = auto
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
     bench-count bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz test-threads test-cross \
-    test-portable test-strict
+    test-portable test-strict rpm tarball
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -67,9 +72,20 @@ install:
 deb:
 	$(NEED) build deb
 	rm -rf $(BUILD)/deb && mkdir -p $(BUILD)/deb/source
-	cp -R CHANGELOG.md debian docs LICENSE meson.build meson_options.txt README.md src \
-	    $(BUILD)/deb/source
+	cp -R debian $(PACKAGED) $(BUILD)/deb/source
 	cd $(BUILD)/deb/source && dpkg-buildpackage --build=binary --no-sign
+
+# --nodeps, since on Debian rpm knows of no installed package.
+rpm:
+	$(NEED) build rpm
+	rm -rf $(BUILD)/rpm && mkdir -p $(BUILD)/rpm/SOURCES
+	tar -czf $(BUILD)/rpm/SOURCES/softhca-$(VERSION).tar.gz --transform 's,^,softhca-$(VERSION)/,' \
+	    $(PACKAGED)
+	rpmbuild -bb --nodeps --define "_topdir $$(realpath $(BUILD)/rpm)" packaging/softhca.spec
+
+tarball:
+	$(NEED) build tarball
+	packaging/tarball $(BUILD)/tarball
 
 test:
 	$(NEED) build test

@@ -138,6 +138,11 @@ executable(
 )
 
 install_man('docs/softhca.1')
+install_data(
+  'src/cli/completions/softhca',
+  install_dir: get_option('datadir') / 'bash-completion/completions',
+)
+install_data('src/cli/completions/_softhca', install_dir: get_option('datadir') / 'zsh/site-functions')
 
 if get_option('tests')
   subdir('tests/unit')
