@@ -1,17 +1,14 @@
 """UCX and Open MPI, unmodified, with no settings beyond the choice of transport."""
-import shutil
-import subprocess
-
 import pytest
 
-from fabrics import make_user_directory
+import conda
 from symbols import public_symbols
 
 TRANSPORTS = ["rc_verbs", "ud_verbs"]
 MLX5_TRANSPORTS = ["rc_mlx5", "ud_mlx5", "dc_mlx5"]
 
-# Debian's Open MPI ships with UCX turned off, and then takes it only for Mellanox's devices.
-OVER_UCX = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"]
+# Debian's Open MPI ships with UCX turned off.
+OVER_UCX = ["--mca", "pml", "ucx"]
 
 # These pass under the sanitizers too, but take fifteen times as long.
 pytestmark = pytest.mark.unsanitized
@@ -114,15 +111,8 @@ class TestMlx5:
 @pytest.fixture(scope="module")
 def conda_forge():
     """The programs of conda-forge's current rdma-core and UCX."""
-    if not shutil.which("micromamba"):
-        pytest.skip("needs micromamba, to install from conda-forge")
-    directory = make_user_directory()
-    try:
-        subprocess.run(["micromamba", "create", "--yes", "--quiet", "--prefix", directory / "env",
-                        "--channel", "conda-forge", "rdma-core", "ucx"], check=True, timeout=900)
-        yield directory / "env"
-    finally:
-        shutil.rmtree(directory)
+    with conda.conda_forge("rdma-core", "ucx") as prefix:
+        yield prefix
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-OVER_UCX = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"]
+OVER_UCX = ["--mca", "pml", "ucx"]
 NODES = "abcd"
 
 

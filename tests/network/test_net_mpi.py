@@ -1,12 +1,10 @@
 """conda-forge's Open MPI 5 and MPICH, between two hosts."""
 import contextlib
 import os
-import shutil
-import subprocess
 
 import pytest
 
-from fabrics import ROOT, make_user_directory
+from conda import build_collectives, conda_forge
 
 pytestmark = [pytest.mark.slow, pytest.mark.unsanitized]
 
@@ -22,19 +20,9 @@ read line <DIRECTORY/ended
 @contextlib.contextmanager
 def installed(package):
     """Yields the programs of an MPI, with our collectives among them."""
-    if not shutil.which("micromamba"):
-        pytest.skip("needs micromamba, to install from conda-forge")
-    directory = make_user_directory()
-    prefix = directory / "env"
-    try:
-        subprocess.run(["micromamba", "create", "--yes", "--quiet", "--prefix", prefix,
-                        "--channel", "conda-forge", package], check=True, timeout=900)
-        subprocess.run(["cc", "-O2", ROOT / "tests/programs/mpi_collectives.c", "-o",
-                        prefix / "bin/collectives", f"-I{prefix}/include", f"-L{prefix}/lib",
-                        f"-Wl,-rpath,{prefix}/lib", "-lmpi"], check=True)
+    with conda_forge(package) as prefix:
+        build_collectives(prefix)
         yield prefix / "bin"
-    finally:
-        shutil.rmtree(directory)
 
 
 def run_on_both_hosts(cluster, programs, *command, env=None):
@@ -59,7 +47,7 @@ def test_open_mpi_5_with_no_settings(cluster):
     as_root_in_a_namespace = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     with installed("openmpi=5") as programs:
         run_on_both_hosts(cluster, programs, "--host", f"{cluster.a.ipv4},{cluster.b.ipv4}",
-                          "collectives", env=as_root_in_a_namespace)
+                          "mpi_collectives", env=as_root_in_a_namespace)
 
 
 def test_mpich_over_libfabric(cluster):
@@ -69,5 +57,5 @@ def test_mpich_over_libfabric(cluster):
         run_on_both_hosts(cluster, programs, "-hosts", f"{a.ipv4},{b.ipv4}", "-localhost", a.ipv4,
                           "-launcher-exec", a.directory / "ssh", "-n", 2,
                           # Or both hosts, which share their files, would share a fabric.
-                          "-genvlist", "MPIR_CVAR_CH4_NETMOD,FI_PROVIDER", "collectives",
+                          "-genvlist", "MPIR_CVAR_CH4_NETMOD,FI_PROVIDER", "mpi_collectives",
                           env={"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "verbs"})

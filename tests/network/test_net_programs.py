@@ -135,8 +135,7 @@ def test_mpi_job_with_two_ranks_on_each_host(cluster):
     agent.write_text(f'#!/bin/sh\nshift\necho "$@" >{pipe}\n')
     agent.chmod(0o755)
     b.spawn("sh", pipe, env={"TMPDIR": str(b.directory)})
-    settings = {"plm_rsh_agent": agent, "pml": "ucx", "pml_ucx_tls": "any", "btl": "self",
-                "pml_ucx_devices": "any", "mpi_yield_when_idle": 1}
+    settings = {"plm_rsh_agent": agent, "pml": "ucx", "btl": "self", "mpi_yield_when_idle": 1}
     job = a.spawn("mpirun", "--allow-run-as-root", "--bind-to", "none", "--leave-session-attached",
                   "--host", f"{a.host.name}:2,{b.ipv4}:2", "-x", "UCX_TLS=rc_verbs,ud_verbs",
                   *(word for setting in settings.items() for word in ("--mca", *setting)),
