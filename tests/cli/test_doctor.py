@@ -43,8 +43,8 @@ def test_direct_copies_are_as_the_library_finds_them(make_fabric):
     ("softhca doctor ldd", "/usr/bin/ldd", "note it is a script"),
     ("softhca doctor /sbin/ldconfig", "/sbin/ldconfig", "problem it is linked statically"),
     ("softhca doctor /usr/bin/passwd", "/usr/bin/passwd", "problem .* 'softhca enable'"),
-    ("softhca doctor prometheus-node-exporter", "/usr/bin/prometheus-node-exporter",
-     "note .* 'softhca sysfs'"),
+    pytest.param("softhca doctor prometheus-node-exporter", "/usr/bin/prometheus-node-exporter",
+                 "note .* 'softhca sysfs'", marks=pytest.mark.slow),
     ("cp /bin/true .; patchelf --add-needed libgone.so true; softhca doctor ./true", "./true",
      "problem it needs libgone.so,"),
 ])

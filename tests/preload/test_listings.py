@@ -1,6 +1,7 @@
 """Finding the devices in /sys and /dev without knowing their paths, and without libc."""
 import os
 import re
+import signal
 import urllib.request
 
 import pytest
@@ -98,7 +99,24 @@ def test_hwloc_finds_the_device_on_its_pci_function(fabric):
     assert re.search(r'PCI ffff:00:00.0 .*\n +OpenFabrics "softhca0"', topology)
 
 
-def test_node_exporter_reads_live_counters_and_states(fabric):
+def test_sysfs_keeps_plain_files_up_to_date(fabric):
+    """The test's own process has no library, and so reads them as a Go program would."""
+    port = fabric.directory / "sys/class/infiniband/softhca0/ports/1"
+    fabric.spawn("softhca", "sysfs", "--interval", 0.1, "sys", "sh", "-c",
+                 "echo up; sleep 999").wait_for_output("up")
+    assert (port / "state").read_text() == "4: ACTIVE\n"
+    assert (fabric.directory / "sys/class/net/lo/mtu").exists()
+    assert Puppet(fabric).do("atomic") == ["success"]
+    wait_until(lambda: 0 < fabric.counters()["port_xmit_packets"] ==
+               int((port / "counters/port_xmit_packets").read_text()), "the counter")
+    fabric.softhca("fault", "port-down")
+    wait_until(lambda: (port / "state").read_text() == "1: DOWN\n", "the state")
+    fabric.softhca("fault", "device-removal")
+    wait_until(lambda: not list(fabric.directory.glob("sys/class/infiniband/*")), "the removal")
+
+
+@pytest.mark.slow
+def test_node_exporter_reads_live_counters(fabric):
     port = free_port()
     exporter = fabric.spawn(
         "softhca", "sysfs", "--interval", 0.1, "sys", "prometheus-node-exporter",
@@ -117,10 +135,6 @@ def test_node_exporter_reads_live_counters_and_states(fabric):
     assert Puppet(fabric).do("atomic") == ["success"]
     wait_until(lambda: 0 < fabric.counters()["port_xmit_packets"] ==
                metric("infiniband_port_packets_transmitted_total"), "the counter")
-    fabric.softhca("fault", "port-down")
-    wait_until(lambda: metric("infiniband_state_id") == 1, "the state")
-    fabric.softhca("fault", "device-removal")
-    wait_until(lambda: not list(fabric.directory.glob("sys/class/infiniband/*")), "the removal")
 
 
 def test_sysfs_takes_only_a_directory_of_its_own(fabric):
@@ -129,9 +143,11 @@ def test_sysfs_takes_only_a_directory_of_its_own(fabric):
     assert refused.returncode == 1 and "new, empty or made by" in refused.stderr
     assert os.listdir(fabric.directory / "mine") == ["class"]
 
-    keeper = fabric.spawn("softhca", "sysfs", "--devices", 2, "sys", "sh", "-c", "echo up; sleep 99")
+    keeper = fabric.spawn("softhca", "sysfs", "--devices", 2, "sys", "sh", "-c",
+                          "echo up; sleep 999")
     keeper.wait_for_output("up")
     assert "another 'softhca sysfs'" in fabric.softhca("sysfs", "sys", check=False).stderr
-    keeper.send_signal(15)  # the process that keeps the directory must end with it
-    wait_until(lambda: not fabric.softhca("sysfs", "sys", "true", check=False).returncode, "its end")
+    keeper.send_signal(signal.SIGTERM)  # the process that keeps the directory must end with it
+    wait_until(lambda: not fabric.softhca("sysfs", "sys", "true", check=False).returncode,
+               "its end")
     assert os.listdir(fabric.directory / "sys/class/infiniband") == ["softhca0"]
