@@ -50,6 +50,7 @@ def test_finds_the_fault(three_faults, name):
     assert THE_THREE_FAULTS[name] in three_faults[name]["detail"]
 
 
+@pytest.mark.thorough
 def test_passes_the_rest():
     report = conform_on_rxe("--timeout", "30", *(f"--exclude={name}" for name in OTHER_FAULTS))
     assert [f"{check['name']}: {check['detail']}"

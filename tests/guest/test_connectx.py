@@ -148,6 +148,7 @@ def smc(booted):
         guest.run("until rmmod smc; do sleep 0.1; done")
 
 
+@pytest.mark.thorough
 def test_smc_r_does_not_fall_back_to_tcp(smc, pair):
     a, b = pair
 
@@ -191,12 +192,14 @@ def test_nvme_over_rdma(noisy_pair):
     assert written == read == stored.strip()
 
 
+@pytest.mark.thorough
 def test_conformance_through_libmlx4(noisy_pair):
     groups = "data protection state-machine flush".split()
     halves = [" ".join(half + name for name in groups) for half in ("", "-x ")]
     assert len(conform(dict(zip(noisy_pair, halves)))) >= 600
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["MSI", "IO-APIC"])
 def test_big_reads_lose_no_interrupt(pair, mode):
     b = pair[1]
@@ -216,6 +219,7 @@ def test_big_reads_lose_no_interrupt(pair, mode):
         assert "unhandled 0\n" in b.run(f"cat /proc/irq/{number}/spurious")
 
 
+@pytest.mark.thorough
 def test_the_card_outlives_a_reboot_and_a_killed_qemu(booted):
     a, b = booted
     a.reboot()
@@ -225,6 +229,7 @@ def test_the_card_outlives_a_reboot_and_a_killed_qemu(booted):
     assert rping(a, b, count=5).count("ping data") == 5
 
 
+@pytest.mark.thorough
 def test_rping_with_a_host_program_over_a_tap(build):
     with contextlib.ExitStack() as stack:
         try:

@@ -130,6 +130,7 @@ def test_ipxe_fetches_a_file_over_ethernet(guest, release, model, address):
     assert "Link:up" in console and complaints == ""
 
 
+@pytest.mark.thorough
 def test_linux_drives_the_first_connectx_under_strict(guest, host):
     """That model has A0 steering and RoCE v1."""
     old = FabricGuest(host, "c", "192.0.2.103", ["--model", "connectx", "--strict"])

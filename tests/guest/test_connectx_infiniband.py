@@ -97,6 +97,7 @@ def test_the_tools_see_the_guests_from_the_host_and_from_a_guest(pair):
     assert int(b.run(f"cat {PORT}/counters/port_rcv_packets")) >= 3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("release, model, address", [
     ("bookworm", "connectx", "192.0.2.111"), ("trixie", "connectx-3", "192.0.2.112")])
 def test_ipxe_fetches_a_file_over_ipoib(pair, release, model, address):
@@ -104,6 +105,7 @@ def test_ipxe_fetches_a_file_over_ipoib(pair, release, model, address):
     assert "Link:up" in console and complaints == ""
 
 
+@pytest.mark.thorough
 def test_conformance_through_libmlx4(noisy_pair):
     """The groups whose packets or addresses depend most on the link layer."""
     passed = conform(dict(zip(noisy_pair, ["infiniband datagram multicast device", "cm"])),
@@ -111,6 +113,7 @@ def test_conformance_through_libmlx4(noisy_pair):
     assert len(passed) >= 85 and "infiniband/connect-by-gid" in passed
 
 
+@pytest.mark.thorough
 def test_opensm_on_the_host_and_then_in_a_guest(build):
     with two_guests(build, "--sm", "external") as (a, b):
         fabric = a.fabric
