@@ -48,7 +48,7 @@ endif
 src = include_directories('src')
 
 # Each layer is a static library that links only the layers that it may use.
-layer = {'include_directories': src, 'pic': true, 'gnu_symbol_visibility': 'hidden'}
+layer = {'implicit_include_directories': false, 'include_directories': src, 'pic': true, 'gnu_symbol_visibility': 'hidden'}
 subdir('src/base')
 subdir('src/wire')
 subdir('src/ethernet')
@@ -60,6 +60,7 @@ subdir('src/node')
 subdir('src/link')
 subdir('src/mad')
 subdir('src/debug')
+subdir('src/mlx5')
 subdir('src/adapter')
 subdir('src/card')
 

@@ -49,6 +49,6 @@ adapter = static_library(
     'zero_copy.c',
   ),
   dependencies: dependency('threads'),
-  link_with: [ethernet, debug, link, mad, memory, node],
+  link_with: [ethernet, debug, link, mad, memory, mlx5, node],
   kwargs: layer,
 )

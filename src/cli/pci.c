@@ -4,6 +4,7 @@
 #include "adapter/faults.h"
 #include "base/random.h"
 #include "card/mlx4/card.h"
+#include "card/mlx5/card.h"
 #include "card/pci/server.h"
 #include "link/ether/ether.h"
 
@@ -21,7 +22,7 @@ static const char help[] =
     "Serve a ConnectX to a QEMU guest (10.1 or later) over vfio-user, until interrupted.\n"
     "\n"
     "  --socket PATH   where QEMU connects\n"
-    "  --model NAME    connectx-3 (the default), or connectx, the first generation\n"
+    "  --model NAME    connectx-3 (the default), connectx-5, or connectx, the first generation\n"
     "  --fabric NAME   plug the port into a fabric, with its programs and other cards\n"
     "  --link-layer roce|infiniband    the fabric's; the port is Ethernet or InfiniBand (roce)\n"
     "  --node NAME, --sm internal|external   as for 'softhca run'\n"
@@ -43,16 +44,18 @@ static const char help[] =
 
 struct options {
     const char *socket, *cable, *tap, *mac;
-    const struct model *model;
+    const struct model *model; /* NULL for the ConnectX-5 */
     bool has_fabric;
 };
 
 static const struct model *find_model(const char *name)
 {
+    if (strcmp(name, "connectx-5") == 0)
+        return NULL;
     for (const struct model *model = models; model->name; model++)
         if (strcmp(model->name, name) == 0)
             return model;
-    die(EXIT_USAGE, "--model is '%.80s': expected connectx-3 or connectx", name);
+    die(EXIT_USAGE, "--model is '%.80s': expected connectx-3, connectx-5 or connectx", name);
 }
 
 static void take_setting(const char *name, char *value)
@@ -244,7 +247,8 @@ int pci_main(int argc, char **argv)
     if (*settings.pcap)
         prepare_capture(settings.pcap);
 
-    int error = card_create(options.model, &choices, &card);
+    int error =
+        options.model ? card_create(options.model, &choices, &card) : cx5_create(&choices, &card);
 
     if (error)
         die(EXIT_FAILURE, "cannot start the card: %s", strerror(-error));

@@ -8,6 +8,7 @@ debug = static_library(
   'debug',
   files(
     'capture.c',
+    'change.c',
     'explain.c',
     'fault_rules.c',
     'findings.c',

@@ -159,3 +159,13 @@ uint32_t rss_choose(const struct rss *rss, const struct wire_frame *frame, const
     *hash = rss_toeplitz(rss->key, input, size);
     return base + *hash % rss->count;
 }
+
+size_t offload_copy_frame(uint8_t *copy, const uint8_t *bytes, size_t size, bool strips_vlan)
+{
+    enum { MACS_SIZE = 2 * WIRE_MAC_SIZE };
+    size_t stripped = strips_vlan ? WIRE_VLAN_SIZE : 0;
+
+    memcpy(copy, bytes, MACS_SIZE);
+    memcpy(copy + MACS_SIZE, bytes + MACS_SIZE + stripped, size - stripped - MACS_SIZE);
+    return size - stripped;
+}

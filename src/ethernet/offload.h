@@ -38,6 +38,9 @@ uint16_t offload_transport_sum(const struct wire_frame *frame, const uint8_t *by
 /* Whether it is TCP or UDP over IPv4, and no checksum is wrong: what IBV_WC_IP_CSUM_OK says. */
 bool offload_checksums_are_good(const struct wire_frame *frame, const uint8_t *bytes);
 
+/* Copies a frame, without its VLAN tag if `strips_vlan`. Returns the size of the copy. */
+size_t offload_copy_frame(uint8_t *copy, const uint8_t *bytes, size_t size, bool strips_vlan);
+
 /* The key must be four bytes longer than the input. */
 uint32_t rss_toeplitz(const uint8_t *key, const uint8_t *input, size_t size);
 

@@ -192,6 +192,25 @@ void chassis_receive_frame(struct chassis *chassis, const uint8_t *frame, size_t
 /* Delivers what the port has sent to itself. Returns whether that ended congestion. */
 bool chassis_deliver_loopback(struct chassis *chassis);
 
+/* offloads.c */
+
+/* What a send entry asks the card to do to its frame. */
+struct frame_work {
+    bool fills_ip_checksum, fills_transport_checksum;
+    bool inserts_vlan;
+    uint16_t vlan_tag;
+    bool is_large;                      /* it is to be cut into TCP segments */
+    uint16_t header_size, segment_size; /* a header size of 0 is read from the frame */
+};
+
+/*
+ * Sends one frame of at most MAX_PORT_MTU bytes, or the segments of a large one, and adds them to
+ * `sent`. On failure chassis_diagnose() says why.
+ */
+enum hca_status chassis_send_with_offloads(struct chassis *chassis, struct frame_source source,
+                                           const struct frame_work *work, const uint8_t *bytes,
+                                           size_t size, struct traffic *sent);
+
 /* packets.c: an InfiniBand port. */
 
 /* Returns false if the packet is lost. */

@@ -5,98 +5,58 @@
 
 #include <netinet/in.h>
 
-enum { MACS_SIZE = 2 * WIRE_MAC_SIZE };
-
-/*
- * Adds the checksums and VLAN tag that the control segment asks for, and sends the frame. The
- * buffer must have room for a tag before `bytes`.
- */
-static enum hca_status finish_frame(struct qp *qp, const struct wqe *wqe, uint8_t *bytes,
-                                    size_t size)
-{
-    uint8_t flags = wqe->bytes[CONTROL_FLAGS];
-    bool is_roce = !(flags & WQE_SOLICITED);
-    struct wire_frame frame;
-
-    if (wire_frame_parse(&frame, bytes, size) < 0) {
-        chassis_diagnose(&qp->card->chassis, "its %zu bytes hold no Ethernet header", size);
-        return HCA_LOCAL_LENGTH_ERROR;
-    }
-    if (wqe->bytes[CONTROL_INSERT_VLAN] & CONTROL_INSERT_SERVICE_VLAN) {
-        chassis_diagnose(&qp->card->chassis, "inserting a service VLAN is not modelled");
-        return HCA_LOCAL_OPERATION_ERROR;
-    }
-    if (flags & WQE_IP_CHECKSUM)
-        offload_fill_ip_checksum(&frame, bytes);
-    if (flags & WQE_TRANSPORT_CHECKSUM)
-        offload_fill_transport_checksum(&frame, bytes);
-    if (is_roce && wire_frame_seal(&frame, bytes) < 0) {
-        chassis_diagnose(&qp->card->chassis,
-                         "flag bit 1 is clear, which asks for an ICRC, but the frame is not RoCE");
-        return HCA_LOCAL_OPERATION_ERROR;
-    }
-    if (wqe->bytes[CONTROL_INSERT_VLAN] & CONTROL_INSERT_CUSTOMER_VLAN) {
-        bytes = memmove(bytes - WIRE_VLAN_SIZE, bytes, MACS_SIZE);
-        store_be16(bytes + MACS_SIZE, WIRE_ETHERTYPE_VLAN);
-        memcpy(bytes + WIRE_ETHERNET_SIZE, wqe->bytes + CONTROL_VLAN_TAG, sizeof(uint16_t));
-        size += WIRE_VLAN_SIZE;
-    }
-    log_packet("QP %#x sent a frame of %zu bytes, ethertype 0x%04x", qp->number, size,
-               frame.ethertype);
-
-    struct frame_source source = {"QP", qp->number, qp->number,
-                                  (is_roce ? FRAME_IS_ROCE : 0) |
-                                      (flags & WQE_FORCE_LOOPBACK ? FRAME_MUST_LOOP : 0)};
-
-    if (chassis_send_frame(&qp->card->chassis, source, bytes, size))
-        statistics_count_for_qp(&qp->card->statistics, qp->counter, SENT, size);
-    return HCA_SUCCESS;
-}
-
-/* After its control segment, the WQE has the MSS, the size of the headers, and the headers. */
-static enum hca_status send_large(struct qp *qp, struct wqe *wqe, uint8_t *frame)
+/* After its control segment, a large send has the MSS, the size of the headers, and the headers. */
+static enum hca_status gather_large(struct qp *qp, struct wqe *wqe, struct frame_work *work,
+                                    uint8_t *frame, size_t *size)
 {
     enum { SIZES = CONTROL_SEGMENT_SIZE, HEADERS = SIZES + 4 };
-    uint8_t payload[1 << LOG_MAX_LARGE_SEND];
-    size_t size = sizeof(payload), step = load_be16(wqe->bytes + SIZES);
-    struct tcp_segment segment = {.header_size = load_be16(wqe->bytes + SIZES + 2)};
+    size_t headers = load_be16(wqe->bytes + SIZES + 2);
 
-    if (HEADERS + segment.header_size > wqe->size || !step ||
-        segment.header_size + step > MAX_PORT_MTU) {
-        chassis_diagnose(&qp->card->chassis,
-                         "its headers run past its size, or its MSS is 0 or too large");
+    if (!headers || HEADERS + headers > wqe->size || headers > MAX_PORT_MTU) {
+        chassis_diagnose(&qp->card->chassis, "it has no headers, or they run past its size");
         return HCA_LOCAL_OPERATION_ERROR;
     }
+    work->segment_size = load_be16(wqe->bytes + SIZES);
+    work->header_size = headers;
+    memcpy(frame, wqe->bytes + HEADERS, headers);
+    *size = 1 << LOG_MAX_LARGE_SEND;
 
-    enum hca_status status = request_gather(
-        qp, wqe, ALIGN_UP(HEADERS + segment.header_size, SEGMENT_SIZE), payload, &size);
+    enum hca_status status =
+        request_gather(qp, wqe, ALIGN_UP(HEADERS + headers, SEGMENT_SIZE), frame + headers, size);
 
-    for (; !status && !segment.is_last; segment.offset += step, segment.index++) {
-        segment.size = MIN(step, size - segment.offset);
-        segment.is_last = segment.offset + segment.size == size;
-        memcpy(frame, wqe->bytes + HEADERS, segment.header_size);
-        memcpy(frame + segment.header_size, payload + segment.offset, segment.size);
-        if (!offload_fit_headers(&segment, frame)) {
-            chassis_diagnose(&qp->card->chassis,
-                             "its headers are not those of Ethernet, IP and TCP");
-            return HCA_LOCAL_OPERATION_ERROR;
-        }
-        status = finish_frame(qp, wqe, frame, segment.header_size + segment.size);
-    }
+    *size += headers;
     return status;
 }
 
 enum hca_status ethernet_send(struct qp *qp, struct wqe *wqe)
 {
-    uint8_t buffer[WIRE_VLAN_SIZE + MAX_PORT_MTU], *frame = buffer + WIRE_VLAN_SIZE;
+    uint8_t frame[MAX_PORT_MTU + (1 << LOG_MAX_LARGE_SEND)], flags = wqe->bytes[CONTROL_FLAGS];
     size_t size = MAX_PORT_MTU;
+    struct traffic sent = {0};
+    struct frame_source source = {"QP", qp->number, qp->number,
+                                  (flags & WQE_SOLICITED ? 0 : FRAME_IS_ROCE) |
+                                      (flags & WQE_FORCE_LOOPBACK ? FRAME_MUST_LOOP : 0)};
+    struct frame_work work = {
+        .fills_ip_checksum = flags & WQE_IP_CHECKSUM,
+        .fills_transport_checksum = flags & WQE_TRANSPORT_CHECKSUM,
+        .inserts_vlan = wqe->bytes[CONTROL_INSERT_VLAN] & CONTROL_INSERT_CUSTOMER_VLAN,
+        .vlan_tag = load_be16(wqe->bytes + CONTROL_VLAN_TAG),
+        .is_large = wqe_opcode(wqe) == WQE_LARGE_SEND,
+    };
 
-    if (wqe_opcode(wqe) == WQE_LARGE_SEND)
-        return send_large(qp, wqe, frame);
+    if (wqe->bytes[CONTROL_INSERT_VLAN] & CONTROL_INSERT_SERVICE_VLAN) {
+        chassis_diagnose(&qp->card->chassis, "inserting a service VLAN is not modelled");
+        return HCA_LOCAL_OPERATION_ERROR;
+    }
 
-    enum hca_status status = request_gather(qp, wqe, CONTROL_SEGMENT_SIZE, frame, &size);
+    enum hca_status status = work.is_large
+                                 ? gather_large(qp, wqe, &work, frame, &size)
+                                 : request_gather(qp, wqe, CONTROL_SEGMENT_SIZE, frame, &size);
 
-    return status ? status : finish_frame(qp, wqe, frame, size);
+    if (!status)
+        status = chassis_send_with_offloads(&qp->card->chassis, source, &work, frame, size, &sent);
+    statistics_count_for_qp(&qp->card->statistics, qp->counter, SENT, sent);
+    return status;
 }
 
 enum {
@@ -128,12 +88,9 @@ static uint16_t ip_status(const struct wire_frame *frame, const uint8_t *bytes)
 static void place_frame(struct qp *qp, const struct wire_frame *frame, const uint8_t *bytes,
                         size_t size, uint32_t hash)
 {
-    size_t stripped = frame->has_vlan && !qp->keeps_vlan ? WIRE_VLAN_SIZE : 0;
     uint8_t copy[MAX_PORT_MTU], entry[RING_ENTRY_SIZE] = {[CQE_OPCODE] = CQE_RECEIVED};
 
-    size -= stripped;
-    memcpy(copy, bytes, MACS_SIZE);
-    memcpy(copy + MACS_SIZE, bytes + MACS_SIZE + stripped, size - MACS_SIZE);
+    size = offload_copy_frame(copy, bytes, size, frame->has_vlan && !qp->keeps_vlan);
     mpt_follow_list(qp->card, qp->receive.sges, qp->receive.request.sge_count);
 
     enum hca_status status = chassis_scatter(&qp->card->chassis, &qp->receive.request, copy, size);
@@ -144,7 +101,8 @@ static void place_frame(struct qp *qp, const struct wire_frame *frame, const uin
     }
     log_packet("QP %#x received a frame of %zu bytes, ethertype 0x%04x", qp->number, size,
                frame->ethertype);
-    statistics_count_for_qp(&qp->card->statistics, qp->counter, RECEIVED, size);
+    statistics_count_for_qp(&qp->card->statistics, qp->counter, RECEIVED,
+                            (struct traffic){1, size});
     store_be32(entry + CQE_QPN, frame->has_vlan ? CQE_HAS_VLAN : 0);
     store_be32(entry + CQE_IMMEDIATE, hash);
     store_be16(entry + CQE_VLAN_TAG, frame->vlan_tag);

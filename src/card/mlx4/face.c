@@ -164,7 +164,8 @@ static const struct hca_receive *claim_receive(struct hca_qp *engine, uint32_t s
 void qp_receive(struct qp *qp, const struct wire_packet *packet, const struct wire_path *path,
                 size_t size)
 {
-    statistics_count_for_qp(&qp->card->statistics, qp->counter, RECEIVED, size);
+    statistics_count_for_qp(&qp->card->statistics, qp->counter, RECEIVED,
+                            (struct traffic){1, size});
     if (wire_traits[packet->opcode] & (WIRE_HAS_RETH | WIRE_HAS_ATOMIC_ETH))
         mpt_follow(qp->card, packet->rkey);
     hca_receive(&qp->engine.hca, packet, path, NULL);

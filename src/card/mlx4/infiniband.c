@@ -53,7 +53,8 @@ static void send_packet(struct qp *qp, struct wire_path path, const struct wire_
     struct card *card = qp->card;
 
     if (chassis_send_packet(&card->chassis, qp->number, path, packet, pieces, count))
-        statistics_count_for_qp(&card->statistics, qp->counter, SENT, wire_transport_size(packet));
+        statistics_count_for_qp(&card->statistics, qp->counter, SENT,
+                                (struct traffic){1, wire_transport_size(packet)});
 }
 
 int infiniband_transmit(struct link_flow *flow, const struct wire_path *path,

@@ -1,5 +1,7 @@
 #include "card/mlx4/qp.h"
 
+#include "debug/change.h"
+
 #include <stdlib.h>
 
 /* Offsets in a QP's context. */
@@ -183,38 +185,6 @@ static const char *decode_attributes(const struct card *card, const uint8_t *con
     return mask & HCA_ATTR_PATH ? decode_path(card, context, &attributes->path) : NULL;
 }
 
-static void describe_attributes(struct command *command, const struct qp *qp, uint32_t mask)
-{
-    static const char *const protocols[] = {
-        [WIRE_ROCE_V1] = "RoCE v1", [WIRE_ROCE_V2] = "RoCE v2", [WIRE_INFINIBAND] = "InfiniBand"};
-    const struct hca_qp_attributes *now = &qp->engine.hca.shared->attributes;
-    struct wire_path reverse = wire_path_reverse(&now->path);
-    char local[WIRE_GID_TEXT_SIZE], remote[WIRE_GID_TEXT_SIZE];
-
-    command_accept(command, "QP %#x is in %s", qp->number,
-                   hca_qp_state_name(hca_qp_state(&qp->engine.hca)));
-    if (mask & HCA_ATTR_PATH)
-        command_add(command, ", %s from %s to %s, peer QP %#x, MTU %u",
-                    protocols[now->path.protocol], wire_path_format(&reverse, local),
-                    wire_path_format(&now->path, remote), now->peer_qpn, now->mtu);
-    if (mask & HCA_ATTR_PKEY && now->pkey != WIRE_DEFAULT_PKEY)
-        command_add(command, ", P_Key 0x%04x", now->pkey);
-    if (mask & HCA_ATTR_RECEIVE_PSN)
-        command_add(command, ", receive PSN %#x", now->receive_psn);
-    if (mask & HCA_ATTR_SEND_PSN)
-        command_add(command, ", send PSN %#x", now->send_psn);
-    if (mask & HCA_ATTR_TIMEOUT)
-        command_add(command, ", timeout %u, %u retries, %u RNR retries", now->timeout,
-                    now->retry_count, now->rnr_retry);
-    if (mask & HCA_ATTR_QKEY)
-        command_add(command, ", Q_Key %#x", now->qkey);
-    if (mask & HCA_ATTR_ACCESS)
-        command_add(command, ", remote access%s%s%s%s", now->access ? "" : " none",
-                    now->access & HCA_REMOTE_READ ? " read" : "",
-                    now->access & HCA_REMOTE_WRITE ? " write" : "",
-                    now->access & HCA_REMOTE_ATOMIC ? " atomic" : "");
-}
-
 /* Copies what a transition takes from the mailbox. Returns the attributes that it touched. */
 static uint32_t merge(uint8_t *context, const uint8_t *mailbox, uint32_t required,
                       uint32_t optional)
@@ -286,7 +256,7 @@ static enum status make_transition(struct card *card, struct command *command, s
     qp->counter = context[PATH_COUNTER];
     qp->keeps_vlan = context[CONTEXT_ETHERNET_FLAGS] & KEEPS_VLAN;
     qp->message_limit = message_limit(qp);
-    describe_attributes(command, qp, mask);
+    describe_change(qp->engine.hca.shared, mask, command->words, sizeof(command->words));
     qp_watch(qp);
     return STATUS_OK;
 }

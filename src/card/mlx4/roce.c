@@ -11,7 +11,8 @@ int roce_transmit(struct link_flow *flow, const struct wire_path *path,
         chassis_send_roce(&qp->card->chassis, qp->number, qp->entropy, path, packet, pieces, count);
 
     if (size > 0)
-        statistics_count_for_qp(&qp->card->statistics, qp->counter, SENT, size);
+        statistics_count_for_qp(&qp->card->statistics, qp->counter, SENT,
+                                (struct traffic){1, size});
     return MIN(size, 0);
 }
 

@@ -1,11 +1,11 @@
 #include "card/mlx4/card.h"
 
 void statistics_count_for_qp(struct statistics *statistics, unsigned set, enum direction direction,
-                             size_t size)
+                             struct traffic traffic)
 {
     if (set < COUNTER_SETS) {
-        statistics->sets[set][direction].frames++;
-        statistics->sets[set][direction].bytes += size;
+        statistics->sets[set][direction].frames += traffic.frames;
+        statistics->sets[set][direction].bytes += traffic.bytes;
     }
 }
 

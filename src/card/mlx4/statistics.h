@@ -21,6 +21,6 @@ struct statistics {
 };
 
 void statistics_count_for_qp(struct statistics *statistics, unsigned set, enum direction direction,
-                             size_t size);
+                             struct traffic traffic);
 
 command_handler statistics_dump_port, statistics_query_counter, statistics_report_diagnostics;

@@ -1,6 +1,7 @@
 /* An exposed CQ: writing its ring, and arming it by its doorbell. */
 #include "verbs/mlx5/inside.h"
 
+#include "mlx5/work.h"
 #include "verbs/channel.h"
 
 #include <stdlib.h>
@@ -29,53 +30,23 @@ static uint32_t count_unread(const struct exposed_cq *exposed)
     return count_since(exposed, mlx5_record_load(exposed->record, MLX5_RECORD_CONSUMED));
 }
 
-static enum mlx5_completion_kind kind_of(const struct hca_completion *completion)
-{
-    if (!hca_is_receive(completion))
-        return completion->status ? MLX5_SEND_FAILED : MLX5_SENT;
-    if (completion->status)
-        return MLX5_RECEIVE_FAILED;
-    if (completion->operation == HCA_RECEIVE_WRITE)
-        return MLX5_GOT_WRITE_IMMEDIATE;
-    return completion->flags & HCA_WITH_IMMEDIATE    ? MLX5_GOT_SEND_IMMEDIATE
-           : completion->flags & HCA_WITH_INVALIDATE ? MLX5_GOT_SEND_INVALIDATE
-                                                     : MLX5_GOT_SEND;
-}
-
 static struct mlx5_completion describe(const struct cq_entry *entry,
                                        const struct hca_completion *completion)
 {
-    static const uint8_t syndromes[] = {
-        [HCA_LOCAL_LENGTH_ERROR] = MLX5_BAD_LENGTH,
-        [HCA_LOCAL_OPERATION_ERROR] = MLX5_BAD_OPERATION,
-        [HCA_LOCAL_PROTECTION_ERROR] = MLX5_BAD_PROTECTION,
-        [HCA_FLUSHED] = MLX5_FLUSHED,
-        [HCA_BIND_ERROR] = MLX5_BAD_BIND,
-        [HCA_BAD_RESPONSE] = MLX5_BAD_RESPONSE,
-        [HCA_LOCAL_ACCESS_ERROR] = MLX5_BAD_ACCESS,
-        [HCA_REMOTE_INVALID_REQUEST] = MLX5_REMOTE_BAD_REQUEST,
-        [HCA_REMOTE_ACCESS_ERROR] = MLX5_REMOTE_BAD_ACCESS,
-        [HCA_REMOTE_OPERATION_ERROR] = MLX5_REMOTE_BAD_OPERATION,
-        [HCA_RETRIES_EXCEEDED] = MLX5_OUT_OF_RETRIES,
-        [HCA_RNR_RETRIES_EXCEEDED] = MLX5_OUT_OF_RNR_RETRIES,
-    };
     const struct ibv_wc *wc = &entry->wc;
-    bool has_word = wc->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV);
+    struct mlx5_completion described = fw_completion_of(completion);
 
-    return (struct mlx5_completion){
-        .kind = kind_of(completion),
-        .syndrome = syndromes[completion->status],
-        .qpn = wc->qp_num,
-        .length = wc->byte_len,
-        .immediate = has_word ? completion->immediate : wc->pkey_index,
-        .time = entry->time,
-        .is_solicited = hca_is_receive(completion) && (completion->flags & HCA_SOLICITED),
-        .has_grh = wc->wc_flags & IBV_WC_GRH,
-        .source_qpn = wc->src_qp,
-        .source_lid = wc->slid,
-        .service_level = wc->sl,
-        .path_bits = wc->dlid_path_bits,
-    };
+    if (!(wc->wc_flags & (IBV_WC_WITH_IMM | IBV_WC_WITH_INV)))
+        described.immediate = wc->pkey_index;
+    described.qpn = wc->qp_num;
+    described.length = wc->byte_len;
+    described.time = entry->time;
+    described.has_grh = wc->wc_flags & IBV_WC_GRH;
+    described.source_qpn = wc->src_qp;
+    described.source_lid = wc->slid;
+    described.service_level = wc->sl;
+    described.path_bits = wc->dlid_path_bits;
+    return described;
 }
 
 void cq_publish(struct cq *cq, const struct hca_completion *completion, struct send_origin origin,

@@ -1,24 +1,9 @@
 /* From the entries of a send ring to requests in the send queue. */
 #include "verbs/mlx5/dc/dc.h"
 
+#include "mlx5/work.h"
 #include "verbs/mlx5/keys.h"
 #include "verbs/send_slot.h"
-
-_Static_assert(MLX5_MAX_PIECES <= HCA_MAX_SGES, "each piece becomes an SGE");
-
-static const struct {
-    uint8_t opcode, operation, flags;
-} kinds[] = {
-    {MLX5_DO_SEND, HCA_SEND, 0},
-    {MLX5_DO_WRITE, HCA_WRITE, 0},
-    {MLX5_DO_READ, HCA_READ, 0},
-    {MLX5_DO_SEND_IMMEDIATE, HCA_SEND, HCA_WITH_IMMEDIATE},
-    {MLX5_DO_WRITE_IMMEDIATE, HCA_WRITE, HCA_WITH_IMMEDIATE},
-    {MLX5_DO_SEND_INVALIDATE, HCA_SEND, HCA_WITH_INVALIDATE},
-    {MLX5_DO_COMPARE_SWAP, HCA_COMPARE_SWAP, 0},
-    {MLX5_DO_FETCH_ADD, HCA_FETCH_ADD, 0},
-    {MLX5_DO_NOTHING, HCA_FACE_OPERATION, 0},
-};
 
 static enum mlx5_transport transport_of(enum ibv_qp_type type)
 {
@@ -38,20 +23,13 @@ static struct send_origin *origin_at(const struct exposed_qp *exposed, uint32_t 
     return &exposed->origins[index & exposed->qp->sends.mask];
 }
 
-/* libmlx5 changes keys with an entry of this opcode. */
-static uint8_t opcode_of(const struct hca_send *send)
-{
-    for (size_t i = 0; i < ARRAY_SIZE(kinds) && !key_change_of(send); i++)
-        if (kinds[i].operation == send->operation &&
-            kinds[i].flags == (send->flags & (HCA_WITH_IMMEDIATE | HCA_WITH_INVALIDATE)))
-            return kinds[i].opcode;
-    return MLX5_OPCODE_UMR;
-}
-
 static struct send_origin portable_origin(const struct qp *qp, uint32_t index, uint16_t counter)
 {
+    const struct hca_send *send = &send_slot_at(&qp->sends, index)->send;
+
     return (struct send_origin){.counter = counter,
-                                .opcode = opcode_of(&send_slot_at(&qp->sends, index)->send)};
+                                .opcode =
+                                    key_change_of(send) ? MLX5_DO_CHANGE_KEY : fw_opcode_of(send)};
 }
 
 void sends_count_portable(struct exposed_qp *exposed)
@@ -100,68 +78,17 @@ static bool make_room(struct exposed_qp *exposed, uint32_t blocks)
     return fits(exposed, blocks);
 }
 
-static struct mlx5_flaw complete_path(const struct qp *qp, struct wire_path *path)
-{
-    const struct port *port = &context_of(qp->ibv.context)->device->port;
-    unsigned index = path->gid_index;
-
-    if (port->subnet)
-        path->path_bits &= subnet_path_bits_mask(port_record(port));
-    if (port_start_path(port, index, path))
-        return (struct mlx5_flaw){MLX5_FLAW_GID_INDEX, index, 0};
-    if (path->protocol == WIRE_ROCE_V2 && !wire_gid_is_multicast(&path->remote) &&
-        wire_gid_is_ipv4(&path->local) != wire_gid_is_ipv4(&path->remote))
-        return (struct mlx5_flaw){MLX5_FLAW_GID_FAMILY, index, 0};
-    return (struct mlx5_flaw){0};
-}
-
 /* `offset` is that of the entry's copy. */
-static void set_payload(const struct exposed_qp *exposed, struct hca_send *send,
-                        const struct mlx5_send *entry, size_t offset)
-{
-    struct hca_sge *list = exposed->lists + offset / MLX5_UNIT;
-
-    send->length = MIN(entry->length, UINT32_MAX);
-    if (entry->piece_count == 1 && entry->pieces->is_inline) {
-        send->inline_data = exposed->copies + offset + entry->pieces->address;
-        return;
-    }
-    for (unsigned i = 0; i < entry->piece_count; i++) {
-        struct mlx5_piece piece = entry->pieces[i];
-
-        list[i] = piece.is_inline ? (struct hca_sge){offset + piece.address, piece.length,
-                                                     exposed->copies_key->key}
-                                  : (struct hca_sge){piece.address, piece.length, piece.key};
-    }
-    send->sges = list;
-    send->sge_count = entry->piece_count;
-}
-
 static void fill_slot(const struct exposed_qp *exposed, struct send_slot *slot,
                       const struct mlx5_send *entry, size_t offset)
 {
-    struct hca_send *send = &slot->send;
-    size_t kind = 0;
+    struct fw_entry_copy copy = {exposed->copies + offset, offset, exposed->copies_key->key};
+    bool is_datagram = exposed->qp->type == HCA_UD;
 
-    while (kinds[kind].opcode != entry->opcode)
-        kind++;
-    send->operation = kinds[kind].operation;
-    send->flags = kinds[kind].flags | (entry->is_signaled ? HCA_SIGNALED : 0) |
-                  (entry->is_solicited ? HCA_SOLICITED : 0) | (entry->is_fenced ? HCA_FENCE : 0);
-    send->immediate = entry->immediate;
-    if (exposed->qp->type == HCA_UD) {
-        struct wire_path *path = slot_path(exposed->qp, slot);
-
-        *path = entry->vector.path;
-        send->datagram.path = path;
-        send->datagram.qpn = entry->vector.qpn;
-        send->datagram.qkey = entry->vector.qkey;
-    } else {
-        slot_set_remote(slot, entry->remote_key, entry->remote_address);
-        send->remote.swap_add = entry->swap_add;
-        send->remote.compare = entry->compare;
-    }
-    set_payload(exposed, send, entry, offset);
+    fw_request_of(&slot->send, entry, is_datagram, copy, exposed->lists + offset / MLX5_UNIT);
+    if (is_datagram)
+        slot->send.datagram.path =
+            memcpy(slot_path(exposed->qp, slot), &entry->vector.path, sizeof(entry->vector.path));
 }
 
 /* Adds a request that does nothing, for the next blocks of the ring. */
@@ -195,9 +122,12 @@ static bool take_entry(struct exposed_qp *exposed, uint32_t posted)
 {
     const struct qp *qp = exposed->qp;
     const struct entry_ring *ring = &exposed->sends;
-    struct mlx5_send_place place = {transport_of(qp->ibv.qp_type),
-                                    context_of(qp->ibv.context)->device->port.subnet,
-                                    qp->engine.hca.shared->qpn, exposed->blocks_taken, posted};
+    const struct port *port = &context_of(qp->ibv.context)->device->port;
+    struct mlx5_send_place place = {.transport = transport_of(qp->ibv.qp_type),
+                                    .is_infiniband = port->subnet,
+                                    .qpn = qp->engine.hca.shared->qpn,
+                                    .counter = exposed->blocks_taken,
+                                    .posted = posted};
     size_t offset = entry_ring_at(ring, place.counter) - ring->bytes;
     uint8_t first[MLX5_BLOCK], *copy = exposed->copies + offset;
     struct mlx5_send entry;
@@ -215,7 +145,7 @@ static bool take_entry(struct exposed_qp *exposed, uint32_t posted)
     struct mlx5_flaw flaw = mlx5_send_decode(&entry, copy, &place);
 
     if (!flaw.kind && mlx5_has_vector(place.transport, entry.opcode))
-        flaw = complete_path(qp, &entry.vector.path);
+        flaw = fw_complete_path(port, &entry.vector.path);
 
     struct send_slot *slot = add_request(exposed, blocks, entry.opcode, flaw);
 
@@ -252,9 +182,7 @@ bool sends_take(struct exposed_qp *exposed)
 enum hca_status sends_execute(struct qp *qp, uint32_t index)
 {
     const struct send_origin *origin = origin_at(qp->exposed, index);
-    enum hca_status status = origin->flaw.kind == MLX5_FLAW_EMPTY_POINTER
-                                 ? HCA_LOCAL_LENGTH_ERROR
-                                 : HCA_LOCAL_OPERATION_ERROR;
+    enum hca_status status = fw_status_of(origin->flaw);
     char text[128];
 
     if (!origin->flaw.kind)

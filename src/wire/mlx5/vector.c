@@ -48,8 +48,10 @@ void mlx5_vector_decode(struct mlx5_vector *vector, const uint8_t *bytes, bool i
     }
     if (is_infiniband ? !path->has_grh : !vector->is_whole)
         return;
-    if (!is_infiniband)
+    if (!is_infiniband) {
         memcpy(path->remote_mac, bytes + MAC_AT, WIRE_MAC_SIZE);
+        vector->source_port = load_be16(bytes + LID_AT);
+    }
     path->traffic_class = bytes[CLASS_AT];
     path->hop_limit = bytes[HOP_LIMIT_AT];
     path->gid_index = flow >> GID_INDEX_SHIFT & UINT8_MAX;

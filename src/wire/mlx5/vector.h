@@ -10,8 +10,9 @@ enum { MLX5_VECTOR_SIZE = 3 * MLX5_UNIT };
 struct mlx5_vector {
     struct wire_path path;
     uint32_t qpn, qkey;
-    uint64_t dc_key; /* it lies over the Q_Key */
-    bool is_whole;   /* a compact vector is one unit, and has no GID */
+    uint64_t dc_key;      /* it lies over the Q_Key */
+    uint16_t source_port; /* on RoCE v2 */
+    bool is_whole;        /* a compact vector is one unit, and has no GID */
 };
 
 /* How many bytes the vector takes that starts with this unit. */

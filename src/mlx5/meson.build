@@ -1,0 +1,12 @@
+mlx5 = static_library(
+  'mlx5',
+  files(
+    'capabilities.c',
+    'command.c',
+    'qp.c',
+    'queues.c',
+    'work.c',
+  ),
+  link_with: debug,
+  kwargs: layer,
+)
