@@ -27,7 +27,7 @@ RAW = SIGNALED | SOLICITED
     (["--socket", "s", "--fast"], 2, "unknown option '--fast'"),
     (["--socket", "s", "--log", "all"], 2, "expected quiet"),
     (["--socket", "s", "--mac", "01:00:00:00:00:01"], 2, "expected a unicast address"),
-    (["--socket", "s", "--model", "connectx-4"], 2, "expected connectx-3 or connectx"),
+    (["--socket", "s", "--model", "connectx-4"], 2, "expected connectx-3, connectx-5 or connectx"),
     (["--socket", "s", "--node", "a"], 2, "--node needs --fabric"),
     (["--socket", "s", "--cable", "c", "--tap", "t"], 2, "not both"),
     (["--socket", "s", "--tap", "no-such-tap"], 1, "No such device"),

@@ -12,8 +12,9 @@ from processes import GROUP, USER, Process
 
 HERE = Path(__file__).resolve().parent
 TIMEOUT = 300  # seconds; emulation on a busy machine is slow
-MODULES = "mlx4_core mlx4_en mlx4_ib ib_uverbs rdma_ucm"
-PORT = "/sys/class/infiniband/mlx4_0/ports/1"
+DEVICE = "/sys/class/infiniband/mlx?_0"
+PORT = f"{DEVICE}/ports/1"
+MODELS = "connectx-3", "connectx-5"
 SOCKETS = "/usr/bin/python3 -S /run/bin/sockets.py"
 TCP_LISTENS = "grep -qs ':4853 [0:]* 0A' /proc/net/tcp{,6}"  # on port 18515
 CM_LISTENS = "[[ $(rdma resource show cm_id) == *LISTEN* ]]"
@@ -25,10 +26,10 @@ def cache():
     return Path(subprocess.check_output([HERE / "prepare"], text=True).strip())
 
 
-def make_initrd(path):
+def make_initrd(path, linux):
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        shutil.copytree(cache() / "kernel/boot-modules", root / "modules")
+        shutil.copytree(cache() / f"linux-{linux}/boot-modules", root / "modules")
         (root / "bin").mkdir()
         shutil.copy(shutil.which("busybox"), root / "bin")
         for file in "init", "agent", "sockets.py":
@@ -37,12 +38,13 @@ def make_initrd(path):
             "find . | cpio --quiet -o -H newc -R 0:0", shell=True, cwd=root))
 
 
-def machine_with_card(parts, socket, console, memory):
+def machine_with_card(parts, socket, console, memory, iommu=False):
     """The start of a QEMU command."""
     card = {"driver": "vfio-user-pci", "socket": {"type": "unix", "path": str(socket)}}
     return [parts / "qemu/run", "-accel", "tcg", "-cpu", "max", "-nodefaults", "-display", "none",
             "-M", "q35,memory-backend=memory,graphics=off",
             "-object", f"memory-backend-memfd,id=memory,size={memory},share=on",
+            *(["-device", "intel-iommu,caching-mode=on"] if iommu else []),
             "-device", json.dumps(card), "-serial", f"file:{console}"]
 
 
@@ -88,8 +90,13 @@ class Job:
 class Guest:
     """A card, run by the fabric's ordinary user, and a machine that is booting on it."""
 
-    def __init__(self, fabric, name, address, cpus=1, card_options=(), card_launcher=()):
+    def __init__(self, fabric, name, address, cpus=1, card_options=(), card_launcher=(),
+                 model="connectx-3", linux="6.1", iommu=False):
         self.fabric, self.address, self.cpus = fabric, address, cpus
+        self.linux, self.iommu = linux, iommu
+        self.family = "mlx5" if model == "connectx-5" else "mlx4"
+        self.modules = ["mlx5_core", "mlx5_ib"] if self.family == "mlx5" else [
+            "mlx4_core", "mlx4_en", "mlx4_ib"]
         self.directory = fabric.directory / name
         self.directory.mkdir()
         os.chown(self.directory, USER, GROUP)
@@ -97,8 +104,9 @@ class Guest:
         self.socket = fabric.directory / f"{name}.socket"
         self.jobs = 0
         self.card = fabric.spawn(*card_launcher, "softhca", "pci", "--socket", self.socket,
-                                 *card_options, **({"as_user": False} if card_launcher else {}))
-        make_initrd(self.directory / "initrd")
+                                 "--model", model, *card_options,
+                                 **({"as_user": False} if card_launcher else {}))
+        make_initrd(self.directory / "initrd", linux)
         self.card.wait_for(self.socket.exists)
         self.power_on()
 
@@ -113,15 +121,17 @@ class Guest:
 
     def power_on(self):
         parts = self.parts()
+        kernel = parts / f"linux-{self.linux}"
         shares = {"host": "/,readonly=on,multidevs=remap", "jobs": self.directory,
-                  "kernel": f"{parts}/kernel,readonly=on",
+                  "kernel": f"{kernel},readonly=on",
                   "programs": f"{self.fabric.build.directory},readonly=on"}
         command = [
-            *machine_with_card(parts, self.socket, self.console, "768M"), "-smp", self.cpus,
-            "-kernel", parts / "kernel/vmlinux", "-initrd", self.directory / "initrd",
+            *machine_with_card(parts, self.socket, self.console, "768M", self.iommu),
+            "-smp", self.cpus, "-kernel", kernel / "vmlinux", "-initrd", self.directory / "initrd",
             # The checks that are turned off here fail whenever the host is busy.
             "-append", "console=ttyS0 loglevel=5 mitigations=off cryptomgr.notests "
-                       "no_timer_check tsc=reliable nosoftlockup rcupdate.rcu_cpu_stall_suppress=1",
+                       "no_timer_check tsc=reliable nosoftlockup rcupdate.rcu_cpu_stall_suppress=1"
+                       + (" intel_iommu=on iommu.strict=1" if self.iommu else ""),
             "-device", "virtio-serial-pci,ioeventfd=off", "-chardev", "stdio,id=agent,signal=off",
             "-device", "virtserialport,nr=1,chardev=agent"]
         for tag, path in shares.items():
@@ -160,9 +170,9 @@ class Guest:
     def start_drivers(self, core_options="", roce_version=2):
         """The job ends when the link is up and the address has its GIDs."""
         return self.start(f"""
-            modprobe mlx4_core {core_options}
-            modprobe -a {MODULES}
-            test -e /sys/class/infiniband/mlx4_0
+            modprobe {self.family}_core {core_options}
+            modprobe -a {" ".join(self.modules)} ib_uverbs rdma_ucm
+            test -e {DEVICE}
             ip address add {self.address}/24 dev eth0
             ip link set eth0 up
             until [[ $(ip link show eth0) == *"state UP"* ]]; do sleep 0.1; done
@@ -171,7 +181,7 @@ class Guest:
             done""")
 
     def stop_drivers(self):
-        return self.start("rmmod mlx4_ib mlx4_en mlx4_core")
+        return self.start(f"rmmod {' '.join(reversed(self.modules))}")
 
     def gid_index(self, version, ipv4=True):
         entries = self.run(f"""
@@ -184,9 +194,9 @@ class Guest:
 class FabricGuest(Guest):
     """Its card is on a machine's fabric, and QEMU too is run by that machine's ordinary user."""
 
-    def __init__(self, machine, name, address, card_options=()):
+    def __init__(self, machine, name, address, card_options=(), **choices):
         super().__init__(machine, name, address,
-                         card_options=["--fabric", machine.path, *card_options])
+                         card_options=["--fabric", machine.path, *card_options], **choices)
 
     def parts(self):
         """That user may be unable to reach the cache, so it is mounted in the machine."""
@@ -203,14 +213,15 @@ class FabricGuest(Guest):
 class InfinibandGuest(Guest):
     """A node of an InfiniBand fabric, with IPoIB."""
 
-    def __init__(self, fabric, name, address, card_options=()):
+    def __init__(self, fabric, name, address, card_options=(), **choices):
         super().__init__(fabric, name, address,
-                         card_options=["--fabric", fabric.path, "--node", name, *card_options])
+                         card_options=["--fabric", fabric.path, "--node", name, *card_options],
+                         **choices)
 
     def start_drivers(self):
         """The job ends without waiting for a manager."""
         return self.start(f"""
-            modprobe -a mlx4_ib ib_uverbs ib_umad rdma_ucm ib_ipoib
+            modprobe -a {self.family}_ib ib_uverbs ib_umad rdma_ucm ib_ipoib
             ip address add {self.address}/24 dev ib0
             ip link set ib0 up""")
 
@@ -221,10 +232,16 @@ class InfinibandGuest(Guest):
         return int(self.run(f"cat {PORT}/lid"), 0)
 
 
-def cabled_pair(fabric):
+def kernels_for(model):
+    """Those of a pair of guests."""
+    return "6.1", "6.12" if model == "connectx-5" else "6.1"
+
+
+def cabled_pair(fabric, model):
     """Two guests, with one CPU and with two, whose cards are plugged into each other."""
     cable = ["--cable", fabric.directory / "cable"]
-    return (Guest(fabric, "a", "192.0.2.1", 1, cable), Guest(fabric, "b", "192.0.2.2", 2, cable))
+    return [Guest(fabric, name, f"192.0.2.{number}", number, cable, model=model, linux=linux)
+            for number, name, linux in zip((1, 2), "ab", kernels_for(model))]
 
 
 def wait_all(jobs):
