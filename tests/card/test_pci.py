@@ -161,6 +161,7 @@ def test_an_eventfd_unmasks_intx(bench):
 def test_the_limit_on_dma_maps_is_the_one_announced(bench):
     driver = bench.attach()
     limit = json.loads(driver.request(1, bytes(4))[4:-1])["capabilities"]["max_dma_maps"]
+    assert limit <= 65535, "QEMU would refuse the card"
 
     def map_page(index):
         driver.request(2, struct.pack("<IIQQQ", 32, 3, 0, MEMORY + 4096 * index, 4096),

@@ -9,7 +9,7 @@
 
 #include <sys/types.h>
 
-#define DMA_MAX_REGIONS 1048576
+#define DMA_MAX_REGIONS 65535 /* QEMU refuses a device that offers more */
 #define DMA_MAX_FILES   256
 
 /* A zeroed one has no regions. */
