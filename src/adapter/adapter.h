@@ -255,6 +255,9 @@ struct queue_gauges *adapter_add_queue(struct adapter *adapter, enum queue_kind 
                                        void *object);
 void adapter_remove_queue(struct adapter *adapter, struct queue_gauges *gauges);
 
+/* The object with this number, or NULL. */
+void *adapter_find_queue(struct adapter *adapter, enum queue_kind kind, uint32_t number);
+
 /* Walks the objects of a kind on a port, from a cursor of 0. NULL after the last. */
 void *adapter_next_queue(struct adapter *adapter, enum queue_kind kind, unsigned port,
                          uint32_t *cursor);

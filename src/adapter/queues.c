@@ -29,6 +29,15 @@ void adapter_remove_queue(struct adapter *adapter, struct queue_gauges *gauges)
     adapter->first_free_queue = index + 1;
 }
 
+void *adapter_find_queue(struct adapter *adapter, enum queue_kind kind, uint32_t number)
+{
+    uint32_t index = number - 1;
+
+    return index < adapter->tables->queues_used && adapter->tables->queues[index].kind == kind
+               ? adapter->private->queues[index].object
+               : NULL;
+}
+
 void *adapter_next_queue(struct adapter *adapter, enum queue_kind kind, unsigned port,
                          uint32_t *cursor)
 {

@@ -45,6 +45,7 @@ struct fw_command {
     void *device; /* the face's */
     uint8_t *in, *out;
     size_t in_size, out_size;
+    bool is_devx; /* a program's, so its queues lie in umems and not on lists of pages */
 
     /* The interpreter sets these. */
     enum fw_opcode opcode;

@@ -3,6 +3,8 @@ mlx5 = static_library(
   files(
     'capabilities.c',
     'command.c',
+    'dct.c',
+    'indirect_key.c',
     'qp.c',
     'queues.c',
     'work.c',

@@ -69,14 +69,18 @@ static const struct fw_unmodelled unmodelled[] = {
     FW_UNMODELLED(0x18, 4, "offloading a rendezvous"),
     FW_UNMODELLED(0x20, 1, "a signature in entries"),
     FW_UNMODELLED(0x5c, 4, "offloading IPoIB"),
+    FW_UNMODELLED(0x80, 2, "sending without a doorbell record"),
     FW_UNMODELLED(0xc0, 1, "forced loopback"),
+    FW_UNMODELLED(0x3e4, 4, "a DCI with streams"),
     FW_UNMODELLED(0x49d, 3, "a managed queue"),
-    FW_UNMODELLED(0x683, 1, "a doorbell record in user memory"),
     {0},
 };
 
 bool fw_qp_decode(struct fw_command *command, struct fw_qp *qp)
 {
+    static const struct fw_umem_fields umems = {FW_FIELD(0x860, 1), FW_FIELD(0x840, 32),
+                                                FW_FIELD(0x800, 64), FW_FIELD(0x743, 1),
+                                                FW_FIELD(0x7e0, 32)};
     const uint8_t *context = command->in + FW_QP_CONTEXT_AT;
     unsigned receives = fw_get(context, RECEIVE_TYPE);
 
@@ -107,7 +111,8 @@ bool fw_qp_decode(struct fw_command *command, struct fw_qp *qp)
            fw_place(command, &qp->placement,
                     qp->receive_count * qp->receive_stride + qp->send_blocks * MLX5_BLOCK,
                     fw_get(context, LOG_PAGES), fw_get(context, PAGE_OFFSET),
-                    fw_get(context, RECORD));
+                    fw_get(context, RECORD)) &&
+           fw_place_in_umems(command, &qp->placement, &umems);
 }
 
 /*
@@ -144,6 +149,11 @@ static const struct part {
     {HCA_ATTR_PATH, 0, FW_FIELD(0x1c0, 40)},
     {HCA_ATTR_PATH, 0, FW_FIELD(0x1f0, 48)},
 };
+
+/* A DCI is an RC QP that has no peer of its own, and answers nobody. */
+#define NOT_FOR_INITIATORS                                                                         \
+    (HCA_ATTR_PATH | HCA_ATTR_PEER_QPN | HCA_ATTR_RECEIVE_PSN | HCA_ATTR_ACCESS |                  \
+     HCA_ATTR_RESPONDER_DEPTH | HCA_ATTR_RNR_TIMER)
 
 static const struct step {
     enum fw_opcode opcode;
@@ -243,6 +253,7 @@ bool fw_transition_decode(struct fw_command *command, struct fw_transition *tran
                           const struct hca_qp *qp, const uint8_t *context, const struct port *port)
 {
     enum hca_qp_state from = hca_qp_state(qp);
+    bool is_initiator = fw_get(context, SERVICE) == FW_DC;
     const struct step *step = steps;
     uint32_t required, optional;
 
@@ -251,11 +262,15 @@ bool fw_transition_decode(struct fw_command *command, struct fw_transition *tran
     *transition = (struct fw_transition){.to = step->to};
     memcpy(transition->context, context, FW_QP_CONTEXT_SIZE);
     if ((step->from != HCA_STATES && step->from != from) ||
-        !hca_qp_transition(qp->type, from, step->to, &required, &optional))
+        !hca_qp_transition(is_initiator ? HCA_RC : qp->type, from, step->to, &required, &optional))
         return fw_refuse(command, FW_BAD_QP_STATE, "QP %#x is in %s", qp->shared->qpn,
                          hca_qp_state_name(from));
     if (step->from == HCA_STATES)
         return true;
+    if (is_initiator) {
+        required &= ~NOT_FOR_INITIATORS;
+        optional &= ~NOT_FOR_INITIATORS;
+    }
 
     const char *defect =
         merge(transition, command->in, required, optional) ?: decode_attributes(transition, port);
@@ -268,6 +283,58 @@ bool fw_transition_describe(struct fw_command *command, const struct hca_qp *qp,
     char text[300];
 
     return fw_accept(command, "%s", describe_change(qp->shared, mask, text, sizeof(text)));
+}
+
+static unsigned log_of(unsigned count)
+{
+    return __builtin_ctz(round_up_to_power_of_two(MAX(count, 1)));
+}
+
+static void encode_path(uint8_t *context, const struct wire_path *path)
+{
+    bool is_infiniband = path->protocol == WIRE_INFINIBAND;
+
+    fw_put(context, HOP_LIMIT, path->hop_limit);
+    fw_put(context, TRAFFIC_CLASS, path->traffic_class);
+    fw_put(context, FLOW_LABEL, path->flow_label);
+    fw_put(context, GID_INDEX, path->gid_index);
+    fw_put(context, is_infiniband ? SERVICE_LEVEL : PRIORITY, path->service_level);
+    memcpy(context + REMOTE_GID_AT, &path->remote, sizeof(path->remote));
+    if (is_infiniband) {
+        fw_put(context, REMOTE_LID, path->remote_lid);
+        fw_put(context, PATH_BITS, path->path_bits);
+        fw_put(context, HAS_GRH, path->has_grh);
+    } else {
+        memcpy(context + REMOTE_MAC_AT, path->remote_mac, WIRE_MAC_SIZE);
+    }
+}
+
+void fw_qp_encode(uint8_t *context, enum fw_service_type service, const struct hca_qp *qp)
+{
+    const struct hca_qp_attributes *attributes = &qp->shared->attributes;
+
+    memset(context, 0, FW_QP_CONTEXT_SIZE);
+    fw_put(context, SERVICE, service);
+    fw_put(context, MIGRATION, MIGRATED);
+    fw_put(context, FW_QP_PD, qp->shared->pd);
+    fw_put(context, PORT, 1);
+    fw_put(context, PKEY_INDEX, attributes->pkey_index);
+    if (service == FW_DC)
+        return;
+    fw_put(context, MTU, log_of(attributes->mtu / 128));
+    fw_put(context, PEER_QPN, attributes->peer_qpn);
+    fw_put(context, QKEY, attributes->qkey);
+    fw_put(context, MAY_READ, !!(attributes->access & HCA_REMOTE_READ));
+    fw_put(context, MAY_WRITE, !!(attributes->access & HCA_REMOTE_WRITE));
+    fw_put(context, MAY_ATOMIC, !!(attributes->access & HCA_REMOTE_ATOMIC));
+    fw_put(context, TIMEOUT, attributes->timeout);
+    fw_put(context, RETRY_COUNT, attributes->retry_count);
+    fw_put(context, RNR_RETRY, attributes->rnr_retry);
+    fw_put(context, RNR_TIMER, attributes->rnr_timer);
+    fw_put(context, LOG_REQUESTER_DEPTH, log_of(attributes->requester_depth));
+    fw_put(context, LOG_RESPONDER_DEPTH, log_of(attributes->responder_depth));
+    if (attributes->path.protocol)
+        encode_path(context, &attributes->path);
 }
 
 void fw_qp_report(uint8_t *context, const struct hca_qp *qp)

@@ -58,5 +58,8 @@ bool fw_transition_decode(struct fw_command *command, struct fw_transition *tran
 /* Accepts the command, once the transition is made. */
 bool fw_transition_describe(struct fw_command *command, const struct hca_qp *qp, uint32_t mask);
 
+/* For a QP that no command has made: the context's part that transitions would have set. */
+void fw_qp_encode(uint8_t *context, enum fw_service_type service, const struct hca_qp *qp);
+
 /* Brings a context's state and PSNs up to date. */
 void fw_qp_report(uint8_t *context, const struct hca_qp *qp);

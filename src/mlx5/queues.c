@@ -7,11 +7,32 @@ bool fw_place(struct fw_command *command, struct fw_placement *placement, uint64
 {
     uint64_t page = 1ULL << (FW_LOG_PAGE + log_pages), offset = page / 64 * quanta;
 
-    *placement =
-        (struct fw_placement){size, offset, size ? ALIGN_UP(offset + size, page) / page : 0,
-                              FW_LOG_PAGE + log_pages, record};
+    *placement = (struct fw_placement){
+        .size = size,
+        .offset = offset,
+        .page_count = size && !command->is_devx ? ALIGN_UP(offset + size, page) / page : 0,
+        .log_page_size = FW_LOG_PAGE + log_pages,
+        .record = record,
+    };
     return fw_check(command, record % 4 ? "its doorbell record is not aligned" : NULL) &&
            fw_check_list(command, FW_LIST_AT, placement->page_count, sizeof(uint64_t));
+}
+
+bool fw_place_in_umems(struct fw_command *command, struct fw_placement *placement,
+                       const struct fw_umem_fields *fields)
+{
+    const uint8_t *in = command->in;
+
+    if (!command->is_devx)
+        return fw_check(command, fw_get(in, fields->is_valid) || fw_get(in, fields->record_is_valid)
+                                     ? "a queue in user memory is not modelled"
+                                     : NULL);
+    if (placement->offset)
+        return fw_check(command, "a page_offset within a umem is not modelled");
+    placement->umem = fw_get(in, fields->number);
+    placement->offset = fw_get(in, fields->offset);
+    placement->record_umem = fw_get(in, fields->record_number);
+    return true;
 }
 
 static bool check_count(struct fw_command *command, unsigned log_count, unsigned limit)
@@ -57,18 +78,21 @@ bool fw_cq_decode(struct fw_command *command, struct fw_ring *cq)
 {
     enum { IS_WIDE = FW_FIELD(0x0a, 1), RECORD = FW_FIELD(0x1c0, 64) };
     static const struct fw_unmodelled unmodelled[] = {
-        FW_UNMODELLED(0x06, 1, "a doorbell record in user memory"),
         FW_UNMODELLED(0x08, 2, "padding entries"),
         FW_UNMODELLED(0x0b, 1, "collapsing a CQ"),
         FW_UNMODELLED(0x0f, 2, "moderation from the last entry"),
         FW_UNMODELLED(0x11, 1, "compressing entries"),
         {0},
     };
+    static const struct fw_umem_fields umems = {FW_FIELD(0x2e0, 1), FW_FIELD(0x2c0, 32),
+                                                FW_FIELD(0x280, 64), FW_FIELD(0x86, 1),
+                                                FW_FIELD(0xa0, 32)};
     const uint8_t *context = command->in + FW_CONTEXT_AT;
 
     cq->stride = MLX5_COMPLETION_SIZE << fw_get(context, IS_WIDE);
     return fw_check(command, fw_find_unmodelled(unmodelled, context)) &&
-           decode_ring(command, cq, fw_get(context, RECORD));
+           decode_ring(command, cq, fw_get(context, RECORD)) &&
+           fw_place_in_umems(command, &cq->placement, &umems);
 }
 
 static bool check_shape(struct fw_command *command, unsigned log_count, uint32_t stride,
@@ -81,6 +105,7 @@ static bool check_shape(struct fw_command *command, unsigned log_count, uint32_t
 }
 
 enum queue_type { LINKED_LIST, CYCLIC };
+enum { TYPE = FW_FIELD(0x180, 4) };
 
 static bool decode_work_queue(struct fw_command *command, struct fw_work_queue *queue,
                               enum queue_type type, uint32_t least_stride, uint32_t most_stride)
@@ -88,7 +113,6 @@ static bool decode_work_queue(struct fw_command *command, struct fw_work_queue *
     enum {
         USER_INDEX = FW_FIELD(0x28, 24),
         CQ = FW_FIELD(0x48, 24),
-        TYPE = FW_FIELD(0x180, 4),
         PAGE_OFFSET = FW_FIELD(0x1ab, 5),
         PD = FW_FIELD(0x1c8, 24),
         UAR = FW_FIELD(0x1e8, 24),
@@ -100,9 +124,11 @@ static bool decode_work_queue(struct fw_command *command, struct fw_work_queue *
     static const struct fw_unmodelled unmodelled[] = {
         FW_UNMODELLED(0x184, 1, "a signature in entries"),
         FW_UNMODELLED(0x187, 1, "a managed queue"),
-        FW_UNMODELLED(0x2a0, 2, "a queue in user memory"),
         {0},
     };
+    static const struct fw_umem_fields umems = {FW_FIELD(0x3a1, 1), FW_FIELD(0x3e0, 32),
+                                                FW_FIELD(0x400, 64), FW_FIELD(0x3a0, 1),
+                                                FW_FIELD(0x3c0, 32)};
     const uint8_t *context = command->in + FW_LONG_CONTEXT_AT;
 
     *queue = (struct fw_work_queue){
@@ -113,6 +139,7 @@ static bool decode_work_queue(struct fw_command *command, struct fw_work_queue *
         .cq = fw_get(context, CQ),
         .user_index = fw_get(context, USER_INDEX),
         .limit = fw_get(context, FW_RMP_LIMIT),
+        .is_cyclic = type == CYCLIC,
     };
     if (fw_get(context, TYPE) != type)
         return fw_check(command, type == CYCLIC ? "only a cyclic queue is modelled here"
@@ -122,12 +149,27 @@ static bool decode_work_queue(struct fw_command *command, struct fw_work_queue *
                        most_stride) &&
            fw_place(command, &queue->placement, (uint64_t)queue->count * queue->stride,
                     fw_get(context, LOG_PAGES), fw_get(context, PAGE_OFFSET),
-                    fw_get(context, RECORD));
+                    fw_get(context, RECORD)) &&
+           fw_place_in_umems(command, &queue->placement, &umems);
 }
 
 bool fw_rmp_decode(struct fw_command *command, struct fw_work_queue *queue)
 {
     return decode_work_queue(command, queue, LINKED_LIST, 2 * MLX5_UNIT, FW_MAX_RECEIVE_SIZE);
+}
+
+bool fw_any_rmp_decode(struct fw_command *command, struct fw_work_queue *queue)
+{
+    static const struct fw_unmodelled unmodelled[] = {
+        FW_UNMODELLED(0x20, 1, "a cyclic RMP whose entries lack the first unit"),
+        {0},
+    };
+    const uint8_t *context = command->in + FW_LONG_CONTEXT_AT;
+
+    if (fw_get(context, TYPE) != CYCLIC)
+        return fw_rmp_decode(command, queue);
+    return fw_check(command, fw_find_unmodelled(unmodelled, context)) &&
+           decode_work_queue(command, queue, CYCLIC, 2 * MLX5_UNIT, FW_MAX_RECEIVE_SIZE);
 }
 
 bool fw_rq_decode(struct fw_command *command, struct fw_work_queue *queue)

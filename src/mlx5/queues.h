@@ -11,17 +11,30 @@ enum {
     FW_LOG_PAGE = 12,
 };
 
-/* Where a queue's entries are, and its doorbell record. The list of pages ends the command. */
+/*
+ * Where a queue's entries are, and its doorbell record. A driver's list of pages ends the command.
+ * A program names two umems instead, and then `offset` and `record` count from their starts.
+ */
 struct fw_placement {
     uint64_t size, offset; /* the latter in the first page */
     uint32_t page_count;
     uint8_t log_page_size;
     uint64_t record;
+    uint32_t umem, record_umem;
 };
 
 /* From a context's fields: the log of the page's size less 12, and an offset in 64ths of a page. */
 bool fw_place(struct fw_command *command, struct fw_placement *placement, uint64_t size,
               unsigned log_pages, unsigned quanta, uint64_t record);
+
+/* Fields of a command. Linux sets the two flags for a program, so only a driver's count. */
+struct fw_umem_fields {
+    unsigned is_valid, number, offset, record_is_valid, record_number;
+};
+
+/* Completes a placement that fw_place() has begun. */
+bool fw_place_in_umems(struct fw_command *command, struct fw_placement *placement,
+                       const struct fw_umem_fields *fields);
 
 /* Fields of both an EQ's context and a CQ's. */
 enum {
@@ -50,6 +63,7 @@ struct fw_work_queue {
     uint32_t cq, user_index; /* an RMP has neither */
     uint32_t xrcd;
     uint16_t limit;
+    bool is_cyclic;
 };
 
 /* In their contexts. */
@@ -62,6 +76,7 @@ enum {
 enum fw_queue_state { FW_QUEUE_RESET = 0, FW_QUEUE_READY = 1, FW_QUEUE_FAILED = 3 };
 
 bool fw_rmp_decode(struct fw_command *command, struct fw_work_queue *queue);
+bool fw_any_rmp_decode(struct fw_command *command, struct fw_work_queue *queue); /* also cyclic */
 bool fw_xrc_srq_decode(struct fw_command *command, struct fw_work_queue *queue);
 bool fw_rq_decode(struct fw_command *command, struct fw_work_queue *queue);
 bool fw_sq_decode(struct fw_command *command, struct fw_work_queue *queue);

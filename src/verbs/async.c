@@ -132,6 +132,10 @@ void async_post(struct ibv_context *context, const struct ibv_async_event *event
     struct async_queue *async = &context_of(context)->async;
     struct async_source *source = source_of(event);
 
+    if (source->devx) {
+        devx_raise(source->devx, event->event_type);
+        return;
+    }
     enter();
     if (!source->object)
         start_source(source, event->element.qp);

@@ -8,12 +8,14 @@
 
 struct adapter;
 struct context;
+struct devx_object;
 
 /* What events are about: a QP, a CQ, an SRQ, or a context's device and port. Starts as zeroes. */
 struct async_source {
     void *object;       /* NULL for the device and port */
     struct list queued; /* its part of the queue */
     unsigned unacknowledged;
+    struct devx_object *devx; /* if DEVX has made it: its events then go to that object */
 
     /* Events for which there was no memory are counted here, so that none is lost. */
     struct list unstored_node;

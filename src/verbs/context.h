@@ -100,6 +100,9 @@ static inline int pd_check(struct ibv_pd *pd)
     return handle_check(pd_of(pd)->handle, pd, "PD");
 }
 
+/* NULL if the context has none. */
+struct ibv_pd *pd_with_number(struct ibv_context *context, uint32_t number);
+
 static inline struct ah *ah_of(struct ibv_ah *ah)
 {
     return container_of(ah, struct ah, ibv);

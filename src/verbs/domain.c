@@ -70,6 +70,13 @@ EXPORT struct ibv_pd *ibv_alloc_pd(struct ibv_context *context)
     return strict_made("PD", &pd->ibv);
 }
 
+struct ibv_pd *pd_with_number(struct ibv_context *context, uint32_t number)
+{
+    struct share *share = share_find(free_pd, context, number);
+
+    return share ? &pd_of_share(share)->ibv : NULL;
+}
+
 EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
 {
     struct pd *pd = pd_of(ibv);

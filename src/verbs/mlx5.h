@@ -35,6 +35,10 @@ int mlx5_modify_dc(struct qp *qp, const struct ibv_qp_attr *attr, unsigned mask,
                    qp_modifier *modify);
 void mlx5_query_dc(const struct qp *qp, struct ibv_qp_attr *attr);
 
+/* devx/events.c, with the lock: an event of an object, and that of an armed CQ. */
+void devx_raise(struct devx_object *object, enum ibv_event_type type);
+void devx_raise_completion(struct devx_object *object);
+
 /* For a QP, or an exposed queue, that is being destroyed. These need no lock. */
 void mlx5_free_qp(struct qp *qp);
 void mlx5_free_cq(struct cq *cq);

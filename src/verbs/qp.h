@@ -74,6 +74,10 @@ void qp_extend(struct qp *qp);
 
 struct ibv_qp_cap qp_capacities(const struct qp *qp);
 
+/* From the engine's terms to those of verbs.h. Returns the flags that stand for `mask`. */
+unsigned qp_attributes_to_ibv(const struct hca_qp_attributes *values, uint32_t mask,
+                              struct ibv_qp_attr *attr);
+
 /* Checks a request for a QP, and copies it with zeroes for what its comp_mask leaves out. */
 int qp_read_request(struct ibv_context *context, const struct ibv_qp_init_attr_ex *given,
                     struct ibv_qp_init_attr_ex *init, enum hca_qp_type *type);

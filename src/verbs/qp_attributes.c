@@ -213,6 +213,36 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv_qp, struct ibv_qp_attr *attr, int at
     return verb_result(injected(modify_qp, ibv_qp->context, ibv_qp->qp_num) ?: (ibv_qp->pd ? pd_check_device(ibv_qp->pd) : 0) ?: verb_enter_all(qp->shard) ?: verb_leave(qp->shard, qp->dc ? mlx5_modify_dc(qp, attr, attr_mask, modify) : modify(qp, attr, attr_mask)));
 }
 
+unsigned qp_attributes_to_ibv(const struct hca_qp_attributes *values, uint32_t mask,
+                              struct ibv_qp_attr *attr)
+{
+    unsigned flags = 0;
+
+    *attr = (struct ibv_qp_attr){
+        .path_mtu = __builtin_ctz(values->mtu) - 7,
+        .path_mig_state = IBV_MIG_MIGRATED,
+        .qkey = values->qkey,
+        .rq_psn = values->receive_psn,
+        .sq_psn = values->send_psn,
+        .dest_qp_num = values->peer_qpn,
+        .qp_access_flags = access_to_ibv(values->access),
+        .pkey_index = values->pkey_index,
+        .en_sqd_async_notify = values->notify_drained,
+        .max_rd_atomic = values->requester_depth,
+        .max_dest_rd_atomic = values->responder_depth,
+        .min_rnr_timer = values->rnr_timer,
+        .port_num = DEVICE_PORT,
+        .timeout = values->timeout,
+        .retry_cnt = values->retry_count,
+        .rnr_retry = values->rnr_retry,
+    };
+    if (values->path.protocol)
+        path_to_ah_attr(&values->path, &attr->ah_attr);
+    for (size_t i = 0; i < ARRAY_SIZE(known); i++)
+        flags |= mask & known[i].bit ? known[i].flag : 0;
+    return flags;
+}
+
 static int query(struct qp *qp, struct ibv_qp_attr *attr)
 {
     const struct shard_qp *engine = qp_engine(qp);
@@ -223,31 +253,11 @@ static int query(struct qp *qp, struct ibv_qp_attr *attr)
     struct hca_qp_attributes values = hca_qp_query(&engine->hca);
 
     qp->ibv.state = (enum ibv_qp_state)hca_qp_state(&engine->hca);
-    *attr = (struct ibv_qp_attr){
-        .qp_state = qp->ibv.state,
-        .cur_qp_state = qp->ibv.state,
-        .path_mtu = __builtin_ctz(values.mtu) - 7,
-        .path_mig_state = IBV_MIG_MIGRATED,
-        .qkey = values.qkey,
-        .rq_psn = values.receive_psn,
-        .sq_psn = values.send_psn,
-        .dest_qp_num = values.peer_qpn,
-        .qp_access_flags = access_to_ibv(values.access),
-        .cap = qp_capacities(qp),
-        .pkey_index = values.pkey_index,
-        .en_sqd_async_notify = values.notify_drained,
-        .sq_draining = engine->hca.requester.draining,
-        .max_rd_atomic = values.requester_depth,
-        .max_dest_rd_atomic = values.responder_depth,
-        .min_rnr_timer = values.rnr_timer,
-        .port_num = DEVICE_PORT,
-        .timeout = values.timeout,
-        .retry_cnt = values.retry_count,
-        .rnr_retry = values.rnr_retry,
-        .rate_limit = qp->raw ? raw_rate(qp) : 0,
-    };
-    if (values.path.protocol)
-        path_to_ah_attr(&values.path, &attr->ah_attr);
+    qp_attributes_to_ibv(&values, 0, attr);
+    attr->qp_state = attr->cur_qp_state = qp->ibv.state;
+    attr->cap = qp_capacities(qp);
+    attr->sq_draining = engine->hca.requester.draining;
+    attr->rate_limit = qp->raw ? raw_rate(qp) : 0;
     if (qp->dc)
         mlx5_query_dc(qp, attr);
     return 0;

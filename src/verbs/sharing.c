@@ -29,21 +29,38 @@ void share_offer(struct share *share, struct ibv_context *context, uint32_t hand
     lock_release(&lock);
 }
 
+static struct share *find(void (*kind)(struct share *share), struct ibv_context *context,
+                          uint32_t handle)
+{
+    list_for_each (node, &originals) {
+        struct share *share = share_at(node);
+
+        if (share->free == kind && share->handle == handle &&
+            share->family == context_of(context)->family.number)
+            return share;
+    }
+    return NULL;
+}
+
+struct share *share_find(void (*kind)(struct share *share), struct ibv_context *context,
+                         uint32_t handle)
+{
+    lock_acquire(&lock);
+
+    struct share *share = find(kind, context, handle);
+
+    lock_release(&lock);
+    return share;
+}
+
 int share_import(struct share *view, struct ibv_context *context, uint32_t handle)
 {
     if (profile_require(FEATURE_IMPORTING, "way to import objects"))
         return -EOPNOTSUPP;
     lock_acquire(&lock);
-    list_for_each (node, &originals) {
-        struct share *share = share_at(node);
-
-        if (share->free == view->free && share->handle == handle &&
-            share->family == context_of(context)->family.number) {
-            view->original = share;
-            list_append(&share->views, &view->node);
-            break;
-        }
-    }
+    view->original = find(view->free, context, handle);
+    if (view->original)
+        list_append(&view->original->views, &view->node);
     lock_release(&lock);
     return view->original ? 0 : refuse(ENOENT, "the context has no such object as %#x", handle);
 }

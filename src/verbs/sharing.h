@@ -37,6 +37,10 @@ struct share {
 /* Offers an original for importing. */
 void share_offer(struct share *share, struct ibv_context *context, uint32_t handle);
 
+/* The original of a kind that has this handle, or NULL. */
+struct share *share_find(void (*kind)(struct share *share), struct ibv_context *context,
+                         uint32_t handle);
+
 /* Makes `view` one of the object that has this handle. Returns 0, -ENOENT or -EOPNOTSUPP. */
 int share_import(struct share *view, struct ibv_context *context, uint32_t handle);
 

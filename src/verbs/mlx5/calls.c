@@ -18,7 +18,7 @@ enum {
         MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE | MLX5DV_QP_CREATE_ALLOW_SCATTER_TO_CQE,
 };
 
-static int require_mlx5(void)
+int require_mlx5(void)
 {
     return process_settings() && is_mlx5() ? 0 : refuse(EOPNOTSUPP, "mlx5dv calls need --mlx5");
 }
@@ -29,13 +29,14 @@ EXPORT bool mlx5dv_is_supported(struct ibv_device *device)
     return process_settings() && is_mlx5();
 }
 
+/* As with libmlx5, any context has DEVX, whether it asks or not. */
 EXPORT struct ibv_context *mlx5dv_open_device(struct ibv_device *device,
                                               struct mlx5dv_context_attr *attr)
 {
     int error = require_mlx5();
 
-    if (!error && attr && (attr->flags || attr->comp_mask))
-        error = refuse(EOPNOTSUPP, "there is no DEVX");
+    if (!error && attr && ((attr->flags & ~MLX5DV_CONTEXT_FLAGS_DEVX) || attr->comp_mask))
+        error = refuse(EINVAL, "a context has no flag but that for DEVX, and no comp_mask");
     return error ? fail_null(-error) : ibv_open_device(device);
 }
 

@@ -6,7 +6,8 @@
 
 #include <stdlib.h>
 
-#define HIDDEN UINT32_MAX /* as a QP number */
+#define HIDDEN    UINT32_MAX /* as a QP number */
+#define NO_ARMING UINT32_MAX
 
 /* In a ring of wide entries, the completion is the second half. */
 static uint8_t *completion_at(const struct exposed_cq *exposed, uint32_t counter)
@@ -49,6 +50,14 @@ static struct mlx5_completion describe(const struct cq_entry *entry,
     return described;
 }
 
+static void notify(struct cq *cq)
+{
+    if (cq->events.devx)
+        devx_raise_completion(cq->events.devx);
+    else
+        channel_notify(cq);
+}
+
 void cq_publish(struct cq *cq, const struct hca_completion *completion, struct send_origin origin,
                 uint32_t srq_number)
 {
@@ -56,6 +65,8 @@ void cq_publish(struct cq *cq, const struct hca_completion *completion, struct s
     const struct cq_entry *entry = cq_take(cq);
     struct mlx5_completion described = describe(entry, completion);
 
+    if (!place_is_there(&exposed->given))
+        return;
     if (!cq->ignores_overrun && count_unread(exposed) >= exposed->ring.count) {
         log_error("a CQ of %u entries overran, so its QPs fail: write the count of those that "
                   "you have read to its dbrec",
@@ -67,27 +78,52 @@ void cq_publish(struct cq *cq, const struct hca_completion *completion, struct s
     described.counter = origin.counter;
     described.opcode = origin.opcode;
     described.srq_number = srq_number;
-    *entry_at(exposed, exposed->produced) = *entry;
+    if (exposed->entries)
+        *entry_at(exposed, exposed->produced) = *entry;
     mlx5_completion_encode(completion_at(exposed, exposed->produced), &described,
                            exposed->produced / exposed->ring.count);
     exposed->produced++;
     if (hca_completion_fires(completion, HCA_ARMED_SOLICITED))
         exposed->solicited_end = exposed->produced;
     if (hca_completion_fires(completion, cq->arming))
-        channel_notify(cq);
+        notify(cq);
     watcher_expect_doorbell(cq->shard);
+}
+
+/*
+ * The CQs of a UAR share one doorbell, where each would overwrite the last. But a program writes
+ * the same word into the record first. We replace it there with one that it never writes.
+ */
+static bool take_arming_word(struct exposed_cq *exposed, uint64_t *rung)
+{
+    uint32_t *word = &exposed->record[MLX5_RECORD_ARMING];
+
+    if (!place_is_there(&exposed->given) || __atomic_load_n(word, __ATOMIC_RELAXED) == NO_ARMING)
+        return false;
+    memcpy(rung, &(uint32_t){__atomic_exchange_n(word, NO_ARMING, __ATOMIC_ACQUIRE)},
+           sizeof(*word));
+    return true;
+}
+
+static bool take_own_doorbell(struct exposed_cq *exposed, uint64_t *rung)
+{
+    uint64_t *doorbell = &exposed->doorbells[MLX5_ARMING_AT / sizeof(*doorbell)];
+
+    if (!exposed->cq->ibv.channel || !__atomic_load_n(doorbell, __ATOMIC_RELAXED))
+        return false;
+    *rung = __atomic_exchange_n(doorbell, 0, __ATOMIC_ACQUIRE);
+    return true;
 }
 
 /* As on a card, entries that the program had not read when it rang raise the event at once. */
 bool cq_take_doorbell(struct exposed_cq *exposed)
 {
     struct cq *cq = exposed->cq;
-    uint64_t *doorbell = &exposed->doorbells[MLX5_ARMING_AT / sizeof(*doorbell)];
+    uint64_t rung = 0;
 
-    if (!cq->ibv.channel || !__atomic_load_n(doorbell, __ATOMIC_RELAXED))
+    if (!(exposed->given.record ? take_arming_word : take_own_doorbell)(exposed, &rung))
         return false;
 
-    uint64_t rung = __atomic_exchange_n(doorbell, 0, __ATOMIC_ACQUIRE);
     struct mlx5_arming arming = mlx5_arming_decode((const uint8_t *)&rung);
     uint32_t unwanted = arming.is_for_solicited ? exposed->produced - exposed->solicited_end : 0;
 
@@ -95,7 +131,7 @@ bool cq_take_doorbell(struct exposed_cq *exposed)
         cq->arming = arming.is_for_solicited ? HCA_ARMED_SOLICITED : HCA_ARMED;
     cq->gauges->is_armed = true;
     if (count_since(exposed, arming.consumed) > unwanted)
-        channel_notify(cq);
+        notify(cq);
     return true;
 }
 
@@ -116,7 +152,7 @@ const struct cq_entry *cq_consume(struct exposed_cq *exposed)
 
 void cq_hide_entries(struct exposed_cq *exposed, uint32_t qpn)
 {
-    uint32_t unread = count_unread(exposed);
+    uint32_t unread = exposed->entries ? count_unread(exposed) : 0;
 
     for (unread = MIN(unread, exposed->ring.count); unread; unread--)
         if (entry_at(exposed, exposed->produced - unread)->wc.qp_num == qpn)
@@ -125,7 +161,8 @@ void cq_hide_entries(struct exposed_cq *exposed, uint32_t qpn)
 
 static void free_exposed(struct exposed_cq *exposed)
 {
-    free(exposed->ring.bytes);
+    if (!exposed->given.record)
+        free(exposed->ring.bytes);
     free(exposed->entries);
     free(exposed);
 }
@@ -152,6 +189,7 @@ static int start(struct cq *cq)
     if (!exposed)
         return -ENOMEM;
     exposed->cq = cq;
+    exposed->record = exposed->own_record;
     list_init(&exposed->node);
     exposed->entries = calloc(count, sizeof(*exposed->entries));
     if (!exposed->entries ||
@@ -165,6 +203,22 @@ static int start(struct cq *cq)
     cq->keeps_time = true;
     cq_install_ring_polls(cq);
     __atomic_store_n(&cq->exposed, exposed, __ATOMIC_RELEASE);
+    return 0;
+}
+
+int cq_expose_at(struct cq *cq, const struct given_place *place, uint32_t count, uint32_t stride)
+{
+    struct exposed_cq *exposed = cq->exposed = exposed_allocate(sizeof(*exposed));
+
+    if (!exposed)
+        return -ENOMEM;
+    exposed->cq = cq;
+    exposed->given = *place;
+    exposed->record = place->record;
+    exposed->record[MLX5_RECORD_ARMING] = NO_ARMING;
+    exposed->ring = (struct entry_ring){place->bytes, count, stride};
+    list_init(&exposed->node);
+    cq->keeps_time = true;
     return 0;
 }
 

@@ -1,4 +1,5 @@
 /* What the engine asks of exposed queues: receives, completions, and entries that send nothing. */
+#include "verbs/mlx5/devx/devx.h"
 #include "verbs/mlx5/keys.h"
 
 static const struct adapter_face *plain;
@@ -51,6 +52,14 @@ static void add_to_cq(struct hca_qp *engine, const struct hca_completion *comple
         cq_entry_at(cq, cq->count - 1)->wc.opcode = KEY_CHANGE_IN_CQ;
 }
 
+/* A completion has one field for both. */
+static uint32_t tag_of(const struct qp *qp, const struct srq *srq)
+{
+    if (qp && qp->events.devx)
+        return qp->events.devx->user_index;
+    return srq ? srq->number ?: srq->ibv.handle : 0;
+}
+
 static void complete(struct hca_qp *engine, const struct hca_completion *completion)
 {
     struct qp *qp = owner_of(engine);
@@ -78,7 +87,7 @@ static void complete(struct hca_qp *engine, const struct hca_completion *complet
         origin.counter = cq_entry_at(to.cq, 0)->wc.wr_id;
     else if (!hca_is_receive(completion))
         origin = send_origin_of(qp, completion->index);
-    cq_publish(to.cq, completion, origin, to.srq ? to.srq->number ?: to.srq->ibv.handle : 0);
+    cq_publish(to.cq, completion, origin, tag_of(qp, to.srq));
 }
 
 static enum hca_status execute(struct hca_qp *engine, uint32_t index)

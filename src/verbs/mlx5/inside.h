@@ -8,6 +8,8 @@
  *   - Receive entries are put into the receive queue when a message needs one.
  *   - A completion passes through the CQ into its ring at once. That frees its slot.
  *
+ * A queue that DEVX makes (devx/devx.h) is exposed from the start, in memory of the program's.
+ *
  * Invariants:
  *   - The process has one shard, whose lock covers all of this.
  *   - Nothing in a ring or a record is trusted: it is read once, and each index is masked.
@@ -21,9 +23,19 @@
 
 #include <infiniband/mlx5dv.h>
 
+enum { BLUEFLAME_AT = 0x800 }; /* in a page of doorbells */
+
 struct entry_ring {
     uint8_t *bytes;
     uint32_t count, stride; /* powers of two, but an absent ring has no entries */
+};
+
+/* Memory that the program has given for a queue's rings and its record. Zeroes if they are ours. */
+struct given_place {
+    uint8_t *bytes;
+    uint32_t *record;
+    const struct hca_key *bytes_key, *record_key; /* whose pins follow that memory */
+    bool was_missed;
 };
 
 /* What a send slot does not say of its request. */
@@ -34,8 +46,10 @@ struct send_origin {
 };
 
 struct exposed_qp {
-    _Alignas(CACHE_LINE) uint32_t record[MLX5_RECORD_WORDS];
-    _Alignas(CACHE_LINE) struct qp *qp;
+    _Alignas(CACHE_LINE) uint32_t own_record[MLX5_RECORD_WORDS];
+    _Alignas(CACHE_LINE) uint32_t *record;
+    struct given_place given;
+    struct qp *qp;
     struct list node; /* in the watcher */
     struct entry_ring sends, receives;
     uint16_t blocks_taken, receives_taken;
@@ -49,20 +63,25 @@ struct exposed_qp {
 };
 
 struct exposed_srq {
-    _Alignas(CACHE_LINE) uint32_t record[MLX5_RECORD_WORDS];
-    _Alignas(CACHE_LINE) struct entry_ring ring;
+    _Alignas(CACHE_LINE) uint32_t own_record[MLX5_RECORD_WORDS];
+    _Alignas(CACHE_LINE) uint32_t *record;
+    struct given_place given;
+    struct entry_ring ring;
     uint16_t taken, next;
+    bool is_cyclic; /* its entries are taken in turn, whatever their links say */
 };
 
 struct exposed_cq {
-    _Alignas(CACHE_LINE) uint32_t record[MLX5_RECORD_WORDS];
+    _Alignas(CACHE_LINE) uint32_t own_record[MLX5_RECORD_WORDS];
     _Alignas(CACHE_LINE) uint64_t doorbells[CACHE_LINE / sizeof(uint64_t)];
+    uint32_t *record;
+    struct given_place given;
     struct cq *cq;
-    struct list node; /* in the watcher, if it has a channel */
+    struct list node; /* in the watcher, if anybody takes its events */
     struct entry_ring ring;
     uint32_t produced;
     uint32_t solicited_end;   /* one past the last entry that was solicited, or failed */
-    struct cq_entry *entries; /* the ring's, for a portable poll */
+    struct cq_entry *entries; /* the ring's, for a portable poll; NULL in a given place */
 };
 
 static inline uint8_t *entry_ring_at(const struct entry_ring *ring, uint32_t counter)
@@ -74,10 +93,26 @@ static inline uint8_t *entry_ring_at(const struct entry_ring *ring, uint32_t cou
 bool entry_ring_init(struct entry_ring *ring, uint32_t count, uint32_t stride);
 void *exposed_allocate(size_t size);
 
+/*
+ * False once the program has unmapped, freed or protected the memory. A card would go on with pages
+ * that nobody sees, so the queue then stands still. Needs the lock.
+ */
+bool place_is_there(struct given_place *place);
+
 /* Each of these takes the lock, and returns 0 or a negative errno. Exposing twice is harmless. */
 int qp_expose(struct qp *qp, struct mlx5dv_qp *out);
 int srq_expose(struct srq *srq, struct mlx5dv_srq *out);
 int cq_expose(struct cq *cq, struct mlx5dv_cq *out);
+
+/* With all locks, for a new queue. A QP's receives come first. They return 0 or -ENOMEM. */
+int qp_expose_at(struct qp *qp, const struct given_place *place, uint32_t send_blocks,
+                 uint32_t receive_stride);
+int srq_expose_at(struct srq *srq, const struct given_place *place, uint32_t count, uint32_t stride,
+                  bool is_cyclic);
+int cq_expose_at(struct cq *cq, const struct given_place *place, uint32_t count, uint32_t stride);
+
+/* calls.c: returns 0 or -EOPNOTSUPP. */
+int require_mlx5(void);
 
 /* batch.c: for a QP that is being destroyed. */
 void batch_free_calls(struct qp *qp);
@@ -105,7 +140,7 @@ void shared_receives_take(struct srq *srq);
 
 /* Moves the CQ's one entry into the ring. `origin` has the counter and the opcode. */
 void cq_publish(struct cq *cq, const struct hca_completion *completion, struct send_origin origin,
-                uint32_t srq_number);
+                uint32_t srq_number); /* or the user index */
 
 /* Arms the CQ if its doorbell has been rung. Returns whether it had. */
 bool cq_take_doorbell(struct exposed_cq *exposed);

@@ -6,8 +6,8 @@ enum { MAY_INVALIDATE_REMOTELY = 1 << 4 }; /* older headers lack it */
 
 static int check_request(const struct mlx5dv_mkey_init_attr *attr)
 {
-    if (!process_settings() || !is_mlx5() || is_tracking())
-        return refuse(EOPNOTSUPP, "indirect keys need --mlx5, and neither --strict nor --replay");
+    if (require_mlx5())
+        return -EOPNOTSUPP;
     if ((attr->create_flags & ~MAY_INVALIDATE_REMOTELY) != MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT)
         return refuse(EOPNOTSUPP, "a key is indirect, with no signature, encryption or tag");
     if (attr->max_entries > INDIRECT_MAX_PIECES)

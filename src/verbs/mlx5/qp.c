@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-enum { BLUEFLAME_SIZE = 256, BLUEFLAME_AT = 0x800, DOORBELL_PAGE = 4096 };
+enum { BLUEFLAME_SIZE = 256, DOORBELL_PAGE = 4096 };
 
 /* Nobody reads it: a program has written the record by the time that it rings here. */
 static _Alignas(DOORBELL_PAGE) uint8_t doorbell_page[DOORBELL_PAGE];
@@ -15,23 +15,24 @@ static size_t size_of_copies(const struct exposed_qp *exposed)
 
 static void free_exposed(struct exposed_qp *exposed)
 {
-    free(exposed->sends.bytes);
-    free(exposed->receives.bytes);
+    if (!exposed->given.record) {
+        free(exposed->sends.bytes);
+        free(exposed->receives.bytes);
+    }
     free(exposed->origins);
     free(exposed->copies);
     free(exposed->lists);
     free(exposed);
 }
 
-static bool allocate_rings(struct exposed_qp *exposed, const struct qp *qp)
+static uint32_t count_receives(const struct qp *qp)
 {
-    uint32_t blocks = qp->sends.mask + 1;
-    uint32_t receives = qp->receives.depth ? round_up_to_power_of_two(qp->receives.depth) : 0;
+    return qp->receives.depth ? round_up_to_power_of_two(qp->receives.depth) : 0;
+}
 
-    if (!entry_ring_init(&exposed->sends, blocks, MLX5_BLOCK) ||
-        !entry_ring_init(&exposed->receives, receives, mlx5_receive_stride(qp->receives.max_sges)))
-        return false;
-    exposed->origins = calloc(blocks, sizeof(*exposed->origins));
+static bool allocate_copies(struct exposed_qp *exposed, const struct qp *qp)
+{
+    exposed->origins = calloc(qp->sends.mask + 1, sizeof(*exposed->origins));
     exposed->copies = calloc(1, size_of_copies(exposed));
     exposed->lists = calloc(size_of_copies(exposed) / MLX5_UNIT, sizeof(*exposed->lists));
     return exposed->origins && exposed->copies && exposed->lists;
@@ -63,14 +64,11 @@ static void start_counting(struct exposed_qp *exposed, const struct qp *qp)
     mlx5_record_store(exposed->record, MLX5_RECORD_RECEIVES, exposed->receives_taken);
 }
 
-static int start(struct qp *qp)
+/* For one that has its rings. Frees it on failure. */
+static int attach(struct exposed_qp *exposed, struct qp *qp)
 {
-    struct exposed_qp *exposed = exposed_allocate(sizeof(*exposed));
-
-    if (!exposed)
-        return -ENOMEM;
     exposed->qp = qp;
-    if (!allocate_rings(exposed, qp) || !register_copies(exposed, qp) ||
+    if (!allocate_copies(exposed, qp) || !register_copies(exposed, qp) ||
         watcher_add_qp(qp->shard, exposed)) {
         if (exposed->copies_key)
             shard_key_destroy(qp->shard, exposed->copies_key);
@@ -80,6 +78,38 @@ static int start(struct qp *qp)
     start_counting(exposed, qp);
     __atomic_store_n(&qp->exposed, exposed, __ATOMIC_RELEASE);
     return 0;
+}
+
+static int start(struct qp *qp)
+{
+    struct exposed_qp *exposed = exposed_allocate(sizeof(*exposed));
+
+    if (!exposed)
+        return -ENOMEM;
+    exposed->record = exposed->own_record;
+    if (entry_ring_init(&exposed->sends, qp->sends.mask + 1, MLX5_BLOCK) &&
+        entry_ring_init(&exposed->receives, count_receives(qp),
+                        mlx5_receive_stride(qp->receives.max_sges)))
+        return attach(exposed, qp);
+    free_exposed(exposed);
+    return -ENOMEM;
+}
+
+int qp_expose_at(struct qp *qp, const struct given_place *place, uint32_t send_blocks,
+                 uint32_t receive_stride)
+{
+    struct exposed_qp *exposed = exposed_allocate(sizeof(*exposed));
+    uint32_t receives = count_receives(qp);
+
+    if (!exposed)
+        return -ENOMEM;
+    exposed->given = *place;
+    exposed->record = place->record;
+    exposed->receives = (struct entry_ring){place->bytes, receives, receive_stride};
+    exposed->sends = (struct entry_ring){place->bytes + (size_t)receives * receive_stride,
+                                         send_blocks, MLX5_BLOCK};
+    qp->sends.mask = MAX(send_blocks, 1) - 1; /* an entry takes a block at least */
+    return attach(exposed, qp);
 }
 
 static int describe(struct exposed_qp *exposed, struct mlx5dv_qp *out)
@@ -136,6 +166,8 @@ void mlx5_empty_qp(struct qp *qp)
     if (!qp->exposed)
         return;
     qp->exposed->requests_counted = qp->exposed->blocks_taken = qp->exposed->receives_taken = 0;
+    if (!place_is_there(&qp->exposed->given))
+        return;
     mlx5_record_store(qp->exposed->record, MLX5_RECORD_SENDS, 0);
     mlx5_record_store(qp->exposed->record, MLX5_RECORD_RECEIVES, 0);
 }

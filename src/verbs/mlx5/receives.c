@@ -25,6 +25,9 @@ static void post(struct receive_queue *queue, const uint8_t *segments, uint16_t 
 
 bool receives_take(struct exposed_qp *exposed)
 {
+    if (!place_is_there(&exposed->given))
+        return false;
+
     struct receive_queue *queue = &exposed->qp->receives;
     uint16_t first = exposed->receives_taken;
     uint16_t end = mlx5_record_load(exposed->record, MLX5_RECORD_RECEIVES);
@@ -38,19 +41,24 @@ bool receives_take(struct exposed_qp *exposed)
 void shared_receives_take(struct srq *srq)
 {
     struct exposed_srq *exposed = srq->exposed;
+
+    if (!place_is_there(&exposed->given))
+        return;
+
     uint16_t end = mlx5_record_load(exposed->record, MLX5_RECORD_RECEIVES);
 
     for (; exposed->taken != end && has_room(&srq->receives); exposed->taken++) {
         const uint8_t *entry = entry_ring_at(&exposed->ring, exposed->next);
 
         post(&srq->receives, entry + MLX5_UNIT, exposed->next);
-        exposed->next = mlx5_link_decode(entry) & (exposed->ring.count - 1);
+        exposed->next = exposed->is_cyclic ? exposed->next + 1U
+                                           : mlx5_link_decode(entry) & (exposed->ring.count - 1);
     }
 }
 
 static void free_exposed(struct exposed_srq *exposed)
 {
-    if (exposed)
+    if (exposed && !exposed->given.record)
         free(exposed->ring.bytes);
     free(exposed);
 }
@@ -73,7 +81,22 @@ static struct exposed_srq *new_exposed(const struct receive_queue *queue)
     }
     for (uint32_t i = 0; i < count; i++)
         mlx5_link_encode(entry_ring_at(&exposed->ring, i), (i + 1) & (count - 1));
+    exposed->record = exposed->own_record;
     return exposed;
+}
+
+int srq_expose_at(struct srq *srq, const struct given_place *place, uint32_t count, uint32_t stride,
+                  bool is_cyclic)
+{
+    struct exposed_srq *exposed = srq->exposed = exposed_allocate(sizeof(*exposed));
+
+    if (!exposed)
+        return -ENOMEM;
+    exposed->given = *place;
+    exposed->record = place->record;
+    exposed->ring = (struct entry_ring){place->bytes, count, stride};
+    exposed->is_cyclic = is_cyclic;
+    return 0;
 }
 
 int srq_expose(struct srq *srq, struct mlx5dv_srq *out)

@@ -162,6 +162,8 @@ bool sends_take(struct exposed_qp *exposed)
 {
     struct qp *qp = exposed->qp;
 
+    if (!place_is_there(&exposed->given))
+        return false;
     sends_count_portable(exposed);
 
     uint16_t end = mlx5_record_load(exposed->record, MLX5_RECORD_SENDS);

@@ -24,6 +24,7 @@ enum {
     MLX5_RECORD_RECEIVES = 0, /* of a QP or an SRQ: entries posted, in 16 bits */
     MLX5_RECORD_SENDS = 1,    /* of a QP: blocks posted, in 16 bits */
     MLX5_RECORD_CONSUMED = 0, /* of a CQ: entries read, in 24 bits */
+    MLX5_RECORD_ARMING = 1,   /* of a CQ: the first half of its latest doorbell */
     MLX5_RECORD_WORDS = 2,
 };
 
