@@ -121,11 +121,12 @@ static enum fault_operation operation_of(const struct hca_send *send)
     return FAULT_ON_SEND + MIN(send->operation, HCA_COMPARE_SWAP);
 }
 
-static void examine(struct injection *injection, struct hca_qp *qp, const struct hca_send *send)
+static void examine(struct injection *injection, struct hca_qp *qp, const struct hca_send *send,
+                    uint32_t qpn)
 {
     struct fault_rules *rules = &injection->injector.rules;
     struct fault_occasion occasion = {
-        .qpn = qp->shared->qpn,
+        .qpn = qpn,
         .device = qp->shared->attributes.port,
         .operation = operation_of(send),
     };
@@ -142,25 +143,33 @@ static void examine(struct injection *injection, struct hca_qp *qp, const struct
     }
 }
 
-/* Replaces the face's send_at(), to see each request once before it starts. */
-static const struct hca_send *send_at(struct hca_qp *qp, uint32_t index)
+const struct hca_send *faults_on_request(struct hca_qp *qp, uint32_t index,
+                                         const struct hca_send *send, uint32_t qpn)
 {
     struct shard *shard = container_of(qp->hca, struct shard, hca);
-    const struct hca_send *send = shard->adapter->config.face->hca.send_at(qp, index);
     struct hca_requester *requester = &qp->requester;
 
-    if (!send || index != requester->fresh || hca_qp_state(qp) != HCA_RTS)
+    if (!send || !shard->injection || index != requester->fresh || hca_qp_state(qp) != HCA_RTS)
         return send;
     if (requester->examined != index + 1) {
         requester->examined = index + 1;
         requester->injected_status = HCA_SUCCESS;
-        examine(shard->injection, qp, send);
+        examine(shard->injection, qp, send, qpn);
     }
     if (!requester->injected_status)
         return qp->failing ? NULL : send;
     shard->injection->failing_send = *send;
     shard->injection->failing_send.flags |= HCA_MALFORMED;
     return &shard->injection->failing_send;
+}
+
+/* Replaces the face's. */
+static const struct hca_send *send_at(struct hca_qp *qp, uint32_t index)
+{
+    const struct adapter_face *face =
+        container_of(qp->hca, struct shard, hca)->adapter->config.face;
+
+    return faults_on_request(qp, index, face->hca.send_at(qp, index), qp->shared->qpn);
 }
 
 int faults_on_call(struct shard *shard, enum fault_verb verb, unsigned device, uint32_t qpn)

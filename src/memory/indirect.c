@@ -13,12 +13,12 @@ struct indirect_key {
 /* By the slot of their key, which is also its `handle`. */
 static struct indirect_key **keys;
 
-int indirect_start(const struct hca_key_table *table, struct hca_key *key)
+int indirect_start(const struct hca_key_table *table, struct hca_key *key, bool is_watched)
 {
     if (!keys && !(keys = calloc(table->count, sizeof(struct indirect_key *))))
         return -ENOMEM;
     key->handle = key - table->entries;
-    key->memory = MEMORY_INDIRECT;
+    key->memory = is_watched ? MEMORY_INDIRECT_WATCHED : MEMORY_INDIRECT;
     if (!(keys[key->handle] = calloc(1, sizeof(struct indirect_key))))
         return -ENOMEM;
     keys[key->handle]->table = table;
@@ -49,7 +49,8 @@ static void *locate_in_region(const struct hca_key_table *table, const struct hc
     struct hca_diagnosis ignored;
     const struct hca_key *region = hca_key_check(table, use, &ignored);
 
-    if (!region || region->memory == MEMORY_INDIRECT || hca_key_memory(table, region)->copy)
+    if (!region || memory_is_indirect(region->memory) ||
+        (hca_key_memory(table, region)->copy && region->memory != MEMORY_WATCHED))
         return NULL;
 
     const struct hca_memory *kind = hca_key_memory(table, region);

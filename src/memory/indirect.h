@@ -20,7 +20,7 @@ struct indirect_layout {
 };
 
 /* Makes an entry that is not valid an indirect one, of no bytes. Returns 0 or -ENOMEM. */
-int indirect_start(const struct hca_key_table *table, struct hca_key *key);
+int indirect_start(const struct hca_key_table *table, struct hca_key *key, bool is_watched);
 void indirect_end(const struct hca_key *key);
 
 /* For one that is not valid. The regions are checked only when they are used. */

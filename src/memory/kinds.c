@@ -60,4 +60,5 @@ const struct hca_memory memory_kinds[HCA_MEMORY_KINDS] = {
     [MEMORY_WATCHED] = {NULL, copy_unseen, is_always_writable},
     [MEMORY_INDIRECT] = {indirect_locate, NULL, NULL},
     [MEMORY_NULL] = {locate_nothing, NULL, NULL},
+    [MEMORY_INDIRECT_WATCHED] = {indirect_locate, copy_unseen, is_always_writable},
 };

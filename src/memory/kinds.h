@@ -9,12 +9,18 @@
  */
 enum memory_kind {
     MEMORY_PLAIN,
-    MEMORY_ON_DEMAND,     /* whatever is mapped there now, if anything */
-    MEMORY_MOVED,         /* some of its pages have left their address: see pins.h */
-    MEMORY_MOVED_GUARDED, /* and some may be unmapped or protected */
-    MEMORY_WATCHED,       /* plain memory under --strict, which only our own code touches */
-    MEMORY_INDIRECT,      /* pieces of other regions: see indirect.h */
-    MEMORY_NULL,          /* reads as zeroes, and forgets what is written */
+    MEMORY_ON_DEMAND,        /* whatever is mapped there now, if anything */
+    MEMORY_MOVED,            /* some of its pages have left their address: see pins.h */
+    MEMORY_MOVED_GUARDED,    /* and some may be unmapped or protected */
+    MEMORY_WATCHED,          /* plain memory under --strict, which only our own code touches */
+    MEMORY_INDIRECT,         /* pieces of other regions: see indirect.h */
+    MEMORY_NULL,             /* reads as zeroes, and forgets what is written */
+    MEMORY_INDIRECT_WATCHED, /* pieces of watched regions */
 };
+
+static inline bool memory_is_indirect(enum memory_kind kind)
+{
+    return kind == MEMORY_INDIRECT || kind == MEMORY_INDIRECT_WATCHED;
+}
 
 extern const struct hca_memory memory_kinds[HCA_MEMORY_KINDS];

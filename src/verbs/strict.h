@@ -50,6 +50,7 @@ void strict_scramble(struct ibv_wc *wc);
 int strict_start_qp(struct qp *qp);
 void strict_before_destroy(struct qp *qp);
 void strict_empty_qp(struct qp *qp);
+void strict_channel_ends(struct hca_qp *engine); /* one of a DC QP's */
 
 /* What a slot of an observed receive queue has at its end. */
 size_t strict_receive_room(void);

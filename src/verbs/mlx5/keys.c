@@ -21,7 +21,7 @@ static int take_entry(struct indirect_mkey *mkey)
 
     if (!entry)
         return -ENOMEM;
-    if (indirect_start(&mkey->shard->hca.keys, entry)) {
+    if (indirect_start(&mkey->shard->hca.keys, entry, is_strict())) {
         shard_key_destroy(mkey->shard, entry);
         return -ENOMEM;
     }
@@ -90,6 +90,7 @@ enum hca_status key_change_execute(struct qp *qp, const struct key_change *chang
                   change->key);
         qp->has_logged_error = true;
     } else {
+        strict_key_ends(entry);
         hca_key_withdraw(hca, entry);
         if (change->has_access)
             entry->access = change->access;

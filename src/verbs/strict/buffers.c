@@ -1,5 +1,6 @@
 /* Noticing that the program has touched a buffer: by checksum, by tripwire, or by a memory checker.
  */
+#include "memory/indirect.h"
 #include "memory/kinds.h"
 #include "verbs/strict/inside.h"
 
@@ -23,12 +24,33 @@ static const struct hca_key *key_of(const struct hca_sge *sge, uint32_t pd)
                        : NULL;
 }
 
+struct range buffers_piece(const struct hca_key *key, uint64_t address, uint64_t length)
+{
+    uintptr_t start = hca_key_position(key, address);
+    uint32_t part = length;
+
+    if (unlikely(memory_is_indirect(key->memory)) &&
+        !(start = (uintptr_t)indirect_locate(NULL, key, start, &part, false)))
+        return (struct range){0};
+    return (struct range){start, start + part};
+}
+
 struct range buffers_locate(const struct hca_sge *sge, uint32_t pd)
 {
     const struct hca_key *key = key_of(sge, pd);
-    uintptr_t start = key ? hca_key_position(key, sge->address) : 0;
 
-    return (struct range){start, key ? start + sge->length : 0};
+    return key ? buffers_piece(key, sge->address, sge->length) : (struct range){0};
+}
+
+/* Takes the first piece off an SGE. It is empty after the last. */
+static struct range take_piece(const struct hca_key *key, struct hca_sge *rest)
+{
+    struct range range =
+        key && rest->length ? buffers_piece(key, rest->address, rest->length) : (struct range){0};
+
+    rest->address += range.end - range.start;
+    rest->length -= range.end - range.start;
+    return range;
 }
 
 static UNCHECKED uint64_t add_bytes(uint64_t sum, const uint8_t *bytes, size_t length)
@@ -123,11 +145,13 @@ static bool may_have_written(const struct hca_receive *list, uint64_t since)
     if (write_count - since > KEPT_WRITES)
         return true;
     for (unsigned i = 0; i < list->sge_count; i++) {
-        struct range range = buffers_locate(&list->sges[i], list->pd);
+        struct hca_sge rest = list->sges[i];
+        const struct hca_key *key = key_of(&rest, list->pd);
 
-        for (uint64_t write = write_count; write-- > since;)
-            if (ranges_meet(range, writes[write % KEPT_WRITES]))
-                return true;
+        for (struct range range; (range = take_piece(key, &rest)).end;)
+            for (uint64_t write = write_count; write-- > since;)
+                if (ranges_meet(range, writes[write % KEPT_WRITES]))
+                    return true;
     }
     return false;
 }
@@ -144,10 +168,19 @@ void buffers_note_write(struct range range)
     writes[write_count++ % KEPT_WRITES] = range;
 }
 
+void buffers_note_write_through(const struct hca_key *key, uint64_t address, uint64_t length)
+{
+    struct hca_sge rest = {.address = address, .length = length};
+
+    for (struct range range; (range = take_piece(key, &rest)).end;)
+        buffers_note_write(range);
+}
+
 void buffers_note_writes(const struct hca_receive *list)
 {
     for (unsigned i = 0; i < list->sge_count; i++)
-        buffers_note_write(buffers_locate(&list->sges[i], list->pd));
+        buffers_note_write_through(key_of(&list->sges[i], list->pd), list->sges[i].address,
+                                   list->sges[i].length);
 }
 
 void buffers_report_touch(const struct tripwire *wire, const struct tripwire_hit *hit)

@@ -71,15 +71,14 @@ static uint64_t complete_due(struct tracker *tracker, struct list *queue, uint64
     return TIME_NEVER;
 }
 
-static void leave_order(const struct tracker *tracker, const struct wire_packet *packet,
-                        enum departure_kind kind)
+static void leave_order(const struct tracker *tracker, const struct hca_qp *engine,
+                        const struct wire_packet *packet, enum departure_kind kind)
 {
     static struct shown_request order;
-    const struct frames *frames =
-        site_frames(note_at(tracker, tracker->qp->engine.hca.requester.current)->site);
+    const struct frames *frames = site_frames(note_at(tracker, marks_of(tracker).current)->site);
 
     order = (struct shown_request){.until = clock_now() + ORDER_LIFE,
-                                   .qpn = tracker->qp->ibv.qp_num,
+                                   .qpn = engine->shared->qpn,
                                    .psn = packet->psn,
                                    .order = 1 + kind};
     if (frames)
@@ -89,7 +88,7 @@ static void leave_order(const struct tracker *tracker, const struct wire_packet 
 
 int delays_on_departure(struct shard_qp *engine, const struct wire_packet *packet)
 {
-    struct tracker *tracker = tracker_of(&engine->hca);
+    struct tracker *tracker = tracker_of_packets(&engine->hca);
     uint8_t operation = packet->opcode & WIRE_OPERATION_MASK;
 
     if (!tracker)
@@ -102,7 +101,7 @@ int delays_on_departure(struct shard_qp *engine, const struct wire_packet *packe
         return -EAGAIN;
     }
 
-    uint16_t *departures = &note_at(tracker, engine->hca.requester.current)->departures;
+    uint16_t *departures = &note_at(tracker, marks_of(tracker).current)->departures;
 
     for (enum departure_kind kind = DEPART_TORN_WRITE; kind <= DEPART_RETRANSMISSION; kind++) {
         if (!(*departures >> kind & 1))
@@ -110,7 +109,7 @@ int delays_on_departure(struct shard_qp *engine, const struct wire_packet *packe
         *departures &= ~(1U << kind);
         if (kind == DEPART_RETRANSMISSION)
             return -ECANCELED;
-        leave_order(tracker, packet, kind);
+        leave_order(tracker, &engine->hca, packet, kind);
     }
     return 0;
 }
@@ -134,7 +133,7 @@ static enum departure_kind find_order(const struct hca_qp *engine, const struct 
 /* Places the end of the WRITE whose packets wait, if `last` is its last. */
 static void place_end(struct tracker *tracker, struct late_packet *last)
 {
-    struct hca_qp *engine = &tracker->qp->engine.hca;
+    struct hca_qp *engine = tracker->late_engine;
     const struct wire_packet *first =
         &container_of(tracker->late_packets.next, struct late_packet, node)->packet;
     uint32_t packets = wire_packet_count(first->dma_length, engine->shared->attributes.mtu);
@@ -157,7 +156,8 @@ static void place_end(struct tracker *tracker, struct late_packet *last)
         last->early = use;
 }
 
-bool delays_keep_packet(struct tracker *tracker, const struct wire_packet *packet)
+bool delays_keep_packet(struct tracker *tracker, struct hca_qp *engine,
+                        const struct wire_packet *packet)
 {
     unsigned traits = wire_traits[packet->opcode];
 
@@ -165,7 +165,7 @@ bool delays_keep_packet(struct tracker *tracker, const struct wire_packet *packe
         packet->burst_mtu)
         return false;
     if (list_is_empty(&tracker->late_packets)) {
-        enum departure_kind kind = find_order(&tracker->qp->engine.hca, packet);
+        enum departure_kind kind = find_order(engine, packet);
         bool begins_write = (traits & WIRE_IS_WRITE) && (traits & WIRE_IS_FIRST);
 
         if (kind == DEPART_LATE_READ)
@@ -173,7 +173,10 @@ bool delays_keep_packet(struct tracker *tracker, const struct wire_packet *packe
         if (kind != DEPART_TORN_WRITE || !begins_write)
             return false;
         tracker->is_tearing = true;
+        tracker->late_engine = engine;
         enlist(tracker, tracker->packets_resume_at = clock_now() + departures_wait());
+    } else if (engine != tracker->late_engine) {
+        return false; /* from another of a DC target's initiators */
     }
 
     struct late_packet *late = malloc(sizeof(*late) + packet->length);
@@ -188,10 +191,20 @@ bool delays_keep_packet(struct tracker *tracker, const struct wire_packet *packe
     return true;
 }
 
+static void read_back(const struct hca_key *key, const struct hca_key_use *use, uint8_t *bytes)
+{
+    for (size_t done = 0, part = 1; done < use->length && part; done += part) {
+        struct range range = buffers_piece(key, use->address + done, use->length - done);
+
+        part = range.end - range.start;
+        guarded_copy(bytes + done, (const void *)range.start, part);
+    }
+}
+
 /* The end of a torn WRITE lands only once, so what the program has stored there since stays. */
 static void deliver_packets(struct tracker *tracker)
 {
-    struct hca_qp *engine = &tracker->qp->engine.hca;
+    struct hca_qp *engine = tracker->late_engine;
 
     for (struct list *node; (node = list_pop(&tracker->late_packets));) {
         struct late_packet *late = container_of(node, struct late_packet, node);
@@ -201,13 +214,12 @@ static void deliver_packets(struct tracker *tracker)
             early->length ? hca_key_check(engine->keys, early, &ignored) : NULL;
 
         if (key)
-            guarded_copy(late->payload + late->packet.length - early->length,
-                         (const void *)hca_key_position(key, early->address), early->length);
+            read_back(key, early, late->payload + late->packet.length - early->length);
         tracking_observe_packet(engine, &late->packet);
         hca_receive(engine, &late->packet, NULL, NULL);
         free(late);
     }
-    hca_send_acks(engine->hca);
+    hca_send_acks(&tracking.shard->hca);
 }
 
 static uint64_t advance(struct tracker *tracker, uint64_t now)

@@ -100,10 +100,23 @@ void strict_empty_qp(struct qp *qp)
     strict_empty_receives(&qp->receives);
 }
 
+void strict_channel_ends(struct hca_qp *engine)
+{
+    struct tracker *tracker = tracker_of(engine);
+
+    if (!tracker)
+        return;
+    if (tracker->late_engine == engine && !list_is_empty(&tracker->late_packets))
+        delays_end(tracker);
+    tracking.arriving = NULL;
+}
+
 void strict_key_ends(const struct hca_key *key)
 {
     struct range range = {key->base, key->base + key->length};
 
+    if (key->memory == MEMORY_INDIRECT_WATCHED)
+        buffers_note_write((struct range){0, UINTPTR_MAX}); /* later requests get other bytes */
     if (!is_strict() || key->memory != MEMORY_WATCHED)
         return;
     buffers_untrip(range);
@@ -205,23 +218,26 @@ static void observe_change(struct hca_qp *engine, const struct wire_packet *pack
     const struct hca_key *key =
         use.length ? hca_key_check_hinted(engine->keys, &use, &engine->receive_key_slot, &ignored)
                    : NULL;
-    uintptr_t start = key ? hca_key_position(key, use.address) : 0;
-    struct range range = {start, start + use.length};
+    struct range range = key ? buffers_piece(key, use.address, use.length) : (struct range){0};
 
     /* An XRC request's keys are of its SRQ's PD, which is not known here. */
-    buffers_note_write(engine->type == HCA_XRC_RECEIVE ? (struct range){0, UINTPTR_MAX} : range);
+    if (engine->type == HCA_XRC_RECEIVE)
+        buffers_note_write((struct range){0, UINTPTR_MAX});
+    else
+        buffers_note_write_through(key, use.address, use.length);
     if (!key || packet->psn != sequence_psn(sequence_load(engine->shared)))
         return;
     if (!is_atomic)
         overlaps_check_arrival(engine, range, NULL);
-    else if (key->memory == MEMORY_WATCHED && start % sizeof(uint64_t) == 0)
-        atomics_check(engine, packet, start);
+    else if ((key->memory == MEMORY_WATCHED || key->memory == MEMORY_INDIRECT_WATCHED) &&
+             range.end - range.start == sizeof(uint64_t) && range.start % sizeof(uint64_t) == 0)
+        atomics_check(engine, packet, range.start);
 }
 
 void tracking_observe_packet(struct hca_qp *engine, const struct wire_packet *packet)
 {
     unsigned traits = wire_traits[packet->opcode];
-    struct tracker *tracker = tracker_of(engine);
+    struct tracker *tracker = tracker_of_packets(engine);
 
     if (!is_strict())
         return;
@@ -239,9 +255,9 @@ void tracking_observe_packet(struct hca_qp *engine, const struct wire_packet *pa
 
 static bool arriving(struct shard_qp *qp, const struct wire_packet *packet)
 {
-    struct tracker *tracker = tracker_of(&qp->hca);
+    struct tracker *tracker = tracker_of_packets(&qp->hca);
 
-    if (unlikely(departures_wait()) && tracker && delays_keep_packet(tracker, packet))
+    if (unlikely(departures_wait()) && tracker && delays_keep_packet(tracker, &qp->hca, packet))
         return false;
     tracking_observe_packet(&qp->hca, packet);
     return true;

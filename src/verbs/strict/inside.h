@@ -29,7 +29,7 @@
 #include "debug/sites.h"
 #include "debug/tripwires.h"
 #include "fabric/board.h"
-#include "verbs/qp.h"
+#include "verbs/mlx5/dc/dc.h"
 
 #define SIDES(...) ((struct sides){{__VA_ARGS__}})
 
@@ -82,6 +82,7 @@ struct tracker {
     /* See delays.c. */
     struct list late_completions[2], late_packets, late_node;
     uint64_t reads_resume_at, packets_resume_at;
+    struct hca_qp *late_engine; /* that the late packets are for */
     bool is_tearing;
 
     struct send_note notes[];
@@ -118,12 +119,34 @@ static inline struct receive_note *receive_note_of(const struct receive_queue *q
     return (struct receive_note *)((char *)slot + queue->stride) - 1;
 }
 
-/* NULL for an XRC receive QP, and for QP1. */
+/* NULL for an XRC receive QP, and for QP1. The channels of a DC QP have that QP's. */
 static inline struct tracker *tracker_of(const struct hca_qp *engine)
 {
-    return engine->type == HCA_XRC_RECEIVE || engine->face != engine->hca->face
-               ? NULL
-               : container_of(engine, struct qp, engine.hca)->tracker;
+    if (likely(engine->face == engine->hca->face))
+        return engine->type == HCA_XRC_RECEIVE
+                   ? NULL
+                   : container_of(engine, struct qp, engine.hca)->tracker;
+
+    const struct qp *qp = dc_owner_of(engine);
+
+    return qp ? qp->tracker : NULL;
+}
+
+/* The same, but NULL too for the engine of a DC QP itself, whose packets belong to no request. */
+static inline struct tracker *tracker_of_packets(const struct hca_qp *engine)
+{
+    struct tracker *tracker = tracker_of(engine);
+
+    return tracker && tracker->qp->dc && engine == &tracker->qp->engine.hca ? NULL : tracker;
+}
+
+static inline struct request_marks marks_of(const struct tracker *tracker)
+{
+    const struct hca_requester *requester = &tracker->qp->engine.hca.requester;
+
+    return unlikely(tracker->qp->dc)
+               ? dc_marks(tracker->qp->dc)
+               : (struct request_marks){requester->oldest, requester->current, requester->fresh};
 }
 
 static inline bool is_before(uint32_t index, uint32_t other)
@@ -202,7 +225,10 @@ void receives_polled(struct receive_queue *queue, struct receive_slot *slot);
 
 /* buffers.c */
 
-/* Where an SGE's bytes are in the program; empty if its key does not allow that. */
+/* Where the bytes that a key permits are in the program; for an indirect key, their first piece. */
+struct range buffers_piece(const struct hca_key *key, uint64_t address, uint64_t length);
+
+/* The same for an SGE; empty if its key does not allow that. */
 struct range buffers_locate(const struct hca_sge *sge, uint32_t pd);
 
 /* Of the first `limit` bytes. Breaking is a change that the adapter did not make itself. */
@@ -211,6 +237,7 @@ bool buffers_seal_is_broken(const struct hca_receive *list, uint64_t limit, stru
 uint64_t buffers_hash(const void *bytes, size_t length);
 
 void buffers_note_write(struct range range);
+void buffers_note_write_through(const struct hca_key *key, uint64_t address, uint64_t length);
 void buffers_note_writes(const struct hca_receive *list);
 
 /* Forbids a list's bytes to the program, and allows them again. `owner` names the request. */
@@ -291,7 +318,8 @@ void departures_overtaken(const struct occasion *late, const struct occasion *ea
 /* delays.c. The first two return whether they have kept what they were given. */
 bool delays_keep_completion(struct tracker *tracker, const struct hca_completion *completion,
                             bool is_late);
-bool delays_keep_packet(struct tracker *tracker, const struct wire_packet *packet);
+bool delays_keep_packet(struct tracker *tracker, struct hca_qp *engine,
+                        const struct wire_packet *packet);
 
 /* As adapter_face.departing. */
 int delays_on_departure(struct shard_qp *engine, const struct wire_packet *packet);

@@ -1,6 +1,7 @@
 /* Requests that touch the same bytes, with no fence and no completion between them. */
 #include "adapter/route.h"
 #include "base/clock.h"
+#include "memory/kinds.h"
 #include "verbs/strict/inside.h"
 
 /* How long a request waits on the board: the first from a call site, and some later ones. */
@@ -27,29 +28,44 @@ static bool is_atomic(unsigned operation)
     return operation > HCA_READ;
 }
 
-/* Names the memory that a QP's peer has, the same in every process. */
-static uint64_t host_of(const struct tracker *tracker, const struct hca_send *send)
+/* Those of a QP's one peer, if that is a process. */
+static struct tables *tables_of_peer(const struct qp *qp)
 {
-    const struct link_peer *peer = tracker->qp->engine.flow.peer;
+    const struct link_peer *peer = qp->dc ? NULL : qp->engine.flow.peer;
 
-    if (peer && peer->tables && !peer->tables->is_card)
-        return peer->tables->cookie;
-    return route_target(&tracker->qp->engine.hca.shared->attributes.path) |
-           (uint64_t)send->remote.key << 16;
+    return peer && peer->tables && !peer->tables->is_card ? peer->tables : NULL;
+}
+
+/* Names the memory that a request goes to, the same in every process. */
+static uint64_t host_of(const struct tracker *tracker, uint32_t index)
+{
+    const struct qp *qp = tracker->qp;
+    const struct tables *tables = tables_of_peer(qp);
+
+    if (tables)
+        return tables->cookie;
+    return route_target(qp->dc ? &dc_address_at(qp->dc, index)->path
+                               : &qp->engine.hca.shared->attributes.path) |
+           (uint64_t)slot_at(tracker, index)->send.remote.key << 16;
+}
+
+/* Only its owner knows an indirect key's pieces, so it gets positions that no other key has. */
+static uint64_t base_of(const struct hca_key *key)
+{
+    return memory_is_indirect(key->memory) ? 1ULL << 63 | (uint64_t)key->handle << 40 : key->base;
 }
 
 /* Two keys may name the same bytes, and one address may name different bytes under two keys. */
 static struct range remote_range(struct tracker *tracker, const struct hca_send *send)
 {
-    const struct link_peer *peer = tracker->qp->engine.flow.peer;
+    struct tables *tables = tables_of_peer(tracker->qp);
 
-    if (send->remote.key != tracker->peer_key && peer && peer->tables && !peer->tables->is_card) {
-        struct hca_key_table keys = {peer->tables->keys, TABLES_MAX_KEYS, peer->tables->cipher,
-                                     NULL};
+    if (send->remote.key != tracker->peer_key && tables) {
+        struct hca_key_table keys = {tables->keys, TABLES_MAX_KEYS, tables->cipher, NULL};
         const struct hca_key *key = &keys.entries[hca_key_slot(&keys, send->remote.key)];
 
         tracker->peer_key = send->remote.key;
-        tracker->peer_shift = key->base - key->iova;
+        tracker->peer_shift = base_of(key) - key->iova;
     }
 
     uint64_t start = send->remote.address + (tracker->peer_key ? tracker->peer_shift : 0);
@@ -84,7 +100,7 @@ static void describe(const struct tracker *tracker, uint32_t index, struct shown
     const struct send_note *note = note_at(tracker, index);
     const struct hca_send *send = &slot_at(tracker, index)->send;
 
-    shown->host = host_of(tracker, send);
+    shown->host = host_of(tracker, index);
     shown->start = note->remote.start;
     shown->end = note->remote.end;
     shown->contents = send->operation == HCA_WRITE ? contents_of(tracker, index) : 0;
@@ -196,7 +212,8 @@ static void check_own_target(const struct tracker *tracker, uint32_t index)
         return;
     for (uint32_t first = first_unfenced(tracker, index), fetch = index; fetch-- != first;) {
         if (slot_at(tracker, fetch)->send.operation != HCA_READ ||
-            !ranges_meet(note->remote, note_at(tracker, fetch)->remote))
+            !ranges_meet(note->remote, note_at(tracker, fetch)->remote) ||
+            (tracker->qp->dc && host_of(tracker, fetch) != host_of(tracker, index)))
             continue;
         report_fence(tracker, fetch, note->site,
                      hca_operation_name(slot_at(tracker, index)->send.operation),
@@ -249,12 +266,12 @@ static void check_other_targets(const struct tracker *tracker, uint32_t index,
 }
 
 /* Whether a process other than this one and the target may be sending to it. */
-static bool may_have_rival(const struct tracker *tracker, const struct hca_send *send)
+static bool may_have_rival(const struct tracker *tracker, uint32_t index)
 {
     const struct adapter *adapter = tracking.shard->adapter;
     int other = fabric_next_member(&adapter->fabric, -1, NULL);
 
-    return other >= 0 && (host_of(tracker, send) == adapter->tables->cookie ||
+    return other >= 0 && (host_of(tracker, index) == adapter->tables->cookie ||
                           fabric_next_member(&adapter->fabric, other, NULL) >= 0);
 }
 
@@ -277,7 +294,7 @@ static void check_board(const struct tracker *tracker, uint32_t index)
     describe(tracker, index, &ours);
     if (is_shown) {
         ours.owner = cookie;
-        ours.until = !may_have_rival(tracker, &slot_at(tracker, index)->send)
+        ours.until = !may_have_rival(tracker, index)
                          ? 0
                          : now + (calls <= 2 ? FIRST_SHOWING : LATER_SHOWING);
         ours.frames = *site_frames(note->site);
@@ -334,7 +351,7 @@ void overlaps_check_arrival(const struct hca_qp *engine, struct range written, s
     for (struct list *node = tracking.owning.previous;
          node != &tracking.owning && looked++ < MOST_QPS; node = node->previous) {
         const struct tracker *tracker = container_of(node, struct tracker, owning_node);
-        uint32_t unsent = tracker->qp->engine.hca.requester.fresh;
+        uint32_t unsent = marks_of(tracker).fresh;
         uint32_t index = is_before(unsent, tracker->noted)
                              ? find_user(tracker, unsent, tracker->noted, written, false)
                              : tracker->noted;

@@ -95,24 +95,24 @@ void sends_hear_news(void)
 {
     list_for_each (node, &tracking.owning) {
         struct tracker *tracker = container_of(node, struct tracker, owning_node);
-        const struct hca_requester *requester = &tracker->qp->engine.hca.requester;
+        struct request_marks marks = marks_of(tracker);
 
-        check_sources(tracker, requester->current);
-        if (is_before(tracker->heard, requester->current))
-            tracker->heard = requester->current;
-        give_back(tracker, requester->oldest);
+        check_sources(tracker, marks.current);
+        if (is_before(tracker->heard, marks.current))
+            tracker->heard = marks.current;
+        give_back(tracker, marks.oldest);
     }
 }
 
 /* The first packet of an answer is about to fill the oldest unanswered request's buffers. */
 void sends_take_answer(struct tracker *tracker, const struct wire_packet *packet)
 {
-    const struct hca_requester *requester = &tracker->qp->engine.hca.requester;
+    struct request_marks marks = marks_of(tracker);
     uint8_t operation = packet->opcode & WIRE_OPERATION_MASK;
 
     if (operation == WIRE_ACK)
         return;
-    for (uint32_t index = requester->oldest; is_before(index, requester->fresh); index++) {
+    for (uint32_t index = marks.oldest; is_before(index, marks.fresh); index++) {
         const struct hca_send *send = &slot_at(tracker, index)->send;
         struct hca_receive list = list_of_send(tracker, send);
 
@@ -179,7 +179,10 @@ uint64_t sends_release(uint64_t now)
         if (tracker->visible == first)
             continue;
         hca_send_acks(&tracking.shard->hca);
-        hca_qp_doorbell(&tracker->qp->engine.hca);
+        if (unlikely(tracker->qp->dc))
+            dc_wake(tracker->qp->dc);
+        else
+            hca_qp_doorbell(&tracker->qp->engine.hca);
     }
     tracking_wake_by(due);
     return due;
@@ -196,8 +199,11 @@ uint64_t sends_advance(uint64_t now)
 static unsigned possible_departures(const struct tracker *tracker, const struct hca_send *send)
 {
     const struct hca_qp *engine = &tracker->qp->engine.hca;
-    const struct hca_qp_attributes *attributes = &engine->shared->attributes;
-    bool reaches_tracker = engine->type != HCA_XRC_SEND && tracker->qp->engine.flow.ring;
+    const struct dc *dc = tracker->qp->dc;
+    unsigned retries = dc ? dc->attr.retry_cnt : engine->shared->attributes.retry_count;
+    unsigned timeout = dc ? dc->attr.timeout : engine->shared->attributes.timeout;
+    bool reaches_tracker = dc ? !tracking.shard->network
+                              : engine->type != HCA_XRC_SEND && tracker->qp->engine.flow.ring;
 
     enum { LONGEST_TIMEOUT = 18 };
 
@@ -208,8 +214,8 @@ static unsigned possible_departures(const struct tracker *tracker, const struct 
            (reaches_tracker && send->operation == HCA_WRITE && send->length > sizeof(uint64_t))
                << DEPART_TORN_WRITE |
            (reaches_tracker && send->operation == HCA_READ && send->length) << DEPART_LATE_READ |
-           (hca_qp_is_reliable(engine) && attributes->retry_count > 1 && attributes->timeout &&
-            attributes->timeout <= LONGEST_TIMEOUT)
+           ((dc || hca_qp_is_reliable(engine)) && retries > 1 && timeout &&
+            timeout <= LONGEST_TIMEOUT)
                << DEPART_RETRANSMISSION;
 }
 
@@ -306,7 +312,7 @@ const struct frames *sends_site_at_peer(const struct hca_qp *engine, struct fram
         return board_frames_of(tracking.board, qpn, copy);
 
     /* Its answers lag behind, so the one that arrives is the oldest of its kind, or like that. */
-    for (uint32_t index = peer->hca.requester.oldest; index != tracker->noted; index++)
+    for (uint32_t index = marks_of(tracker).oldest; index != tracker->noted; index++)
         if (note_at(tracker, index)->remote.end)
             return site_frames(note_at(tracker, index)->site);
     return NULL;

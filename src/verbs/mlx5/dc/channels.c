@@ -58,10 +58,20 @@ void channel_end_connect(struct channel_end *end)
 
 void channel_end_destroy(struct channel_end *end)
 {
+    strict_channel_ends(&end->engine.hca);
     shard_qp_destroy(end->dc->qp->shard, &end->engine);
     list_remove(&end->node);
     end->dc->channel_count--;
     free(end);
+}
+
+struct qp *dc_owner_of(const struct hca_qp *engine)
+{
+    if (engine->face == &notices_face)
+        return container_of(engine, struct qp, engine.hca);
+    if (engine->face == &initiator_face || engine->face == &target_face)
+        return container_of(engine, struct channel_end, engine.hca)->dc->qp;
+    return NULL;
 }
 
 void dc_complete(struct dc *dc, const struct hca_completion *completion)

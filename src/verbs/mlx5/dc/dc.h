@@ -42,6 +42,11 @@ struct channel_end {
     struct hca_send send;
 };
 
+/* How far a send queue has got: see struct hca_requester. */
+struct request_marks {
+    uint32_t oldest, current, fresh;
+};
+
 enum { MAX_NOTICES = 32 };
 
 struct dc {
@@ -122,12 +127,18 @@ struct channel_end *channel_end_create(struct dc *dc, const struct hca_face *fac
 void channel_end_connect(struct channel_end *end);
 void channel_end_destroy(struct channel_end *end);
 
+/* The QP that the program holds, if this is its engine or one of its channels; or NULL. */
+struct qp *dc_owner_of(const struct hca_qp *engine);
+
 /* Completes a request or a receive as the program's QP. */
 void dc_complete(struct dc *dc, const struct hca_completion *completion);
 
 /* initiator.c and target.c. Closing drops all channels, with no completions. */
+extern const struct hca_face initiator_face, target_face;
+
 uint64_t initiator_run(struct dc *dc, uint64_t now);
 void initiator_hear(struct dc *dc, const struct notice *notice);
 void initiator_close(struct dc *dc);
+struct request_marks dc_marks(const struct dc *dc);
 void target_hear(struct dc *dc, const struct notice *notice);
 void target_close(struct dc *dc);

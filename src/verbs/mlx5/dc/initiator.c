@@ -1,6 +1,8 @@
 /* An initiator: giving each request to the channel of its target, and completing it. */
 #include "verbs/mlx5/dc/dc.h"
 
+#include "adapter/faults.h"
+
 #define FIRST_ASKING_GAP (2 * MILLISECOND)
 #define LAST_ASKING_GAP  (100 * MILLISECOND)
 
@@ -50,7 +52,7 @@ static const struct hca_send *send_at(struct hca_qp *engine, uint32_t index)
         return NULL;
     end->send = slot_at(end->dc, index + end->offset)->send;
     end->send.flags |= HCA_SIGNALED;
-    return &end->send;
+    return faults_on_request(engine, index, &end->send, end->dc->qp->ibv.qp_num);
 }
 
 static const struct hca_receive *claim_receive(struct hca_qp *engine, uint32_t srq_number)
@@ -84,7 +86,7 @@ static void raise_event(struct hca_qp *engine, enum hca_event event)
     (void)engine, (void)event;
 }
 
-static const struct hca_face face = {
+const struct hca_face initiator_face = {
     .send_at = send_at, .claim_receive = claim_receive, .complete = complete, .event = raise_event};
 
 static void close_channel(struct channel_end *end)
@@ -124,7 +126,7 @@ static struct channel_end *open_channel(struct dc *dc, const struct dc_address *
     if (dc->channel_count == MAX_CHANNELS)
         close_channel(container_of(dc->channels.next, struct channel_end, node));
 
-    struct channel_end *end = channel_end_create(dc, &face);
+    struct channel_end *end = channel_end_create(dc, &initiator_face);
     uint64_t patience = (TIMEOUT_UNIT << dc->attr.timeout) * (dc->attr.retry_cnt + 1);
 
     if (!end)
@@ -191,24 +193,40 @@ static bool prepare_next(struct dc *dc)
     return false;
 }
 
+/* --strict and --replay hold some back. */
+static bool is_due(const struct dc *dc, uint32_t index)
+{
+    return dc->qp->shard->adapter->config.face->hca.send_at(&dc->qp->engine.hca, index);
+}
+
 /* Returns whether it got anywhere. A post may complete requests at once. */
 static bool give_requests(struct dc *dc)
 {
-    uint32_t first = dc->next, end = dc->qp->sends.posted;
+    uint32_t first = dc->next;
 
-    if (first == end || dc->has_failed)
+    if (dc->has_failed || !is_due(dc, first))
         return false;
     if (dc->oldest == first && !prepare_next(dc))
         return true;
     if (is_opening(dc->current))
         return false;
-    while (dc->next != end && leads_to(dc->current, dc_address_at(dc, dc->next)))
+    while (is_due(dc, dc->next) && leads_to(dc->current, dc_address_at(dc, dc->next)))
         dc->next++;
     if (dc->next == first)
         return false;
     dc->current->given += dc->next - first;
     shard_post(dc->qp->shard, &dc->current->engine);
     return true;
+}
+
+struct request_marks dc_marks(const struct dc *dc)
+{
+    const struct channel_end *end = dc->current;
+
+    if (dc->oldest == dc->next || !end)
+        return (struct request_marks){dc->oldest, dc->oldest, dc->oldest};
+    return (struct request_marks){dc->oldest, end->engine.hca.requester.current + end->offset,
+                                  end->engine.hca.requester.fresh + end->offset};
 }
 
 static void keep_asking(struct dc *dc, uint64_t now)

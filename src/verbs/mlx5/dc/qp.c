@@ -154,8 +154,6 @@ static int check_request(const struct ibv_qp_init_attr_ex *init,
         return refuse(EINVAL, "a DC QP is of IBV_QPT_DRIVER, and is a DCI or a DCT");
     if (is_target && !init->srq)
         return refuse(EINVAL, "a DCT needs an SRQ");
-    if (is_tracking())
-        return refuse(EOPNOTSUPP, "--strict and --replay cannot follow DC QPs");
     if ((init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
         (init->send_ops_flags & ~(uint64_t)(is_target ? 0 : OPERATIONS)))
         return refuse(EOPNOTSUPP, "this DC QP lacks an operation in send_ops_flags");

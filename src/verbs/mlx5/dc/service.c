@@ -29,8 +29,17 @@ static uint64_t advance(struct shard_service *service, uint64_t now)
     return dc_run(container_of(service, struct dc, service), now);
 }
 
+static void exiting(struct shard_service *service)
+{
+    advance(service, clock_now());
+}
+
 static void posted(struct shard_qp *engine)
 {
+    const struct adapter_face *face = shard_of_qp(engine)->adapter->config.face;
+
+    if (face->posted)
+        face->posted(engine);
     if (engine->hca.face != &notices_face)
         return;
 
@@ -42,7 +51,7 @@ static void posted(struct shard_qp *engine)
 
 void dc_start_service(struct dc *dc)
 {
-    dc->service = (struct shard_service){.advance = advance};
+    dc->service = (struct shard_service){.advance = advance, .exiting = exiting};
     shard_add_service(dc->qp->shard, &dc->service);
     if (!dc->is_target)
         dc->qp->shard->posted = posted;

@@ -67,7 +67,7 @@ static void raise_event(struct hca_qp *engine, enum hca_event event)
     (void)engine, (void)event;
 }
 
-static const struct hca_face face = {.send_at = send_at,
+const struct hca_face target_face = {.send_at = send_at,
                                      .claim_receive = claim_receive,
                                      .receive_at = receive_at,
                                      .complete = complete,
@@ -75,6 +75,7 @@ static const struct hca_face face = {.send_at = send_at,
 
 static void close_channel(struct channel_end *end)
 {
+    strict_channel_ends(&end->engine.hca); /* late packets may yet use the receive */
     if (end->engine.hca.responder.has_receive)
         post_again(end->dc, end->engine.hca.responder.receive_index);
     channel_end_destroy(end);
@@ -119,7 +120,7 @@ void target_hear(struct dc *dc, const struct notice *notice)
         close_channel(end);
     if (notice->kind != NOTICE_OPEN)
         return;
-    if (!end && (end = channel_end_create(dc, &face))) {
+    if (!end && (end = channel_end_create(dc, &target_face))) {
         end->opening = *notice;
         end->opening.target_qpn = end->engine.hca.shared->qpn;
         end->opening.peer.path.hop_limit = dc->attr.ah_attr.grh.hop_limit;
