@@ -42,6 +42,7 @@ static int create_tables(struct adapter *adapter)
     adapter->tables->cookie = secrets.cookie;
     adapter->tables->cipher = secrets.cipher;
     adapter->tables->is_card = adapter->config.is_card;
+    adapter->tables->is_mlx5 = adapter->config.settings->mlx5;
     if (adapter->pid_namespace)
         placing_describe(adapter->tables->placing);
     if (!adapter->config.settings->zero_copy || !adapter->pid_namespace)

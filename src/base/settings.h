@@ -28,6 +28,10 @@ enum annotation { ANNOTATE_NONE, ANNOTATE_GITHUB, ANNOTATE_COMPILER };
 
 enum profile_choice { PROFILE_NONE, PROFILE_CONNECTX_3, PROFILE_CONNECTX_5, PROFILE_E810 };
 
+/* A device is called one of these, and its index. */
+#define DEVICE_PREFIX      "softhca"
+#define MLX5_DEVICE_PREFIX "mlx5_"
+
 struct settings {
     char fabric[PATH_MAX];
     char node[NODE_NAME_SIZE]; /* in lower case; empty for the network namespace's own */

@@ -31,7 +31,8 @@ static json_t *describe_device(const struct port_counters *counters)
 }
 
 /* The devices that are set here, and any other that has counted something. */
-static json_t *describe_devices(const struct port_counters totals[COUNTER_SLOTS], unsigned count)
+static json_t *describe_devices(const struct port_counters totals[COUNTER_SLOTS], unsigned count,
+                                bool is_mlx5)
 {
     static const struct port_counters unused;
     json_t *devices = json_object();
@@ -42,7 +43,8 @@ static json_t *describe_devices(const struct port_counters totals[COUNTER_SLOTS]
 
         char name[16];
 
-        json_object_set_new(devices, fabric_device_name(i, name), describe_device(&totals[i]));
+        json_object_set_new(devices, fabric_device_name(i, is_mlx5, name),
+                            describe_device(&totals[i]));
     }
     return devices;
 }
@@ -60,14 +62,18 @@ static void print_text(const char *node, json_t *devices)
 }
 
 /* The sums over the nodes from `first` up to `end`. */
-static json_t *describe_sums(const char *path, unsigned first, unsigned end, unsigned device_count)
+static json_t *describe_sums(const char *path, const struct node_table *table, unsigned first,
+                             unsigned end, const struct settings *settings)
 {
     struct port_counters totals[COUNTER_SLOTS] = {0};
+    bool is_mlx5 = settings->mlx5;
 
-    for (unsigned node = first; node < end; node++)
+    for (unsigned node = first; node < end; node++) {
+        is_mlx5 |= table->nodes[node].has_had_mlx5;
         if (fabric_add_counters(path, node, totals))
             exit(EXIT_FAILURE); /* it has said why */
-    return describe_devices(totals, device_count);
+    }
+    return describe_devices(totals, settings->devices, is_mlx5);
 }
 
 static void print_counters(const char *path, const struct settings *settings, bool json)
@@ -75,7 +81,7 @@ static void print_counters(const char *path, const struct settings *settings, bo
     const struct node_table *table = view_nodes(path);
     unsigned first = *settings->node ? require_node(table, settings->node) : 0;
     unsigned end = *settings->node ? first + 1 : nodes_count(table);
-    json_t *all = describe_sums(path, first, end, settings->devices), *nodes = json_object(),
+    json_t *all = describe_sums(path, table, first, end, settings), *nodes = json_object(),
            *devices;
     char copy[NODE_NAME_SIZE];
     const char *name;
@@ -83,7 +89,7 @@ static void print_counters(const char *path, const struct settings *settings, bo
     for (unsigned node = 0; !*settings->node && nodes_are_worth_showing(table) && node < end;
          node++)
         json_object_set_new(nodes, nodes_name(table, node, copy),
-                            describe_sums(path, node, node + 1, settings->devices));
+                            describe_sums(path, table, node, node + 1, settings));
     if (json) {
         if (json_object_size(nodes))
             json_object_set(all, "nodes", nodes);

@@ -58,7 +58,8 @@ static json_t *device_name(const struct tables *tables, unsigned port)
 {
     char name[16];
 
-    return json_string(fabric_device_name(tables->is_card ? CARD_COUNTERS : port, name));
+    return json_string(
+        fabric_device_name(tables->is_card ? CARD_COUNTERS : port, tables->is_mlx5, name));
 }
 
 static void add_gauges(json_t *object, const struct hca_qp_gauges *gauges)

@@ -63,8 +63,8 @@ static json_t *describe_ports(const struct subnet *subnet, const struct node *no
         if (link->node_key == node->key)
             json_array_append_new(
                 ports,
-                json_pack("{ss so si ss si}", "device", fabric_device_name(link->slot, name),
-                          "guid",
+                json_pack("{ss so si ss si}", "device",
+                          fabric_device_name(link->slot, node->has_had_mlx5, name), "guid",
                           json_sprintf("0x%016llx", (unsigned long long)link->adapter.guids[0]),
                           "lid", link->adapter.lid, "state",
                           states[link->adapter.state % ARRAY_SIZE(states)], "switch_port", number));

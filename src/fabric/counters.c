@@ -91,10 +91,10 @@ int fabric_read_counters(const struct settings *settings,
     return node < 0 ? 0 : fabric_add_counters(path, node, totals);
 }
 
-const char *fabric_device_name(unsigned slot, char name[16])
+const char *fabric_device_name(unsigned slot, bool is_mlx5, char name[16])
 {
     if (slot == CARD_COUNTERS)
         return "card";
-    snprintf(name, 16, "softhca%u", slot % 256);
+    snprintf(name, 16, "%s%u", is_mlx5 ? MLX5_DEVICE_PREFIX : DEVICE_PREFIX, slot % 256);
     return name;
 }

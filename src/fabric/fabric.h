@@ -104,4 +104,4 @@ void fabric_read_member_counters(const char *path, unsigned node, int member,
                                  struct port_counters counters[COUNTER_SLOTS]);
 
 /* The name of the device whose counters are in a slot: softhca0 and so on, or card. */
-const char *fabric_device_name(unsigned slot, char name[16]);
+const char *fabric_device_name(unsigned slot, bool is_mlx5, char name[16]);

@@ -17,7 +17,7 @@
 #include <pthread.h>
 #include <sys/uio.h>
 
-#define FABRIC_LAYOUT 7
+#define FABRIC_LAYOUT 8
 
 #define FABRIC_MAX_MEMBERS 4096
 #define MAX_SHARDS         32 /* of one process; each is a member */
@@ -58,7 +58,7 @@ struct roster_entry {
 };
 
 /* The nodes file. It ends with the last node that has been used. */
-#define FABRIC_NODES_FILE "nodes-7"
+#define FABRIC_NODES_FILE "nodes-8"
 #define FABRIC_MAX_NODES  SUBNET_PORTS
 #define NODE_GIDS         8
 #define NODE_ADDRESSES    16
@@ -71,6 +71,7 @@ struct node {
     uint64_t namespace; /* the network namespace that it was last entered from */
     uint64_t entry;     /* the table's count of entries at that time */
     bool is_named;      /* by --node */
+    bool has_had_mlx5;  /* a process with that option, so its devices are called so */
     char name[NODE_NAME_SIZE];
     struct wire_gid gids[NODE_GIDS];           /* the addresses of its first device */
     struct wire_gid addresses[NODE_ADDRESSES]; /* those of its namespace, less loopback */
@@ -92,13 +93,13 @@ struct node_table {
 };
 
 /* An InfiniBand fabric has a struct subnet in this file. */
-#define FABRIC_SUBNET_FILE "subnet-7"
+#define FABRIC_SUBNET_FILE "subnet-8"
 
 /* An empty file. A manager's issm descriptor has a lock on the byte of its port of the switch. */
 #define FABRIC_MANAGERS_FILE "managers"
 
 /* Each node has a file of counters, with a record for each member, RECORD_SIZE apart. */
-#define FABRIC_RECORDS_FILE "records-7.%u"
+#define FABRIC_RECORDS_FILE "records-8.%u"
 #define RECORD_SIZE         65536
 
 /* A member has counters for each device of a process, and after those for a card. */
@@ -236,7 +237,7 @@ struct tables {
     struct hca_key_cipher cipher;
     atomic_uint revocations;
     atomic_uint moves;
-    bool is_card;
+    bool is_card, is_mlx5;
     struct placing_code placing[PLACING_VARIANTS];
 
     /* How much of each array has ever been used. */

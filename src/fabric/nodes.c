@@ -344,6 +344,8 @@ int residence_open(struct residence *residence, const struct settings *settings,
     if (!error) {
         residence_lock(residence);
         error = enter(residence, settings);
+        if (!error)
+            residence->table->nodes[residence->node].has_had_mlx5 |= settings->mlx5;
         residence_unlock(residence);
     }
     if (error) {

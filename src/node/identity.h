@@ -19,12 +19,10 @@ struct identity {
 /* With --mlx5 it is a ConnectX-5's, since middleware picks its transports by the ids. */
 static inline const struct identity *identity(void)
 {
-    static const struct identity own = {"softhca", IDENTITY_VENDOR,
-                                        1,         0xffff /* no vendor's */,
-                                        1,         NULL,
-                                        "softhca", "softhca"},
-                                 mlx5 = {"mlx5_", 0x02c9,       0,        0x15b3,
-                                         4119,    "16.35.2000", "MT4119", "softhca"};
+    static const struct identity
+        own = {DEVICE_PREFIX, IDENTITY_VENDOR, 1,        0xffff /* no vendor's */, 1,
+               NULL,          "softhca",       "softhca"},
+        mlx5 = {MLX5_DEVICE_PREFIX, 0x02c9, 0, 0x15b3, 4119, "16.35.2000", "MT4119", "softhca"};
 
     return process_settings()->mlx5 ? &mlx5 : &own;
 }

@@ -27,7 +27,7 @@ static int check_request(const struct ibv_cq_init_attr_ex *init)
 
 static int allocate_ring(struct buffer *buffer, struct ibv_pd *parent_domain, uint32_t entries)
 {
-    return buffer_allocate(buffer, parent_domain, BUFFER_COMPLETIONS,
+    return buffer_allocate(buffer, parent_domain, BUFFER_OF_CQ, BUFFER_COMPLETIONS,
                            entries * sizeof(struct cq_entry));
 }
 

@@ -1,6 +1,7 @@
 /* --mlx5: what the rest of the face calls in mlx5/. mlx5/inside.h has the design. */
 #pragma once
 
+#include "verbs/buffer.h"
 #include "verbs/context.h"
 
 struct cq;
@@ -19,6 +20,13 @@ const struct adapter_face *mlx5_face(const struct adapter_face *plain);
 void mlx5_install_ops(struct verbs_context *verbs);
 void mlx5_install_cq_ops(struct ibv_cq_ex *ex);
 void mlx5_install_batch_ops(struct ibv_qp_ex *ex);
+
+/*
+ * ring.c: follows libmlx5's MLX_*_ALLOC_TYPE. Returns false if ordinary memory will do. Otherwise
+ * the buffer has huge pages, or no bytes if what is demanded cannot be had.
+ */
+bool mlx5_allocate_as_asked(struct buffer *buffer, enum buffer_owner owner, size_t size);
+void mlx5_unmap(const struct buffer *buffer);
 
 /* sends.c: how many slots a send queue needs, so that each block of its ring can have one. */
 uint32_t mlx5_send_slots(const struct ibv_qp_init_attr_ex *init);

@@ -75,7 +75,7 @@ static int allocate_queues(struct qp *qp, const struct ibv_qp_init_attr_ex *init
 
     if (error || !init->recv_cq || init->srq)
         return error;
-    return receive_queue_init(&qp->receives, init->pd, init->cap.max_recv_wr,
+    return receive_queue_init(&qp->receives, init->pd, BUFFER_OF_QP, init->cap.max_recv_wr,
                               init->cap.max_recv_sge);
 }
 

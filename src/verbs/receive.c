@@ -1,8 +1,8 @@
 /* Receive queues, and ibv_post_recv. */
 #include "verbs/qp.h"
 
-int receive_queue_init(struct receive_queue *queue, struct ibv_pd *pd, uint32_t depth,
-                       uint32_t max_sges)
+int receive_queue_init(struct receive_queue *queue, struct ibv_pd *pd, enum buffer_owner owner,
+                       uint32_t depth, uint32_t max_sges)
 {
     max_sges = MAX(max_sges, 1);
     *queue = (struct receive_queue){
@@ -13,7 +13,7 @@ int receive_queue_init(struct receive_queue *queue, struct ibv_pd *pd, uint32_t 
         .pd = pd_of(pd)->number,
         .is_observed = is_observed(),
     };
-    return buffer_allocate(&queue->buffer, pd, BUFFER_RECEIVES,
+    return buffer_allocate(&queue->buffer, pd, owner, BUFFER_RECEIVES,
                            (size_t)MAX(depth, 1) * queue->stride);
 }
 

@@ -67,8 +67,8 @@ static inline void receive_queue_clear(struct receive_queue *queue)
 }
 
 /* Returns 0 or -ENOMEM. Like buffer_allocate(), it is called without any shard's lock. */
-int receive_queue_init(struct receive_queue *queue, struct ibv_pd *pd, uint32_t depth,
-                       uint32_t max_sges);
+int receive_queue_init(struct receive_queue *queue, struct ibv_pd *pd, enum buffer_owner owner,
+                       uint32_t depth, uint32_t max_sges);
 
 /*
  * Resizes a queue: it takes over the memory of `spare`, a new and empty queue, and leaves that the

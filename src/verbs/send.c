@@ -32,7 +32,8 @@ int send_queue_init(struct send_queue *queue, const struct ibv_qp_init_attr_ex *
         .lacking_operations = lacking_operations(init),
         .max_header = init->max_tso_header,
     };
-    return buffer_allocate(&queue->buffer, init->pd, BUFFER_SENDS, (size_t)slots * queue->stride);
+    return buffer_allocate(&queue->buffer, init->pd, BUFFER_OF_QP, BUFFER_SENDS,
+                           (size_t)slots * queue->stride);
 }
 
 int send_check_state(const struct qp *qp)

@@ -83,7 +83,8 @@ static void leave_domain(struct srq *srq)
 
 static int set_up(struct srq *srq, struct shard *shard, const struct ibv_srq_init_attr_ex *init)
 {
-    int error = receive_queue_init(&srq->receives, init->pd, init->attr.max_wr, init->attr.max_sge);
+    int error = receive_queue_init(&srq->receives, init->pd, BUFFER_OF_SRQ, init->attr.max_wr,
+                                   init->attr.max_sge);
 
     srq->ibv.context = init->pd->context;
     srq->ibv.srq_context = init->srq_context;
@@ -203,9 +204,9 @@ EXPORT int ibv_modify_srq(struct ibv_srq *ibv_srq, struct ibv_srq_attr *attr, in
     else if (mask & ~(IBV_SRQ_MAX_WR | IBV_SRQ_LIMIT))
         error = refuse(EINVAL, "mask %#x of an SRQ has unknown bits", mask);
     else if (resized)
-        error =
-            check_size(attr->max_wr, 0)
-                ?: receive_queue_init(resized, ibv_srq->pd, attr->max_wr, srq->receives.max_sges);
+        error = check_size(attr->max_wr, 0)
+                    ?: receive_queue_init(resized, ibv_srq->pd, BUFFER_OF_SRQ, attr->max_wr,
+                                          srq->receives.max_sges);
     if (!error)
         error = verb_enter(&srq->shard) ?: verb_leave(srq->shard, modify(srq, resized, limit));
     buffer_free(&spare.buffer);

@@ -35,3 +35,14 @@ def test_a_checked_job(fabric, mpi, library, nodes):
     assert "2 ranks, 0 wrong elements" in job.stdout
     for node in nodes:
         assert fabric.counters(node=node)["sent_bytes"] >= LARGEST_BLOCK
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("transports", ["rc_mlx5,ud_mlx5", "ud_mlx5", "dc_mlx5"])
+def test_a_checked_job_on_mlx5(fabric, mpi, transports):
+    name, programs = mpi
+    job = fabric.run(programs / "mpiexec", "-n", 2, programs / "mpi_collectives", env={
+        **OVER_VERBS, **TRANSPORTS[name, "ucx"], "UCX_TLS": transports, "UCX_IB_MLX5_DEVX": "yes",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}, options=["--mlx5"])
+    assert "2 ranks, 0 wrong elements" in job.stdout
+    assert fabric.counters("mlx5_0")["sent_bytes"] >= LARGEST_BLOCK

@@ -59,8 +59,6 @@ def test_suite_passes(make_fabric, mode, tmp_path):
     assert counters["cm_received_messages"] > 0
 
 
-# It wants creation to fail, for lack of the huge pages that libmlx5's variables ask for.
-MLX5_FAILURES = {"test_obj_on_huge"}
 MLX5_PASSES_WANTED = 16
 
 
@@ -75,6 +73,5 @@ def test_mlx5_files(fabric, tmp_path):
 
     total = int(re.search(r"^Ran (\d+) tests", report, re.MULTILINE)[1])
     skips = int(re.search(r"skipped=(\d+)", report)[1])
-    failures = set(re.findall(r"^(?:FAIL|ERROR): (\w+)", report, re.MULTILINE))
-    assert failures <= MLX5_FAILURES, report
-    assert total - skips - len(failures) >= MLX5_PASSES_WANTED, report
+    assert not re.search(r"^(FAIL|ERROR): ", report, re.MULTILINE), report
+    assert total - skips >= MLX5_PASSES_WANTED, report

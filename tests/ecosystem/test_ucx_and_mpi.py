@@ -77,23 +77,58 @@ def test_strict_finds_no_race_in_an_mpi_job(make_fabric, transport):
     assert "3 ranks, 0 wrong elements" in job.stdout
 
 
+MLX5_PERFTESTS = [
+    ("tag_lat", 8, 100),
+    ("tag_bw", 1 << 20, 10),
+    ("ucp_put_bw", 65536, 50),
+    ("ucp_get", 65536, 50),
+    ("ucp_fadd", 8, 100),
+]
+
+
+def mlx5_perftest(fabric, transport, test, size, count, program="ucx_perftest", devx="yes"):
+    """With "yes", UCX fails rather than do without DEVX. Its default fence needs a key from that."""
+    env = {**choose(transport), "UCX_IB_MLX5_DEVX": devx}
+    if devx == "no":
+        env["UCX_FENCE_MODE"] = "weak"
+    perftest(fabric, "-t", test, "-s", size, "-n", count, program=program, env=env)
+    counters = fabric.counters("mlx5_0")
+    assert counters["sent_messages"] >= count
+    assert counters["sent_bytes"] >= size * count
+
+
+def mlx5_collectives(fabric, transport):
+    job = fabric.run("mpirun", "-n", "3", "--oversubscribe", "--bind-to", "none", *OVER_UCX,
+                     "--mca", "btl", "self", "mpi_collectives",
+                     env={**choose(transport), "UCX_IB_MLX5_DEVX": "yes"})
+    assert "3 ranks, 0 wrong elements" in job.stdout
+    largest_all_to_all = 3 * 2 * 32768 * 8
+    assert fabric.counters("mlx5_0")["sent_bytes"] >= largest_all_to_all
+
+
 @pytest.mark.parametrize("transport", MLX5_TRANSPORTS)
 class TestMlx5:
     """UCX writes the entries itself. It may use no other transport, so the counters are proof."""
 
-    @pytest.mark.parametrize("test, size, count", [
-        ("tag_lat", 8, 100),
-        ("tag_bw", 1 << 20, 10),
-        ("ucp_put_bw", 65536, 50),
-        ("ucp_get", 65536, 50),
-        ("ucp_fadd", 8, 100),
-    ])
+    @pytest.mark.parametrize("test, size, count", MLX5_PERFTESTS)
     def test_ucx_perftest(self, fabric, transport, test, size, count):
-        env = {**choose(transport), "UCX_FENCE_MODE": "weak"}
-        perftest(fabric, "-t", test, "-s", size, "-n", count, env=env)
-        counters = fabric.counters()
-        assert counters["sent_messages"] >= count
-        assert counters["sent_bytes"] >= size * count
+        mlx5_perftest(fabric, transport, test, size, count)
+
+    def test_without_devx(self, fabric, transport):
+        mlx5_perftest(fabric, transport, "tag_bw", 1 << 20, 10, devx="no")
+
+    @pytest.mark.slow
+    @pytest.mark.thorough
+    def test_sleeping_on_events(self, fabric, transport):
+        perftest(fabric, "-t", "tag_lat", "-n", "100", "-E", "sleep", env=choose(transport))
+        assert fabric.counters("mlx5_0")["sent_messages"] >= 200
+
+    @pytest.mark.slow
+    @pytest.mark.thorough
+    def test_on_infiniband(self, fabric, transport):
+        perftest(fabric, "-t", "ucp_fadd", "-s", "8", "-n", "100",
+                 env={**choose(transport), "SOFTHCA_LINK_LAYER": "infiniband"})
+        assert fabric.counters("mlx5_0")["sent_messages"] >= 100
 
     def test_ucx_transport_alone(self, fabric, transport):
         perftest(fabric, "-t", "am_lat", "-n", "100", on_both=["-x", transport, "-d", "mlx5_0:1"],
@@ -101,11 +136,12 @@ class TestMlx5:
         assert fabric.counters()["received_messages"] >= 200
 
     def test_mpi_collectives(self, fabric, transport):
-        job = fabric.run("mpirun", "-n", "3", "--oversubscribe", "--bind-to", "none", *OVER_UCX,
-                         "--mca", "btl", "self", "mpi_collectives", env=choose(transport))
-        assert "3 ranks, 0 wrong elements" in job.stdout
-        largest_all_to_all = 3 * 2 * 32768 * 8
-        assert fabric.counters()["sent_bytes"] >= largest_all_to_all
+        mlx5_collectives(fabric, transport)
+
+    @pytest.mark.slow
+    @pytest.mark.thorough
+    def test_strict_finds_no_race_in_an_mpi_job(self, make_fabric, transport):
+        mlx5_collectives(make_fabric("strict"), transport)
 
 
 @pytest.fixture(scope="module")
@@ -140,8 +176,15 @@ class TestCondaForge:
         fabric.pair([conda_forge / f"bin/ibv_{kind}_pingpong", "-g", "0", "-p", "{port}"])
         assert fabric.counters()["received_messages"] >= 2000
 
-    @pytest.mark.parametrize("transport", TRANSPORTS + MLX5_TRANSPORTS)
+    @pytest.mark.parametrize("transport", TRANSPORTS)
     def test_ucx_perftest(self, fabric, conda_forge, transport):
         perftest(fabric, "-t", "tag_bw", "-s", 1 << 20, "-n", 50,
                  program=conda_forge / "bin/ucx_perftest", env=choose(transport))
         assert fabric.counters()["sent_bytes"] >= 50 << 20
+
+    @pytest.mark.parametrize("transport", MLX5_TRANSPORTS)
+    @pytest.mark.parametrize("test, size, count", [
+        row if row[0] == "ucp_put_bw" else pytest.param(*row, marks=pytest.mark.thorough)
+        for row in MLX5_PERFTESTS])
+    def test_mlx5_perftest(self, fabric, conda_forge, transport, test, size, count):
+        mlx5_perftest(fabric, transport, test, size, count, conda_forge / "bin/ucx_perftest")

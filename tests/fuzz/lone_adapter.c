@@ -21,7 +21,8 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
 static void remove_fabric(void)
 {
     nftw(fabric, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
-    shard_leave(shard);
+    if (shard)
+        shard_leave(shard);
 }
 
 /* A member reaches itself as it does any peer, and only its thread can answer the greeting. */
@@ -43,19 +44,24 @@ static void ignore_change(struct adapter *adapter, const struct port *port, enum
     (void)adapter, (void)port, (void)event;
 }
 
-struct shard *lone_adapter_start(const char *link_layer)
+void lone_fabric_start(const char *link_layer)
 {
-    static const struct adapter_face face = {.port_event = ignore_change};
-
     for (const struct setting *setting = setting_table; setting->option; setting++)
         unsetenv(setting->variable);
     snprintf(fabric, sizeof(fabric), "%s/softhca-fuzz-XXXXXX", getenv("TMPDIR") ?: "/tmp");
     REQUIRE(mkdtemp(fabric) && setenv("SOFTHCA_FABRIC", fabric, 1) == 0);
     REQUIRE(setenv("SOFTHCA_DEVICES", "2", 1) == 0);
     REQUIRE(setenv("SOFTHCA_LINK_LAYER", link_layer, 1) == 0);
+    atexit(remove_fabric);
+}
+
+struct shard *lone_adapter_start(const char *link_layer)
+{
+    static const struct adapter_face face = {.port_event = ignore_change};
+
+    lone_fabric_start(link_layer);
     shard = process_open_shard(&face);
     REQUIRE(shard && !shard->network);
-    atexit(remove_fabric);
     meet_self();
     return shard;
 }

@@ -2,6 +2,7 @@ fuzz_shared = files('driver.c', 'fuzz.c', 'guest.c', 'lone_adapter.c', 'mutator.
 fuzz_targets = [
   'bridge',
   'cm',
+  'devx',
   'fault_rules',
   'firmware',
   'frames',
@@ -40,9 +41,12 @@ devices = static_library(
   c_args: verbs_arguments,
   kwargs: layer,
 )
+verbs = static_library('verbs', verbs_sources, c_args: verbs_arguments, kwargs: layer)
 
 fuzzers = []
 foreach name : fuzz_targets
+  # The verbs wait for their own thread, which needs the real clock.
+  uses_verbs = name == 'devx'
   fuzzers += executable(
     name,
     name + '.c',
@@ -50,9 +54,9 @@ foreach name : fuzz_targets
       '-fsanitize=fuzzer',
       '-no-pie', # Clang 14's AddressSanitizer cannot cope with every address that a PIE may get
       '-Wl,--undefined=LLVMFuzzerCustomMutator',
-      '-Wl,--wrap=clock_now',
+      uses_verbs ? [] : '-Wl,--wrap=clock_now',
     ],
-    link_with: [fuzz_library, devices, card],
+    link_with: [fuzz_library, uses_verbs ? verbs : devices, card],
     kwargs: harness,
   )
 endforeach

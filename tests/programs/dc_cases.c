@@ -218,10 +218,60 @@ static void broken_message(void)
     close_all();
 }
 
+static void post_from_buffer(enum ibv_wr_opcode opcode, uint32_t length)
+{
+    struct ibv_qp_ex *ex = ibv_qp_to_qp_ex(initiator.end.qp);
+    struct ibv_ah *ah = ibv_create_ah(initiator.end.pd, &initiator.end.attr.ah_attr);
+    const struct card *peer = &initiator.end.peer;
+
+    ibv_wr_start(ex);
+    ex->wr_flags = IBV_SEND_SIGNALED;
+    if (opcode == IBV_WR_SEND)
+        ibv_wr_send(ex);
+    else
+        ibv_wr_rdma_write(ex, peer->rkey, peer->address);
+    mlx5dv_wr_set_dc_addr(mlx5dv_qp_ex_from_ibv_qp_ex(ex), ah, peer->qpn, KEY);
+    ibv_wr_set_sge(ex, initiator.end.mr->lkey, (uintptr_t)initiator.end.buffer, length);
+    REQUIRE(!ibv_wr_complete(ex) && !ibv_destroy_ah(ah));
+}
+
+static void changed_source(void)
+{
+    open_all();
+    aim_at(&targets[0]);
+    post_from_buffer(IBV_WR_SEND, 100);
+    initiator.end.buffer[50] = 1;
+    REQUIRE(!post_receive(&targets[0].end, 100));
+    REQUIRE(!await_completion(&initiator.end).status && !await_completion(&targets[0].end).status);
+    close_all();
+}
+
+/* Prints the first byte of a WRITE, as it is when the last has landed; and its status. */
+static void last_byte(void)
+{
+    enum { LENGTH = 3000 };
+
+    open_all();
+    aim_at(&targets[0]);
+    memset(initiator.end.buffer, 1, LENGTH);
+    post_from_buffer(IBV_WR_RDMA_WRITE, LENGTH);
+
+    const volatile uint8_t *target = targets[0].end.buffer;
+    struct ibv_wc wc;
+    int count = 0;
+
+    while (!target[LENGTH - 1] && !count)
+        count = ibv_poll_cq(initiator.end.cq, 1, &wc);
+    printf("%d, ", *target);
+    puts(ibv_wc_status_str(count ? wc.status : await_completion(&initiator.end).status));
+    close_all();
+}
+
 int main(int argc, char **argv)
 {
     static const struct named_case cases[] = {
-        CASE(by_hand), CASE(failures), CASE(flush), CASE(broken_message), {0}};
+        CASE(by_hand),        CASE(failures),  CASE(flush), CASE(broken_message),
+        CASE(changed_source), CASE(last_byte), {0}};
 
     run_named_case(argc, argv, cases);
     return 0;

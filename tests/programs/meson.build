@@ -37,7 +37,9 @@ endif
 
 libmlx5 = dependency('libmlx5', required: get_option('test_libraries'))
 if libmlx5.found()
-  test_programs += {'dc_cases': [ibverbs, libmlx5], 'mlx5_cases': [ibverbs, libmlx5]}
+  foreach name : ['dc_cases', 'devx_cases', 'mlx5_cases']
+    test_programs += {name: [ibverbs, libmlx5]}
+  endforeach
 endif
 
 foreach name, libraries : test_programs

@@ -60,6 +60,11 @@ static void without_the_option(void)
             EOPNOTSUPP);
     REQUIRE(!mlx5dv_create_cq(a.end.context, &(struct ibv_cq_init_attr_ex){.cqe = 1}, NULL) &&
             errno == EOPNOTSUPP);
+
+    uint8_t command[16] = {0};
+
+    REQUIRE(mlx5dv_devx_general_cmd(a.end.context, command, 16, command, 16) == EOPNOTSUPP);
+    REQUIRE(!mlx5dv_devx_umem_reg(a.end.context, command, 16, 0) && errno == EOPNOTSUPP);
 }
 
 static void refusals(void)
@@ -67,13 +72,9 @@ static void refusals(void)
     expose_pair(IBV_QPT_RC, false);
 
     struct ibv_context *context = a.end.context;
-    struct mlx5dv_context_attr devx = {.flags = MLX5DV_CONTEXT_FLAGS_DEVX};
     struct mlx5dv_mkey_init_attr key = {a.end.pd, MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT, 1000};
     struct mlx5dv_cq_init_attr compressed = {.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_COMPRESSED_CQE};
-    uint8_t command[16] = {0};
 
-    REQUIRE(!mlx5dv_open_device(context->device, &devx) && errno == EOPNOTSUPP);
-    REQUIRE(mlx5dv_devx_general_cmd(context, command, 16, command, 16) == EOPNOTSUPP);
     REQUIRE(!mlx5dv_create_mkey(&key) && errno == EOPNOTSUPP);
     REQUIRE(!mlx5dv_create_cq(context, &(struct ibv_cq_init_attr_ex){.cqe = 1}, &compressed) &&
             errno == EOPNOTSUPP);
@@ -595,6 +596,57 @@ static void idle(void)
     spin(&a, MLX5_CQE_REQ, send_text("awake", SIGNALED));
 }
 
+/* Prints the size of the pages that hold the ring of a QP, in KiB. */
+static void page_size(void)
+{
+    unsigned long start, end, size = 0;
+    bool is_inside = false;
+    char line[256];
+
+    expose_pair(IBV_QPT_RC, false);
+    REQUIRE(!post_receive(&b.end, 100));
+    spin(&a, MLX5_CQE_REQ, send_text("huge", SIGNALED));
+
+    FILE *mappings = fopen("/proc/self/smaps", "r");
+
+    while (mappings && !size && fgets(line, sizeof(line), mappings)) {
+        char *rest;
+
+        start = strtoul(line, &rest, 16);
+        if (*rest == '-') {
+            end = strtoul(rest + 1, NULL, 16);
+            is_inside = (uintptr_t)a.qp.sq.buf - start < end - start;
+        } else if (is_inside && strncmp(line, "KernelPageSize:", 15) == 0) {
+            size = strtoul(line + 15, NULL, 10);
+        }
+    }
+    REQUIRE(mappings && !fclose(mappings));
+    printf("%lu\n", size);
+    close_pair();
+}
+
+/* The second piece of a key changes while a SEND through the key is under way. */
+static void changed_piece(void)
+{
+    struct ibv_qp_ex *ex = open_for_keys(&b.end);
+    struct mlx5dv_mkey *key = mlx5dv_create_mkey(
+        &(struct mlx5dv_mkey_init_attr){b.end.pd, MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT, 2});
+
+    open_end(&a.end, IBV_QPT_RC, false);
+    REQUIRE(key && !join(&a.end, b.end.card) && !join(&b.end, a.end.card));
+    REQUIRE(!interleave(ex, key, b.end.mr, 2) && !await_completion(&b.end).status);
+
+    struct request send = make_request(&b.end, IBV_WR_SEND, 6000);
+
+    send.sge = (struct ibv_sge){0, 6000, key->lkey};
+    REQUIRE(!post(&b.end, send));
+    b.end.buffer[4500] = 1;
+    REQUIRE(!post_receive(&a.end, 6000));
+    REQUIRE(!await_completion(&b.end).status && !await_completion(&a.end).status);
+    REQUIRE(!mlx5dv_destroy_mkey(key));
+    close_pair();
+}
+
 int main(int argc, char **argv)
 {
     static const struct named_case cases[] = {
@@ -616,6 +668,8 @@ int main(int argc, char **argv)
         CASE(flipped_bits),
         CASE(wrong_key),
         CASE(idle),
+        CASE(page_size),
+        CASE(changed_piece),
         {0},
     };
 

@@ -117,10 +117,11 @@ class Fabric:
         assert second.has_succeeded, f"{second}\n\nits server: {first}"
         return first.wait(timeout=timeout), second
 
-    def counters(self, device="softhca0", node=None):
+    def counters(self, device=None, node=None):
         """The sums over all processes of the fabric or of a node, past and present, by name."""
         chosen = ["--node", node] if node else []
-        return json.loads(self.softhca("counters", "--json", *chosen).stdout)[device]
+        devices = json.loads(self.softhca("counters", "--json", *chosen).stdout)
+        return devices[device or ("mlx5_0" if "mlx5_0" in devices else "softhca0")]
 
     def nodes(self):
         listing = json.loads(self.softhca("ps", "--json").stdout)

@@ -1,5 +1,12 @@
 """--mlx5: programs that write the card's entries and read its completions themselves."""
+import json
+import os
+import pathlib
+import re
+
 import pytest
+
+from processes import free_port, wait_until
 
 
 def run(fabric, case, *options):
@@ -11,6 +18,12 @@ def test_the_device_is_a_connectx_5(fabric):
         "mlx5_0 0x2c9 4119, 30 SGEs, supported 1, query Success, features 0\n")
     ids = [f"/sys/class/infiniband/mlx5_0/device/{name}" for name in ("vendor", "device")]
     assert fabric.run("cat", *ids, options=["--mlx5"]).stdout == "0x15b3\n0x1017\n"
+
+
+def test_the_tools_call_it_by_that_name(fabric):
+    fabric.start("ibv_rc_pingpong", "-g", "0", "-p", free_port(), options=["--mlx5"])
+    wait_until(lambda: '"device": "mlx5_0"' in fabric.softhca("ps", "--json").stdout, "its QP")
+    assert list(json.loads(fabric.softhca("counters", "--json").stdout)) == ["mlx5_0"]
 
 
 def test_without_the_option_it_is_not(fabric):
@@ -62,9 +75,34 @@ def test_failures_have_the_syndromes_of_a_card(fabric):
     assert run(fabric, "wrong_key", "--fault", "error=loc_prot_err").stdout == "0x4\n"
 
 
-@pytest.mark.parametrize("options", [[], ["--link", "ring"], ["--zero-copy"]])
+@pytest.mark.parametrize("options", [[], ["--link", "ring"], ["--zero-copy"], ["--strict"]])
 def test_indirect_keys(fabric, options):
     assert "READ with wr_id 0x7 failed" in run(fabric, "indirect_keys", *options).stderr
+
+
+@pytest.mark.parametrize("program, case", [("mlx5_cases", "changed_piece"),
+                                           ("dc_cases", "changed_source")])
+def test_strict_mode_follows_indirect_keys_and_dc(fabric, program, case):
+    found = fabric.run(program, case, options=["--mlx5", "--strict"], check=False).stderr
+    assert "the buffer of SEND" in found and "changed before its completion" in found
+
+
+def test_allocation_types(fabric):
+    pool = pathlib.Path("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages")
+    free = int(pool.read_text()) if pool.exists() else 0
+    usual = os.sysconf("SC_PAGE_SIZE") // 1024
+
+    def page_size(kind):
+        process = fabric.run("mlx5_cases", "page_size", options=["--mlx5"], check=False,
+                             env={"MLX_QP_ALLOC_TYPE": kind})
+        assert bool(process.returncode) == (f"MLX_QP_ALLOC_TYPE is {kind}" in process.stderr)
+        return int(process.stdout or 0)
+
+    assert (page_size("ANON"), page_size("PREFER_CONTIG"), page_size("CONTIG")) == (usual, usual, 0)
+    # Two QPs need eight, and with fewer it depends on who gets them.
+    if not 0 < free < 8:
+        assert page_size("prefer_huge") == (2048 if free else usual)
+        assert page_size("HUGE") == (2048 if free else 0)
 
 
 def test_an_overrun_is_explained(fabric):
@@ -106,10 +144,29 @@ def test_an_idle_program_uses_little_cpu(fabric):
     ("by_hand", ["--link-layer", "infiniband"]),
     ("by_hand", ["--fault", "drop,nth=1", "--fault", "duplicate,every=3"]),
     ("by_hand", ["--link", "ring"]),
+    ("by_hand", ["--strict"]),
     ("flush", []),
+    ("flush", ["--strict"]),
 ])
 def test_dynamic_connections(fabric, case, options):
     assert fabric.run("dc_cases", case, options=["--mlx5", *options]).stderr == ""
+
+
+def test_a_rule_fails_a_request_of_an_initiator(fabric):
+    process = fabric.run("dc_cases", "last_byte",
+                         options=["--mlx5", "--fault", "error=rem_access_err"])
+    assert process.stdout == "0, remote access error\n" and "for DCT" in process.stderr
+
+
+def test_a_schedule_tears_a_write_of_an_initiator(fabric):
+    file, trace = fabric.directory / "file", fabric.directory / "file.trace"
+    file.touch()
+    trace.touch()
+    trace.chmod(0o666)
+    options = ["--mlx5", "--replay", file]
+    assert fabric.run("dc_cases", "last_byte", options=options).stdout == "1, success\n"
+    file.write_text("wait 300ms\n" + re.search(r"torn-write \S+ qp\d+ 0", trace.read_text())[0])
+    assert fabric.run("dc_cases", "last_byte", options=options).stdout == "0, success\n"
 
 
 def test_a_target_keeps_the_receive_of_a_broken_message(fabric):

@@ -161,8 +161,7 @@ void cq_hide_entries(struct exposed_cq *exposed, uint32_t qpn)
 
 static void free_exposed(struct exposed_cq *exposed)
 {
-    if (!exposed->given.record)
-        free(exposed->ring.bytes);
+    buffer_free(&exposed->ring.own);
     free(exposed->entries);
     free(exposed);
 }
@@ -193,7 +192,8 @@ static int start(struct cq *cq)
     list_init(&exposed->node);
     exposed->entries = calloc(count, sizeof(*exposed->entries));
     if (!exposed->entries ||
-        !entry_ring_init(&exposed->ring, count, MLX5_COMPLETION_SIZE << cq->has_wide_entries) ||
+        !entry_ring_init(&exposed->ring, BUFFER_OF_CQ, count,
+                         MLX5_COMPLETION_SIZE << cq->has_wide_entries) ||
         (cq->ibv.channel && watcher_add_cq(cq->shard, exposed))) {
         free_exposed(exposed);
         return -ENOMEM;
@@ -216,7 +216,7 @@ int cq_expose_at(struct cq *cq, const struct given_place *place, uint32_t count,
     exposed->given = *place;
     exposed->record = place->record;
     exposed->record[MLX5_RECORD_ARMING] = NO_ARMING;
-    exposed->ring = (struct entry_ring){place->bytes, count, stride};
+    exposed->ring = (struct entry_ring){.bytes = place->bytes, .count = count, .stride = stride};
     list_init(&exposed->node);
     cq->keeps_time = true;
     return 0;

@@ -28,6 +28,7 @@ enum { BLUEFLAME_AT = 0x800 }; /* in a page of doorbells */
 struct entry_ring {
     uint8_t *bytes;
     uint32_t count, stride; /* powers of two, but an absent ring has no entries */
+    struct buffer own;      /* nothing, in a given place */
 };
 
 /* Memory that the program has given for a queue's rings and its record. Zeroes if they are ours. */
@@ -89,8 +90,10 @@ static inline uint8_t *entry_ring_at(const struct entry_ring *ring, uint32_t cou
     return ring->bytes + (size_t)(counter & (ring->count - 1)) * ring->stride;
 }
 
-/* ring.c. Both give zeroes, which free() takes back. The first returns false for lack of memory. */
-bool entry_ring_init(struct entry_ring *ring, uint32_t count, uint32_t stride);
+/* ring.c. Both give zeroes. The first returns false for lack of memory; the second is for free().
+ */
+bool entry_ring_init(struct entry_ring *ring, enum buffer_owner owner, uint32_t count,
+                     uint32_t stride);
 void *exposed_allocate(size_t size);
 
 /*

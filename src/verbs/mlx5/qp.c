@@ -15,10 +15,8 @@ static size_t size_of_copies(const struct exposed_qp *exposed)
 
 static void free_exposed(struct exposed_qp *exposed)
 {
-    if (!exposed->given.record) {
-        free(exposed->sends.bytes);
-        free(exposed->receives.bytes);
-    }
+    buffer_free(&exposed->sends.own);
+    buffer_free(&exposed->receives.own);
     free(exposed->origins);
     free(exposed->copies);
     free(exposed->lists);
@@ -87,8 +85,8 @@ static int start(struct qp *qp)
     if (!exposed)
         return -ENOMEM;
     exposed->record = exposed->own_record;
-    if (entry_ring_init(&exposed->sends, qp->sends.mask + 1, MLX5_BLOCK) &&
-        entry_ring_init(&exposed->receives, count_receives(qp),
+    if (entry_ring_init(&exposed->sends, BUFFER_OF_QP, qp->sends.mask + 1, MLX5_BLOCK) &&
+        entry_ring_init(&exposed->receives, BUFFER_OF_QP, count_receives(qp),
                         mlx5_receive_stride(qp->receives.max_sges)))
         return attach(exposed, qp);
     free_exposed(exposed);
@@ -105,9 +103,11 @@ int qp_expose_at(struct qp *qp, const struct given_place *place, uint32_t send_b
         return -ENOMEM;
     exposed->given = *place;
     exposed->record = place->record;
-    exposed->receives = (struct entry_ring){place->bytes, receives, receive_stride};
-    exposed->sends = (struct entry_ring){place->bytes + (size_t)receives * receive_stride,
-                                         send_blocks, MLX5_BLOCK};
+    exposed->receives =
+        (struct entry_ring){.bytes = place->bytes, .count = receives, .stride = receive_stride};
+    exposed->sends = (struct entry_ring){.bytes = place->bytes + (size_t)receives * receive_stride,
+                                         .count = send_blocks,
+                                         .stride = MLX5_BLOCK};
     qp->sends.mask = MAX(send_blocks, 1) - 1; /* an entry takes a block at least */
     return attach(exposed, qp);
 }

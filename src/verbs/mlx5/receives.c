@@ -58,8 +58,8 @@ void shared_receives_take(struct srq *srq)
 
 static void free_exposed(struct exposed_srq *exposed)
 {
-    if (exposed && !exposed->given.record)
-        free(exposed->ring.bytes);
+    if (exposed)
+        buffer_free(&exposed->ring.own);
     free(exposed);
 }
 
@@ -74,8 +74,8 @@ static struct exposed_srq *new_exposed(const struct receive_queue *queue)
     struct exposed_srq *exposed = exposed_allocate(sizeof(*exposed));
     uint32_t count = round_up_to_power_of_two(queue->depth + 1);
 
-    if (!exposed ||
-        !entry_ring_init(&exposed->ring, count, mlx5_shared_receive_stride(queue->max_sges))) {
+    if (!exposed || !entry_ring_init(&exposed->ring, BUFFER_OF_SRQ, count,
+                                     mlx5_shared_receive_stride(queue->max_sges))) {
         free_exposed(exposed);
         return NULL;
     }
@@ -94,7 +94,7 @@ int srq_expose_at(struct srq *srq, const struct given_place *place, uint32_t cou
         return -ENOMEM;
     exposed->given = *place;
     exposed->record = place->record;
-    exposed->ring = (struct entry_ring){place->bytes, count, stride};
+    exposed->ring = (struct entry_ring){.bytes = place->bytes, .count = count, .stride = stride};
     exposed->is_cyclic = is_cyclic;
     return 0;
 }

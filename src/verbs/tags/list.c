@@ -46,7 +46,7 @@ static void free_list(struct tag_list *list)
 static int start_queue(struct tag_list *list, struct receive_queue *queue, struct ibv_pd *pd,
                        uint32_t depth)
 {
-    int error = receive_queue_init(queue, pd, depth, 1);
+    int error = receive_queue_init(queue, pd, BUFFER_OF_SRQ, depth, 1);
 
     if (!error && is_tracking())
         memset(queue->buffer.bytes, 0, (size_t)depth * queue->stride);
