@@ -59,7 +59,7 @@ def test_suite_passes(make_fabric, mode, tmp_path):
     assert counters["cm_received_messages"] > 0
 
 
-MLX5_PASSES_WANTED = 16
+MLX5_PASSES_WANTED = 19
 
 
 @pytest.mark.slow

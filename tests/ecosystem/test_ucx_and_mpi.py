@@ -87,7 +87,7 @@ MLX5_PERFTESTS = [
 
 
 def mlx5_perftest(fabric, transport, test, size, count, program="ucx_perftest", devx="yes"):
-    """With "yes", UCX fails rather than do without DEVX. Its default fence needs a key from that."""
+    """With "yes", UCX fails rather than do without DEVX. Its default fence needs that."""
     env = {**choose(transport), "UCX_IB_MLX5_DEVX": devx}
     if devx == "no":
         env["UCX_FENCE_MODE"] = "weak"

@@ -87,6 +87,12 @@ def test_strict_mode_follows_indirect_keys_and_dc(fabric, program, case):
     assert "the buffer of SEND" in found and "changed before its completion" in found
 
 
+def test_a_rule_fails_the_change_of_a_key(fabric):
+    process = fabric.run("mlx5_cases", "changed_piece", check=False,
+                         options=["--mlx5", "--fault", "error=mw_bind_err"])
+    assert re.search("local operation .* a fault rule said so", process.stderr)
+
+
 def test_allocation_types(fabric):
     pool = pathlib.Path("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages")
     free = int(pool.read_text()) if pool.exists() else 0
