@@ -29,7 +29,10 @@ def steps():
 
 
 def steady(output):
-    """The line about a write needs hardware watchpoints, which not every machine gives."""
+    """What the page promises. The line about a write needs hardware watchpoints, which not every
+    machine gives. A race is always found, but timing decides who wins it."""
+    if "strict: buffer-in-use" in output:
+        output = re.sub(r"^[12](?= of 2 )|^softhca: +used again at .*\n", "", output, flags=re.M)
     return [line for line in VARYING.sub("...", output).splitlines() if "written at" not in line]
 
 
@@ -79,6 +82,16 @@ def test_the_tutorial_prints_what_its_page_shows(fabric):
     *before, last = steps()
     assert last[1] == "./check.sh" and last[2].endswith("All checks passed.\n")
     Reader(fabric).follow([*before, last])
+
+
+@pytest.mark.parametrize("statement", ["*message = (", "check(!ibv_post_send("])
+def test_the_race_is_found_wherever_the_program_loses_its_cpu(fabric, statement):
+    """The program pauses just before it overwrites the first message, or just after."""
+    race = next(step for step in steps() if step[0] == "run" and "buffer-in-use" in step[2])
+    reader = Reader(fabric)
+    reader.follow([next(step for step in steps() if step[0] == "edit"),
+                   ("edit", statement, f"if (number) usleep(300000); {statement}"),
+                   ("run", "cc -g -include unistd.h messages.c -o messages -libverbs", ""), race])
 
 
 @pytest.mark.parametrize("bug, status, last_check", [
