@@ -28,7 +28,7 @@ static const char enable_help[] =
 static const char disable_help[] = "Usage: softhca disable\n"
                                    "Undo 'softhca enable'. Running processes keep the adapter.\n";
 
-static bool is_forced;
+static bool is_forced, is_done;
 
 static int take_force(char **argv, int at)
 {
@@ -156,12 +156,21 @@ static char *describe_settings(void)
     return text;
 }
 
+/* We would write over it, and could not bring it back. */
+static void check_link(const char *path)
+{
+    if (!lstat(path, &(struct stat){0}) && !kernel_has(path))
+        die(EXIT_FAILURE, "%s is a link to a file that is not there; remove it first", path);
+}
+
 static void check_machine(void)
 {
 #ifndef __GLIBC__
     die(EXIT_FAILURE, "only glibc reads " LOADER_FILE "; use 'softhca env'");
 #endif
     need_root("enable");
+    check_link(LOADER_FILE);
+    check_link(SETTINGS_FILE);
 
     char *device = find_real_device();
 
@@ -171,6 +180,12 @@ static void check_machine(void)
             "use 'softhca run', or give --force",
             device);
     free(device);
+}
+
+static void remove_settings_unless_enabled(void)
+{
+    if (!is_done)
+        unlink(SETTINGS_FILE);
 }
 
 int enable_main(int argc, char **argv)
@@ -196,9 +211,11 @@ int enable_main(int argc, char **argv)
     char *after = with_entry(before, library);
 
     try_library(library);
+    atexit(remove_settings_unless_enabled);
     replace_text(SETTINGS_FILE, settings);
-    printf("wrote " SETTINGS_FILE "\n%s", strchr(settings, '\n') + 1);
     replace_text(LOADER_FILE, after);
+    is_done = true;
+    printf("wrote " SETTINGS_FILE "\n%s", strchr(settings, '\n') + 1);
     printf("added %s to " LOADER_FILE "\n"
            "Every process that starts from now on has the adapter, until 'softhca disable'.\n",
            library);

@@ -13,6 +13,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 
 #define PRELOAD "LD_PRELOAD="
 
@@ -38,6 +39,15 @@ __attribute__((constructor)) static void remember_environment(void)
             return; /* rather no adapter than one in another fabric */
     }
     library = strndup(entry, length);
+}
+
+/* A set-user-ID program ignores its caller's settings, but a child that it starts would not. */
+__attribute__((constructor)) static void drop_callers_settings(void)
+{
+    if (!getauxval(AT_SECURE))
+        return;
+    for (const struct setting *setting = setting_table; setting->option; setting++)
+        unsetenv(setting->variable);
 }
 
 /* The value of the variable that `pair` sets; or NULL. */

@@ -68,11 +68,20 @@ REAL_DEVICE = "mount -t tmpfs none /sys/class; mkdir -p /sys/class/infiniband/ml
     ("mv /opt/bin '/opt/a b'; '/opt/a b/softhca' enable", "cannot hold"),
     ("softhca enable --fabric '/dev/shm/a #b'", "cannot hold"),
     ("softhca enable --net absent0", "absent0"),
+    ("ln -s /opt/gone /etc/ld.so.preload; softhca enable", "is a link"),
 ])
 def test_a_refusal_changes_nothing(machine, script, words):
     refused = machine.run(script, check=False)
     assert refused.returncode and words in refused.stderr
     assert machine.changes() == {}
+
+
+def test_a_loader_file_that_cannot_be_written_leaves_no_settings(machine):
+    machine.run("touch /etc/ld.so.preload; mount --bind -r /etc/ld.so.preload /etc/ld.so.preload")
+    before = machine.changes()
+    refused = machine.run("softhca enable", check=False)
+    assert "cannot write /etc/ld.so.preload" in refused.stderr and not refused.stdout
+    assert machine.changes() == before
 
 
 def test_force_hides_a_real_device(machine):
@@ -91,6 +100,14 @@ def test_a_set_user_id_program_takes_no_setting_from_its_caller(machine):
     seen = machine.run(f"{AS_USER} env SOFTHCA_DEVICES=3 SOFTHCA_MLX5=1 SOFTHCA_NODE=a "
                        "SOFTHCA_FABRIC=/opt/made privileged").stdout
     assert "softhca1" in seen and "softhca2" not in seen
+    assert not (machine.root / "opt/made").exists()
+
+
+def test_nor_does_a_child_that_it_starts_with_its_rights(machine):
+    machine.run("install -m 4755 /usr/bin/setpriv /opt/bin/privileged; softhca enable --devices 2")
+    seen = machine.run(f"{AS_USER} env SOFTHCA_DEVICES=3 SOFTHCA_FABRIC=/opt/made "
+                       f"privileged --reuid=0 {DEVICES}").stdout
+    assert seen.split() == ["softhca0", "softhca1"]
     assert not (machine.root / "opt/made").exists()
 
 
