@@ -24,6 +24,8 @@
 #   make bench-growth   how costs grow with the number of QPs, regions and processes
 #   make bench-count    the instructions that a small request takes, by callgrind
 #   make bench-plot     redraw docs/performance.svg
+#
+# QUICK=1 chooses the part of test-slow, test-guest, test-sanitize and test-portable that CI runs.
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -39,6 +41,7 @@ PYTHON = /usr/bin/python3
 # Most tests spend their time waiting, so several run at once.
 WORKERS ?= 3
 PYTEST = $(PYTHON) -m pytest -q --durations=5 -n $(WORKERS) --dist loadgroup
+IF_QUICK = $(if $(filter 1,$(QUICK)),--quick)
 NEED = @scripts/install-packages
 # A target that runs or checks the tests fails without their libraries; another leaves those out.
 TEST_LIBRARIES = auto
@@ -96,7 +99,7 @@ test:
 test-slow:
 	$(NEED) build test deb slow
 	@$(MAKE) all TEST_LIBRARIES=enabled
-	$(PYTEST) -m slow --ignore tests/guest $(ARGS)
+	$(PYTEST) -m slow --ignore tests/guest $(IF_QUICK) $(ARGS)
 
 test-strict:
 	$(NEED) build test
@@ -107,10 +110,11 @@ test-strict:
 test-guest:
 	$(NEED) build test guest
 	@$(MAKE) all TEST_LIBRARIES=enabled
-	$(PYTEST) -n 2 --dist loadfile tests/guest $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile tests/guest $(IF_QUICK) $(ARGS)
 
 test-sanitize:
 	@UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 $(MAKE) test BUILD=build-sanitize \
+	    PYTEST='$(PYTEST) $(IF_QUICK)' \
 	    MESON_OPTIONS='-Db_sanitize=address,undefined -Doptimization=1 -Db_lto=false -Db_ndebug=false'
 
 test-threads:
@@ -126,7 +130,7 @@ test-cross:
 
 test-portable:
 	$(NEED) build demo portable
-	@tests/portable/run build-portable $(ARGS)
+	@tests/portable/run build-portable $(or $(ARGS),$(IF_QUICK))
 
 fuzzers:
 	$(NEED) build fuzz

@@ -9,13 +9,28 @@ from fabrics import MODES, Build, Fabric, make_user_directory
 from machines import Cluster
 from network import Unavailable
 
+LEFT_OUT = "thorough: runs without QUICK=1"
+
 # With FORBID_SKIPS=1, as in CI, a skip for any other reason is a failure.
 ALLOWED_SKIPS = [
     "needs a library built without sanitizers",  # the plain stage runs these tests
     "the machine has no huge pages reserved",  # a test must not change the machine's settings
     "the kernel gives this user no hardware watchpoints",  # as above
     "needs root",  # to change the user, or to take a real-time priority
+    "needs micromamba, to install from conda-forge",  # Debian has no package of it
+    LEFT_OUT,
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests marked thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Skips and does not deselect, so that the report says what was left out."""
+    for item in items:
+        if config.getoption("quick") and item.get_closest_marker("thorough"):
+            item.add_marker(pytest.mark.skip(LEFT_OUT))
 
 
 def fail_forbidden_skip(report):

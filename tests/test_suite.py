@@ -11,6 +11,15 @@ from fabrics import ROOT
 HUGE_PAGES = "the machine has no huge pages reserved"
 
 
+def run_suite(directory, source, *options):
+    """Runs one file of tests as CI would."""
+    shutil.copy(ROOT / "tests/conftest.py", directory)
+    (directory / "test_it.py").write_text(f"import pytest\n{source}\n")
+    return subprocess.run([sys.executable, "-m", "pytest", *options], cwd=directory, text=True,
+                          env={"FORBID_SKIPS": "1", "PYTHONPATH": str(ROOT / "tests/support"),
+                               "PATH": os.defpath}, capture_output=True)
+
+
 @pytest.mark.parametrize("source, is_allowed", [
     (f"def test(): pytest.skip('{HUGE_PAGES}')", True),
     ("def test(): pytest.skip('needs a program')", False),
@@ -19,13 +28,17 @@ HUGE_PAGES = "the machine has no huge pages reserved"
     ("pytest.importorskip('a_missing_module')", False),
 ], ids=["listed", "call", "mark", "expected-failure", "module"])
 def test_ci_fails_on_a_skip_that_is_not_listed(tmp_path, source, is_allowed):
-    shutil.copy(ROOT / "tests/conftest.py", tmp_path)
-    (tmp_path / "test_it.py").write_text(f"import pytest\n{source}\n")
-    run = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, text=True,
-                         env={"FORBID_SKIPS": "1", "PYTHONPATH": str(ROOT / "tests/support"),
-                              "PATH": os.defpath}, capture_output=True)
+    run = run_suite(tmp_path, source)
     assert (run.returncode == 0) == is_allowed, run.stdout
     assert ("may not be skipped" in run.stdout) != is_allowed
+
+
+@pytest.mark.parametrize("options, summary", [([], "2 passed"), (["--quick"], "1 passed, 1 skip")])
+def test_only_a_quick_run_skips_thorough_tests(tmp_path, options, summary):
+    run = run_suite(tmp_path, "def test(): pass\n@pytest.mark.thorough\ndef test_more(): pass",
+                    "-ra", *options)
+    assert run.returncode == 0 and summary in run.stdout, run.stdout
+    assert ("runs without QUICK=1" in run.stdout) == bool(options)
 
 
 def test_a_package_that_comes_after_the_first_build_is_found(tmp_path):

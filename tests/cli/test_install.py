@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from conda import conda_forge
+from conda import conda_forge, need_micromamba
 from fabrics import BUILD, ROOT
 from private_etc import PrivateEtc
 from processes import Process, free_port
@@ -123,6 +123,7 @@ def test_the_rpm_has_the_commands_version(fabric):
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_tarball_needs_only_an_old_glibc(fabric, clone):
+    need_micromamba()
     run_as_caller("make", "tarball", cwd=clone)
     [tarball] = clone.glob("build/tarball/*.tar.gz")
     run_as_caller("tar", "-xf", tarball, cwd=fabric.directory)

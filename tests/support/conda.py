@@ -8,11 +8,15 @@ import pytest
 from fabrics import ROOT, make_user_directory
 
 
+def need_micromamba():
+    if not shutil.which("micromamba"):
+        pytest.skip("needs micromamba, to install from conda-forge")
+
+
 @contextlib.contextmanager
 def conda_forge(*packages):
     """Yields their prefix."""
-    if not shutil.which("micromamba"):
-        pytest.skip("needs micromamba, to install from conda-forge")
+    need_micromamba()
     directory = make_user_directory()
     try:
         subprocess.run(["micromamba", "create", "--yes", "--quiet", "--prefix", directory / "env",

@@ -1,4 +1,4 @@
-"""A mount namespace whose /etc, /usr and /var are overlays, so that the machine's stay as they are."""
+"""A mount namespace whose /etc, /usr and /var are overlays, to spare the machine's own."""
 import contextlib
 import os
 import shutil
