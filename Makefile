@@ -97,7 +97,7 @@ test:
 	$(PYTEST) -m 'not slow' --ignore tests/guest $(ARGS)
 
 test-slow:
-	$(NEED) build test deb slow
+	$(NEED) build test deb slow guest
 	@$(MAKE) all TEST_LIBRARIES=enabled
 	$(PYTEST) -m slow --ignore tests/guest $(IF_QUICK) $(ARGS)
 

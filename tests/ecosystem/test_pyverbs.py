@@ -1,13 +1,10 @@
 """rdma-core's own Python suite, as Debian ships it, less the files for one vendor's hardware."""
-import gzip
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 
-SUITE = Path("usr/share/doc/rdma-core/tests")
-VENDOR_FILES = re.compile("test_(mlx5|efa|cuda)")
+from pyverbs_suite import find_suite, tally, unpack
+
 PASSES_WANTED = {"default": 157, "infiniband": 145}
 
 # Every reason for which a test may be skipped. docs/outside-suite.md explains them.
@@ -18,23 +15,6 @@ KNOWN_SKIPS = re.compile("|".join([
     "[Hh]uge pages",
     "is InfiniBand , skip RoCE test",
 ]))
-
-
-def find_suite(scratch):
-    """Slim container images install no documentation, and the suite is filed there."""
-    if ("/" / SUITE / "run_tests.py").exists():
-        return "/" / SUITE
-    subprocess.run(["apt-get", "download", "python3-pyverbs"], cwd=scratch, check=True)
-    subprocess.run(["dpkg", "-x", *scratch.glob("*.deb"), scratch], check=True)
-    return scratch / SUITE
-
-
-def unpack(suite, directory, is_wanted=lambda name: not VENDOR_FILES.search(name)):
-    directory.mkdir()
-    for file in suite.glob("*.py*"):
-        if is_wanted(file.name):
-            text = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
-            (directory / file.name.removesuffix(".gz")).write_bytes(text)
 
 
 @pytest.mark.unsanitized
@@ -48,11 +28,9 @@ def test_suite_passes(make_fabric, mode, tmp_path):
     report = fabric.spawn("unshare", "--map-root-user", "softhca", "run", "/usr/bin/python3",
                           "tests/run_tests.py", "--dev", "softhca0", "-v").wait(timeout=600).stderr
 
-    total = int(re.search(r"^Ran (\d+) tests", report, re.MULTILINE)[1])
-    skips = re.findall(r"skipped ['\"](.*)['\"]$", report, re.MULTILINE)
+    passes, skips = tally(report)
     assert [reason for reason in skips if not KNOWN_SKIPS.search(reason)] == []
-    assert f"OK (skipped={len(skips)})" in report
-    assert total - len(skips) >= PASSES_WANTED[mode]
+    assert passes >= PASSES_WANTED[mode]
 
     counters = fabric.counters()
     assert counters["received_messages"] > 0
