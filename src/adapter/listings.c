@@ -1,5 +1,6 @@
 #include "adapter/listings.h"
 
+#include "base/checkers.h"
 #include "base/descriptor.h"
 
 /* Under the descriptors' lock, which no fork leaves held. */
@@ -61,5 +62,16 @@ void listings_move_to(struct tables *new_tables)
             publish(listing);
         }
     }
+    descriptors_unlock();
+}
+
+/* The list would hide from Valgrind that the program has lost an object. */
+__attribute__((destructor)) static void let_go(void)
+{
+    if (!is_on_valgrind())
+        return;
+    descriptors_lock();
+    while (list_pop(&listings))
+        continue;
     descriptors_unlock();
 }

@@ -30,7 +30,8 @@ static bool is_in_group(gid_t group)
 
 /*
  * Members trust each other, so a stranger must not be able to lay a directory in our way. He cannot
- * give it a group of ours that he is not in. A sticky one would keep a dead member's socket.
+ * give it a group of ours that he is not in. A sticky one would keep a dead member's socket. A
+ * user's own directory that is open to all is more likely a mistake than a wish.
  */
 int fabric_check_access(const char *path, const struct stat *directory, bool may_be_shared)
 {
@@ -41,7 +42,7 @@ int fabric_check_access(const char *path, const struct stat *directory, bool may
     if (S_ISDIR(directory->st_mode) &&
         ((!rights && is_ours) ||
          (can_be_shared && rights == S_IRWXG && (is_ours || is_in_group(directory->st_gid))) ||
-         (can_be_shared && rights == (S_IRWXG | S_IRWXO) && (is_ours || !directory->st_uid))))
+         (can_be_shared && rights == (S_IRWXG | S_IRWXO) && !directory->st_uid)))
         return 0;
     log_error("the fabric %s must be a directory of user %u with mode 0700%s", path, geteuid(),
               may_be_shared ? "; or, to be shared, have mode 0770 and a group of that user's, or "

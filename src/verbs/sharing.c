@@ -1,3 +1,4 @@
+#include "base/checkers.h"
 #include "base/descriptor.h"
 #include "base/fork.h"
 #include "verbs/verb.h"
@@ -169,6 +170,8 @@ void family_leave(struct context *context, void (*end)(struct context *context))
     list_init(&ended);
     lock_acquire(&lock);
     context->family.is_closed = true;
+    if (!list_is_linked(&context->family.node)) /* a destructor that runs after ours closes it */
+        list_append(&contexts, &context->family.node);
     list_for_each (node, &contexts)
         is_last &= context_at(node)->family.number != number || context_at(node)->family.is_closed;
     list_for_each (node, &contexts) {
@@ -181,6 +184,17 @@ void family_leave(struct context *context, void (*end)(struct context *context))
     lock_release(&lock);
     for (struct list *node; (node = list_pop(&ended));)
         end(context_at(node));
+}
+
+/* These lists would hide from Valgrind that the program has lost an object. */
+__attribute__((destructor)) static void let_go(void)
+{
+    if (!is_on_valgrind())
+        return;
+    lock_acquire(&lock);
+    while (list_pop(&originals) || list_pop(&contexts))
+        continue;
+    lock_release(&lock);
 }
 
 static void before_fork(void)

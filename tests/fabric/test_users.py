@@ -42,7 +42,7 @@ def test_two_users_move_checked_data(make_fabric, mode, owner, rights):
 
 @pytest.mark.parametrize("owner, rights, user", [
     (OWNER, 0o770, STRANGER), (OWNER, 0o770, 0), (OWNER, 0o700, CLIENT), (OWNER, 0o777, CLIENT),
-    (0, 0o1777, CLIENT), (OWNER, 0o775, OWNER)])
+    (0, 0o1777, CLIENT), (OWNER, 0o775, OWNER), (OWNER, 0o777, OWNER)])
 def test_any_other_directory_is_refused(fabric, owner, rights, user):
     open_fabric(fabric, owner, rights)
     refused = fabric.softhca("ps", check=False, **as_user(user))
