@@ -11,7 +11,7 @@ from pyverbs_suite import find_suite, tally, unpack
 
 IN_GUEST = """
 echo 16 >/proc/sys/vm/nr_hugepages
-./softhca run python3 -B tests/run_tests.py --dev softhca0 -v
+./softhca run python3 -B tests/run_tests.py --dev softhca0 -v >/dev/null
 ./softhca counters --json
 """
 
