@@ -50,6 +50,15 @@ void log_line(const char *format, ...)
 
 void log_limited(const char *format, ...) __attribute__((alias("log_line")));
 
+void log_as_it_is(const char *text, size_t length)
+{
+    log_line("%.*s", (int)length, text);
+}
+
+void log_follow_stderr(void)
+{
+}
+
 void take_bytes(struct input *input, void *bytes, size_t size)
 {
     size_t present = MIN(size, input->size);
