@@ -48,7 +48,7 @@ TEST_LIBRARIES = auto
 
 .PHONY: all demo demo-guest install deb test test-slow test-guest test-sanitize lint bench bench-growth \
     bench-count bench-guest bench-net bench-plot clean fuzzers test-fuzz fuzz test-threads test-cross \
-    test-portable test-strict rpm tarball
+    test-portable test-strict rpm tarball lint-sources
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -145,10 +145,14 @@ test-fuzz: fuzzers
 fuzz: fuzzers
 	@tests/fuzz/run build-fuzz --seconds $(FUZZ_SECONDS) $(ARGS)
 
-lint:
-	$(NEED) build lint
+lint: lint-sources
 	@$(MAKE) all BUILD=build-werror MESON_OPTIONS=-Dwerror=true TEST_LIBRARIES=enabled
-	@scripts/lint build-werror
+
+# Nothing is compiled in this directory, so it can run beside any other target.
+lint-sources:
+	$(NEED) build lint
+	@scripts/configure build-lint -Dtest_libraries=enabled
+	@scripts/lint build-lint
 
 bench:
 	$(NEED) build bench
@@ -180,5 +184,5 @@ bench-plot: all
 	$(PYTHON) bench/plot.py docs/performance.svg <$(BUILD)/sizes.json
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-install build-cross build-fuzz build-portable build-sanitize \
-	    build-threads build-werror
+	rm -rf $(BUILD) $(BUILD)-install build-cross build-fuzz build-lint build-portable \
+	    build-sanitize build-threads build-werror

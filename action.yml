@@ -48,7 +48,7 @@ runs:
         false)
             exports=$(xargs "$prefix/bin/softhca" env <<<"$OPTIONS")
             eval "$exports"
-            for name in $(grep -Po '^export \K\w+' <<<"$exports"); do
+            grep -Po '^export \K\w+' <<<"$exports" | while read -r name; do
                 printf '%s=%s\n' "$name" "${!name}" >>"$GITHUB_ENV"
             done
             ;;

@@ -76,7 +76,9 @@ def fabric(make_fabric):
     return make_fabric()
 
 
-@pytest.fixture(params=MODES)
+# Where direct copies are refused, data takes the ring, which has a mode of its own.
+@pytest.fixture(params=[pytest.param(mode, marks=[pytest.mark.thorough] * (mode == "seccomp"))
+                        for mode in MODES])
 def each_fabric(make_fabric, request):
     """Runs the test once in each mode."""
     return make_fabric(request.param)

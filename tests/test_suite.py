@@ -41,6 +41,7 @@ def test_only_a_quick_run_skips_thorough_tests(tmp_path, options, summary):
     assert ("runs without QUICK=1" in run.stdout) == bool(options)
 
 
+@pytest.mark.thorough
 def test_a_package_that_comes_after_the_first_build_is_found(tmp_path):
     packages, build = tmp_path / "packages", tmp_path / "build"
     packages.mkdir()
@@ -68,6 +69,7 @@ def test_a_package_that_comes_after_the_first_build_is_found(tmp_path):
     ("card/pci/dma.c", "card/mlx4/card.h", False),
     ("unlisted/new.c", "base/log.h", False),
 ])
+@pytest.mark.thorough
 def test_lint_holds_includes_to_the_table_of_layers(tmp_path, file, header, is_allowed):
     for folder in "src", "docs":
         shutil.copytree(ROOT / folder, tmp_path / folder)

@@ -158,6 +158,7 @@ def test_an_eventfd_unmasks_intx(bench):
         os.eventfd_write(unmask, 1)
 
 
+@pytest.mark.thorough
 def test_the_limit_on_dma_maps_is_the_one_announced(bench):
     driver = bench.attach()
     limit = json.loads(driver.request(1, bytes(4))[4:-1])["capabilities"]["max_dma_maps"]

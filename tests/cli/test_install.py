@@ -71,6 +71,7 @@ def clone(fabric):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_clone_installs_and_runs_without_the_checkout(fabric, clone):
     prefix = fabric.directory / "my prefix"
     run_as_caller("make", "install", f"PREFIX={prefix}", cwd=clone)

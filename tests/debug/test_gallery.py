@@ -52,6 +52,7 @@ def test_explore_names_the_cause_and_repeats_it(fabric, name, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", [name for name, _ in EXPLORED])
 def test_explore_is_silent_once_it_is_mended(fabric, name):
     status, report = explore(fabric, "--runs", "30", name, "mended")

@@ -87,6 +87,7 @@ def run_perftest(fabric, program, *options):
     return [size for size, _ in rows]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("measure", ["lat", "bw"])
 @pytest.mark.parametrize("operation", ["send", "write", "read", "atomic"])
 def test_perftest_with_default_options(each_fabric, operation, measure):
@@ -95,6 +96,7 @@ def test_perftest_with_default_options(each_fabric, operation, measure):
 
 
 # perftest times the CPU's clock anew for each size, which takes ten seconds in a latency run.
+@pytest.mark.thorough
 @pytest.mark.parametrize("measure", [pytest.param("lat", marks=pytest.mark.slow), "bw"])
 @pytest.mark.parametrize("operation", ["send", "write", "read"])
 def test_perftest_with_all_sizes(each_fabric, operation, measure):

@@ -92,6 +92,7 @@ def check_model(directory, model, *defines):
                                    cwd=directory, text=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model", RULES)
 def test_the_rules_hold_in_every_interleaving(tmp_path, model):
     report = check_model(tmp_path, model)
@@ -99,6 +100,7 @@ def test_the_rules_hold_in_every_interleaving(tmp_path, model):
     assert not re.search("too small|not completed|out of memory", report), report
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model, rule", [(model, rule) for model in RULES for rule in RULES[model]])
 def test_the_model_fails_without_each_rule(tmp_path, model, rule):
     report = check_model(tmp_path, model, f"-DWITHOUT_{rule}")

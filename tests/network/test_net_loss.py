@@ -32,6 +32,7 @@ def test_100_mib_under_5_percent_loss(cluster, operation):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_1_gib_under_1_percent_loss(cluster, operation):
     check_survives_loss(cluster, operation, 1, 1024)

@@ -32,6 +32,7 @@ def test_ping_pong(cluster, program, family):
     "ib_write_bw -b -q 4", "ib_write_bw -c UC", "ib_send_lat -c UC", "ib_send_lat -c UD",
     "ib_send_bw -c XRC",
 ])
+@pytest.mark.thorough
 def test_perftest(cluster, program):
     cluster.pair(*program.split(), "-F", "-n", 200, "-x", cluster.a.gid_index(cluster.a.ipv4))
     assert cluster.b.counters()["sent_messages"] >= 200

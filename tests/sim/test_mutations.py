@@ -50,7 +50,8 @@ def build_simulator(directory, name, passage, replacement):
     source = (ROOT / "src/hca" / name).read_text()
     assert source.count(passage) == 1, f"{name} has changed; describe the bug anew"
     (directory / name).write_text(source.replace(passage, replacement))
-    objects = [file for layer in ("tests/sim", "src/hca", "src/mad", "src/wire", "src/base")
+    layers = "tests/sim", "src/hca", "src/mad", "src/port", "src/wire", "src/base"
+    objects = [file for layer in layers
                for file in (BUILD / layer).glob("*.p/*.o") if file.name != f"{name}.o"]
     subprocess.run(["cc", "-O1", "-w", "-D_GNU_SOURCE", "-I", ROOT / "src", directory / name,
                     *objects, "-ldeflate", "-o", directory / "sim"], check=True)
@@ -61,7 +62,8 @@ def run(*command):
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
-@pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.parametrize("bug", [pytest.param(bug, marks=[pytest.mark.thorough] * (number >= 2))
+                                 for number, bug in enumerate(BUGS)])
 def test_bug_is_caught_and_its_seed_replays(tmp_path, bug):
     simulator = build_simulator(tmp_path, *BUGS[bug])
     failure = re.search(r"seed (\d+) fails.*", run(simulator, "1", SCHEDULES).stdout)

@@ -103,6 +103,7 @@ def test_group(each_fabric, group):
         assert each_fabric.counters()["direct_bytes"] == 0
 
 
+@pytest.mark.thorough
 def test_on_infiniband(make_fabric):
     """Only an external manager makes partitions: see tests/management/test_opensm.py."""
     checks = {check["name"]: check for check in conform(make_fabric("infiniband"))}
@@ -115,6 +116,7 @@ def test_on_infiniband(make_fabric):
                            "no raw packet QPs with flow steering"))
 
 
+@pytest.mark.thorough
 def test_with_zero_copy(make_fabric):
     fabric = make_fabric("zero-copy")
     assert_all_pass(conform(fabric))
@@ -135,6 +137,7 @@ def test_udp_link(fabric):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_gibibyte_messages(each_fabric):
     assert_all_pass(conform(each_fabric, "huge"))
 
