@@ -3,9 +3,9 @@
 #include <string.h>
 
 #define entries_for_each(entry, length, list)                                                      \
-    for (entry = (list); (entry += strspn(entry, PRELOAD_SEPARATORS),                              \
-                          length = strcspn(entry, PRELOAD_SEPARATORS));                            \
-         entry += length)
+    for ((entry) = (list); ((entry) += strspn(entry, PRELOAD_SEPARATORS),                          \
+                            (length) = strcspn(entry, PRELOAD_SEPARATORS));                        \
+         (entry) += (length))
 
 static bool file_starts_with(const char *entry, size_t length, const char *name, bool is_whole)
 {

@@ -315,7 +315,13 @@ static const char *find_conflict(const struct settings *settings)
 static const char *take_line(void *settings, char *line)
 {
     const char *name = line_word(&line, "=");
+    size_t length = strlen(line);
 
+    /* The file looks like a shell's, so people quote its values. */
+    if (length > 1 && strchr(SETTINGS_QUOTES, *line) && line[length - 1] == *line) {
+        line[length - 1] = '\0';
+        line++;
+    }
     for (const struct setting *setting = setting_table; setting->option; setting++)
         if (strcasecmp(name, setting->variable) == 0)
             return *line ? setting->parse(settings, line) : NULL;

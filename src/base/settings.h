@@ -15,7 +15,8 @@
 #define NODE_NAME_SIZE 64
 
 /* Written by `softhca enable`. Each line is VARIABLE=VALUE. */
-#define SETTINGS_FILE "/etc/softhca.conf"
+#define SETTINGS_FILE   "/etc/softhca.conf"
+#define SETTINGS_QUOTES "\"'"
 
 enum link_choice { LINK_AUTO, LINK_RING, LINK_UDP };
 

@@ -146,7 +146,7 @@ static char *describe_settings(void)
 
         char *line = format_text("%s=%s", setting->variable, value), *earlier = text;
 
-        if (!line_reads_back(line) || strchr(" \t", *value))
+        if (!line_reads_back(line) || strchr(" \t" SETTINGS_QUOTES, *value))
             die(EXIT_USAGE, "--%s is '%.80s', which a line of " SETTINGS_FILE " cannot hold",
                 setting->option, value);
         text = format_text("%s%s\n", earlier, line);

@@ -114,8 +114,10 @@ def test_nor_does_a_child_that_it_starts_with_its_rights(machine):
 def test_the_settings_may_be_edited(machine):
     machine.run(r"softhca enable; printf '\r\n softhca_devices = 2\r\n' >>/etc/softhca.conf")
     assert machine.run(DEVICES).stdout.split() == ["softhca0", "softhca1"]
+    machine.run("""echo 'SOFTHCA_DEVICES="3"' >>/etc/softhca.conf""")
+    assert "softhca2" in machine.run(DEVICES).stdout
     machine.run("echo DEVICES=2 >>/etc/softhca.conf")
-    assert "/etc/softhca.conf: line 4" in machine.run("ibv_devices", check=False).stderr
+    assert "/etc/softhca.conf: line 5" in machine.run("ibv_devices", check=False).stderr
     machine.run("softhca disable")
     assert machine.changes() == {}
 

@@ -20,8 +20,7 @@ def test_an_xrc_receive_qp(each_fabric, case):
     each_fabric.run("xrc_cases", case)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("case", [
-    "small_job", pytest.param("large_job", marks=pytest.mark.slow)])
+    "small_job", pytest.param("large_job", marks=[pytest.mark.slow, pytest.mark.thorough])])
 def test_all_ranks_meet_within_the_limit_on_descriptors(fabric, case):
     assert fabric.run("life_cases", case, timeout=400).stderr == ""
