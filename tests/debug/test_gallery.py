@@ -5,6 +5,7 @@ import re
 import pytest
 
 from fabrics import ROOT
+from processes import wait_until
 
 GALLERY = ROOT / "examples/gallery"
 ROWS = re.findall(r"^\| \[`(\w+)`\]\S* \|.*\| `(--strict|explore)`: `([\w-]+)` \|",
@@ -22,11 +23,18 @@ def test_the_page_lists_every_program_with_its_report():
 @pytest.mark.unsanitized  # the sanitizer stops a program at its faulty access
 @pytest.mark.parametrize("name, kind", STRICT)
 def test_strict_names_the_cause(fabric, request, name, kind):
+    """On a busy machine the peer may be too late for a race. Then nothing must be reported, and
+    the program runs again."""
     if name == "local_shortcut":
         request.getfixturevalue("watchpoints")
-    process = fabric.start(name, options=["--strict"])
-    process.wait_for(lambda: f"({name}.c:" in process.stderr)
-    assert process.stderr.startswith(f"softhca: strict: {kind}: ")
+    for _ in range(10):
+        process = fabric.start(name, options=["--strict"])
+        wait_until(lambda: process.returncode is not None or f"({name}.c:" in process.stderr,
+                   process)
+        if process.stderr or process.returncode:
+            break
+    assert process.stderr.startswith(f"softhca: strict: {kind}: "), process
+    assert f"({name}.c:" in process.stderr
 
 
 @pytest.mark.parametrize("name", [name for name, _, _ in ROWS])
