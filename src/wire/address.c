@@ -107,9 +107,9 @@ struct wire_path wire_path_reverse(const struct wire_path *path)
 
 uint16_t wire_ip_checksum(const uint8_t *bytes, size_t length)
 {
-    uint64_t sum = 0;
+    uint64_t sum = length % 2 ? bytes[length - 1] << 8 : 0;
 
-    for (size_t i = 0; i < length; i += 2)
+    for (size_t i = 0; i + 1 < length; i += 2)
         sum += load_be16(bytes + i);
     while (sum >> 16)
         sum = (sum & 0xffff) + (sum >> 16);

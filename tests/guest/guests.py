@@ -93,7 +93,7 @@ class Guest:
     def __init__(self, fabric, name, address, cpus=1, card_options=(), card_launcher=(),
                  model="connectx-3", linux="6.1", iommu=False):
         self.fabric, self.address, self.cpus = fabric, address, cpus
-        self.linux, self.iommu = linux, iommu
+        self.model, self.linux, self.iommu = model, linux, iommu
         self.family = "mlx5" if model == "connectx-5" else "mlx4"
         self.modules = ["mlx5_core", "mlx5_ib"] if self.family == "mlx5" else [
             "mlx4_core", "mlx4_en", "mlx4_ib"]

@@ -1,4 +1,4 @@
-"""Debian's stock mlx4 drivers on `softhca pci`. Two cabled guests serve all tests but the tap's."""
+"""Debian's stock drivers on `softhca pci`. For each model, two cabled guests serve most tests."""
 import contextlib
 import re
 
@@ -6,7 +6,7 @@ import pytest
 
 from exercises import check_multicast, conform, ping, tell, transfer
 from fabrics import Fabric
-from guests import CM_LISTENS, Guest, cabled_pair, rping, tcp_pair, wait_all
+from guests import CM_LISTENS, MODELS, PORT, Guest, cabled_pair, rping, tcp_pair, wait_all
 from machines import Cluster
 from network import Unavailable
 
@@ -22,10 +22,10 @@ def reload_drivers(guests, options=""):
     bring_up(guests, options)
 
 
-@pytest.fixture(scope="module")
-def booted(build):
+@pytest.fixture(scope="module", params=MODELS)
+def booted(build, request):
     with contextlib.closing(Fabric(build)) as fabric:
-        guests = cabled_pair(fabric)
+        guests = cabled_pair(fabric, request.param)
         wait_all(guest.start("dmesg -C") for guest in guests)
         bring_up(guests)
         yield guests
@@ -39,8 +39,8 @@ def test_the_drivers_load_unload_and_load_again(pair):
 
 
 def test_lspci_knows_the_card(pair):
-    text = pair[0].run("lspci -vvnn -d 15b3:1003")
-    assert "ConnectX-3" in text and "MSI-X: Enable+ Count=64" in text
+    text = pair[0].run("lspci -vvnn -d 15b3:")
+    assert pair[0].model in text.lower() and "MSI-X: Enable+ Count=64" in text
 
 
 def test_ping_with_ipv6_fragments_and_jumbo_frames(pair):
@@ -63,7 +63,9 @@ def statistics(guest):
 def test_tcp_with_checksums_and_segmentation(pair):
     a, b = pair
     transfer(a, b, "tcp", 4 * MIB)
-    assert statistics(b)["tso_packets"] and statistics(a)["rx_csum_good"]
+    segmented, checked = {"mlx4": ("tso_packets", "rx_csum_good"),
+                          "mlx5": ("tx_tso_packets", "rx_csum_complete")}[a.family]
+    assert statistics(b)[segmented] and statistics(a)[checked]
     # Now the kernel judges the checksums that the other card made.
     a.run("ethtool -K eth0 rx off")
     transfer(a, b, "tcp", 4 * MIB + 1)
@@ -110,7 +112,7 @@ def test_ping_and_rping_on_a_vlan(pair):
         wait_all(guest.start(f"""
             ip link add link eth0 name tagged up type vlan id 100
             ip address add 198.51.100.{number}/24 dev tagged
-            until grep -qs c633:640{number} /sys/class/infiniband/mlx4_0/ports/1/gids/*; do
+            until grep -qs c633:640{number} {PORT}/gids/*; do
                 sleep 0.1
             done""") for number, guest in enumerate(pair, 1))
         ping(b, "198.51.100.1")
@@ -193,7 +195,7 @@ def test_nvme_over_rdma(noisy_pair):
 
 
 @pytest.mark.thorough
-def test_conformance_through_libmlx4(noisy_pair):
+def test_conformance_through_the_provider(noisy_pair):
     groups = "data protection state-machine flush".split()
     halves = [" ".join(half + name for name in groups) for half in ("", "-x ")]
     assert len(conform(dict(zip(noisy_pair, halves)))) >= 600

@@ -1,4 +1,4 @@
-"""Linux's mlx4 drivers and iPXE on `softhca pci --link-layer infiniband`."""
+"""Linux's drivers and iPXE on `softhca pci --link-layer infiniband`."""
 import contextlib
 import re
 
@@ -7,7 +7,7 @@ import pytest
 from card_peer import SIZE, Program, pattern
 from exercises import check_multicast, conform, ping, transfer
 from fabrics import Fabric
-from guests import PORT, InfinibandGuest, rping, tcp_pair, wait_all
+from guests import DEVICE, MODELS, PORT, InfinibandGuest, kernels_for, rping, tcp_pair, wait_all
 from ipxe import fetch_with_ipxe
 from processes import wait_until
 
@@ -18,18 +18,19 @@ LOOPBACK_CHECKS = [f"cm/loopback.ipv{version}{kind}"
 
 
 @contextlib.contextmanager
-def two_guests(build, *options):
+def two_guests(build, model, *options):
     with contextlib.closing(Fabric(build, "infiniband")) as fabric:
-        guests = [InfinibandGuest(fabric, name, f"192.0.2.{number}", options)
-                  for number, name in enumerate("ab", 1)]
+        guests = [InfinibandGuest(fabric, name, f"192.0.2.{number}", options, model=model,
+                                  linux=linux)
+                  for number, name, linux in zip((1, 2), "ab", kernels_for(model))]
         wait_all(guest.start("dmesg -C") for guest in guests)
         wait_all(guest.start_drivers() for guest in guests)
         yield guests
 
 
-@pytest.fixture(scope="module")
-def booted(build):
-    with two_guests(build) as guests:
+@pytest.fixture(scope="module", params=MODELS)
+def booted(build, request):
+    with two_guests(build, request.param) as guests:
         for guest in guests:
             guest.await_link()
         yield guests
@@ -89,7 +90,7 @@ def test_a_guest_and_a_host_program_talk_by_lid(pair):
 
 def test_the_tools_see_the_guests_from_the_host_and_from_a_guest(pair):
     a, b = pair
-    b.run("echo -n 'the second guest' >/sys/class/infiniband/mlx4_0/node_desc")
+    b.run(f"echo -n 'the second guest' >{DEVICE}/node_desc")
     ping(a, b.address)
     for output in a.fabric.run("ibnetdiscover").stdout, a.run("ibnetdiscover"):
         assert '"a card"' in output and '"the second guest"' in output
@@ -106,7 +107,7 @@ def test_ipxe_fetches_a_file_over_ipoib(pair, release, model, address):
 
 
 @pytest.mark.thorough
-def test_conformance_through_libmlx4(noisy_pair):
+def test_conformance_through_the_provider(noisy_pair):
     """The groups whose packets or addresses depend most on the link layer."""
     passed = conform(dict(zip(noisy_pair, ["infiniband datagram multicast device", "cm"])),
                      LOOPBACK_CHECKS)
@@ -114,8 +115,9 @@ def test_conformance_through_libmlx4(noisy_pair):
 
 
 @pytest.mark.thorough
-def test_opensm_on_the_host_and_then_in_a_guest(build):
-    with two_guests(build, "--sm", "external") as (a, b):
+@pytest.mark.parametrize("model", MODELS)
+def test_opensm_on_the_host_and_then_in_a_guest(build, model):
+    with two_guests(build, model, "--sm", "external") as (a, b):
         fabric = a.fabric
         assert a.run(f"cat {PORT}/state {PORT}/lid").split() == ["2:", "INIT", "0x0"]
         manager = fabric.start("opensm", "-f", "opensm.log", env={

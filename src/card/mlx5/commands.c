@@ -65,6 +65,7 @@ static const struct fw_service services[] = {
     {FW_QUERY_VPORT_STATE, 0, cx5_query_port_state},
     {FW_QUERY_NIC_VPORT_CONTEXT, 0, cx5_query_vport},
     {FW_MODIFY_NIC_VPORT_CONTEXT, 0, cx5_modify_vport},
+    {FW_QUERY_HCA_VPORT_PKEY, 0, cx5_query_pkeys},
     {FW_SET_ROCE_ADDRESS, 0, cx5_set_address},
     {FW_QUERY_VPORT_COUNTER, 0, cx5_query_traffic},
     {FW_ALLOC_Q_COUNTER, 0, cx5_create_counters},

@@ -1,6 +1,6 @@
 /*
  * Flow tables. A table's places are divided among groups, and each group has one mask. The entry
- * with the lowest index that matches a frame says where that goes: to TIRs, or to a later table.
+ * with the lowest index that matches a frame says where that goes: to TIRs, or to another table.
  */
 #include "card/mlx5/ethernet.h"
 
@@ -18,7 +18,7 @@ enum {
     INDEX = FW_FIELD(0x100, 32),
 };
 
-enum { HEADERS_SIZE = 64, MAX_STEPS = 256 };
+enum { HEADERS_SIZE = 64, MAX_STEPS = 256 /* since tables can form a loop */ };
 enum destination_kind { TO_TABLE = 1, TO_TIR = 2 };
 
 struct table {
@@ -228,7 +228,7 @@ static bool decode_destinations(struct fw_command *command, const struct table *
                                 struct entry *entry)
 {
     enum { ACTION = FW_FIELD(0x270, 16), COUNT = FW_FIELD(0x288, 24), DROP = 2, FORWARD = 4 };
-    enum { LIST_AT = FW_BYTE(0x1980), STRIDE = 8 };
+    enum { LIST_AT = FW_BYTE(0x1a00), STRIDE = 8, IGNORES_LEVELS = FW_FIELD(0xc0, 1) };
     unsigned action = fw_get(command->in, ACTION);
 
     entry->destination_count = action == FORWARD ? fw_get(command->in, COUNT) : 0;
@@ -245,8 +245,9 @@ static bool decode_destinations(struct fw_command *command, const struct table *
 
         if (to.kind != TO_TABLE && to.kind != TO_TIR)
             return fw_check(command, "only a TIR or a table can be a destination");
-        if (to.kind == TO_TIR ? !cx5_need(command, CX5_TIR, to.number)
-                              : !check_later(command, to.number, table->level))
+        if (!cx5_need(command, to.kind == TO_TIR ? CX5_TIR : CX5_FLOW_TABLE, to.number) ||
+            (to.kind == TO_TABLE && !fw_get(command->in, IGNORES_LEVELS) &&
+             !check_later(command, to.number, table->level)))
             return false;
     }
     return true;

@@ -75,6 +75,21 @@ bool cx5_modify_vport(struct fw_command *command)
     return fw_accept(command, "MTU %u, RoCE is %s", port->mtu, port->has_roce ? "on" : "off");
 }
 
+bool cx5_query_pkeys(struct fw_command *command)
+{
+    enum { INDEX = FW_FIELD(0x70, 16), ALL = UINT16_MAX, LIST_AT = FW_BYTE(0x80) };
+    const struct port *port = &((struct cx5 *)command->device)->chassis.port;
+    unsigned index = fw_get(command->in, INDEX);
+    unsigned first = index == ALL ? 0 : index, end = index == ALL ? SUBNET_PKEYS : index + 1;
+
+    if (end > SUBNET_PKEYS)
+        return fw_refuse(command, FW_BAD_INDEX, "index %u is past the %d", index, SUBNET_PKEYS);
+    for (unsigned i = first; i < MIN(end, port_pkey_count(port)); i++)
+        store_be32(command->out + LIST_AT + (i - first) * sizeof(uint32_t),
+                   port_record(port)->pkeys[i]);
+    return check_vport(command) && fw_accept(command, "%u from index %u", end - first, first);
+}
+
 bool cx5_set_address(struct fw_command *command)
 {
     enum {

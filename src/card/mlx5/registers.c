@@ -71,7 +71,9 @@ static bool access_pause(const struct access *access)
 /* The other groups count errors of the wire, priorities and sizes, and stay 0. */
 static bool access_counters(const struct access *access)
 {
-    enum { GROUP = FW_FIELD(0x1a, 6), IEEE_802_3 = 0, COUNTERS_AT = 8, SIZE = 0x100 };
+    enum { GROUP = FW_FIELD(0x1a, 6), IEEE_802_3 = 0, RDMA = 0x20, COUNTERS_AT = 8, SIZE = 0x100 };
+    enum { RECEIVE_ERRORS = FW_FIELD(0x60, 16), DISCARDS = FW_FIELD(0x90, 16) };
+    const struct port_counters *rdma = access->card->chassis.shard->hca.counters;
     const struct frame_statistics *all = &access->card->chassis.statistics;
     const uint64_t counters[] = {
         [0] = all->sent.all.frames,
@@ -88,6 +90,10 @@ static bool access_counters(const struct access *access)
     memset(access->bytes + COUNTERS_AT, 0, SIZE - COUNTERS_AT);
     for (size_t i = 0; fw_get(access->bytes, GROUP) == IEEE_802_3 && i < ARRAY_SIZE(counters); i++)
         store_be64(access->bytes + COUNTERS_AT + i * sizeof(*counters), counters[i]);
+    if (fw_get(access->bytes, GROUP) == RDMA) {
+        fw_put(access->bytes, RECEIVE_ERRORS, MIN(rdma->port_rcv_errors, UINT16_MAX));
+        fw_put(access->bytes, DISCARDS, MIN(rdma->port_xmit_discards, UINT16_MAX));
+    }
     return fw_check(access->command, access->writing ? "the counters can only be read" : NULL);
 }
 
