@@ -45,15 +45,14 @@ uint16_t offload_transport_sum(const struct wire_frame *frame, const uint8_t *by
 {
     const uint8_t *payload = bytes + frame->payload;
     size_t size = frame->payload_size;
-    uint8_t parts[10];
+    uint8_t parts[8];
 
     if (!offload_transport(frame))
         return 0;
     store_be16(parts, sum_of(bytes + frame->addresses, 2 * frame->address_size));
     store_be16(parts + 2, frame->protocol);
     store_be16(parts + 4, size);
-    store_be16(parts + 6, sum_of(payload, size - size % 2));
-    store_be16(parts + 8, size % 2 ? payload[size - 1] << 8 : 0);
+    store_be16(parts + 6, sum_of(payload, size));
     return sum_of(parts, sizeof(parts));
 }
 

@@ -57,7 +57,7 @@
     X(QUERY_ROCE_ADDRESS, 0x760, 16)                                                               \
     X(SET_ROCE_ADDRESS, 0x761, 48)                                                                 \
     X(QUERY_HCA_VPORT_CONTEXT, 0x762, 16)                                                          \
-    X(QUERY_HCA_VPORT_PKEY, 0x765, 16) \
+    X(QUERY_HCA_VPORT_PKEY, 0x765, 16)                                                             \
     X(QUERY_VNIC_ENV, 0x76f, 16)                                                                   \
     X(QUERY_VPORT_COUNTER, 0x770, 32)                                                              \
     X(ALLOC_Q_COUNTER, 0x771, 16)                                                                  \

@@ -104,7 +104,7 @@ bool wire_path_is_ipv4(const struct wire_path *path);
 /* The same path as the other end sees it. `port` and `gid_index` are the caller's to set. */
 struct wire_path wire_path_reverse(const struct wire_path *path);
 
-/* The Internet checksum of an even number of bytes; 0 over a header that holds the right one. */
+/* The Internet checksum. It is 0 over a header that holds the right one. */
 uint16_t wire_ip_checksum(const uint8_t *bytes, size_t length);
 
 /*

@@ -35,6 +35,7 @@ void fail(const char *file, int line, const char *condition)
 
 /* In place of base/log.c: a line is formatted, which may find a fault, but seldom written. */
 enum log_level log_level;
+static char logged[1 << 14];
 
 void log_line(const char *format, ...)
 {
@@ -46,6 +47,13 @@ void log_line(const char *format, ...)
     va_end(arguments);
     if (is_verbose)
         fprintf(stderr, "    %s\n", line);
+    if (is_making_seeds)
+        strncat(logged, line, sizeof(logged) - strlen(logged) - 1);
+}
+
+bool has_logged(const char *words)
+{
+    return strstr(logged, words);
 }
 
 void log_limited(const char *format, ...) __attribute__((alias("log_line")));
@@ -130,6 +138,7 @@ static void run_step(unsigned kind, struct input step, bool is_logged)
             fprintf(stderr, "%s%02x", i % 4 ? "" : " ", step.bytes[i]);
         fputc('\n', stderr);
     }
+    *logged = '\0';
     log_level = is_logged || is_verbose ? LOG_PACKETS : LOG_ERRORS;
     target_step(kind, &step);
 }

@@ -54,6 +54,9 @@ struct input seed_steps(void);
 
 extern bool is_making_seeds;
 
+/* For a seed: whether the product has said this during the last step. */
+bool has_logged(const char *words);
+
 /* What clock_now() gives the product. Only a target moves it. */
 extern uint64_t fuzz_clock;
 

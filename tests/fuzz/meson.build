@@ -2,6 +2,7 @@ fuzz_shared = files('driver.c', 'fuzz.c', 'guest.c', 'lone_adapter.c', 'mutator.
 fuzz_targets = [
   'bridge',
   'cm',
+  'connectx5',
   'devx',
   'fault_rules',
   'firmware',
@@ -50,6 +51,7 @@ foreach name : fuzz_targets
   fuzzers += executable(
     name,
     name + '.c',
+    name == 'connectx5' ? connectx5_guest : [],
     link_args: [
       '-fsanitize=fuzzer',
       '-no-pie', # Clang 14's AddressSanitizer cannot cope with every address that a PIE may get

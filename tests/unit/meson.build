@@ -17,6 +17,17 @@ if get_option('products')
   unit_tests += {'favoured_lock': [base], 'shards': [adapter]}
 endif
 
+connectx5_guest = files('../fuzz/connectx5_driver.c', '../fuzz/connectx5_guest.c')
+test(
+  'connectx5',
+  executable(
+    'test_connectx5',
+    files('../fuzz/connectx5.c', '../fuzz/fuzz.c', '../fuzz/seeds_only.c') + connectx5_guest,
+    include_directories: src,
+    link_with: card,
+  ),
+)
+
 cmocka = dependency('cmocka', required: get_option('test_libraries'), disabler: true)
 test_data = '-DTEST_DATA="@0@"'.format(meson.project_source_root() / 'tests/data')
 foreach name, layers : unit_tests

@@ -35,9 +35,9 @@ static const struct fw_claim everywhere[] = {
 
 static const struct fw_claim on_ethernet[] = {
     {FW_GENERAL, FW_FIELD(0x181, 1), 1}, /* the vport's counters stand in for a performance agent */
-    {FW_GENERAL, FW_FIELD(0x1a6, 1), 1},                   /* flow tables */
-    {FW_GENERAL, FW_FIELD(0x21c, 1), 1},                   /* Ethernet's offloads */
-    {FW_GENERAL, FW_FIELD(0x262, 1), 1},                   /* short frames are padded */
+    {FW_GENERAL, FW_FIELD(0x1a6, 1), 1}, /* flow tables */
+    {FW_GENERAL, FW_FIELD(0x21c, 1), 1}, /* Ethernet's offloads */
+    {FW_GENERAL, FW_FIELD(0x262, 1), 1}, /* short frames are padded */
     {FW_GENERAL, FW_FIELD(0x363, 5), CX5_LOG_MAX_OBJECTS}, /* RQs */
     {FW_GENERAL, FW_FIELD(0x36b, 5), CX5_LOG_MAX_OBJECTS}, /* SQs */
     {FW_GENERAL, FW_FIELD(0x373, 5), CX5_LOG_MAX_OBJECTS}, /* TIRs */
@@ -58,7 +58,7 @@ static const struct fw_claim on_ethernet[] = {
     {FW_FLOW_TABLES, FW_FIELD(0x00, 2), 3},    /* several destinations, of both kinds */
     {FW_FLOW_TABLES, FW_FIELD(0x200, 1), 1},   /* tables for received frames */
     {FW_FLOW_TABLES, FW_FIELD(0x203, 4), 0xf}, /* changing entries, the root and a miss's table */
-    {FW_FLOW_TABLES, FW_FIELD(0x215, 1), 1}, /* an entry may lead to a table of any level */
+    {FW_FLOW_TABLES, FW_FIELD(0x215, 1), 1},   /* an entry may lead to a table of any level */
     {FW_FLOW_TABLES, FW_FIELD(0x222, 6), CX5_LOG_MAX_FLOW_TABLE},
     {FW_FLOW_TABLES, FW_FIELD(0x238, 8), UINT8_MAX}, /* levels */
     {FW_FLOW_TABLES, FW_FIELD(0x278, 8), CX5_LOG_MAX_OBJECTS},

@@ -30,7 +30,7 @@ static void describe(struct mlx5_frame_facts *facts, const struct cx5_arrival *a
     const uint8_t *network = arrival->bytes + frame->network;
 
     facts->is_frame = true;
-    facts->ip_version = arrival->fields.ip_version;
+    facts->ip_version = frame->payload ? arrival->fields.ip_version : 0;
     facts->transport = arrival->fields.transport;
     facts->is_fragment = frame->is_fragment;
     facts->ip_is_right =
