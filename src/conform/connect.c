@@ -105,6 +105,18 @@ void move_to(struct end *end, enum ibv_qp_state state)
         insist(modify(end, end->xrc_recv_qp, state, IBV_QP_STATE), state);
 }
 
+bool device_drains(void)
+{
+    struct end *end = OPEN(.transport = UD, .size = 64);
+
+    climb_to(end, IBV_QPS_RTS);
+
+    int error = try_modify(end, IBV_QPS_SQD, IBV_QP_STATE);
+
+    end_close(end);
+    return error != EINVAL;
+}
+
 void climb_to(struct end *end, enum ibv_qp_state state)
 {
     for (enum ibv_qp_state next = query_qp(end->qp).qp_state + 1; next <= state; next++) {

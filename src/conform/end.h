@@ -87,6 +87,9 @@ void end_reconnect(struct end *end);
 /* The attributes that the step up to INIT, RTR or RTS requires, with IBV_QP_STATE. */
 int required_mask(enum ibv_qp_type type, enum ibv_qp_state state);
 int try_modify(struct end *end, enum ibv_qp_state state, int mask);
+/* Whether a QP can be moved to SQD. No flag tells, and Linux's mlx5 driver has no such move. */
+bool device_drains(void);
+#define NEED_SQD() need(device_drains(), "the state SQD")
 /* One change, with only the state in the mask. */
 void move_to(struct end *end, enum ibv_qp_state state);
 /* Each step from the present state up to INIT, RTR or RTS. */

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from exercises import kernel_warnings
+from guests import wait_all
 
 
 @pytest.fixture
@@ -21,3 +22,13 @@ def pair(booted):
     yield booted
     assert [kernel_warnings(guest) for guest in booted] == [[], []]
     assert [guest.card.stderr[start:] for guest, start in zip(booted, before)] == ["", ""]
+
+
+@pytest.fixture
+def smc(booted):
+    """An SMC-R link outlives its sockets, and its keep-alive fails when a later test resets the
+    peer's card. Ending the link fails a SEND too, so name this fixture before `pair`."""
+    wait_all(guest.start("modprobe smc") for guest in booted)
+    yield
+    for guest in booted:
+        guest.run("until rmmod smc; do sleep 0.1; done")

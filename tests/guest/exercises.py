@@ -30,6 +30,15 @@ def transfer(receiver, sender, kind, size):
     receiving.wait()
 
 
+def transfer_by_smc_r(receiver, sender, size):
+    def ip_bytes():
+        return int(receiver.run("nstat -asz IpExtInOctets").split()[-2])
+
+    before = ip_bytes()
+    transfer(receiver, sender, "smc", size)
+    assert 0 < ip_bytes() - before < 20000  # the handshake alone
+
+
 def tell(guest, group, count):
     guest.run(f"{SOCKETS} tell {group} {guest.address} {count}")
 

@@ -21,31 +21,33 @@ CM_LISTENS = "[[ $(rdma resource show cm_id) == *LISTEN* ]]"
 
 
 @functools.cache
-def cache():
-    """The directory that holds QEMU and the kernel, which are fetched on first use."""
-    return Path(subprocess.check_output([HERE / "prepare"], text=True).strip())
+def cache(*processor):
+    """The directory that holds QEMU and the kernels, which are fetched on first use."""
+    return Path(subprocess.check_output([HERE / "prepare", *processor], text=True).strip())
 
 
-def make_initrd(path, linux):
+def make_initrd(path, linux, busybox):
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         shutil.copytree(cache() / f"linux-{linux}/boot-modules", root / "modules")
         (root / "bin").mkdir()
-        shutil.copy(shutil.which("busybox"), root / "bin")
+        shutil.copy(busybox, root / "bin")
         for file in "init", "agent", "sockets.py":
             shutil.copy(HERE / file, root)
         path.write_bytes(subprocess.check_output(
             "find . | cpio --quiet -o -H newc -R 0:0", shell=True, cwd=root))
 
 
-def machine_with_card(parts, socket, console, memory, iommu=False):
-    """The start of a QEMU command."""
+def with_card(socket, console, memory):
+    """What every QEMU command has, after the machine and its IOMMU."""
     card = {"driver": "vfio-user-pci", "socket": {"type": "unix", "path": str(socket)}}
-    return [parts / "qemu/run", "-accel", "tcg", "-cpu", "max", "-nodefaults", "-display", "none",
-            "-M", "q35,memory-backend=memory,graphics=off",
+    return ["-accel", "tcg", "-cpu", "max", "-nodefaults", "-display", "none",
             "-object", f"memory-backend-memfd,id=memory,size={memory},share=on",
-            *(["-device", "intel-iommu,caching-mode=on"] if iommu else []),
             "-device", json.dumps(card), "-serial", f"file:{console}"]
+
+
+def pc(parts):
+    return [parts / "qemu/run", "-M", "q35,memory-backend=memory,graphics=off"]
 
 
 class Job:
@@ -106,7 +108,7 @@ class Guest:
         self.card = fabric.spawn(*card_launcher, "softhca", "pci", "--socket", self.socket,
                                  "--model", model, *card_options,
                                  **({"as_user": False} if card_launcher else {}))
-        make_initrd(self.directory / "initrd", linux)
+        make_initrd(self.directory / "initrd", linux, self.root() / "bin/busybox")
         self.card.wait_for(self.socket.exists)
         self.power_on()
 
@@ -114,26 +116,33 @@ class Guest:
         """Where QEMU finds itself and the kernel."""
         return cache()
 
+    def root(self):
+        return Path("/")
+
+    def machine(self):
+        """The start of QEMU's command, and the kernel's options for that machine."""
+        iommu = ["-device", "intel-iommu,caching-mode=on"] if self.iommu else []
+        return ([*pc(self.parts()), *iommu, "-device", "virtio-serial-pci,ioeventfd=off"],
+                "console=ttyS0" + " intel_iommu=on iommu.strict=1" * self.iommu)
+
     def start_qemu(self, command):
         qemu = Process(command, stdin=subprocess.PIPE)
         self.fabric.processes.append(qemu)
         return qemu
 
     def power_on(self):
-        parts = self.parts()
-        kernel = parts / f"linux-{self.linux}"
-        shares = {"host": "/,readonly=on,multidevs=remap", "jobs": self.directory,
+        kernel = self.parts() / f"linux-{self.linux}"
+        machine, options = self.machine()
+        shares = {"host": f"{self.root()},readonly=on,multidevs=remap", "jobs": self.directory,
                   "kernel": f"{kernel},readonly=on",
                   "programs": f"{self.fabric.build.directory},readonly=on"}
         command = [
-            *machine_with_card(parts, self.socket, self.console, "768M", self.iommu),
-            "-smp", self.cpus, "-kernel", kernel / "vmlinux", "-initrd", self.directory / "initrd",
+            *machine, *with_card(self.socket, self.console, "768M"), "-smp", self.cpus,
+            "-kernel", kernel / "vmlinux", "-initrd", self.directory / "initrd",
             # The checks that are turned off here fail whenever the host is busy.
-            "-append", "console=ttyS0 loglevel=5 mitigations=off cryptomgr.notests "
-                       "no_timer_check tsc=reliable nosoftlockup rcupdate.rcu_cpu_stall_suppress=1"
-                       + (" intel_iommu=on iommu.strict=1" if self.iommu else ""),
-            "-device", "virtio-serial-pci,ioeventfd=off", "-chardev", "stdio,id=agent,signal=off",
-            "-device", "virtserialport,nr=1,chardev=agent"]
+            "-append", f"{options} loglevel=5 mitigations=off cryptomgr.notests no_timer_check "
+                       "tsc=reliable nosoftlockup rcupdate.rcu_cpu_stall_suppress=1",
+            "-chardev", "stdio,id=agent,signal=off", "-device", "virtserialport,nr=1,chardev=agent"]
         for tag, path in shares.items():
             command += ["-virtfs", f"local,mount_tag={tag},security_model=none,path={path}"]
         self.qemu = self.start_qemu(command)
@@ -230,6 +239,20 @@ class InfinibandGuest(Guest):
 
     def lid(self):
         return int(self.run(f"cat {PORT}/lid"), 0)
+
+
+class BigEndianGuest(Guest):
+    """An s390x machine, which always has an IOMMU, with Debian's programs for it."""
+
+    def __init__(self, *arguments, **choices):
+        super().__init__(*arguments, linux="s390x", **choices)
+
+    def root(self):
+        return cache("s390x") / "root-s390x"
+
+    def machine(self):
+        return [cache() / "qemu-s390x/run", "-M", "s390-ccw-virtio,memory-backend=memory",
+                "-device", "virtio-serial-ccw"], ""
 
 
 def kernels_for(model):

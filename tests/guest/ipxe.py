@@ -1,7 +1,7 @@
 """Debian's iPXE on `softhca pci`. Its driver, hermon, shares no code with Linux's."""
 import random
 
-from guests import SOCKETS, TIMEOUT, machine_with_card
+from guests import SOCKETS, TIMEOUT, pc, with_card
 
 TFTP_LISTENS = "grep -qs ':0045 ' /proc/net/udp"
 SCRIPT = """#!ipxe
@@ -37,7 +37,7 @@ def fetch_with_ipxe(server, release, address, card_options):
     card = fabric.spawn("softhca", "pci", "--socket", socket, "--fabric", fabric.path,
                         *card_options)
     card.wait_for(socket.exists)
-    qemu = server.start_qemu([*machine_with_card(server.parts(), socket, console, "256M"),
+    qemu = server.start_qemu([*pc(server.parts()), *with_card(socket, console, "256M"),
                               "-kernel", server.parts() / "ipxe" / release,
                               "-initrd", directory / "script"])
 

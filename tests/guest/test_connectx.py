@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from exercises import check_multicast, conform, ping, tell, transfer
+from exercises import check_multicast, conform, ping, tell, transfer, transfer_by_smc_r
 from fabrics import Fabric
 from guests import CM_LISTENS, MODELS, PORT, Guest, cabled_pair, rping, tcp_pair, wait_all
 from machines import Cluster
@@ -140,26 +140,9 @@ def test_perftest(pair, program):
         assert f"Max inline data : {inline[1]}[B]" in output
 
 
-@pytest.fixture
-def smc(booted):
-    """An SMC-R link outlives its sockets, and its keep-alive fails when a later test resets the
-    peer's card. Ending the link fails a SEND too, so name this fixture before `pair`."""
-    wait_all(guest.start("modprobe smc") for guest in booted)
-    yield
-    for guest in booted:
-        guest.run("until rmmod smc; do sleep 0.1; done")
-
-
 @pytest.mark.thorough
 def test_smc_r_does_not_fall_back_to_tcp(smc, pair):
-    a, b = pair
-
-    def ip_bytes():
-        return int(a.run("nstat -asz IpExtInOctets").split()[-2])
-
-    before = ip_bytes()
-    transfer(a, b, "smc", 4 * MIB)
-    assert 0 < ip_bytes() - before < 20000  # the handshake alone
+    transfer_by_smc_r(*pair, 4 * MIB)
 
 
 def test_nvme_over_rdma(noisy_pair):

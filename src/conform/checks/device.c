@@ -145,7 +145,7 @@ static const struct capacity {
     {"recv-sge", offsetof(struct ibv_qp_cap, max_recv_sge), &dev.attr.max_sge},
 };
 
-CHECK(qp_limit, SOLO, "A QP may ask for half of an advertised limit, but not for four times it.",
+CHECK(qp_limit, SOLO, "A QP may ask for half of an advertised limit, but not for eight times it.",
       MAN("ibv_query_device") "; " RDMA_CORE("tests/test_qp.py"), ROWS(capacities))
 {
     const struct capacity *capacity = self.row;
@@ -156,7 +156,8 @@ CHECK(qp_limit, SOLO, "A QP may ask for half of an advertised limit, but not for
     /* Kept within what a small machine can allocate. */
     uint32_t half = *capacity->limit < 1 << 15 ? *capacity->limit / 2 : 1 << 14;
 
-    *asked = *capacity->limit * 4U;
+    /* One limit stands for both queues, and mlx5's receives may be four times as many. */
+    *asked = *capacity->limit * 8U;
     EXPECT_EITHER(IF_NULL(ibv_create_qp(dev.pd, &init)), EINVAL, ENOMEM);
     *asked = half;
     MUST(ibv_destroy_qp(MADE(ibv_create_qp(dev.pd, &init))));

@@ -21,6 +21,8 @@ CHECK(sqd_shows_in_query, SOLO | RC | UC | UD,
       "RTS to SQD with only the state in the mask shows as SQD, and raises no event.",
       MAN("ibv_modify_qp") "; " MAN("ibv_query_qp"))
 {
+    NEED_SQD();
+
     struct end *end = CONNECT();
 
     /* Outside the mask, this must be ignored. */
@@ -34,6 +36,8 @@ CHECK(sqd_event_once, SOLO | RC | UC | UD,
       "IBV_EVENT_SQ_DRAINED comes once for each move to SQD that asks for it.",
       MAN("ibv_modify_qp") "; " MAN("ibv_get_async_event"))
 {
+    NEED_SQD();
+
     struct end *end = CONNECT();
 
     for (int round = 0; round < 2; round++) {
@@ -50,6 +54,8 @@ CHECK(sqd_holds_then_releases, PAIR | RC | UC | UD,
       "Sends posted in SQD are held, and the return to RTS alone releases them, in order.",
       STATE_OPS)
 {
+    NEED_SQD();
+
     struct end *end = CONNECT();
 
     ON (B)
@@ -79,6 +85,8 @@ CHECK(sqd_finishes_started_work, PAIR,
       "A message under way goes on in SQD; the queue is drained only when it has completed.",
       STATE_OPS "; " MAN("ibv_get_async_event"))
 {
+    NEED_SQD();
+
     struct end *end = CONNECT();
 
     ON (A) {
@@ -108,6 +116,8 @@ CHECK(sqd_finishes_started_work, PAIR,
 CHECK(sqd_amid_transfers, PAIR, "Pausing a busy send queue in SQD loses and repeats nothing.",
       STATE_OPS)
 {
+    NEED_SQD();
+
     enum { MESSAGES = 8, LENGTH = 256 * 1024 };
     struct end *end = CONNECT(.size = MESSAGES * LENGTH);
 
@@ -127,6 +137,8 @@ CHECK(sqd_amid_transfers, PAIR, "Pausing a busy send queue in SQD loses and repe
 
 CHECK(sqd_still_responds, PAIR | RC | UC | UD, "A QP in SQD goes on receiving.", STATE_OPS)
 {
+    NEED_SQD();
+
     struct end *end = CONNECT();
 
     ON (B)
@@ -139,6 +151,8 @@ CHECK(sqd_still_responds, PAIR | RC | UC | UD, "A QP in SQD goes on receiving.",
 CHECK(sqd_to_err_flushes, SOLO | RC | UC | UD, "Sends held in SQD are flushed by a move to ERR.",
       STATE_OPS)
 {
+    NEED_SQD();
+
     struct end *end = CONNECT();
 
     drain(end);

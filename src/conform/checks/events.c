@@ -350,6 +350,8 @@ CHECK(destroy_waits_for_cq_ack, SOLO, "Destroying a CQ waits until its events ar
 /* Returns an end whose QP has an event waiting. */
 static struct end *with_async_event(void)
 {
+    NEED_SQD();
+
     struct end *end = CONNECT();
 
     end->attr.en_sqd_async_notify = 1;

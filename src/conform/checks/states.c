@@ -114,11 +114,15 @@ CHECK(transitions, SOLO | RC | UC | UD,
 {
     enum ibv_qp_state from = ((const struct origin *)self.row)->state;
     struct end *end = OPEN();
+    bool drains = device_drains();
 
+    need(drains || from != IBV_QPS_SQD, "the state SQD");
     end_meet(end);
     for (enum ibv_qp_state to = IBV_QPS_RESET; to <= IBV_QPS_ERR; to++) {
         /* Linux refuses this one, though it lets every other state go to ERR. */
         if (from == IBV_QPS_RESET && to == IBV_QPS_ERR)
+            continue;
+        if (to == IBV_QPS_SQD && !drains)
             continue;
         during("%s to %s", state_name(from), state_name(to));
         expect_modify(end, from, to, least_mask(end, from, to), is_legal(from, to));
@@ -135,6 +139,8 @@ CHECK(attributes, SOLO | RC | UC | UD,
     struct end *end = OPEN();
     int required = least_mask(end, edge->from, edge->to), optional = edge->optional_rc;
 
+    if (edge->from == IBV_QPS_SQD || edge->to == IBV_QPS_SQD)
+        NEED_SQD();
     if (self.transport != RC)
         optional = self.transport == UC ? edge->optional_uc : edge->optional_ud;
     end_meet(end);
@@ -254,8 +260,16 @@ CHECK(unknown_state, SOLO, "A state that does not exist is EINVAL.",
     expect_modify(CONNECT(), IBV_QPS_RTS, IBV_QPS_UNKNOWN + 10, IBV_QP_STATE, false);
 }
 
+/* libmlx5 refuses an early send by allowing it no SGEs, which is ENOMEM. */
+static void expect_refused_or_taken(int error)
+{
+    if (error != ENOMEM)
+        EXPECT_EITHER(error, EINVAL, 0);
+    note("%s", errno_name(error));
+}
+
 CHECK(send_before_rts, PAIR | RC | UC | UD,
-      "A send posted before RTS is EINVAL; if a provider takes it, it is not carried out then.",
+      "A send posted before RTS is refused; if a provider takes it, it is not carried out then.",
       STATE_OPS "; " RDMA_CORE("providers/mlx4/qp.c"), FIRST_ROWS(origins, 3))
 {
     enum ibv_qp_state state = ((const struct origin *)self.row)->state;
@@ -269,9 +283,7 @@ CHECK(send_before_rts, PAIR | RC | UC | UD,
     ON (A) {
         climb_to(end, state);
         struct ibv_send_wr *bad_wr;
-        int error = ibv_post_send(end->qp, request(end, SEND, 1, 0, 64), &bad_wr);
-        EXPECT_EITHER(error, EINVAL, 0);
-        note("%s", errno_name(error));
+        expect_refused_or_taken(ibv_post_send(end->qp, request(end, SEND, 1, 0, 64), &bad_wr));
     }
     ON (B)
         expect_silence(end);
@@ -297,7 +309,7 @@ CHECK(refusal_sets_bad_wr, SOLO, "A post that is refused for the QP's state sets
     struct end *end = OPEN();
     struct ibv_sge sge = sge_at(end, 0, 64);
 
-    EXPECT_EITHER(try_post(end, request(end, SEND, 1, 0, 64)), EINVAL, 0);
+    expect_refused_or_taken(try_post(end, request(end, SEND, 1, 0, 64)));
     EXPECT_EITHER(try_post_recv(end, 1, &sge, 1), EINVAL, 0);
 }
 
