@@ -2,7 +2,7 @@
 #
 #   make                build into build/
 #   make demo           a ping-pong between two processes
-#   make demo-guest     Linux's mlx4 drivers in two QEMU guests, on the PCI face
+#   make demo-guest     Linux's drivers in two QEMU guests, on a MODEL: connectx-3 or connectx-5
 #   make install        into PREFIX (/usr/local), under DESTDIR if that is set
 #   make deb            a Debian package, in build/deb/
 #   make rpm            an RPM package, in build/rpm/RPMS/
@@ -31,6 +31,7 @@ BUILD ?= build
 PREFIX ?= /usr/local
 ABSOLUTE_PREFIX = $(if $(filter /%,$(firstword $(PREFIX))),,$(CURDIR)/)$(PREFIX)
 FUZZ_SECONDS ?= 600
+MODEL ?= connectx-3
 export BUILD
 
 VERSION = $(shell sed -n 's/^Version: *//p' packaging/softhca.spec)
@@ -65,7 +66,7 @@ demo:
 demo-guest:
 	$(NEED) build guest
 	@$(MAKE) all
-	@PYTHONPATH=tests/support $(PYTHON) tests/guest/demo.py
+	@PYTHONPATH=tests/support $(PYTHON) tests/guest/demo.py '$(MODEL)'
 
 install:
 	$(NEED) build

@@ -34,6 +34,7 @@ card = static_library(
     'mlx5/card.c',
     'mlx5/command_queue.c',
     'mlx5/commands.c',
+    'mlx5/counters.c',
     'mlx5/cq.c',
     'mlx5/diversion.c',
     'mlx5/eq.c',

@@ -89,7 +89,7 @@ int required_mask(enum ibv_qp_type type, enum ibv_qp_state state);
 int try_modify(struct end *end, enum ibv_qp_state state, int mask);
 /* Whether a QP can be moved to SQD. No flag tells, and Linux's mlx5 driver has no such move. */
 bool device_drains(void);
-#define NEED_SQD() need(device_drains(), "the state SQD")
+#define NEED_SQD() need(device_drains(), "SQD state")
 /* One change, with only the state in the mask. */
 void move_to(struct end *end, enum ibv_qp_state state);
 /* Each step from the present state up to INIT, RTR or RTS. */

@@ -109,6 +109,8 @@
     X(SET_FLOW_TABLE_ENTRY, 0x936, 832)                                                            \
     X(DELETE_FLOW_TABLE_ENTRY, 0x938, 64)                                                          \
     X(ALLOC_FLOW_COUNTER, 0x939, 16)                                                               \
+    X(DEALLOC_FLOW_COUNTER, 0x93a, 16)                                                             \
+    X(QUERY_FLOW_COUNTER, 0x93b, 32)                                                               \
     X(MODIFY_FLOW_TABLE, 0x93c, 64)                                                                \
     X(CREATE_GENERAL_OBJECT, 0xa00, 16)                                                            \
     X(CREATE_UCTX, 0xa04, 16)                                                                      \

@@ -362,6 +362,8 @@ static void frames(void)
     }
     expect_completion(GOT_SEND, RQ, 0);
     EXPECT(guest.ram[TARGET + 5] == our_mac[5]);
+    DO(FW_QUERY_FLOW_COUNTER, 32, {0xe0, 32, 1});
+    EXPECT(load_be64(guest.answer + 16) == 3);
 }
 
 void target_make_seeds(void)

@@ -119,8 +119,9 @@ static void create_interface(void)
     DO(FW_CREATE_FLOW_TABLE, 64, {0xd8, 8, 2});
     DO(FW_CREATE_FLOW_GROUP, 1024, {TABLE, 24, 1}, {0x120, 32, 3}, {0x1f8, 8, 1},
        {0x200 + DESTINATION_MAC, 48, UINT64_MAX});
-    DO(FW_SET_FLOW_TABLE_ENTRY, 840, {TABLE, 24, 1}, {0x220, 32, 1}, {0x270, 16, 4}, {0x288, 24, 1},
-       {0x400 + DESTINATION_MAC, 16, OUR_MAC},
+    DO(FW_ALLOC_FLOW_COUNTER, 16, VARIANT(0));
+    DO(FW_SET_FLOW_TABLE_ENTRY, 848, {TABLE, 24, 1}, {0x220, 32, 1}, {0x270, 16, 4 | 8},
+       {0x2a8, 24, 1}, {0x1a40, 32, 1}, {0x288, 24, 1}, {0x400 + DESTINATION_MAC, 16, OUR_MAC},
        {0x410 + DESTINATION_MAC, 32, load_be32(our_mac + 2)}, {0x1a00, 32, 2 << 24 | 1});
     DO(FW_SET_FLOW_TABLE_ROOT, 64, {TABLE, 24, 1});
 }

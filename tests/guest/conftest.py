@@ -7,6 +7,14 @@ from exercises import kernel_warnings
 from guests import wait_all
 
 
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        only = item.get_closest_marker("only")
+        return not only or item.callspec.params["booted"] in only.args
+
+    items[:] = filter(applies, items)
+
+
 @pytest.fixture
 def noisy_pair(booted):
     """For tests that provoke errors."""
@@ -21,7 +29,7 @@ def pair(booted):
     before = [len(guest.card.stderr) for guest in booted]
     yield booted
     assert [kernel_warnings(guest) for guest in booted] == [[], []]
-    assert [guest.card.stderr[start:] for guest, start in zip(booted, before)] == ["", ""]
+    assert [guest.complaints(start) for guest, start in zip(booted, before)] == [[], []]
 
 
 @pytest.fixture

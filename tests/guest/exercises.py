@@ -8,9 +8,12 @@ from guests import SOCKETS
 CHATTER = re.compile(r"Port 1: (Using \d+ [RT]X rings|Initializing port)"
                      r"|smc: +(adding|removing|ib device|SMC-R lg)"
                      r"|hrtimer: interrupt took|clocksource|sched: RT throttling")
-# The library gets these wrong before it touches the card; docs/conformance.md explains each.
-LIBMLX4_FAULTS = ["inline/too-long.rc.sum-past-4g", "inline/too-long.ud.sum-past-4g",
-                  "objects/pd-busy-with-ah", "srq/full"]
+# The provider gets these wrong, or a real card does too; docs/conformance.md explains each.
+KNOWN_FAULTS = {
+    "mlx4": ["inline/too-long.*.sum-past-4g", "objects/pd-busy-with-ah", "srq/full"],
+    "mlx5": ["inline/too-long", "objects/ah-needs-a-port", "srq/full", "windows/bad-bind",
+             "windows/deallocated", "wr/failed-batch-sends-nothing.inline-sum-wraps",
+             "xrc/open-qp-in-another-process", "xrc/last-handle-ends-the-qp"]}
 
 
 def kernel_warnings(guest):
@@ -53,10 +56,13 @@ def check_multicast(speaker, listener):
 
 def conform(selections, known_faults=()):
     """Each guest runs its selection of checks, and none may fail. Returns those that passed."""
-    jobs = [guest.start(f"softhca-conform --json -t 60 {selection} 2>/dev/null")
-            for guest, selection in selections.items()]
+    def start(guest, selection):
+        left_out = (f"-x '{name}'" for name in [*KNOWN_FAULTS[guest.family], *known_faults])
+        return guest.start(f"softhca-conform --json -t 60 {selection} {' '.join(left_out)} "
+                           "2>/dev/null")
+
+    jobs = [start(guest, selection) for guest, selection in selections.items()]
     checks = [check for job in jobs for check in json.loads(job.wait(False, 900))["checks"]]
-    failures = [check for check in checks if check["result"] == "fail" and
-                check["name"] not in [*LIBMLX4_FAULTS, *known_faults]]
+    failures = [check for check in checks if check["result"] == "fail"]
     assert not failures, "\n".join(map(str, failures))
     return [check["name"] for check in checks if check["result"] == "pass"]

@@ -153,6 +153,10 @@ class Guest:
         return (f"card: {self.card.stderr[-3000:]}\nconsole: {console[-3000:]}\n"
                 f"QEMU: {self.qemu.stderr[-1000:]}")
 
+    def complaints(self, start):
+        """The card's, from that place in its log."""
+        return self.card.stderr[start:].splitlines()
+
     def start(self, script):
         self.qemu.wait_for(lambda: self.qemu.stdout.count("booted") >= self.boots, TIMEOUT)
         self.jobs += 1
@@ -253,6 +257,11 @@ class BigEndianGuest(Guest):
     def machine(self):
         return [cache() / "qemu-s390x/run", "-M", "s390-ccw-virtio,memory-backend=memory",
                 "-device", "virtio-serial-ccw"], ""
+
+    def complaints(self, start):
+        """QEMU garbles the block stores with which Linux tests BlueFlame; see docs/connectx-5.md."""
+        return [line for line in super().complaints(start)
+                if not re.search("doorbell ignored: UAR .* has no QP or SQ|more errors", line)]
 
 
 def kernels_for(model):

@@ -6,7 +6,8 @@ import pytest
 
 from exercises import check_multicast, conform, ping, tell, transfer, transfer_by_smc_r
 from fabrics import Fabric
-from guests import CM_LISTENS, MODELS, PORT, Guest, cabled_pair, rping, tcp_pair, wait_all
+from guests import (CM_LISTENS, DEVICE, MODELS, PORT, TCP_LISTENS, Guest, cabled_pair, rping,
+                    tcp_pair, wait_all)
 from machines import Cluster
 from network import Unavailable
 
@@ -181,10 +182,60 @@ def test_nvme_over_rdma(noisy_pair):
 def test_conformance_through_the_provider(noisy_pair):
     groups = "data protection state-machine flush".split()
     halves = [" ".join(half + name for name in groups) for half in ("", "-x ")]
-    assert len(conform(dict(zip(noisy_pair, halves)))) >= 600
+    assert len(conform(dict(zip(noisy_pair, halves)))) >= 590
+
+
+@pytest.mark.only("connectx-5")
+def test_the_function_is_reset_while_the_driver_is_away(pair):
+    wait_all(guest.start(f"""
+        function=$(realpath {DEVICE}/device)
+        echo ${{function##*/}} >$function/driver/unbind
+        echo 1 >$function/reset
+        echo ${{function##*/}} >/sys/bus/pci/drivers/mlx5_core/bind""") for guest in pair)
+    bring_up(pair)
+    assert rping(*pair, count=5).count("ping data") == 5
 
 
 @pytest.mark.thorough
+@pytest.mark.only("connectx-5")
+def test_the_health_poll_recovers_from_a_reset_of_the_function(noisy_pair):
+    wait_all(guest.start(f"""
+        echo 1 >{DEVICE}/device/reset
+        until [[ $(dmesg) == *"health recovery succeeded"* ]]; do sleep 0.1; done
+        ip address flush eth0""") for guest in noisy_pair)
+    bring_up(noisy_pair)
+    assert rping(*noisy_pair, count=5).count("ping data") == 5
+
+
+@pytest.mark.only("connectx-5")
+def test_the_clock_keeps_time(pair):
+    """Each reading of the card's clock lies between two of the guest's."""
+    least, passed, most = map(float, pair[0].run("""python3 -S -c 'if 1:
+        import os, time
+        clock = ~os.open("/dev/ptp0", os.O_RDONLY) << 3 | 3
+        first = time.monotonic(), time.clock_gettime(clock), time.monotonic()
+        time.sleep(0.5)
+        last = time.monotonic(), time.clock_gettime(clock), time.monotonic()
+        print(last[0] - first[2], last[1] - first[1], last[2] - first[0])'""").split())
+    assert least * 0.99 < passed < most * 1.01
+
+
+@pytest.mark.thorough
+@pytest.mark.only("connectx-5")
+def test_the_firmware_borrows_pages_for_many_qps_and_gives_them_back(pair):
+    a, b = pair
+    pages = "$(cat /sys/kernel/debug/mlx5/*/pages/fw_pages_total)"
+    before = int(b.run(f"mount -t debugfs debugfs /sys/kernel/debug; echo {pages}"))
+    command = f"ibv_srq_pingpong -q 250 -r 300 -n 300 -g {a.gid_index(2)}"
+    server = b.serve(command, TCP_LISTENS)
+    b.run(f"until (({pages} >= {before} + 24)); do sleep 0.1; done")
+    a.run(f"{command} {b.address}")
+    server.wait()
+    b.run(f"until (({pages} <= {before} + 8)); do sleep 0.1; done")
+
+
+@pytest.mark.thorough
+@pytest.mark.only("connectx-3")
 @pytest.mark.parametrize("mode", ["MSI", "IO-APIC"])
 def test_big_reads_lose_no_interrupt(pair, mode):
     b = pair[1]
@@ -215,7 +266,8 @@ def test_the_card_outlives_a_reboot_and_a_killed_qemu(booted):
 
 
 @pytest.mark.thorough
-def test_rping_with_a_host_program_over_a_tap(build):
+@pytest.mark.parametrize("model", MODELS)
+def test_rping_with_a_host_program_over_a_tap(build, model):
     with contextlib.ExitStack() as stack:
         try:
             cluster = stack.enter_context(contextlib.closing(Cluster(build)))
@@ -226,7 +278,7 @@ def test_rping_with_a_host_program_over_a_tap(build):
         cluster.show_single_packets()
         switch.configure("ip tuntap add card mode tap; ip link set card master switch up")
         fabric = stack.enter_context(contextlib.closing(Fabric(build)))
-        guest = Guest(fabric, "c", "192.0.2.100", 1, ["--tap", "card"], switch.enter)
+        guest = Guest(fabric, "c", "192.0.2.100", 1, ["--tap", "card"], switch.enter, model)
         bring_up([guest])
         ping(guest, host.ipv4)
 

@@ -1,4 +1,4 @@
-"""Linux's mlx4 drivers on `softhca pci --fabric`, with programs of the host and no privilege."""
+"""A ConnectX-3 and a ConnectX-5 on one fabric, with programs of the host and no privilege."""
 import contextlib
 import json
 import re
@@ -22,21 +22,24 @@ def guests(build):
             machine = stack.enter_context(lone_machine(build))
         except Unavailable as reason:
             pytest.skip(str(reason))
-        made = FabricGuest(machine, "a", "192.0.2.101"), FabricGuest(machine, "b", "192.0.2.102")
+        made = [FabricGuest(machine, "a", "192.0.2.101"),
+                FabricGuest(machine, "b", "192.0.2.102", model="connectx-5")]
         wait_all(guest.start_drivers() for guest in made)
         yield made
 
 
+@pytest.fixture(params=[pytest.param(0, id="connectx-3"),
+                        pytest.param(1, id="connectx-5", marks=pytest.mark.thorough)])
+def guest(guests, host, request):
+    return guests[request.param]
+
+
 @pytest.fixture
-def guest(guests):
-    yield guests[0]
+def host(guests):
+    yield guests[0].fabric
     guests[0].fabric.softhca("fault", "clear")
-    assert not re.search("WARNING|BUG|Call Trace", guests[0].run("dmesg"))
-
-
-@pytest.fixture
-def host(guest):
-    return guest.fabric
+    for guest in guests:
+        assert not re.search("WARNING|BUG|Call Trace", guest.run("dmesg"))
 
 
 def serve_on_host(host, command):
@@ -80,11 +83,12 @@ def test_the_guest_may_be_in_another_subnet(guests, host):
 
 
 def test_rping_over_ipv6(guest, host):
+    address = "fd00::" + guest.address.split(".")[3]
     guest.run(f"""
-        ip address add fd00::101/64 dev eth0
+        ip address add {address}/64 dev eth0
         until grep -qs '^fd00' {PORT}/gids/*; do sleep 0.1; done""")
     rping_from_guest(guest, host, host.ipv6)
-    rping_from_host(guest, host, "fd00::101")
+    rping_from_host(guest, host, address)
 
 
 def test_a_port_without_a_listener_rejects(guest, host):
@@ -125,18 +129,18 @@ def test_two_guests_ping_and_rping(guests):
 
 @pytest.mark.parametrize("release, model, address", [
     ("bookworm", "connectx", "192.0.2.111"), ("trixie", "connectx-3", "192.0.2.112")])
-def test_ipxe_fetches_a_file_over_ethernet(guest, release, model, address):
-    console, complaints = fetch_with_ipxe(guest, release, address, ["--model", model])
+def test_ipxe_fetches_a_file_over_ethernet(guests, release, model, address):
+    console, complaints = fetch_with_ipxe(guests[0], release, address, ["--model", model])
     assert "Link:up" in console and complaints == ""
 
 
 @pytest.mark.thorough
-def test_linux_drives_the_first_connectx_under_strict(guest, host):
+def test_linux_drives_the_first_connectx_under_strict(guests, host):
     """That model has A0 steering and RoCE v1."""
     old = FabricGuest(host, "c", "192.0.2.103", ["--model", "connectx", "--strict"])
     for options in "msi_x=0", "":
         old.start_drivers(options, roce_version=1).wait()
-        old.run(f"ping -c 3 -i 0.2 -w 120 {guest.address}")
+        old.run(f"ping -c 3 -i 0.2 -w 120 {guests[0].address}")
         assert old.run("read_with_events 20") == "20 READs\n"
         old.stop_drivers().wait()
     assert not re.search("WARNING|BUG|Call Trace|nobody cared|timed out", old.run("dmesg"))
@@ -144,6 +148,17 @@ def test_linux_drives_the_first_connectx_under_strict(guest, host):
     assert [line for line in lines if "finds no entry that software owns" not in line] == []
     assert "shares the INTx line" in old.card.stderr and "an earlier pass" in old.card.stderr
     old.qemu.close()
+
+
+@pytest.mark.thorough
+def test_linux_drives_the_connectx_5_under_strict(guests, host):
+    strict = FabricGuest(host, "d", "192.0.2.104", ["--strict"], model="connectx-5", linux="6.12")
+    strict.start_drivers().wait()
+    assert rping(guests[0], strict, count=5).count("ping data") == 5
+    strict.stop_drivers().wait()
+    assert not re.search("WARNING|BUG|Call Trace|nobody cared|time(d )?out", strict.run("dmesg"))
+    assert strict.card.stderr == ""
+    strict.qemu.close()
 
 
 def test_dropped_packets_are_sent_again(guest, host):

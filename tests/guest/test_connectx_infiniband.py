@@ -99,6 +99,7 @@ def test_the_tools_see_the_guests_from_the_host_and_from_a_guest(pair):
 
 
 @pytest.mark.thorough
+@pytest.mark.only("connectx-3")
 @pytest.mark.parametrize("release, model, address", [
     ("bookworm", "connectx", "192.0.2.111"), ("trixie", "connectx-3", "192.0.2.112")])
 def test_ipxe_fetches_a_file_over_ipoib(pair, release, model, address):

@@ -40,9 +40,12 @@ ANSWERS = {
     "protection/write-with-immediate": "local access error",
     "queues/*-queue-full*": "exact",
     "queues/*freed*": "freed by polling",
+    "raw/frame.*": "qp_num is the QP's",
     "state-machine/receive-in-reset.*": "EINVAL",
+    "state-machine/refusal-sets-bad-wr": "EINVAL",
     "state-machine/send-before-rts.*": "EINVAL",
     "state-machine/send-error-halts-queue.*": "SQE",
+    "steering/beside-another.[dsa]*": "a frame for another MAC comes back",
     "windows/new-key-keeps-its-index": "success",
     "windows/send-with-bad-invalidate": "no answer",
 }

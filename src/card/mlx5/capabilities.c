@@ -35,6 +35,7 @@ static const struct fw_claim everywhere[] = {
 
 static const struct fw_claim on_ethernet[] = {
     {FW_GENERAL, FW_FIELD(0x181, 1), 1}, /* the vport's counters stand in for a performance agent */
+    {FW_GENERAL, FW_FIELD(0x184, 1), 1}, /* an RQ's set of counters can be changed */
     {FW_GENERAL, FW_FIELD(0x1a6, 1), 1}, /* flow tables */
     {FW_GENERAL, FW_FIELD(0x21c, 1), 1}, /* Ethernet's offloads */
     {FW_GENERAL, FW_FIELD(0x262, 1), 1}, /* short frames are padded */
@@ -57,6 +58,7 @@ static const struct fw_claim on_ethernet[] = {
 
     {FW_FLOW_TABLES, FW_FIELD(0x00, 2), 3},    /* several destinations, of both kinds */
     {FW_FLOW_TABLES, FW_FIELD(0x200, 1), 1},   /* tables for received frames */
+    {FW_FLOW_TABLES, FW_FIELD(0x202, 1), 1},   /* counters */
     {FW_FLOW_TABLES, FW_FIELD(0x203, 4), 0xf}, /* changing entries, the root and a miss's table */
     {FW_FLOW_TABLES, FW_FIELD(0x215, 1), 1},   /* an entry may lead to a table of any level */
     {FW_FLOW_TABLES, FW_FIELD(0x222, 6), CX5_LOG_MAX_FLOW_TABLE},

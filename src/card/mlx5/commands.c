@@ -98,6 +98,9 @@ static const struct fw_service services[] = {
     {FW_DESTROY_FLOW_GROUP, 0, cx5_destroy_flow_group},
     {FW_SET_FLOW_TABLE_ENTRY, 0, cx5_set_flow_entry},
     {FW_DELETE_FLOW_TABLE_ENTRY, 0, cx5_delete_flow_entry},
+    {FW_ALLOC_FLOW_COUNTER, 0, cx5_create_flow_counter},
+    {FW_QUERY_FLOW_COUNTER, 0, cx5_query_flow_counters},
+    {FW_DEALLOC_FLOW_COUNTER, CX5_FLOW_COUNTER, cx5_destroy},
     {0},
 };
 

@@ -44,8 +44,7 @@ enum { CX5_RQ_KEEPS_VLAN = FW_FIELD(0x03, 1), CX5_RQ_COUNTERS = FW_FIELD(0x60, 8
 
 /* frame_queues.c */
 
-fw_handler cx5_create_tis, cx5_create_sq, cx5_create_rq, cx5_modify_frame_queue,
-    cx5_create_counters, cx5_query_counters;
+fw_handler cx5_create_tis, cx5_create_sq, cx5_create_rq, cx5_modify_frame_queue;
 
 static inline enum fw_queue_state cx5_state_of(const struct cx5_frame_queue *queue)
 {
@@ -58,6 +57,12 @@ void cx5_complete_frame(struct cx5_frame_queue *queue, struct hca_completion com
 
 /* Fails the queue with an event, for cx5_diagnose()'s reason. */
 void cx5_break_queue(struct cx5_frame_queue *queue);
+
+/* counters.c */
+
+fw_handler cx5_create_counters, cx5_query_counters, cx5_create_flow_counter,
+    cx5_query_flow_counters;
+void cx5_count_flow(const struct cx5 *card, uint32_t number, size_t size);
 
 /* Counts a frame for which the RQ had no receive. */
 void cx5_count_miss(const struct cx5_frame_queue *queue);

@@ -39,6 +39,7 @@ struct entry {
     struct list node;
     struct group *group;
     uint32_t index, tag, destination_count;
+    uint32_t counter; /* 0 if it has none */
     uint8_t value[HEADERS_SIZE];
     struct destination {
         enum destination_kind kind;
@@ -228,16 +229,23 @@ static bool decode_destinations(struct fw_command *command, const struct table *
                                 struct entry *entry)
 {
     enum { ACTION = FW_FIELD(0x270, 16), COUNT = FW_FIELD(0x288, 24), DROP = 2, FORWARD = 4 };
+    enum { COUNTERS = FW_FIELD(0x2a8, 24), COUNTS = 8 };
     enum { LIST_AT = FW_BYTE(0x1a00), STRIDE = 8, IGNORES_LEVELS = FW_FIELD(0xc0, 1) };
-    unsigned action = fw_get(command->in, ACTION);
+    unsigned action = fw_get(command->in, ACTION) & ~COUNTS;
+    unsigned counters = fw_get(command->in, ACTION) & COUNTS ? fw_get(command->in, COUNTERS) : 0;
 
     entry->destination_count = action == FORWARD ? fw_get(command->in, COUNT) : 0;
     if (action != DROP && action != FORWARD)
-        return fw_check(command, "only dropping and forwarding are modelled");
-    if (entry->destination_count > ARRAY_SIZE(entry->destinations))
-        return fw_refuse(command, FW_EXCEEDS_LIMIT, "it has too many destinations");
-    if (!fw_check_list(command, LIST_AT, entry->destination_count, STRIDE))
+        return fw_check(command, "only dropping, forwarding and counting are modelled");
+    if (entry->destination_count > ARRAY_SIZE(entry->destinations) || counters > 1)
+        return fw_refuse(command, FW_EXCEEDS_LIMIT, "it has too many destinations or counters");
+    if (!fw_check_list(command, LIST_AT, entry->destination_count + counters, STRIDE))
         return false;
+    if (counters) {
+        entry->counter = load_be32(command->in + LIST_AT + entry->destination_count * STRIDE);
+        if (!cx5_need(command, CX5_FLOW_COUNTER, entry->counter))
+            return false;
+    }
     for (uint32_t i = 0; i < entry->destination_count; i++) {
         const uint8_t *bytes = command->in + LIST_AT + i * STRIDE;
         struct destination to = entry->destinations[i] =
@@ -372,6 +380,8 @@ void cx5_steer(struct cx5 *card, const struct wire_frame *frame, const uint8_t *
         else if (!entry)
             log_packet("port: a frame of %zu bytes matches nothing in table %#x", size,
                        tables[step]);
+        if (entry)
+            cx5_count_flow(card, entry->counter, size);
         for (uint32_t i = 0; entry && i < entry->destination_count; i++) {
             struct destination to = entry->destinations[i];
 

@@ -6,41 +6,6 @@
 
 enum { TIS_DOMAIN = FW_FIELD(0x128, 24) };
 
-struct counters {
-    struct cx5_object object;
-    uint32_t misses;
-};
-
-bool cx5_create_counters(struct fw_command *command)
-{
-    static const struct cx5_class class = {.size = sizeof(struct counters)};
-
-    return cx5_new(command, CX5_COUNTERS, &class);
-}
-
-bool cx5_query_counters(struct fw_command *command)
-{
-    enum { CLEARS = FW_FIELD(0xc0, 1), SET = FW_FIELD(0xf8, 8), MISSES = FW_FIELD(0x180, 32) };
-    struct counters *set = cx5_need(command, CX5_COUNTERS, fw_get(command->in, SET));
-
-    if (!set)
-        return false;
-    fw_put(command->out, MISSES, set->misses);
-    fw_accept(command, "set %u: %u frames found no receive", set->object.number, set->misses);
-    if (fw_get(command->in, CLEARS))
-        set->misses = 0;
-    return true;
-}
-
-void cx5_count_miss(const struct cx5_frame_queue *queue)
-{
-    struct counters *set =
-        cx5_find(queue->object.card, CX5_COUNTERS, fw_get(queue->object.context, CX5_RQ_COUNTERS));
-
-    if (set)
-        set->misses++;
-}
-
 bool cx5_create_tis(struct fw_command *command)
 {
     static const struct cx5_class class = {.size = sizeof(struct cx5_object),

@@ -143,6 +143,8 @@ void cx5_ask_for_pages(struct cx5 *card);         /* by an event, if its needs h
 fw_handler cx5_query_port_state, cx5_query_vport, cx5_modify_vport, cx5_query_pkeys,
     cx5_set_address, cx5_query_traffic, cx5_answer_mad;
 
+void cx5_put_traffic(uint8_t *bytes, struct traffic traffic);
+
 /* Gives a path from the port's GID table the MAC and VLAN of that entry. */
 void cx5_complete_source(const struct cx5 *card, struct wire_path *path);
 

@@ -23,6 +23,7 @@ static const struct range_of_numbers {
     [CX5_TIS] = {"TIS", 1, MOST},
     [CX5_FLOW_GROUP] = {"flow group", 1, MOST},
     [CX5_FLOW_TABLE] = {"flow table", 1, MOST},
+    [CX5_FLOW_COUNTER] = {"flow counter", 1, MOST},
     [CX5_COUNTERS] = {"counter set", 1, UINT8_MAX},
     [CX5_DOMAIN] = {"transport domain", 1, MOST},
     [CX5_XRCD] = {"XRC domain", 1, MOST},

@@ -20,6 +20,7 @@ enum cx5_kind {
     CX5_TIS,
     CX5_FLOW_GROUP,
     CX5_FLOW_TABLE,
+    CX5_FLOW_COUNTER,
     CX5_COUNTERS,
     CX5_DOMAIN,
     CX5_XRCD,

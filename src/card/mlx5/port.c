@@ -136,7 +136,7 @@ void cx5_complete_source(const struct cx5 *card, struct wire_path *path)
     path->vlan = source->vlan;
 }
 
-static void put_traffic(uint8_t *bytes, struct traffic traffic)
+void cx5_put_traffic(uint8_t *bytes, struct traffic traffic)
 {
     store_be64(bytes, traffic.frames);
     store_be64(bytes + sizeof(uint64_t), traffic.bytes);
@@ -158,11 +158,11 @@ bool cx5_query_traffic(struct fw_command *command)
         one.frames -= wire->broadcasts.frames + wire->multicasts.frames;
         one.bytes -= wire->broadcasts.bytes + wire->multicasts.bytes;
         store_be64(out + ERRORS, is_sent ? frames->dropped_sends : frames->bad_lengths);
-        put_traffic(out + RDMA, card->port.roce[is_sent][false]);
-        put_traffic(out + RDMA_GROUPS, card->port.roce[is_sent][true]);
-        put_traffic(out + ALL, wire->broadcasts);
-        put_traffic(out + ONE, one);
-        put_traffic(out + GROUPS, wire->multicasts);
+        cx5_put_traffic(out + RDMA, card->port.roce[is_sent][false]);
+        cx5_put_traffic(out + RDMA_GROUPS, card->port.roce[is_sent][true]);
+        cx5_put_traffic(out + ALL, wire->broadcasts);
+        cx5_put_traffic(out + ONE, one);
+        cx5_put_traffic(out + GROUPS, wire->multicasts);
     }
     return check_vport(command) &&
            fw_check(command, fw_get(command->in, CLEARS) ? "clearing is not modelled" : NULL) &&

@@ -49,7 +49,11 @@ CHECK(frame, PAIR, "A frame arrives as it was sent, whether whole, gathered or i
         EXPECT_EQ(post_frame(outlet, wr).opcode, IBV_WC_SEND);
     }
     ON (B) {
-        EXPECT_EQ(expect_frame(outlet, frame).qp_num, outlet->qp->qp_num);
+        /* An mlx5 card has the flow's tag in that place of its completion. */
+        uint32_t number = expect_frame(outlet, frame).qp_num;
+
+        EXPECT(number == outlet->qp->qp_num || number == 0);
+        note("qp_num is %s", number ? "the QP's" : "0");
         expect_frame(outlet, frame);
         expect_frame(outlet, small);
     }

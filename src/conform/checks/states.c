@@ -116,7 +116,7 @@ CHECK(transitions, SOLO | RC | UC | UD,
     struct end *end = OPEN();
     bool drains = device_drains();
 
-    need(drains || from != IBV_QPS_SQD, "the state SQD");
+    need(drains || from != IBV_QPS_SQD, "SQD state");
     end_meet(end);
     for (enum ibv_qp_state to = IBV_QPS_RESET; to <= IBV_QPS_ERR; to++) {
         /* Linux refuses this one, though it lets every other state go to ERR. */

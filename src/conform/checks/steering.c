@@ -157,6 +157,30 @@ static const struct bystander {
     {"multicast-default", IBV_FLOW_ATTR_MC_DEFAULT, false, false},
 };
 
+/* An mlx5 card sends a frame for a stranger's MAC only to the wire. The answer is B's. */
+static bool hears_own_unicast(void)
+{
+    struct outlet *outlet = OUTLET();
+    struct frame *unicast = FRAME(.is_unicast = true, .payload = 50), *marker = FRAME();
+    struct ibv_flow *flow = self.side == B ? make_flow(outlet->qp, flow_request(0)) : NULL;
+    struct ibv_wc first = {0};
+
+    ON (A) {
+        send_frame(outlet, unicast);
+        send_frame(outlet, marker);
+    }
+    ON (B) {
+        WAIT_UNTIL (poll_frame(outlet, &first)) {
+        }
+        if (first.byte_len == unicast->size)
+            expect_frame(outlet, marker);
+        note("a frame for another MAC %s",
+             first.byte_len == unicast->size ? "comes back" : "leaves");
+        MUST(ibv_destroy_flow(flow));
+    }
+    return first.byte_len == unicast->size;
+}
+
 CHECK(beside_another, PAIR,
       "A sniffer, or a flow that does not trap, gets copies; a default flow gets what is left.",
       SOURCE, ROWS(bystanders))
@@ -167,6 +191,7 @@ CHECK(beside_another, PAIR,
 
     struct outlet *taker = OUTLET(), *other = OUTLET();
     struct frame *taken = FRAME(.port = 7), *unicast = FRAME(.is_unicast = true), *left = FRAME();
+    bool gets_unicast = row->gets_unicast && hears_own_unicast();
     struct flow_request *request = row->type ? of_type(row->type) : flow_request(0);
 
     request->attr.flags = row->type ? 0 : IBV_FLOW_ATTR_FLAGS_DONT_TRAP;
@@ -183,7 +208,7 @@ CHECK(beside_another, PAIR,
         expect_frame(taker, taken);
         if (row->gets_taken)
             expect_frame(other, taken);
-        if (row->gets_unicast)
+        if (gets_unicast)
             expect_frame(other, unicast);
         expect_frame(other, left);
     }
