@@ -1,26 +1,7 @@
 #include "mlx5/indirect_key.h"
 
-#include "hca/published.h"
+#include "mlx5/key.h"
 #include "mlx5/queues.h"
-
-enum {
-    MAY_ATOMIC = FW_FIELD(0x11, 1),
-    MAY_WRITE = FW_FIELD(0x12, 1),
-    MAY_READ = FW_FIELD(0x13, 1),
-    MAY_WRITE_LOCALLY = FW_FIELD(0x14, 1),
-    MAY_READ_LOCALLY = FW_FIELD(0x15, 1),
-    MODE = FW_FIELD(0x16, 2),
-    QPN = FW_FIELD(0x20, 24),
-    TAG = FW_FIELD(0x38, 8),
-    PEER_MAY_INVALIDATE = FW_FIELD(0x67, 1),
-    PD = FW_FIELD(0x68, 24),
-    START = FW_FIELD(0x80, 64),
-    LENGTH = FW_FIELD(0xc0, 64),
-    LOG_PIECE_SIZE = FW_FIELD(0x1db, 5),
-};
-
-enum { COUNT = FW_FIELD(0x300, 32) }; /* in the command */
-enum { OF_ANY_SIZES = 2, OF_ONE_SIZE = 3 };
 
 static const char *find_defect(const uint8_t *in)
 {
@@ -35,13 +16,13 @@ static const char *find_defect(const uint8_t *in)
     };
     const uint8_t *context = in + FW_CONTEXT_AT;
 
-    if (fw_get(context, MODE) < OF_ANY_SIZES)
+    if (fw_get(context, FW_KEY_MODE) < FW_PIECES)
         return "only a KLM or KSM key is modelled here";
-    if (fw_get(context, QPN) != 0xffffff)
+    if (fw_get(context, FW_KEY_QPN) != 0xffffff)
         return "a key for one QP is not modelled, so its qpn must be 0xffffff";
-    if (!fw_get(context, MAY_READ_LOCALLY))
+    if (!fw_get(context, FW_KEY_MAY_READ_LOCALLY))
         return "a key without local read access is not modelled";
-    if (fw_get(context, LENGTH) > UINT64_MAX - fw_get(context, START))
+    if (fw_get(context, FW_KEY_LENGTH) > UINT64_MAX - fw_get(context, FW_KEY_START))
         return "it ends beyond the last address";
     return fw_find_unmodelled(unmodelled, in);
 }
@@ -52,16 +33,13 @@ bool fw_indirect_key_decode(struct fw_command *command, struct fw_indirect_key *
     uint64_t total = 0;
 
     *key = (struct fw_indirect_key){
-        .start = fw_get(context, START),
-        .length = fw_get(context, LENGTH),
-        .pd = fw_get(context, PD),
-        .count = fw_get(command->in, COUNT),
-        .tag = fw_get(context, TAG),
-        .access = (fw_get(context, MAY_WRITE_LOCALLY) ? HCA_LOCAL_WRITE : 0) |
-                  (fw_get(context, MAY_WRITE) ? HCA_REMOTE_WRITE : 0) |
-                  (fw_get(context, MAY_READ) ? HCA_REMOTE_READ : 0) |
-                  (fw_get(context, MAY_ATOMIC) ? HCA_REMOTE_ATOMIC : 0),
-        .peer_may_invalidate = fw_get(context, PEER_MAY_INVALIDATE),
+        .start = fw_get(context, FW_KEY_START),
+        .length = fw_get(context, FW_KEY_LENGTH),
+        .pd = fw_get(context, FW_KEY_PD),
+        .count = fw_get(command->in, FW_KEY_UNITS_GIVEN),
+        .tag = fw_get(context, FW_KEY_TAG),
+        .access = fw_key_access(context),
+        .peer_may_invalidate = fw_get(context, FW_KEY_PEER_MAY_FREE),
     };
     if (!fw_check(command, find_defect(command->in)))
         return false;
@@ -72,8 +50,8 @@ bool fw_indirect_key_decode(struct fw_command *command, struct fw_indirect_key *
         return false;
     for (size_t i = 0; i < key->count; i++) {
         key->pieces[i] = mlx5_pointer_decode(command->in + FW_LIST_AT + i * MLX5_UNIT);
-        if (fw_get(context, MODE) == OF_ONE_SIZE)
-            key->pieces[i].length = 1U << fw_get(context, LOG_PIECE_SIZE);
+        if (fw_get(context, FW_KEY_MODE) == FW_PIECES_OF_ONE_SIZE)
+            key->pieces[i].length = 1U << fw_get(context, FW_KEY_LOG_PAGE_SIZE);
         total += key->pieces[i].length;
     }
     return fw_check(command, key->length > total ? "it is longer than its pieces" : NULL);

@@ -273,6 +273,19 @@ def test_fast_registration_and_invalidation(bench, driver):
     assert driver.get(pages[1] + PAGE - 4, 4) + driver.get(pages[0], 4) == b"abcdefgh"
 
 
+def test_a_page_that_the_iommu_maps_and_takes_away(bench, driver):
+    qp, _ = driver.connected_pair()
+    source, target, address = driver.put(driver.allocate(), b"mapped"), driver.allocate(), 1 << 40
+    driver.request(2, struct.pack("<IIQQQ", 32, 1, source, address, PAGE), driver.files[:1])
+    qp.post(WRITE, remote(target) + pointer(address, 6))
+    assert qp.cq.syndrome() == 0 and driver.get(target, 6) == b"mapped"
+    driver.request(3, struct.pack("<IIQQ", 24, 0, address, PAGE))
+    qp.post(WRITE, remote(target) + pointer(address, 6))
+    assert qp.cq.syndrome() == 4
+    bench.says(f"send WQE 1 of QP {qp.number:#x} fails with syndrome 0x04 (local protection error): "
+               "bus address 0x10000000000 is not in the guest's memory, or not mapped by its IOMMU")
+
+
 def test_a_queue_whose_mtt_is_unmapped(bench, driver):
     qp, _ = driver.connected_pair()
     driver.put(driver.icm + ICM_MTTS + mtt_of(qp.address), bytes(8))

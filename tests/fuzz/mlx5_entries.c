@@ -16,7 +16,7 @@ static struct mlx5_flaw flaw;
 
 static void check_pieces(const uint8_t *entry, size_t size)
 {
-    bool fetches = send.opcode >= MLX5_DO_READ;
+    bool fetches = send.opcode >= MLX5_DO_READ && send.opcode <= MLX5_DO_FETCH_ADD;
     uint64_t length = 0, inline_end = MLX5_UNIT;
 
     REQUIRE(send.piece_count <= MLX5_MAX_PIECES && send.piece_count < size / MLX5_UNIT);
@@ -28,7 +28,9 @@ static void check_pieces(const uint8_t *entry, size_t size)
             continue;
         REQUIRE(!fetches && piece->address > inline_end);
         REQUIRE(range_fits(piece->address, piece->length, size));
-        REQUIRE(load_be32(entry + piece->address - 4) == (piece->length | 1U << 31));
+        /* A frame's headers and a key's list have their sizes elsewhere. */
+        if (place.transport != MLX5_ON_ETHERNET && send.opcode != MLX5_DO_CHANGE_KEY)
+            REQUIRE(load_be32(entry + piece->address - 4) == (piece->length | 1U << 31));
         inline_end = piece->address + piece->length;
     }
     REQUIRE(length == send.length);
@@ -69,7 +71,8 @@ static void decode(struct input *input)
     flaw = mlx5_send_decode(&send, entry, &place);
     if (flaw.kind) {
         REQUIRE(strlen(mlx5_explain(flaw, text, sizeof(text))) < sizeof(text) - 1);
-        REQUIRE(strstr(text, "ctrl.") || strstr(text, "av.") || strstr(text, "byte_count"));
+        REQUIRE(strstr(text, "ctrl.") || strstr(text, "av.") || strstr(text, "byte_count") ||
+                strstr(text, "eth.") || strstr(text, "umr."));
     } else {
         REQUIRE(load_be16(entry + 1) == place.counter && load_be24(entry + 4) == QPN);
         check_pieces(entry, size);
@@ -86,7 +89,7 @@ void target_prepare(void)
 
 void target_start(void)
 {
-    place = (struct mlx5_send_place){.qpn = QPN};
+    place = (struct mlx5_send_place){.qpn = QPN, .changes_keys = true};
 }
 
 void target_step(unsigned kind, struct input *input)
@@ -95,7 +98,7 @@ void target_step(unsigned kind, struct input *input)
         decode(input);
         return;
     }
-    place.transport = take(input, 1) % (MLX5_ON_DC + 1);
+    place.transport = take(input, 1) % MLX5_TRANSPORTS;
     place.is_infiniband = take(input, 1) & 1;
     place.counter = take(input, 2);
 }

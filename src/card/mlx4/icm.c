@@ -233,17 +233,14 @@ uint8_t *pages_span(struct card *card, const struct pages *pages, uint64_t posit
     }
 
     uint64_t entry = load_be64(place);
-    uint8_t *bytes = NULL;
 
     *length = MIN(*length, page_size - offset);
     if (entry & MTT_PRESENT)
-        bytes = dma_span(&card->chassis.function.dma, (entry & -(uint64_t)PAGE) + offset, length,
-                         writing);
-    if (!bytes)
-        chassis_diagnose(
-            &card->chassis, "MTT entry %#" PRIx64 " holds %#" PRIx64 ", which %s", mtt / MTT_SIZE,
-            entry, entry & MTT_PRESENT ? "is not in the guest's memory" : "lacks the present bit");
-    return bytes;
+        return chassis_span(&card->chassis, (entry & -(uint64_t)PAGE) + offset, length, writing);
+    chassis_diagnose(&card->chassis,
+                     "MTT entry %#" PRIx64 " holds %#" PRIx64 ", which lacks the present bit",
+                     mtt / MTT_SIZE, entry);
+    return NULL;
 }
 
 struct guest_ring guest_ring_from_context(const uint8_t *field, uint32_t start,

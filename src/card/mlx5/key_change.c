@@ -11,21 +11,21 @@ static const struct part {
     uint64_t choice;
     unsigned field;
 } parts[] = {
-    {CHOICE(0), CX5_KEY_LENGTH},
-    {CHOICE(0), CX5_KEY_IS_ENDLESS},
-    {CHOICE(1), CX5_KEY_LOG_PAGE_SIZE},
-    {CHOICE(6), CX5_KEY_START},
-    {CHOICE(7), CX5_KEY_PD},
-    {CHOICE(8), CX5_KEY_PEER_MAY_FREE},
-    {CHOICE(13), CX5_KEY_TAG},
-    {CHOICE(14), CX5_KEY_QPN},
-    {CHOICE(17), CX5_KEY_MAY_READ_LOCALLY},
-    {CHOICE(18), CX5_KEY_MAY_WRITE_LOCALLY},
-    {CHOICE(19), CX5_KEY_MAY_READ},
-    {CHOICE(20), CX5_KEY_MAY_WRITE},
-    {CHOICE(21), CX5_KEY_MAY_ATOMIC},
+    {CHOICE(0), FW_KEY_LENGTH},
+    {CHOICE(0), FW_KEY_IS_ENDLESS},
+    {CHOICE(1), FW_KEY_LOG_PAGE_SIZE},
+    {CHOICE(6), FW_KEY_START},
+    {CHOICE(7), FW_KEY_PD},
+    {CHOICE(8), FW_KEY_PEER_MAY_FREE},
+    {CHOICE(13), FW_KEY_TAG},
+    {CHOICE(14), FW_KEY_QPN},
+    {CHOICE(17), FW_KEY_MAY_READ_LOCALLY},
+    {CHOICE(18), FW_KEY_MAY_WRITE_LOCALLY},
+    {CHOICE(19), FW_KEY_MAY_READ},
+    {CHOICE(20), FW_KEY_MAY_WRITE},
+    {CHOICE(21), FW_KEY_MAY_ATOMIC},
     {CHOICE(23), FW_FIELD(0x0f, 1)}, /* a fence on READ responses, which are in order anyway */
-    {CHOICE(29), CX5_KEY_IS_FREE},
+    {CHOICE(29), FW_KEY_IS_FREE},
 };
 
 /* Returns a defect, or NULL. */
@@ -34,12 +34,12 @@ static const char *check_right(const struct cx5_qp *qp, const struct cx5_key *ke
 {
     const struct hca_key *entry = cx5_key_entry(key);
 
-    if (!fw_get(key->object.context, CX5_KEY_MAY_CHANGE))
+    if (!fw_get(key->object.context, FW_KEY_MAY_CHANGE))
         return "its context does not enable UMR";
     if (qp->shape.service != FW_KEY_CHANGER && entry->pd != qp->engine.hca.shared->pd)
         return "it is in another PD than the QP";
     if (!qp->shape.may_register &&
-        (fw_get(key->object.context, CX5_KEY_MODE) != CX5_INDIRECT || change->mask & CHOICE(7)))
+        (fw_get(key->object.context, FW_KEY_MODE) != FW_PIECES || change->mask & CHOICE(7)))
         return "the QP's context does not enable fast registration";
     if (change->must_be_free && entry->valid)
         return "it must be free, and is in use";
@@ -58,7 +58,7 @@ static const char *merge(const struct cx5_key *key, uint8_t *context, const stru
     uint64_t mask = send->key_change.mask, unknown = mask;
 
     memcpy(context, key->object.context, FW_CONTEXT_SIZE);
-    fw_put(context, CX5_KEY_IS_FREE, !old->valid);
+    fw_put(context, FW_KEY_IS_FREE, !old->valid);
     for (const struct part *part = parts; part < parts + ARRAY_SIZE(parts); part++) {
         if (mask & part->choice)
             fw_copy(context, entry + MLX5_KEY_CONTEXT_AT, part->field);
@@ -66,7 +66,7 @@ static const char *merge(const struct cx5_key *key, uint8_t *context, const stru
     }
     if (unknown)
         return "umr.mkey_mask chooses a part that is not modelled";
-    if (old->valid && fw_get(context, CX5_KEY_IS_FREE) && old->key != send->immediate)
+    if (old->valid && fw_get(context, FW_KEY_IS_FREE) && old->key != send->immediate)
         return "its low byte is not that of the key in use";
     if (!range_fits(send->key_change.offset, send->length / MLX5_UNIT, key->units))
         return "the entry's list runs past the room that the key was made with";

@@ -45,14 +45,14 @@ void cx5_expose_entry(struct cx5 *card, const uint8_t *entry, size_t size, uint3
 
 const char *cx5_check_key_context(const struct cx5 *card, const uint8_t *context)
 {
-    if (!cx5_find(card, CX5_PD, fw_get(context, CX5_KEY_PD)))
+    if (!cx5_find(card, CX5_PD, fw_get(context, FW_KEY_PD)))
         return "its PD is not allocated";
-    if (fw_get(context, CX5_KEY_IS_FREE))
+    if (fw_get(context, FW_KEY_IS_FREE))
         return NULL;
-    if (fw_get(context, CX5_KEY_MODE) == CX5_PAGES &&
-        fw_get(context, CX5_KEY_LOG_PAGE_SIZE) < FW_LOG_PAGE)
+    if (fw_get(context, FW_KEY_MODE) == FW_PAGES &&
+        fw_get(context, FW_KEY_LOG_PAGE_SIZE) < FW_LOG_PAGE)
         return "its pages are smaller than 4 KiB";
-    return fw_get(context, CX5_KEY_MAY_READ_LOCALLY)
+    return fw_get(context, FW_KEY_MAY_READ_LOCALLY)
                ? NULL
                : "a key without local read access is not modelled";
 }
@@ -69,31 +69,28 @@ bool cx5_key_make_list(struct cx5_key *key)
 void cx5_key_apply(struct cx5_key *key)
 {
     const uint8_t *context = key->object.context;
-    uint64_t start = fw_get(context, CX5_KEY_START), qpn = fw_get(context, CX5_KEY_QPN);
-    uint64_t page_size = 1ULL << fw_get(context, CX5_KEY_LOG_PAGE_SIZE);
-    enum cx5_key_mode mode = fw_get(context, CX5_KEY_MODE);
+    uint64_t start = fw_get(context, FW_KEY_START), qpn = fw_get(context, FW_KEY_QPN);
+    uint64_t page_size = 1ULL << fw_get(context, FW_KEY_LOG_PAGE_SIZE);
+    enum fw_key_mode mode = fw_get(context, FW_KEY_MODE);
 
     *cx5_key_entry(key) = (struct hca_key){
-        .valid = !fw_get(context, CX5_KEY_IS_FREE),
-        .kind = qpn != WIRE_24_BITS                      ? HCA_KEY_WINDOW_2
-                : fw_get(context, CX5_KEY_PEER_MAY_FREE) ? HCA_KEY_FAST_REGION
-                                                         : HCA_KEY_REGION,
+        .valid = !fw_get(context, FW_KEY_IS_FREE),
+        .kind = qpn != WIRE_24_BITS                     ? HCA_KEY_WINDOW_2
+                : fw_get(context, FW_KEY_PEER_MAY_FREE) ? HCA_KEY_FAST_REGION
+                                                        : HCA_KEY_REGION,
         .memory = MEMORY_GUEST,
-        .access = (fw_get(context, CX5_KEY_MAY_WRITE_LOCALLY) ? HCA_LOCAL_WRITE : 0) |
-                  (fw_get(context, CX5_KEY_MAY_WRITE) ? HCA_REMOTE_WRITE : 0) |
-                  (fw_get(context, CX5_KEY_MAY_READ) ? HCA_REMOTE_READ : 0) |
-                  (fw_get(context, CX5_KEY_MAY_ATOMIC) ? HCA_REMOTE_ATOMIC : 0),
-        .key = key->object.number << 8 | fw_get(context, CX5_KEY_TAG),
-        .pd = fw_get(context, CX5_KEY_PD),
+        .access = fw_key_access(context),
+        .key = key->object.number << 8 | fw_get(context, FW_KEY_TAG),
+        .pd = fw_get(context, FW_KEY_PD),
         .handle = key->object.number,
         .qpn = qpn,
         .region = UINT32_MAX, /* a window finds its region at each access */
         .iova = start,
-        .length = fw_get(context, CX5_KEY_IS_ENDLESS) ? UINT64_MAX - start
-                                                      : fw_get(context, CX5_KEY_LENGTH),
-        .base = mode == CX5_BUS_ADDRESSES ? start
-                : mode == CX5_PAGES       ? start % page_size
-                                          : 0,
+        .length = fw_get(context, FW_KEY_IS_ENDLESS) ? UINT64_MAX - start
+                                                     : fw_get(context, FW_KEY_LENGTH),
+        .base = mode == FW_BUS_ADDRESSES ? start
+                : mode == FW_PAGES       ? start % page_size
+                                         : 0,
     };
 }
 
@@ -110,12 +107,12 @@ static void end(struct cx5_object *object)
 
 static void report(const struct cx5_object *object, uint8_t *context)
 {
-    fw_put(context, CX5_KEY_IS_FREE, !cx5_key_entry((const struct cx5_key *)object)->valid);
+    fw_put(context, FW_KEY_IS_FREE, !cx5_key_entry((const struct cx5_key *)object)->valid);
 }
 
 bool cx5_create_key(struct fw_command *command)
 {
-    enum { ROOM = FW_FIELD(0x1a0, 32), GIVEN = FW_FIELD(0x300, 32) };
+    enum { ROOM = FW_FIELD(0x1a0, 32) };
     static const struct cx5_class class = {sizeof(struct cx5_key), FW_CONTEXT_AT, FW_CONTEXT_SIZE,
                                            end, report};
     static const struct fw_unmodelled unmodelled[] = {
@@ -128,12 +125,12 @@ bool cx5_create_key(struct fw_command *command)
     };
     const uint8_t *context = command->in + FW_CONTEXT_AT;
     uint64_t room = ALIGN_UP(fw_get(context, ROOM), UNITS_PER_BLOCK);
-    uint32_t given = fw_get(command->in, GIVEN), mode = fw_get(context, CX5_KEY_MODE);
+    uint32_t given = fw_get(command->in, FW_KEY_UNITS_GIVEN), mode = fw_get(context, FW_KEY_MODE);
 
-    if (mode > CX5_INDIRECT)
+    if (mode > FW_PIECES)
         return fw_check(command, "an indirect key with pieces of one size is not modelled");
-    if (room > (mode == CX5_INDIRECT ? 1 << CX5_LOG_MAX_INDIRECT_PIECES
-                                     : MAX_LIST_BYTES / MLX5_UNIT) ||
+    if (room >
+            (mode == FW_PIECES ? 1 << CX5_LOG_MAX_INDIRECT_PIECES : MAX_LIST_BYTES / MLX5_UNIT) ||
         given > room)
         return fw_refuse(command, FW_EXCEEDS_LIMIT, "its list is too long");
     if (!fw_check(command, fw_find_unmodelled(unmodelled, command->in)) ||
@@ -171,7 +168,7 @@ static uint8_t *past_list(const struct cx5_key *key)
 static uint8_t *locate_in_pages(const struct cx5_key *key, uint64_t position, uint32_t *length,
                                 bool writing)
 {
-    uint64_t page_size = 1ULL << fw_get(key->object.context, CX5_KEY_LOG_PAGE_SIZE);
+    uint64_t page_size = 1ULL << fw_get(key->object.context, FW_KEY_LOG_PAGE_SIZE);
     uint64_t page = position / page_size, offset = position % page_size;
 
     if (!key->list || page >= key->units * (MLX5_UNIT / sizeof(page)))
@@ -225,10 +222,10 @@ static uint8_t *locate(struct cx5 *card, const struct hca_key *entry, uint64_t p
 {
     const struct cx5_key *key = cx5_find(card, CX5_KEY, entry->handle);
 
-    switch (fw_get(key->object.context, CX5_KEY_MODE)) {
-    case CX5_PAGES:
+    switch (fw_get(key->object.context, FW_KEY_MODE)) {
+    case FW_PAGES:
         return locate_in_pages(key, position, length, writing);
-    case CX5_INDIRECT:
+    case FW_PIECES:
         return locate_in_pieces(key, position, length, writing, depth);
     default:
         return chassis_span(&card->chassis, position, length, writing);

@@ -5,34 +5,13 @@
 #pragma once
 
 #include "card/mlx5/inside.h"
+#include "mlx5/key.h"
 
 enum {
     CX5_MAX_KEY_DEPTH = 4,
     CX5_LOG_MAX_INDIRECT_PIECES = 12,
     CX5_ENTRY_KEY = 0x200, /* the card's own, for the bytes of a send entry */
 };
-
-/* In a key's context. */
-enum {
-    CX5_KEY_IS_FREE = FW_FIELD(0x01, 1),
-    CX5_KEY_MAY_CHANGE = FW_FIELD(0x10, 1),
-    CX5_KEY_MAY_ATOMIC = FW_FIELD(0x11, 1),
-    CX5_KEY_MAY_WRITE = FW_FIELD(0x12, 1),
-    CX5_KEY_MAY_READ = FW_FIELD(0x13, 1),
-    CX5_KEY_MAY_WRITE_LOCALLY = FW_FIELD(0x14, 1),
-    CX5_KEY_MAY_READ_LOCALLY = FW_FIELD(0x15, 1),
-    CX5_KEY_MODE = FW_FIELD(0x16, 2),
-    CX5_KEY_QPN = FW_FIELD(0x20, 24), /* all ones unless it is bound to one */
-    CX5_KEY_TAG = FW_FIELD(0x38, 8),
-    CX5_KEY_IS_ENDLESS = FW_FIELD(0x60, 1),
-    CX5_KEY_PEER_MAY_FREE = FW_FIELD(0x67, 1),
-    CX5_KEY_PD = FW_FIELD(0x68, 24),
-    CX5_KEY_START = FW_FIELD(0x80, 64),
-    CX5_KEY_LENGTH = FW_FIELD(0xc0, 64),
-    CX5_KEY_LOG_PAGE_SIZE = FW_FIELD(0x1db, 5),
-};
-
-enum cx5_key_mode { CX5_BUS_ADDRESSES, CX5_PAGES, CX5_INDIRECT };
 
 struct cx5_key {
     struct cx5_object object; /* the engine's entry, and not the context, says if it is free */
