@@ -2,6 +2,7 @@
 
 #include "base/descriptor.h"
 #include "base/lock.h"
+#include "base/log.h"
 #include "base/unix_socket.h"
 #include "fabric/roster.h"
 #include "fabric/sweep.h"
@@ -10,6 +11,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -67,6 +69,14 @@ int fabric_directory(const struct settings *settings, char path[PATH_MAX])
     bool is_given = strchr(settings->fabric, '/');
 
     fabric_path(settings, path);
+
+    /* Members can write to each other's memory, so its caller would gain its rights. */
+    if (!is_given && getauxval(AT_SECURE) && geteuid() == getuid()) {
+        log_error(
+            "a program that is set-group-ID or has file capabilities cannot join its caller's "
+            "fabric: name a shared one with 'softhca enable --fabric PATH'");
+        return -EACCES;
+    }
 
     bool is_new = !is_given && !holds_claims && access(path, F_OK);
     int error = make_directory(path, is_given);

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from private_etc import AS_USER, PrivateEtc
-from processes import GROUP, USER, free_port
+from processes import GROUP, USER, free_port, free_port
 
 DEVICES = "ls /sys/class/infiniband"
 
@@ -109,6 +109,16 @@ def test_nor_does_a_child_that_it_starts_with_its_rights(machine):
                        f"privileged --reuid=0 {DEVICES}").stdout
     assert seen.split() == ["softhca0", "softhca1"]
     assert not (machine.root / "opt/made").exists()
+
+
+def test_a_set_group_id_program_joins_only_a_shared_fabric(machine):
+    """The program prints its address once it has a QP. It then finds no server."""
+    command = f"{AS_USER} privileged -g 0 -p {free_port()} 127.0.0.1"
+    machine.run("install -m 2755 /usr/bin/ibv_rc_pingpong /opt/bin/privileged; softhca enable")
+    refused = machine.run(command, check=False)
+    assert "cannot join its caller's fabric" in refused.stderr and "QPN" not in refused.stdout
+    machine.run("softhca disable; mkdir -m 777 /dev/shm/all; softhca enable --fabric /dev/shm/all")
+    assert "QPN" in machine.run(command, check=False).stdout
 
 
 def test_the_settings_may_be_edited(machine):
