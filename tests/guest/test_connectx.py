@@ -182,7 +182,7 @@ def test_nvme_over_rdma(noisy_pair):
 def test_conformance_through_the_provider(noisy_pair):
     groups = "data protection state-machine flush".split()
     halves = [" ".join(half + name for name in groups) for half in ("", "-x ")]
-    assert len(conform(dict(zip(noisy_pair, halves)))) >= 590
+    assert len(conform(dict(zip(noisy_pair, halves)))) >= 600
 
 
 @pytest.mark.only("connectx-5")

@@ -28,6 +28,7 @@ ANSWERS = {
     "datagram/longer-than-mtu.ud": "local length error",
     "device/every-gid-carries-traffic.*": "0; 1; 2; 3",
     "infiniband/completion-names-the-source.ud": "LMC 0",
+    "memory/rereg-access": "a read-only region can be made writable",
     "moderation/by-count.rc": "with the last completion",
     "moderation/by-time.rc": "after the period",
     "odp/capability-bits.rc": "send srq write read atomic atomic-write",

@@ -145,7 +145,8 @@ static const struct capacity {
     {"recv-sge", offsetof(struct ibv_qp_cap, max_recv_sge), &dev.attr.max_sge},
 };
 
-CHECK(qp_limit, SOLO, "A QP may ask for half of an advertised limit, but not for eight times it.",
+CHECK(qp_limit, SOLO,
+      "A QP may ask for a quarter of an advertised limit, but not for eight times it.",
       MAN("ibv_query_device") "; " RDMA_CORE("tests/test_qp.py"), ROWS(capacities))
 {
     const struct capacity *capacity = self.row;
@@ -153,15 +154,15 @@ CHECK(qp_limit, SOLO, "A QP may ask for half of an advertised limit, but not for
     struct ibv_qp_init_attr init = {
         .send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
     uint32_t *asked = (uint32_t *)((char *)&init.cap + capacity->offset);
-    /* Kept within what a small machine can allocate. */
-    uint32_t half = *capacity->limit < 1 << 15 ? *capacity->limit / 2 : 1 << 14;
+    /* Linux 6.1's mlx5 counts blocks, of which a request may take four. */
+    uint32_t part = *capacity->limit < 1 << 16 ? (*capacity->limit + 3) / 4 : 1 << 14;
 
     /* One limit stands for both queues, and mlx5's receives may be four times as many. */
     *asked = *capacity->limit * 8U;
     EXPECT_EITHER(IF_NULL(ibv_create_qp(dev.pd, &init)), EINVAL, ENOMEM);
-    *asked = half;
+    *asked = part;
     MUST(ibv_destroy_qp(MADE(ibv_create_qp(dev.pd, &init))));
-    EXPECT_GE(*asked, half);
+    EXPECT_GE(*asked, part);
 }
 
 CHECK(cq_limit, SOLO, "A CQ larger than max_cqe, or on a vector that is not there, is EINVAL.",

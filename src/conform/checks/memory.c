@@ -211,7 +211,13 @@ CHECK(rereg_access, PAIR, "Registering again grants access, and takes it away.",
 {
     struct end *end = CONNECT();
     struct ibv_mr *mr = make_mr(dev.pd, end->buffer, 4 * KIB, 0);
+    bool is_refused =
+        ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_LOCAL_WRITE);
 
+    /* Newer kernels refuse, since the pages were pinned only for reading. */
+    note("a read-only region %s be made writable", is_refused ? "cannot" : "can");
+    if (is_refused)
+        mr = make_mr(dev.pd, end->buffer, 4 * KIB, IBV_ACCESS_LOCAL_WRITE);
     rereg(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, FULL_ACCESS);
     offer(end, B, (uintptr_t)end->buffer, mr->rkey);
     expect_write(end, IBV_WC_SUCCESS);
