@@ -28,8 +28,12 @@ static inline uintptr_t page_up(uintptr_t address)
 static inline uintptr_t raw_map(uintptr_t address, size_t length, int protection, int flags, int fd,
                                 uint64_t offset)
 {
+#ifdef __s390x__ /* there the arguments are in memory */
+    long result = syscall(SYS_mmap, (uint64_t[]){address, length, protection, flags, fd, offset});
+#else
     long result =
         syscall(SYS_mmap, address, length, (long)protection, (long)flags, (long)fd, offset);
+#endif
 
     return result == -1 ? 0 : (uintptr_t)result;
 }

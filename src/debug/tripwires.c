@@ -81,6 +81,7 @@ static uint64_t peek(const struct armed *armed)
 }
 
 #ifdef __x86_64__
+#define KNOWS_PROCESSOR true
 
 /* The length of a ModRM byte that names memory, with what follows it but for an immediate; or 0. */
 static unsigned operand_length(const uint8_t *at)
@@ -150,6 +151,7 @@ static void take_hit(struct armed *armed, const ucontext_t *context)
 }
 
 #else
+#define KNOWS_PROCESSOR false
 
 static void take_hit(struct armed *armed, const ucontext_t *context)
 {
@@ -211,7 +213,7 @@ static bool watch_thread(pid_t thread)
 }
 
 /* Before Linux 5.19, a hit ends a thread that has blocked SIGTRAP. */
-__attribute__((unused)) static bool kills_if_blocked(void)
+static bool kills_if_blocked(void)
 {
     struct utsname system;
 
@@ -223,10 +225,11 @@ static void start(void)
     int error = ENOTSUP;
 
     has_started = true;
-#ifdef __x86_64__
     descriptors_lock();
 
-    DIR *tasks = is_on_valgrind() || kills_if_blocked() ? NULL : opendir("/proc/self/task");
+    DIR *tasks = !KNOWS_PROCESSOR || is_on_valgrind() || kills_if_blocked()
+                     ? NULL
+                     : opendir("/proc/self/task");
 
     for (const struct dirent *task; tasks && thread_count < MAX_THREADS && (task = readdir(tasks));)
         if (*task->d_name != '.' && !is_our_thread(task->d_name) &&
@@ -235,7 +238,6 @@ static void start(void)
     if (tasks)
         closedir(tasks);
     descriptors_unlock();
-#endif
     if (!thread_count)
         log_call("strict: no hardware watchpoints (%s), so reads of a buffer go unseen",
                  strerror(error));

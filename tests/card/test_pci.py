@@ -282,8 +282,8 @@ def test_a_page_that_the_iommu_maps_and_takes_away(bench, driver):
     driver.request(3, struct.pack("<IIQQ", 24, 0, address, PAGE))
     qp.post(WRITE, remote(target) + pointer(address, 6))
     assert qp.cq.syndrome() == 4
-    bench.says(f"send WQE 1 of QP {qp.number:#x} fails with syndrome 0x04 (local protection error): "
-               "bus address 0x10000000000 is not in the guest's memory, or not mapped by its IOMMU")
+    bench.says(f"send WQE 1 of QP {qp.number:#x} fails with syndrome 0x04 (local protection "
+               "error): bus address 0x10000000000 is not in the guest's memory, or not mapped")
 
 
 def test_a_queue_whose_mtt_is_unmapped(bench, driver):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from private_etc import AS_USER, PrivateEtc
-from processes import GROUP, USER, free_port, free_port
+from processes import GROUP, USER, free_port
 
 DEVICES = "ls /sys/class/infiniband"
 

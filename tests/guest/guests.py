@@ -259,7 +259,7 @@ class BigEndianGuest(Guest):
                 "-device", "virtio-serial-ccw"], ""
 
     def complaints(self, start):
-        """QEMU garbles the block stores with which Linux tests BlueFlame; see docs/connectx-5.md."""
+        """QEMU garbles the stores with which Linux tests BlueFlame; see docs/connectx-5.md."""
         return [line for line in super().complaints(start)
                 if not re.search("doorbell ignored: UAR .* has no QP or SQ|more errors", line)]
 
