@@ -95,7 +95,7 @@ static void create_qp(enum queue queue)
 
 void driver_start_qp(enum queue queue, enum queue peer)
 {
-    for (uint16_t opcode = FW_RST2INIT_QP; opcode <= FW_RTR2RTS_QP; opcode++)
+    for (int opcode = FW_RST2INIT_QP; opcode <= FW_RTR2RTS_QP; opcode++)
         DO(opcode, 272, NUMBER(queue_number(queue)), {QP + 0x28, 24, PD}, {QP + 0x40, 3, 3},
            {QP + 0xa8, 24, queue_number(peer)}, {QP + 0x118, 8, 64},
            {QP + 0x180, 64, load_be64(our_gid + 8)}, {QP + 0x1e8, 8, 1}, {QP + 0x1f0, 16, OUR_MAC},

@@ -34,7 +34,7 @@ void fail(const char *file, int line, const char *condition)
 }
 
 /* In place of base/log.c: a line is formatted, which may find a fault, but seldom written. */
-enum log_level log_level;
+enum log_level log_level = LOG_ERRORS;
 static char logged[1 << 14];
 
 void log_line(const char *format, ...)

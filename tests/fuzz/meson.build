@@ -1,4 +1,4 @@
-fuzz_shared = files('driver.c', 'fuzz.c', 'guest.c', 'lone_adapter.c', 'mutator.c')
+fuzz_shared = files('driver.c', 'guest.c', 'lone_adapter.c', 'mutator.c')
 fuzz_targets = [
   'bridge',
   'cm',
@@ -19,9 +19,10 @@ fuzz_targets = [
 ]
 
 # Without libFuzzer the targets are only compiled, so that the compiler and clang-tidy see them.
+# A unit test has fuzz.c and connectx5.c.
 if not get_option('fuzz')
   foreach name : fuzz_targets
-    fuzz_shared += files(name + '.c')
+    fuzz_shared += name == 'connectx5' ? [] : files(name + '.c')
   endforeach
   static_library(
     'fuzz',
@@ -35,7 +36,7 @@ endif
 
 # Only the product's branches guide the search.
 harness = {'c_args': '-fno-sanitize=fuzzer-no-link', 'include_directories': src}
-fuzz_library = static_library('fuzz', fuzz_shared, kwargs: harness)
+fuzz_library = static_library('fuzz', 'fuzz.c', fuzz_shared, kwargs: harness)
 devices = static_library(
   'devices',
   netlink_sources + verbs_rdma_cm_sources + verbs_umad_sources,

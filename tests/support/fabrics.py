@@ -113,7 +113,11 @@ class Fabric:
             first.wait_for(lambda: ready(first))
         else:
             first.wait_for_listener(port)
-        second = start(client or [*server, "127.0.0.1"], nodes[1]).wait(False, timeout)
+        second = start(client or [*server, "127.0.0.1"], nodes[1])
+        try:
+            second.wait(False, timeout)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n\nits server: {first}") from None
         assert second.has_succeeded, f"{second}\n\nits server: {first}"
         return first.wait(timeout=timeout), second
 

@@ -215,7 +215,8 @@ CHECK(rereg_access, PAIR, "Registering again grants access, and takes it away.",
         ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_LOCAL_WRITE);
 
     /* Newer kernels refuse, since the pages were pinned only for reading. */
-    note("a read-only region %s be made writable", is_refused ? "cannot" : "can");
+    if (self.side == B)
+        note("a read-only region %s be made writable", is_refused ? "cannot" : "can");
     if (is_refused)
         mr = make_mr(dev.pd, end->buffer, 4 * KIB, IBV_ACCESS_LOCAL_WRITE);
     rereg(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, FULL_ACCESS);

@@ -162,14 +162,16 @@ static bool hears_own_unicast(void)
 {
     struct outlet *outlet = OUTLET();
     struct frame *unicast = FRAME(.is_unicast = true, .payload = 50), *marker = FRAME();
-    struct ibv_flow *flow = self.side == B ? make_flow(outlet->qp, flow_request(0)) : NULL;
     struct ibv_wc first = {0};
 
-    ON (A) {
+    if (self.side == A) {
+        barrier();
         send_frame(outlet, unicast);
         send_frame(outlet, marker);
-    }
-    ON (B) {
+    } else {
+        struct ibv_flow *flow = make_flow(outlet->qp, flow_request(0));
+
+        barrier();
         WAIT_UNTIL (poll_frame(outlet, &first)) {
         }
         if (first.byte_len == unicast->size)
