@@ -98,7 +98,6 @@ def test_the_tools_see_the_guests_from_the_host_and_from_a_guest(pair):
     assert int(b.run(f"cat {PORT}/counters/port_rcv_packets")) >= 3
 
 
-@pytest.mark.thorough
 @pytest.mark.only("connectx-3")
 @pytest.mark.parametrize("release, model, address", [
     ("bookworm", "connectx", "192.0.2.111"), ("trixie", "connectx-3", "192.0.2.112")])
