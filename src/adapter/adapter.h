@@ -45,7 +45,7 @@ struct adapter_face {
     void (*started)(struct shard *shard); /* the first, of a process */
     void (*posted)(struct shard_qp *qp);  /* runs at the start of shard_post() */
     void (*stale_region)(uint32_t key);   /* takes the place of the line in the log */
-    void (*region_leaves)(uint32_t key);  /* in the call that takes its pages away */
+    void (*region_leaves)(const struct hca_key *region); /* just before its pages are taken */
     void (*xrc_event)(struct xrc_handle *handle, enum hca_event event);
 
     /*

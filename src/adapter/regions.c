@@ -28,7 +28,7 @@ static void set_access(uint32_t slot, enum pin_access access)
     if (kind == region->memory)
         return;
     if (region->memory == plain && keeper->config.face->region_leaves)
-        keeper->config.face->region_leaves(region->key);
+        keeper->config.face->region_leaves(region);
     set_memory(region, kind);
     for (uint32_t cursor = 0; (window = key_next_window(keeper, region, &cursor));)
         set_memory(window, kind);

@@ -1,4 +1,5 @@
 /* Executes the requests that arrive. */
+#include "base/checkers.h"
 #include "hca/delegation.h"
 #include "hca/memory.h"
 #include "hca/sequence.h"
@@ -307,6 +308,22 @@ static RARE enum verdict execute_atomic_by_copies(struct hca_qp *qp,
                : refuse(qp, ACCESS_VIOLATION, HCA_CAUSE_UNMAPPED, 0, 0);
 }
 
+/* The word may lie in a posted buffer, which a memory checker forbids to the program. */
+static UNCHECKED void change_word(const struct wire_packet *packet, uint64_t *word,
+                                  uint64_t *original)
+{
+    uint64_t value;
+
+    valgrind_ask(VALGRIND_MUTE, 1, 0);
+    if ((packet->opcode & WIRE_OPERATION_MASK) == WIRE_ATOMIC_WRITE) {
+        memcpy(&value, packet->payload, sizeof(value));
+        __atomic_store_n(word, value, __ATOMIC_RELEASE);
+    } else {
+        *original = responder_apply_atomic(packet, word);
+    }
+    valgrind_ask(VALGRIND_MUTE, -1, 0);
+}
+
 static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *packet,
                                    const struct hca_key_use *use, uint64_t *original)
 {
@@ -321,12 +338,7 @@ static enum verdict execute_atomic(struct hca_qp *qp, const struct wire_packet *
         return refuse(qp, INVALID_REQUEST, HCA_CAUSE_UNALIGNED, use->address, 0);
     if (span.guard && !span.guard->is_writable(word))
         return execute_atomic_by_copies(qp, packet, span.guard, word, original);
-
-    span.guard = NULL;
-    if ((packet->opcode & WIRE_OPERATION_MASK) == WIRE_ATOMIC_WRITE)
-        span_fill(qp, &span, packet->payload, true); /* one aligned word, in one store */
-    else
-        *original = responder_apply_atomic(packet, word);
+    change_word(packet, word, original);
     return EXECUTED;
 }
 

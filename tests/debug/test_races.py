@@ -88,6 +88,16 @@ def test_checkers_are_silent_on_a_sound_program(fabric, command, options):
     assert fabric.run(*command, "sound_threads", options=options).stderr == ""
 
 
+@pytest.mark.parametrize("command", [
+    ["races"], pytest.param(["races_asan"], marks=pytest.mark.unsanitized),
+    pytest.param(["valgrind", "-q", "races"], marks=pytest.mark.unsanitized)],
+    ids=["alone", "asan", "valgrind"])
+@pytest.mark.parametrize("case", ["sound_new_mapping", "sound_other_page_unmapped",
+                                  "sound_atomic_on_a_posted_buffer"])
+def test_a_mark_ends_with_its_mapping_and_is_not_for_the_adapter(fabric, command, case):
+    assert fabric.run(*command, case, options=["--strict"]).stderr == ""
+
+
 @pytest.mark.unsanitized
 def test_checkers_still_see_the_programs_own_bugs(fabric):
     race = fabric.run("setarch", "-R", "races_tsan", "thread_race", check=False)

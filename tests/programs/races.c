@@ -302,6 +302,31 @@ CASE(unmapped_while_posted)
     send_to_b();
 }
 
+/* What comes to the address of a posted buffer is the program's own. */
+CASE(sound_new_mapping)
+{
+    REQUIRE(!post_receive(&b, 64) && !munmap(b.buffer, BUFFER_SIZE));
+    REQUIRE(mmap(b.buffer, BUFFER_SIZE, PROT_READ | PROT_WRITE,
+                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == b.buffer);
+    sink = b.buffer[0] = 1;
+    usleep(100000);
+}
+
+CASE(sound_other_page_unmapped)
+{
+    REQUIRE(!post_receive(&b, 64));
+    REQUIRE(!munmap(b.buffer + BUFFER_SIZE - getpagesize(), getpagesize()));
+    send_to_b();
+    sink = b.buffer[0];
+}
+
+/* Only the adapter touches the word. */
+CASE(sound_atomic_on_a_posted_buffer)
+{
+    REQUIRE(!post_receive(&b, 64) && !post(&a, make_request(&a, IBV_WR_ATOMIC_FETCH_AND_ADD, 8)));
+    finish(&a);
+}
+
 static int results[100];
 
 static void *take_completions(void *unused)
@@ -359,13 +384,30 @@ int main(int argc, char **argv)
         void (*run)(void);
     } cases[] = {
 #define C(name) {#name, name}
-        C(read_before_completion),   C(read_after_reposting),   C(write_after_posting),
-        C(inline_after_fetch),       C(asleep_in_epoll),        C(asleep_in_poll),
-        C(writers_in_two_processes), C(sound_acknowledgements), C(sound_threads),
-        C(sound_teardown),           C(unmapped_while_posted),  C(never_signaled),
-        C(done_before_read),         C(noted_after_posting),    C(receive_noted_after_posting),
-        C(expects_the_receive),      C(arms_after_polling),     C(sound_turns),
-        C(echo_after_reposting),     C(hangs_on_the_eleventh),  C(thread_race),
+        C(read_before_completion),
+        C(read_after_reposting),
+        C(write_after_posting),
+        C(inline_after_fetch),
+        C(asleep_in_epoll),
+        C(asleep_in_poll),
+        C(writers_in_two_processes),
+        C(sound_acknowledgements),
+        C(sound_threads),
+        C(sound_teardown),
+        C(unmapped_while_posted),
+        C(never_signaled),
+        C(done_before_read),
+        C(noted_after_posting),
+        C(receive_noted_after_posting),
+        C(expects_the_receive),
+        C(arms_after_polling),
+        C(sound_turns),
+        C(echo_after_reposting),
+        C(hangs_on_the_eleventh),
+        C(thread_race),
+        C(sound_new_mapping),
+        C(sound_other_page_unmapped),
+        C(sound_atomic_on_a_posted_buffer),
     };
 
     for (size_t i = 0; argc == 2 && i < sizeof(cases) / sizeof(*cases); i++) {

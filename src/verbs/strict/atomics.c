@@ -4,6 +4,7 @@
  * word that keeps taking new values between the adapter's atomics does.
  */
 #include "base/clock.h"
+#include "memory/kinds.h"
 #include "verbs/strict/inside.h"
 
 enum { WORDS = 256, ENOUGH_SURPRISES = 3, ATOMICS_PER_CLOCK = 64 };
@@ -84,8 +85,9 @@ static void count_surprise(const struct hca_qp *engine, const struct wire_packet
 void atomics_check(const struct hca_qp *engine, const struct wire_packet *packet, uintptr_t address)
 {
     struct word *word = &words[address / sizeof(uint64_t) % WORDS];
-    uint64_t found = __atomic_load_n((const uint64_t *)address, __ATOMIC_RELAXED);
+    uint64_t found;
 
+    memory_kinds[MEMORY_WATCHED].copy(&found, (const void *)address, sizeof(found));
     if (word->address != address)
         *word = (struct word){.address = address};
     else if (found != word->expected)

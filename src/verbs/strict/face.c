@@ -124,6 +124,13 @@ void strict_key_ends(const struct hca_key *key)
     buffers_give_back_all(key);
 }
 
+/* Marks and tripwires stay with an address, where other memory may come. */
+static void region_leaves(const struct hca_key *region)
+{
+    objects_region_leaves(region->key);
+    strict_key_ends(region);
+}
+
 static struct receive_queue *queue_of(const struct tracker *tracker)
 {
     struct qp *qp = tracker->qp;
@@ -288,7 +295,7 @@ static void build_face(void)
     face.arriving = arriving;
     face.departing = departing;
     if (is_strict()) {
-        face.region_leaves = objects_region_leaves;
+        face.region_leaves = region_leaves;
         face.stale_region = objects_note_stale_use;
     }
 }
