@@ -7,7 +7,6 @@
 
 #include <errno.h>
 #include <sched.h>
-#include <sys/prctl.h>
 
 #define STAND_BACK (100 * MICROSECOND)
 
@@ -206,9 +205,8 @@ static void *run_thread(void *argument)
 
     int program_cpu = thread_ask_for_cpu();
 
-    /* Doorbell records are watched with timers that are far shorter than the usual slack. */
     if (shard->adapter->config.settings->mlx5)
-        prctl(PR_SET_TIMERSLACK, (unsigned long)MICROSECOND);
+        thread_prepare_to_watch();
     show_life(shard->status);
     sem_post(&progress->has_started);
 

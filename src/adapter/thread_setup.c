@@ -11,12 +11,17 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 /* A default stack would use up all the memory that an ordinary user may lock. */
 #define STACK_SIZE   (512U << 10)
 #define THREAD_SLICE (100 * MICROSECOND)
+
+/* So many nice levels give a thread nine tenths of a CPU that it shares with a spinner. */
+enum { WATCHER_LEAD = 10 };
 
 static _Atomic pid_t our_threads[MAX_SHARDS];
 static atomic_uint our_count;
@@ -186,6 +191,14 @@ int thread_ask_for_cpu(void)
     if (schedule.size && schedule.policy == SCHED_OTHER)
         syscall(SYS_sched_setattr, 0, &schedule, 0);
     return program_cpu;
+}
+
+void thread_prepare_to_watch(void)
+{
+    /* Doorbell records are watched with timers that are far shorter than the usual slack. */
+    prctl(PR_SET_TIMERSLACK, (unsigned long)MICROSECOND);
+    /* Linux refuses this to most users, whose thread then gets half of the CPU. */
+    setpriority(PRIO_PROCESS, gettid(), schedule_of(0).nice - WATCHER_LEAD);
 }
 
 static void note_main_leaving(void *unused)

@@ -12,6 +12,9 @@ int thread_start(void *(*run)(void *), void *argument);
  */
 int thread_ask_for_cpu(void);
 
+/* On that thread, if it does all the work while the program spins on queues in a card's format. */
+void thread_prepare_to_watch(void);
+
 /* Moves the calling thread without pinning it. A real-time thread stays: it might not get away. */
 void thread_move_to(int cpu);
 

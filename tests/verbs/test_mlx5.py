@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from processes import free_port, wait_until
+from processes import IS_ROOT, free_port, wait_until
 
 
 def run(fabric, case, *options):
@@ -139,6 +139,21 @@ def test_a_malformed_entry_is_explained_by_its_field(fabric):
 
 def test_each_bit_of_an_entry_in_turn_is_wrong(fabric):
     assert "ctrl.opmod" in run(fabric, "flipped_bits").stderr
+
+
+@pytest.mark.parametrize("options, as_user, lead", [
+    (["--mlx5"], True, 0), ([], False, 0),
+    pytest.param(["--mlx5"], False, 10, marks=pytest.mark.skipif(not IS_ROOT, reason="needs root")),
+])
+def test_the_watcher_outweighs_the_program_where_linux_allows(fabric, options, as_user, lead):
+    port = free_port()
+    server = fabric.start("prlimit", "--nice=0", "nice", "-n", 12, "ibv_rc_pingpong", "-g", 0,
+                          "-p", port, options=options, as_user=as_user)
+    server.wait_for_listener(port)
+    levels = {(task / "comm").read_text().strip(): os.getpriority(os.PRIO_PROCESS, int(task.name))
+              for task in pathlib.Path(f"/proc/{server.pid}/task").iterdir()}
+    program = min(os.nice(0) + 12, 19)
+    assert levels == {"ibv_rc_pingpong": program, "softhca": program - lead}
 
 
 def test_an_idle_program_uses_little_cpu(fabric):
