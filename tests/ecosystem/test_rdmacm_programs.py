@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+from fabrics import RXM_LOOKS_SELDOM
+
 LISTENING = "rdma_cm LISTEN: ok"
 GROUP = "239.1.2.3"
 
@@ -167,7 +169,8 @@ def test_fio(fabric, verb):
 @pytest.mark.parametrize("endpoint", ["msg", "rdm", "dgram"])
 def test_fi_pingpong(fabric, endpoint):
     command = ["fi_pingpong", "-p", "verbs", "-e", endpoint, "-c", "-I", 20]
-    fabric.pair([*command, "-B", "{port}"], [*command, "-P", "{port}", "127.0.0.1"])
+    fabric.pair([*command, "-B", "{port}"], [*command, "-P", "{port}", "127.0.0.1"],
+                env=RXM_LOOKS_SELDOM)
     assert_carried(fabric, cm_messages=0 if endpoint == "dgram" else 3, received_messages=2 * 20)
 
 

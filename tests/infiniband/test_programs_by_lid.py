@@ -3,6 +3,8 @@ import re
 
 import pytest
 
+from fabrics import RXM_LOOKS_SELDOM
+
 OVER_UCX = ["--mca", "pml", "ucx"]
 NODES = "abcd"
 
@@ -99,7 +101,7 @@ def test_libfabric(fabric, endpoint):
     command = ["fi_pingpong", "-p", "verbs", "-e", endpoint, "-c", "-I", 20, "-S", 1024]
     for nodes in "ab", "cd":
         fabric.pair([*command, "-B", "{port}"], [*command, "-P", "{port}", "127.0.0.1"],
-                    nodes=nodes)
+                    nodes=nodes, env=RXM_LOOKS_SELDOM)
         assert_crossed(fabric, *nodes, 20 * 1024)
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from fabrics import RXM_LOOKS_SELDOM
 from machines import TCP_PORT, Peer, connect, run_rounds
 
 GROUPS = {"ipv4": "239.1.2.3", "ipv6": "ff0e::123"}
@@ -66,9 +67,9 @@ def test_rping(cluster, family):
 def test_fi_pingpong(cluster, endpoint):
     """It advertises whatever address libfabric finds by itself."""
     command = ["fi_pingpong", "-p", "verbs", "-e", endpoint, "-c", "-I", 20, "-S", 1024]
-    server = cluster.a.start(*command, "-B", TCP_PORT)
+    server = cluster.a.start(*command, "-B", TCP_PORT, env=RXM_LOOKS_SELDOM)
     server.wait_for_listener(TCP_PORT)
-    cluster.b.run(*command, "-P", TCP_PORT, cluster.a.ipv4)
+    cluster.b.run(*command, "-P", TCP_PORT, cluster.a.ipv4, env=RXM_LOOKS_SELDOM)
     server.wait()
     for machine in cluster.a, cluster.b:
         assert machine.counters()["received_messages"] >= 20

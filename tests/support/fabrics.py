@@ -15,6 +15,10 @@ KNOWN_FINDINGS = ROOT / "tests/data/outside_programs.suppressions"
 # The ways that data can travel between two processes. All must give the same results.
 MODES = ["default", "ring", "seccomp"]
 
+# libfabric's rxm loses a completion that comes between its last poll and its look at the connection
+# manager, if the peer has left by then. This makes it look once a second.
+RXM_LOOKS_SELDOM = {"FI_OFI_RXM_CM_PROGRESS_INTERVAL": "1000000"}
+
 
 def make_user_directory():
     """Under /tmp, since the test user may be unable to reach any other place."""
