@@ -94,8 +94,9 @@ struct cm_connection {
 
     struct wire_cm last_sent; /* to be sent again */
     uint8_t retries, max_retries;
-    uint64_t wait, max_wait; /* for an answer; it doubles with each retry */
-    uint64_t grace;          /* time in which retries are not counted */
+    uint16_t doubted_refusal; /* its reason, while a retry checks that nobody listens; or 0 */
+    uint64_t wait, max_wait;  /* for an answer; it doubles with each retry */
+    uint64_t grace;           /* time in which retries are not counted */
     struct timer timer;
     struct list index_nodes[CM_INDEXES], starting_node, released_node;
 };

@@ -8,6 +8,9 @@
 #define FIRST_WAIT (250 * MILLISECOND)
 #define TIMEWAIT   SECOND
 
+/* Two, because a new listener that is slow to accept answers only a repeated REQ, with an MRA. */
+#define RETRIES_AFTER_REFUSAL 2
+
 static struct list *bucket(struct cm *cm, enum cm_index index, uint32_t key)
 {
     return &cm->indexes[index][random_next(&(struct random){key}) % CM_BUCKETS];
@@ -182,6 +185,7 @@ void cm_enter(struct cm_connection *connection, enum cm_state state)
     connection->state = state;
     connection->retries = 0;
     connection->grace = 0;
+    connection->doubted_refusal = 0;
     if (state == CM_REQ_SENT || state == CM_REP_SENT || state == CM_DREQ_SENT ||
         state == CM_SIDR_SENT)
         /* If the peer allows fewer retries than we do, each must wait the whole timeout. */
@@ -220,22 +224,42 @@ static void leave_timewait(struct cm_connection *connection)
         cm_report(connection, CM_EVENT_TIMEWAIT_EXIT, NULL);
 }
 
+/* Reports a refusal in the peer's name, for a connection that has just left `state`. */
+static void report_refusal(struct cm_connection *connection, enum cm_state state, uint16_t reason)
+{
+    if (state == CM_SIDR_SENT)
+        cm_report(
+            connection, CM_EVENT_LOOKUP_REPLY,
+            &(struct wire_cm){.kind = WIRE_CM_SIDR_REP, .reason = reason ?: WIRE_SIDR_REJECTED});
+    else
+        cm_report(connection, CM_EVENT_REJECTED,
+                  &(struct wire_cm){.kind = WIRE_CM_REJ, .reason = reason ?: WIRE_REJ_CONSUMER});
+}
+
 static void give_up(struct cm_connection *connection)
 {
-    bool was_disconnecting = connection->state == CM_DREQ_SENT;
+    enum cm_state state = connection->state;
+    uint16_t refusal = connection->doubted_refusal;
 
-    connection->has_given_up = true;
+    connection->has_given_up = !refusal;
     /* The peer may have had our messages and still be waiting, so it gets a REJ. */
     if (cm_reject(connection, WIRE_REJ_TIMEOUT, (struct cm_data){0}) < 0)
         cm_enter(connection, CM_TIMEWAIT);
-    cm_report(connection, was_disconnecting ? CM_EVENT_DISCONNECTED : CM_EVENT_UNREACHABLE, NULL);
+    if (refusal)
+        report_refusal(connection, state, refusal);
+    else
+        cm_report(connection, state == CM_DREQ_SENT ? CM_EVENT_DISCONNECTED : CM_EVENT_UNREACHABLE,
+                  NULL);
 }
 
 static void expire(struct cm_connection *connection)
 {
+    unsigned max_retries =
+        connection->doubted_refusal ? RETRIES_AFTER_REFUSAL : connection->max_retries;
+
     if (connection->state == CM_TIMEWAIT) {
         leave_timewait(connection);
-    } else if (connection->grace || connection->retries++ < connection->max_retries) {
+    } else if (connection->grace || connection->retries++ < max_retries) {
         connection->grace -= MIN(connection->grace, connection->wait);
         wait_for(connection, MIN(2 * connection->wait, connection->max_wait));
         cm_send_again(connection);
@@ -273,20 +297,16 @@ uint64_t cm_advance(struct cm *cm, uint64_t now)
 
 static void lose_peer(struct cm_connection *connection)
 {
-    struct wire_cm message = {.kind = WIRE_CM_REJ, .reason = WIRE_REJ_CONSUMER};
     enum cm_state state = connection->state;
+    uint16_t refusal = connection->doubted_refusal;
 
     if (state == CM_TIMEWAIT || state == CM_CLOSED)
         return;
     cm_enter(connection, CM_TIMEWAIT);
-    if (state == CM_ESTABLISHED || state == CM_DREQ_SENT) {
+    if (state == CM_ESTABLISHED || state == CM_DREQ_SENT)
         cm_report(connection, CM_EVENT_DISCONNECTED, NULL);
-    } else if (state == CM_SIDR_SENT) {
-        message = (struct wire_cm){.kind = WIRE_CM_SIDR_REP, .reason = WIRE_SIDR_REJECTED};
-        cm_report(connection, CM_EVENT_LOOKUP_REPLY, &message);
-    } else if (state != CM_SIDR_RECEIVED && state != CM_DREQ_RECEIVED) {
-        cm_report(connection, CM_EVENT_REJECTED, &message);
-    }
+    else if (state != CM_SIDR_RECEIVED && state != CM_DREQ_RECEIVED)
+        report_refusal(connection, state, refusal);
 }
 
 void cm_visit_peer(struct cm *cm, uint64_t peer, void (*visit)(struct cm_connection *connection))

@@ -212,8 +212,28 @@ static void receive_rep(struct cm_connection *connection, const struct wire_cm *
 static void receive_mra(struct cm_connection *connection, const struct wire_cm *mra)
 {
     if ((connection->state == CM_REQ_SENT && mra->subject == WIRE_CM_ABOUT_REQ) ||
-        (connection->state == CM_REP_SENT && mra->subject == WIRE_CM_ABOUT_REP))
+        (connection->state == CM_REP_SENT && mra->subject == WIRE_CM_ABOUT_REP)) {
         connection->grace = wire_timeout(mra->sender_timeout);
+        connection->doubted_refusal = 0;
+    }
+}
+
+/*
+ * Some servers, such as perftest's, start to listen while the client dials. On a card they are in
+ * time, as the client's commands are slow. So if the first try finds nobody, the retry decides.
+ */
+static bool doubt_refusal(struct cm_connection *connection, const struct wire_cm *answer)
+{
+    bool found_nobody =
+        answer->kind == WIRE_CM_REJ
+            ? connection->state == CM_REQ_SENT && answer->reason == WIRE_REJ_INVALID_SERVICE
+            : answer->kind == WIRE_CM_SIDR_REP && connection->state == CM_SIDR_SENT &&
+                  answer->reason == WIRE_SIDR_UNSUPPORTED;
+
+    if (!found_nobody || connection->retries || connection->doubted_refusal)
+        return false;
+    connection->doubted_refusal = answer->reason;
+    return true;
 }
 
 static void receive_rej(struct cm_connection *connection, const struct wire_cm *rej)
@@ -288,6 +308,8 @@ void cm_receive(struct cm *cm, const struct cm_route *route, const struct wire_c
             refuse(cm, route, message, WIRE_REJ_INVALID_ID);
         return;
     }
+    if (doubt_refusal(connection, message))
+        return;
     switch (message->kind) {
     case WIRE_CM_MRA:
         receive_mra(connection, message);

@@ -84,8 +84,10 @@ def test_datagram_service_lookup(cluster):
 
 def test_connecting_to_a_port_that_nobody_listens_on_is_rejected(cluster):
     cluster.a.start_listener("rping", "-s", "-p", 7000)
-    client = cluster.b.run("rping", "-c", "-a", cluster.a.ipv4, "-p", 7001, check=False)
-    assert "RDMA_CM_EVENT_REJECTED" in client.stderr
+    client = cluster.b.run("rping", "-c", "-a", cluster.a.ipv4, "-p", 7001, check=False,
+                           options=["--log", "packets"])
+    assert "RDMA_CM_EVENT_REJECTED, error 8" in client.stderr
+    assert client.stderr.count("cm sends REQ") >= 2  # the server might have been about to listen
 
 
 def test_multicast_reaches_each_member_once(cluster):

@@ -327,6 +327,53 @@ TEST(busy_owner_is_asked_again)
     assert_int_equal(server.cm.count, 0);
 }
 
+TEST(late_listener_is_found)
+{
+    static const enum hca_qp_type types[] = {HCA_RC, HCA_UD};
+
+    for (size_t i = 0; i < ARRAY_SIZE(types); i++) {
+        server.verdict = WIRE_REJ_INVALID_SERVICE;
+        request(types[i]);
+        server.verdict = 0;
+        pass(types[i] == HCA_RC ? 60 * SECOND : SECOND); /* only a REQ gets an MRA */
+        reply();
+        release(&client);
+        release(&server);
+    }
+    assert_int_equal(client.events[CM_EVENT_REJECTED], 0);
+    assert_int_equal(client.events[CM_EVENT_REPLY], 1);
+    assert_int_equal(client.events[CM_EVENT_LOOKUP_REPLY], 1);
+    assert_int_equal(client.last_reported.reason, WIRE_SIDR_VALID);
+}
+
+TEST(second_refusal_stands)
+{
+    server.verdict = WIRE_REJ_INVALID_SERVICE;
+    request(HCA_RC);
+    pass(300 * MILLISECOND);
+    assert_rejected(&client, WIRE_REJ_INVALID_SERVICE);
+    assert_int_equal(server.requests, 2);
+}
+
+TEST(first_refusal_stands_if_the_peer_falls_silent)
+{
+    server.verdict = WIRE_REJ_INVALID_SERVICE;
+    request(HCA_RC);
+    wire.to_lose[WIRE_CM_REQ] = 100;
+    pass(2 * SECOND);
+    assert_rejected(&client, WIRE_REJ_INVALID_SERVICE);
+    assert_false(client.connection->has_given_up);
+}
+
+TEST(first_refusal_stands_if_the_peer_dies)
+{
+    server.verdict = WIRE_REJ_INVALID_SERVICE;
+    request(HCA_UD);
+    cm_peer_died(&client.cm, client.route.peer);
+    assert_int_equal(client.events[CM_EVENT_LOOKUP_REPLY], 1);
+    assert_int_equal(client.last_reported.reason, WIRE_SIDR_UNSUPPORTED);
+}
+
 TEST(abandoned_request_is_withdrawn)
 {
     request(HCA_RC);
@@ -504,6 +551,10 @@ int main(void)
         CASE(granted_time_runs_out),
         CASE(lost_rejection_is_repeated),
         CASE(busy_owner_is_asked_again),
+        CASE(late_listener_is_found),
+        CASE(second_refusal_stands),
+        CASE(first_refusal_stands_if_the_peer_falls_silent),
+        CASE(first_refusal_stands_if_the_peer_dies),
         CASE(abandoned_request_is_withdrawn),
         CASE(data_stands_for_the_rtu),
         CASE(disconnects_cross),

@@ -168,8 +168,7 @@ static bool is_for_us(const struct wire_cm *request, unsigned node, const struct
 
 /*
  * A request for a node goes to whoever has the port. If nobody does, it waits for one retry, as
- * some servers close their listener and open another while the client dials. Then it comes to us,
- * and we reject it.
+ * the manager does after a refusal. Then it comes to us, and we reject it.
  */
 static bool aim(struct cm_connection *connection, const struct wire_cm *request)
 {
