@@ -13,7 +13,7 @@ KNOWN_FAULTS = {
     "mlx4": ["inline/too-long.*.sum-past-4g", "objects/pd-busy-with-ah", "srq/full"],
     "mlx5": ["inline/too-long", "objects/ah-needs-a-port", "srq/full", "windows/bad-bind",
              "windows/deallocated", "wr/failed-batch-sends-nothing.inline-sum-wraps",
-             "xrc/open-qp-in-another-process", "xrc/last-handle-ends-the-qp"]}
+             "xrc/open-qp-in-another-process", "xrc/last-handle-ends-the-qp", "threads/one-qp"]}
 
 
 def kernel_warnings(guest):

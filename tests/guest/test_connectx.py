@@ -1,5 +1,6 @@
 """Debian's stock drivers on `softhca pci`. For each model, two cabled guests serve most tests."""
 import contextlib
+import json
 import re
 
 import pytest
@@ -183,6 +184,13 @@ def test_conformance_through_the_provider(noisy_pair):
     groups = "data protection state-machine flush".split()
     halves = [" ".join(half + name for name in groups) for half in ("", "-x ")]
     assert len(conform(dict(zip(noisy_pair, halves)))) >= 600
+
+
+@pytest.mark.only("connectx-5")
+def test_threads_share_a_full_receive_queue(pair):
+    """libmlx5's scatter to the CQE has a race here, which docs/conformance.md explains."""
+    report = pair[0].run("MLX5_SCATTER_TO_CQE=0 softhca-conform --json -t 60 threads/one-qp")
+    assert [check["result"] for check in json.loads(report)["checks"]] == ["pass"]
 
 
 @pytest.mark.only("connectx-5")
