@@ -11,14 +11,22 @@
 #include <limits.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 bool is_making_seeds;
 uint64_t fuzz_clock = SECOND;
 
+/* A step that reads the clock this often is spinning on it, as a thread does for a busy lock. */
+enum { SPINNING_READS = 100000 };
+
+static atomic_uint clock_reads;
+
 uint64_t __wrap_clock_now(void)
 {
+    if (clock_reads++ > SPINNING_READS)
+        fuzz_clock += MICROSECOND;
     return fuzz_clock;
 }
 
@@ -140,6 +148,7 @@ static void run_step(unsigned kind, struct input step, bool is_logged)
     }
     *logged = '\0';
     log_level = is_logged || is_verbose ? LOG_PACKETS : LOG_ERRORS;
+    clock_reads = 0;
     target_step(kind, &step);
 }
 

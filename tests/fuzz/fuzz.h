@@ -57,7 +57,7 @@ extern bool is_making_seeds;
 /* For a seed: whether the product has said this during the last step. */
 bool has_logged(const char *words);
 
-/* What clock_now() gives the product. Only a target moves it. */
+/* What clock_now() gives the product. Only a target moves it, or a spin on it. */
 extern uint64_t fuzz_clock;
 
 _Noreturn void fail(const char *file, int line, const char *condition);
