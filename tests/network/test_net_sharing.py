@@ -82,6 +82,8 @@ def test_forked_children_leave_their_parents_traffic_alone(cluster):
     assert cluster.a.received_from_network() > 0
 
 
+# The ping-pong gives up on a peer after 0.54 s, and 128 sanitized processes are slow to start.
+@pytest.mark.unsanitized
 def test_64_processes_that_start_at_once(cluster):
     index = cluster.a.gid_index(cluster.a.ipv4)
     commands = [["ibv_rc_pingpong", "-c", "-e", "-n", 20, "-g", index, "-p", 20000 + number]
