@@ -3,6 +3,7 @@
 #include "adapter/listings.h"
 #include "adapter/thread_setup.h"
 #include "base/clock.h"
+#include "base/exit.h"
 #include "base/fork.h"
 #include "base/task_stat.h"
 #include "fabric/roster.h"
@@ -170,8 +171,9 @@ bool process_sees_node(const struct wire_gid *gid)
                      nodes_with_named_address(table, gid, &device) >= 0);
 }
 
-__attribute__((destructor)) static void say_goodbye(void)
+static void say_goodbye(int status)
 {
+    (void)status;
     if (running_in != getpid())
         return;
 
@@ -187,4 +189,9 @@ __attribute__((destructor)) static void say_goodbye(void)
         shard_prepare_exit(running->shards[i]);
     fabric_note_use(&running->fabric);
     shard_leave(running->shards[0]);
+}
+
+__attribute__((constructor)) static void watch_exit(void)
+{
+    exit_watch(EXIT_ADAPTER, say_goodbye);
 }

@@ -5,6 +5,7 @@ base = static_library(
     'descriptor.c',
     'errno_names.c',
     'event_queue.c',
+    'exit.c',
     'favoured_lock.c',
     'file_growth.c',
     'fork.c',

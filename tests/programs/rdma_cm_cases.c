@@ -1,4 +1,4 @@
-/* The connection manager's addresses, events and costs. Both ends are in this process. */
+/* The connection manager's addresses, events and costs. Most cases hold both ends. */
 #include "cases.h"
 #include "rig.h"
 
@@ -77,15 +77,20 @@ static struct rdma_cm_id *listen_on(unsigned port)
     return id;
 }
 
-static struct rdma_cm_id *aim_at(unsigned port)
+static struct rdma_cm_id *aim_at_host(const char *host, unsigned port)
 {
     struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
 
-    REQUIRE(!rdma_resolve_addr(id, NULL, address("127.0.0.1", port), 1000));
+    REQUIRE(!rdma_resolve_addr(id, NULL, address(host, port), 1000));
     expect_event(RDMA_CM_EVENT_ADDR_RESOLVED);
     REQUIRE(!rdma_resolve_route(id, 1000));
     expect_event(RDMA_CM_EVENT_ROUTE_RESOLVED);
     return id;
+}
+
+static struct rdma_cm_id *aim_at(unsigned port)
+{
+    return aim_at_host("127.0.0.1", port);
 }
 
 static void give_qp(struct rdma_cm_id *id)
@@ -142,6 +147,28 @@ static void unanswered_disconnect(void)
     REQUIRE(!rdma_disconnect(client) && expect_event(RDMA_CM_EVENT_DISCONNECTED).status == 0);
     REQUIRE(expect_event(RDMA_CM_EVENT_DISCONNECTED).status == -ETIMEDOUT);
     REQUIRE(expect_event(RDMA_CM_EVENT_TIMEWAIT_EXIT).status == 0);
+}
+
+/* Fails if an earlier connection has an event. */
+static void connect_to_server(void)
+{
+    static uint32_t qpn = 2;
+    struct rdma_cm_id *client = aim_at_host(getenv("SERVER"), PORT);
+
+    REQUIRE(!rdma_connect(client, &(struct rdma_conn_param){.qp_num = qpn++}));
+    expect_event(RDMA_CM_EVENT_CONNECT_RESPONSE);
+    REQUIRE(!rdma_establish(client));
+    puts("connected");
+}
+
+/* Other libraries' destructors run after those of a preloaded one. */
+static void destructor_of_a_library(void)
+{
+    void *plugin = dlopen(getenv("PLUGIN"), RTLD_NOW);
+
+    REQUIRE(plugin);
+    connect_to_server();
+    *(void (**)(void))dlsym(plugin, "plugin_unloading") = connect_to_server;
 }
 
 static _Atomic bool is_out_of_memory;
@@ -508,6 +535,7 @@ int main(int argc, char **argv)
         {"bind_each", bind_each},
         {"accept_what_is_offered", accept_what_is_offered},
         {"unanswered_disconnect", unanswered_disconnect},
+        {"destructor_of_a_library", destructor_of_a_library},
         {"events_without_memory", events_without_memory},
         {"ports_of_the_dead", ports_of_the_dead},
         {"racing_binds", racing_binds},

@@ -1,4 +1,5 @@
 /* The objects that are alive, and where each was made: for leaks, and for stale regions. */
+#include "base/exit.h"
 #include "base/fork.h"
 #include "verbs/strict/inside.h"
 
@@ -200,9 +201,10 @@ static void count_leak(const void *node, VISIT visit, int depth)
     }
 }
 
-static void conclude(int status, void *unused)
+static void conclude(int status)
 {
-    (void)unused;
+    if (!records && !findings_count())
+        return;
     /*
      * A program that gives up frees nothing, and its leaks would bury the cause. exit() may be
      * called by a signal handler that interrupted the lock's holder.
@@ -225,18 +227,6 @@ static void conclude(int status, void *unused)
     }
 }
 
-__attribute__((destructor)) static void conclude_last(void)
-{
-    if (!records && !findings_count())
-        return;
-#ifdef __GLIBC__
-    /* A handler added now runs after all destructors, which may yet free their objects. */
-    on_exit(conclude, NULL);
-#else
-    conclude(0, NULL); /* musl runs nothing later, and does not tell the status */
-#endif
-}
-
 static void disown(const void *node, VISIT visit, int depth)
 {
     (void)visit, (void)depth;
@@ -249,7 +239,8 @@ static void leave_in_child(void)
     leave();
 }
 
-__attribute__((constructor)) static void watch_forks(void)
+__attribute__((constructor)) static void watch_process(void)
 {
+    exit_watch(EXIT_STRICT, conclude);
     fork_watch(FORK_STRICT, (struct fork_handlers){enter, leave, leave_in_child});
 }
