@@ -151,7 +151,7 @@ struct udp_seat {
 /* All zeroes at first. Its file ends with the last seat that has been used. */
 struct udp_table {
     _Atomic uint64_t secret;      /* tells our probes from datagrams off the network */
-    _Atomic uint64_t surveyed_at; /* when the latest finished survey began */
+    _Atomic uint64_t surveyed_at; /* when the latest survey began */
     atomic_uint surveys;
     atomic_uint changes;
     atomic_uint seats_used; /* at one time or another */

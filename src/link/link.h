@@ -131,7 +131,7 @@ struct link_ops {
     /* Does what is due. Returns when it is next needed, or TIME_NEVER. */
     uint64_t (*advance)(struct link *link, uint64_t now);
 
-    /* The process is exiting: sends all that has been reported as sent. */
+    /* The process is exiting: sends what has been reported as sent, and delivers what has come. */
     void (*exit)(struct link *link);
 
     /* Frees the link, which has no flows by then. */

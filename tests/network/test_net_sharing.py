@@ -67,6 +67,29 @@ def test_a_packet_that_reaches_the_wrong_process_is_passed_on(cluster):
     assert a.counters()["passed_on_packets"] > 0
 
 
+def test_a_process_that_exits_passes_on_what_it_has_not_read(cluster):
+    a, b = cluster.a, cluster.b
+    a.host.configure("ip link set lo down")
+    first = Peer(a)
+    owner, remote = make_connection(a, b, size=8, timeout=0)  # nothing is ever sent again
+    first.process.send_signal(signal.SIGKILL)
+    first.process.wait(check=False)
+    bystander = Peer(a)  # takes the index that the owner believes to be its own
+    bystander.connect(bystander.cards)
+    for peer in bystander, owner:
+        peer.process.send_signal(signal.SIGSTOP)
+    remote.start(1)
+    wait_until(lambda: b.counters()["port_xmit_packets"], "the first request to leave")
+    bystander.process.popen.stdin.close()
+    bystander.process.send_signal(signal.SIGCONT)
+    bystander.process.wait()
+    assert a.counters()["passed_on_packets"] == 1
+    owner.process.send_signal(signal.SIGCONT)
+    owner.start(1)
+    for peer in owner, remote:
+        peer.finish()
+
+
 def test_each_listener_gets_its_own_requests(cluster):
     ports = range(7000, 7004)
     servers = [cluster.a.start_listener("rping", "-s", "-p", port, "-C", 5) for port in ports]
@@ -82,8 +105,6 @@ def test_forked_children_leave_their_parents_traffic_alone(cluster):
     assert cluster.a.received_from_network() > 0
 
 
-# The ping-pong gives up on a peer after 0.54 s, and 128 sanitized processes are slow to start.
-@pytest.mark.unsanitized
 def test_64_processes_that_start_at_once(cluster):
     index = cluster.a.gid_index(cluster.a.ipv4)
     commands = [["ibv_rc_pingpong", "-c", "-e", "-n", 20, "-g", index, "-p", 20000 + number]
@@ -160,3 +181,10 @@ def test_what_takes_the_number_of_a_socket_or_a_capture_is_left_alone(cluster, t
 def test_acks_come_before_the_disconnect_over_udp(cluster):
     cluster.a.run("rdma_cm_cases", "acks_come_before_the_disconnect", options=["--link", "udp"])
     assert cluster.a.received_from_network() > 100
+
+
+def test_a_librarys_destructor_still_has_its_connections(cluster):
+    cluster.b.start_listener("rping", "-s", "-P", "-p", 7471)
+    client = cluster.a.run("rdma_cm_cases", "destructor_of_a_library", env={
+        "PLUGIN": str(cluster.build.directory / "libplugin.so"), "SERVER": cluster.b.ipv4})
+    assert client.stdout == "connected\n" * 2

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "link/udp/filter.h"
 #include "link/udp/groups.h"
+#include "link/udp/link.h"
 #include "link/udp/receiver.h"
 #include "link/udp/sender.h"
 #include "link/udp/steering.h"
@@ -269,6 +270,91 @@ static void a_stranger_on_the_port_is_not_joined(void **state)
     udp_socket_close(&stranger);
 }
 
+static unsigned delivered;
+
+static void count_delivery(void *peer, const struct wire_packet *packet,
+                           const struct link_envelope *envelope)
+{
+    (void)peer, (void)packet, (void)envelope;
+    delivered++;
+}
+
+static bool meet(struct link_peer *peer)
+{
+    (void)peer;
+    return true;
+}
+
+static void send_to_block(const struct wire_path *path, uint32_t block, uint32_t psn)
+{
+    struct wire_packet packet = {
+        .opcode = WIRE_ACK, .dest_qpn = block << FABRIC_BLOCK_BITS, .psn = psn};
+
+    send_packet(path, packet, &packet);
+    assert_true(udp_flush(sender));
+}
+
+/* What came before the exit is delivered, and what comes after goes to one who stays. */
+static void exit_at_address(const struct wire_gid *address)
+{
+    static const struct link_upcalls upcalls = {.deliver = count_delivery, .met = meet};
+    struct udp_link_config config = {.directory = directory, .interface_index = LOOPBACK};
+    struct port_counters counters = {0};
+    struct link_owner owner = {.upcalls = &upcalls, .counters = &counters};
+    struct link *leaver;
+    struct end stayer = {0};
+
+    assert_int_equal(watch_set_open(&owner.watches), 0);
+    assert_int_equal(udp_link_open(&owner, &config, &leaver), 0);
+    assert_true(open_end(&stayer));
+    udp_link_set_address(leaver, address);
+    leaver->ops->steer(leaver, LINK_BLOCK, BLOCK(0), true);
+    udp_steering_add(&stayer.steering, BLOCK(1));
+    send_to_block(&ipv4, BLOCK(0), 0);
+    send_to_block(&ipv6, BLOCK(0), 0);
+    send_to_block(&ipv6, BLOCK(1), 1); /* once this has come, so have those */
+    assert_int_equal(next_arrival(&stayer).packet.psn, 1);
+
+    delivered = 0;
+    leaver->ops->exit(leaver);
+    assert_int_equal(delivered, 2);
+    send_to_block(&ipv4, BLOCK(0), 2);
+    assert_int_equal(next_arrival(&stayer).packet.psn, 2);
+    send_to_block(&ipv6, BLOCK(0), 3);
+    assert_int_equal(next_arrival(&stayer).packet.psn, 3);
+
+    leaver->ops->close(leaver);
+    close_end(&stayer);
+    watch_set_close(&owner.watches);
+}
+
+static void an_exit_loses_no_packet(void **state)
+{
+    (void)state;
+    exit_at_address(&ipv4.local);
+    exit_at_address(&ipv6.local);
+}
+
+static void one_survey_serves_all_who_hear_of_a_departure(void **state)
+{
+    const uint64_t now = clock_now(), offsets[] = {10 * MICROSECOND, 0, 20 * MICROSECOND};
+    struct end ends[ARRAY_SIZE(offsets)] = {0};
+
+    (void)state;
+    for (size_t i = 0; i < ARRAY_SIZE(ends); i++)
+        assert_true(open_end(&ends[i]));
+
+    unsigned before = ends->steering.table->surveys;
+
+    for (size_t i = 0; i < ARRAY_SIZE(ends); i++) {
+        udp_steering_review(&ends[i].steering);
+        udp_steering_advance(&ends[i].steering, now + offsets[i]);
+    }
+    assert_int_equal(ends->steering.table->surveys, before + 1);
+    for (size_t i = 0; i < ARRAY_SIZE(ends); i++)
+        close_end(&ends[i]);
+}
+
 static _Noreturn void serve(unsigned member, int ready)
 {
     struct udp_arrival arrival;
@@ -447,6 +533,8 @@ int main(void)
         cmocka_unit_test(bad_datagrams_are_told_apart),
         cmocka_unit_test(more_groups_than_one_socket_may_join),
         cmocka_unit_test(a_stranger_on_the_port_is_not_joined),
+        cmocka_unit_test(an_exit_loses_no_packet),
+        cmocka_unit_test(one_survey_serves_all_who_hear_of_a_departure),
         cmocka_unit_test(steering_follows_arrivals_deaths_and_stops),
     };
 

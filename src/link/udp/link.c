@@ -286,9 +286,12 @@ static uint64_t advance(struct link *link, uint64_t now)
     return udp->steering.next_survey;
 }
 
-/* Unreliable sends have completed already, though they may still be in the batch. */
-static void send_all(struct link *link)
+static void prepare_exit(struct link *link)
 {
+    /* A stray packet may be the last ACK of a peer that has gone, which nobody would send again. */
+    udp_steering_withdraw(&udp_of(link)->steering);
+    catch_up(link);
+    /* Unreliable sends have completed already, though they may still be in the batch. */
     while (!udp_flush(udp_of(link)->sender))
         nap(BUSY_INTERFACE_WAIT);
 }
@@ -399,7 +402,7 @@ int udp_link_open(struct link_owner *owner, const struct udp_link_config *config
         .steer = steer,
         .end_flow = end_flow,
         .advance = advance,
-        .exit = send_all,
+        .exit = prepare_exit,
         .close = close_link,
     };
     struct udp_link *udp = calloc(1, sizeof(*udp));

@@ -24,6 +24,7 @@ enum {
     PROBE_SURVEY_OFFSET = 12,
     PROBE_SECRET_OFFSET = 16,
     PROBE_SIZE = 24,
+    DISCARD_PORT = 9, /* from which nothing comes */
     BIND_ATTEMPTS = 50,
     BIND_PAUSE_MICROSECONDS = 10000,
 };
@@ -262,6 +263,18 @@ void udp_steering_close(struct udp_steering *steering)
     *steering = closed;
 }
 
+/* Connecting gives the socket an address, and Linux then rehashes it out of its group. */
+void udp_steering_withdraw(struct udp_steering *steering)
+{
+    union udp_address address;
+    socklen_t address_size = udp_address_of(&address, &steering->address);
+
+    address.ipv4.sin_port = htons(DISCARD_PORT); /* at the same place for IPv6 */
+    if (descriptor_is_kept(steering->socket.fd) &&
+        syscall(SYS_connect, steering->socket.fd, &address.any, address_size))
+        log_call("port 4791 cannot be left in good order: %s", strerror(errno));
+}
+
 void udp_steering_add(struct udp_steering *steering, uint32_t key)
 {
     struct udp_seat *seat = steering->seat;
@@ -347,17 +360,26 @@ void udp_steering_doubt(struct udp_steering *steering, uint64_t now)
         steering->next_survey = MAX(now, steering->table->surveyed_at + LAST_SURVEY_GAP);
 }
 
+/*
+ * Every process hears of a departure, and one survey serves them all. It is claimed beforehand,
+ * since its probes wake the others. Their clocks may have been read later than `now`.
+ */
+static bool claim_survey(struct udp_table *table, uint64_t now, uint64_t spacing)
+{
+    uint64_t latest = table->surveyed_at;
+
+    return MAX(now, latest) - MIN(now, latest) >= spacing &&
+           atomic_compare_exchange_strong(&table->surveyed_at, &latest, now);
+}
+
 void udp_steering_advance(struct udp_steering *steering, uint64_t now)
 {
     uint64_t gap = steering->survey_gap;
 
     if (now < steering->next_survey)
         return;
-    /* Every process hears of a departure, and one survey serves them all. */
-    if (now - steering->table->surveyed_at >= MAX(gap, FIRST_SURVEY_GAP) / 2) {
+    if (claim_survey(steering->table, now, MAX(gap, FIRST_SURVEY_GAP) / 2))
         survey(steering);
-        steering->table->surveyed_at = now;
-    }
     steering->survey_gap = gap ? MIN(4 * gap, LAST_SURVEY_GAP) : FIRST_SURVEY_GAP;
     steering->next_survey =
         gap < LAST_SURVEY_GAP || steering->departures < 0 ? now + steering->survey_gap : TIME_NEVER;

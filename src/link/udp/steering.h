@@ -35,6 +35,12 @@ struct udp_steering {
 int udp_steering_open(struct udp_steering *steering, const char *directory, unsigned interface);
 void udp_steering_close(struct udp_steering *steering);
 
+/*
+ * Takes the socket out of the group. What it holds can still be read, and may be another process's,
+ * so it must be read to the end before the socket closes.
+ */
+void udp_steering_withdraw(struct udp_steering *steering);
+
 /* Asks for the packets that have a key, from now on, or no longer. */
 void udp_steering_add(struct udp_steering *steering, uint32_t key);
 void udp_steering_remove(struct udp_steering *steering, uint32_t key);
