@@ -219,8 +219,8 @@ static void receive_mra(struct cm_connection *connection, const struct wire_cm *
 }
 
 /*
- * Some servers, such as perftest's, start to listen while the client dials. On a card they are in
- * time, as the client's commands are slow. So if the first try finds nobody, the retry decides.
+ * Some servers, such as perftest's, start to listen while the client dials, and count on being in
+ * time. So if the first try finds nobody, the retry decides.
  */
 static bool doubt_refusal(struct cm_connection *connection, const struct wire_cm *answer)
 {
