@@ -54,12 +54,15 @@ def check_multicast(speaker, listener):
     member.wait()
 
 
+def start_conform(guest, selection, settings=""):
+    return guest.start(f"{settings} softhca-conform --json -t 60 {selection} 2>/dev/null")
+
+
 def conform(selections, known_faults=()):
     """Each guest runs its selection of checks, and none may fail. Returns those that passed."""
     def start(guest, selection):
         left_out = (f"-x '{name}'" for name in [*KNOWN_FAULTS[guest.family], *known_faults])
-        return guest.start(f"softhca-conform --json -t 60 {selection} {' '.join(left_out)} "
-                           "2>/dev/null")
+        return start_conform(guest, " ".join([selection, *left_out]))
 
     jobs = [start(guest, selection) for guest, selection in selections.items()]
     checks = [check for job in jobs for check in json.loads(job.wait(False, 900))["checks"]]

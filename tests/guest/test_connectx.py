@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from exercises import check_multicast, conform, ping, tell, transfer, transfer_by_smc_r
+from exercises import (check_multicast, conform, ping, start_conform, tell, transfer,
+                       transfer_by_smc_r)
 from fabrics import Fabric
 from guests import (CM_LISTENS, DEVICE, MODELS, PORT, TCP_LISTENS, Guest, cabled_pair, rping,
                     tcp_pair, wait_all)
@@ -189,7 +190,7 @@ def test_conformance_through_the_provider(noisy_pair):
 @pytest.mark.only("connectx-5")
 def test_threads_share_a_full_receive_queue(pair):
     """libmlx5's scatter to the CQE has a race here, which docs/conformance.md explains."""
-    report = pair[0].run("MLX5_SCATTER_TO_CQE=0 softhca-conform --json -t 60 threads/one-qp")
+    report = start_conform(pair[0], "threads/one-qp", "MLX5_SCATTER_TO_CQE=0").wait()
     assert [check["result"] for check in json.loads(report)["checks"]] == ["pass"]
 
 
