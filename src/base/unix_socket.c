@@ -125,6 +125,10 @@ int unix_socket_send(int connection, const void *message, size_t size, const int
 
     if (!descriptor_is_kept(connection))
         return -EBADF;
+    /* The receiver would mark a file of the program's as ours, and write to it. */
+    for (unsigned i = 0; i < count; i++)
+        if (!descriptor_is_kept(fds[i]))
+            return -EBADF;
     if (count) {
         control.header.cmsg_len = CMSG_LEN(count * sizeof(int));
         control.header.cmsg_level = SOL_SOCKET;

@@ -84,6 +84,7 @@ static void work_with_a_trap(int trap)
     connect_ends();
     REQUIRE(!post(&a, make_request(&a, IBV_WR_RDMA_WRITE, 8)));
     REQUIRE(await_completion(&a).status == IBV_WC_SUCCESS);
+    usleep(50000); /* nothing can guard a number that the adapter's thread is just opening */
     for (int fd = trap + 1; fd < HIGHEST; fd++)
         if (fcntl(fd, F_GETFD) >= 0)
             REQUIRE(syscall(SYS_dup3, trap, fd, 0) == fd);

@@ -14,7 +14,7 @@ unit_tests = {
 }
 # These start threads or a fabric, which an emulator of another CPU cannot be relied on for.
 if get_option('products')
-  unit_tests += {'favoured_lock': [base], 'shards': [adapter]}
+  unit_tests += {'favoured_lock': [base], 'shards': [adapter], 'unix_socket': [base]}
 endif
 
 connectx5_guest = files('../fuzz/connectx5_driver.c', '../fuzz/connectx5_guest.c')
